@@ -1,0 +1,1 @@
+"""Plain LightningModules, run by LightningCLI with configs that add the callbacks."""

@@ -1,0 +1,1 @@
+"""The public callbacks: options, checkpoint state and wiring."""

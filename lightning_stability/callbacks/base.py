@@ -1,0 +1,138 @@
+"""The wiring that all our callbacks share: joining the guarded step, and checkpoint state."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_stability.errors import StabilityError
+from lightning_stability.reporting.incident import Incident
+from lightning_stability.step import seam
+from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.step.guard import Guard
+from lightning_stability.step.rates import impossible_rate
+
+_FORMAT = 1
+
+
+class GuardCallback(Callback):
+    """Adds one guard to the Trainer's guarded step. The first such callback founds that step, and drives it."""
+
+    def __init__(self, on_incident: Callable[[Incident], object] | None) -> None:
+        if on_incident is not None and not callable(on_incident):
+            raise TypeError(f"`on_incident` must be a function that takes an Incident, not {on_incident!r}.")
+        self._on_incident = on_incident
+        self._state: dict[str, Any] = {}  # between fits: loaded from a checkpoint, or left by the last fit
+        self._step: GuardedStep | None = None
+        self._guard: Guard | None = None
+        self._founded: GuardedStep | None = None
+
+    def _make_guard(self, step: GuardedStep) -> Guard:
+        raise NotImplementedError
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        self._leave()
+        self._state = {}
+        name = type(self).__name__
+        if sum(type(callback) is type(self) for callback in seam.callbacks(trainer)) > 1:
+            raise ValueError(f"The Trainer was given {name} more than once. Keep one.")
+        if (reason := seam.unsupported(trainer)) is not None:
+            raise ValueError(f"{name} cannot guard this Trainer: {reason}.")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        others = (callback._step for callback in seam.callbacks(trainer) if isinstance(callback, GuardCallback))
+        step = next(filter(None, others), None)
+        if step is None:
+            step = self._founded = GuardedStep(trainer, self)
+        self._step = step
+        if self._on_incident is not None and self._on_incident not in step.reporter.handlers:
+            step.reporter.handlers.append(self._on_incident)
+        if self._state:
+            step.rates.load_state_dict(self._state["rates"])
+            step.reporter.counts.update(self._state["counts"])
+        guard = self._make_guard(step)
+        guard.start(self._state.get("guard"))
+        self._guard = guard
+        step.guards.append(guard)
+        for optimizer in trainer.optimizers:
+            if problem := impossible_rate(trainer, optimizer):
+                step.stopper.for_rate(problem, save=False)
+        step.stopper.raise_if_requested()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._founded is not None:
+            self._founded.rates.lower()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._founded is not None:
+            self._founded.stopper.raise_if_requested()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._founded is not None:
+            self._founded.stopper.raise_if_requested()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._founded is not None:
+            self._founded.interrupt(epoch_ends=False)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._founded is not None and not pl_module.automatic_optimization:
+            self._founded.rates.lift()  # the module's own hook comes next, and may step a scheduler
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._founded is not None:
+            self._founded.rates.lower()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._founded is not None:
+            self._founded.interrupt(epoch_ends=True)
+            self._founded.stopper.raise_if_requested()
+            if not pl_module.automatic_optimization:
+                self._founded.rates.lift()  # as after validation
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._founded is not None:
+            for guard in self._founded.guards:
+                guard.finish()
+            self._founded.stopper.raise_if_requested()
+        self._leave()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._founded is not None and not isinstance(exception, StabilityError):
+            with suppress(Exception):  # for a checkpoint saved on exception; the device may be past helping
+                self._founded.settle()
+        self._leave()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._step is None or self._guard is None:
+            return copy.deepcopy(self._state)
+        return {
+            "format": _FORMAT,
+            "rates": self._step.rates.state_dict(),
+            "counts": dict(self._step.reporter.counts),
+            "guard": self._guard.state_dict(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict and state_dict.get("format") != _FORMAT:
+            raise StabilityError(
+                f"This checkpoint holds {type(self).__name__} state in format {state_dict.get('format')!r}, and this "
+                f"release reads format {_FORMAT}. Upgrade lightning-stability."
+            )
+        self._state = copy.deepcopy(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options and the state, but takes no part in a fit that is under way."""
+        return {**vars(self), "_state": self.state_dict(), "_step": None, "_guard": None, "_founded": None}
+
+    def _leave(self) -> None:
+        if self._founded is not None:
+            self._founded.close()
+        self._state = self.state_dict()
+        self._step = self._guard = self._founded = None

@@ -1,0 +1,88 @@
+"""The ``NaNRollback`` callback."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_stability.callbacks import options
+from lightning_stability.callbacks.base import GuardCallback
+from lightning_stability.guards.rollback import RollbackGuard, RollbackOptions
+from lightning_stability.reporting.incident import Incident
+from lightning_stability.state.health import Health
+from lightning_stability.step.coordinator import GuardedStep
+
+
+class NaNRollback(GuardCallback):
+    """Skips bad batches, rolls back broken state, and stops a hopeless run with a checkpoint.
+
+    A healthy run is bit-identical with and without it. With each incident it logs ``stability/skips``,
+    ``stability/rollbacks`` or the like, and after a rollback ``stability/lr_scale``.
+
+    Example::
+
+        trainer = Trainer(callbacks=[NaNRollback()])
+
+    Args:
+        skip_exceptions: Exception types, or their names, that mean a bad batch. Those raised because of non-finite
+            values are recognised without being listed.
+        max_skips: Stop when more steps than this are skipped within ``budget_window`` steps.
+        max_rollbacks: Stop when more rollbacks than this are needed within ``budget_window`` steps, or for one trouble
+            that keeps returning.
+        budget_window: The number of recent steps that the two budgets apply to.
+        lower_lr: Whether to lower the learning rate when trouble returns soon after a rollback.
+        snapshot_every: Steps between snapshots.
+        max_snapshots: How many snapshots are kept.
+        snapshot_storage: ``"host"`` memory, ``"disk"``, or ``"auto"``: host memory while it has room.
+        on_incident: Called with each ``Incident``.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is out of range.
+    """
+
+    def __init__(
+        self,
+        *,
+        skip_exceptions: Sequence[str | type[Exception]] = (),
+        max_skips: int = 250,
+        max_rollbacks: int = 8,
+        budget_window: int = 400,
+        lower_lr: bool = True,
+        snapshot_every: int = 50,
+        max_snapshots: int = 3,
+        snapshot_storage: Literal["auto", "host", "disk"] = "auto",
+        on_incident: Callable[[Incident], object] | None = None,
+    ) -> None:
+        super().__init__(on_incident)
+        options.choice("snapshot_storage", snapshot_storage, ("auto", "host", "disk"))
+        self._options = RollbackOptions(
+            skip_exceptions=options.exception_types("skip_exceptions", skip_exceptions),
+            max_skips=options.count("max_skips", max_skips, 0),
+            max_rollbacks=options.count("max_rollbacks", max_rollbacks, 0),
+            budget_window=options.count("budget_window", budget_window, 1),
+            lower_lr=options.flag("lower_lr", lower_lr),
+            snapshot_every=options.count("snapshot_every", snapshot_every, 1),
+            max_snapshots=options.count("max_snapshots", max_snapshots, 2),
+            snapshot_storage=snapshot_storage,
+        )
+        if max_skips >= budget_window:
+            raise ValueError(
+                f"`max_skips` ({max_skips}) must be less than `budget_window` ({budget_window}), or a run that skips "
+                "every step would never stop."
+            )
+        self._health = Health()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            self._health = Health()
+            self._health.learn_design(pl_module)
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Ahead of validation code, which may fail on a broken checkpoint with a far less helpful error.
+        if trainer.ckpt_path is not None and self._health.scan(trainer, resumed=True).broken:
+            self.on_train_start(trainer, pl_module)
+
+    def _make_guard(self, step: GuardedStep) -> RollbackGuard:
+        return RollbackGuard(step, self._options, self._health)

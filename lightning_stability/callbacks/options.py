@@ -1,0 +1,42 @@
+"""Checking arguments at construction."""
+
+import builtins
+import pkgutil
+from collections.abc import Sequence
+
+
+def count(name: str, value: int, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"`{name}` must be an integer, not {value!r}.")
+    if value < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, not {value}.")
+    return value
+
+
+def flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"`{name}` must be True or False, not {value!r}.")
+    return value
+
+
+def choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def exception_types(name: str, values: Sequence[str | type[Exception]]) -> tuple[type[Exception], ...]:
+    """Accept classes, and for configs their names: ``"AssertionError"`` or ``"package.module.Error"``."""
+    if isinstance(values, str) or not isinstance(values, Sequence):
+        raise TypeError(f"`{name}` must be a list of exception types, such as [AssertionError], not {values!r}.")
+    types = []
+    for value in values:
+        found: object = value
+        if isinstance(value, str):
+            try:
+                found = pkgutil.resolve_name(value) if "." in value else getattr(builtins, value)
+            except (AttributeError, ImportError, ValueError) as error:
+                raise ValueError(f"`{name}` names {value!r}, which cannot be found. Give its import path.") from error
+        if not (isinstance(found, type) and issubclass(found, Exception)):
+            raise TypeError(f"`{name}` must hold subclasses of Exception, not {value!r}.")
+        types.append(found)
+    return tuple(types)

@@ -1,0 +1,105 @@
+"""Deciding whether an exception was raised because of non-finite values.
+
+Its wording proves nothing either way, so the evidence is the values: those in the frames of its traceback, and those
+that the last operations before it were working on.
+"""
+
+import math
+import re
+import traceback
+from collections import deque
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_stability.diagnosis.batch import as_floating, leaves
+from lightning_stability.errors import StabilityError
+
+_NEVER_ABOUT_VALUES = (
+    AttributeError,
+    ImportError,
+    StabilityError,
+    KeyError,
+    MemoryError,
+    NameError,
+    NotImplementedError,
+    OSError,
+    StopIteration,
+    SyntaxError,
+    TypeError,
+    torch.OutOfMemoryError,
+)
+# How torch words mistakes of shape, dtype and device, and failures of the machine. A NaN nearby does not cause these.
+_TORCH_MISUSE = re.compile(
+    r"shapes cannot be multiplied|must match the size of tensor|Sizes of tensors must match|invalid for input of size"
+    r"|size mismatch|to be equal size|Dimension out of range|to have \d+ channels|must match the existing size"
+    r"|doesn't match the broadcast shape|to match target batch_size|must be the same as input size"
+    r"|must have the same dtype|expected scalar type|Expected all tensors to be on|does not require grad"
+    r"|modified by an inplace operation|backward through the graph a second time|can't allocate memory|CUDA error"
+)
+_LOOP_MODULES = ("lightning.", "pytorch_lightning.", "lightning_stability.")
+
+
+def could_be_numerical(error: Exception) -> bool:
+    if isinstance(error, _NEVER_ABOUT_VALUES) or type(error).__name__ == "MisconfigurationException":
+        return False
+    return not (type(error) in (RuntimeError, ValueError, IndexError) and _TORCH_MISUSE.search(str(error)))
+
+
+def nonfinite_local(error: BaseException) -> str | None:
+    """The name of a variable that held NaN when the exception was raised.
+
+    Infinities are too often deliberate to count, except where Python itself has refused one.
+    """
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").startswith(_LOOP_MODULES):
+            continue
+        for name, value in frame.f_locals.items():
+            for path, leaf in leaves(value, name):
+                if isinstance(leaf, float):
+                    found = math.isnan(leaf) or (math.isinf(leaf) and isinstance(error, OverflowError))
+                else:
+                    found = (values := as_floating(leaf)) is not None and bool(values.isnan().any())
+                if found:
+                    return f"`{path}` in {frame.f_code.co_name}()"
+    return nonfinite_local(error.__cause__) if error.__cause__ is not None else None
+
+
+class LastOperations(TorchDispatchMode):
+    """Watches a replay, to see whether it ended while non-finite values were being inspected.
+
+    That finds the values which have no name, as in ``if not torch.isfinite(net(x)).all(): raise``.
+    """
+
+    # How a value is tested or brought to Python. `isfinite` is made of `abs`, `eq` and `ne`.
+    _INSPECTIONS = frozenset(
+        {"isnan", "isinf", "isposinf", "isneginf", "isfinite", "eq", "ne", "lt", "le", "gt", "ge"}
+        | {"_local_scalar_dense", "linalg_cholesky_ex", "linalg_inv_ex", "_linalg_solve_ex"}
+    )
+
+    # The first argument of these may be fresh memory, with anything in it.
+    _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "exponential_"})
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._recent: deque[tuple[str, Any]] = deque(maxlen=8)
+        self._raised = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        self._recent.append((name, args[1:] if name in self._OVERWRITES else args))
+        self._raised = True
+        result = func(*args, **(kwargs or {}))
+        self._raised = False
+        return result
+
+    def nonfinite_operand(self) -> str | None:
+        """One of the last operations, if it was given a NaN, or inspected or failed on an infinity."""
+        for age, (name, arguments) in enumerate(reversed(self._recent)):
+            inspected = name in self._INSPECTIONS or (age == 0 and self._raised)
+            for _, leaf in leaves(arguments):
+                values = as_floating(leaf)
+                if values is not None and (~values.isfinite() if inspected else values.isnan()).any():
+                    return f"an input of {name}"
+        return None

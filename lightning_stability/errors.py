@@ -1,0 +1,13 @@
+"""The error that ends a hopeless run."""
+
+
+class StabilityError(RuntimeError):
+    """Training cannot usefully go on. The message says why, and what to try.
+
+    Attributes:
+        checkpoint_path: The last good state, for ``trainer.fit(ckpt_path=...)``; ``None`` if none was saved.
+    """
+
+    def __init__(self, message: str, checkpoint_path: str | None = None) -> None:
+        super().__init__(message)
+        self.checkpoint_path = checkpoint_path

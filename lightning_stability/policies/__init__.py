@@ -1,0 +1,1 @@
+"""Pure decisions on plain numbers. Nothing here imports Lightning or torch."""

@@ -1,0 +1,18 @@
+"""How many faults are too many."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Budget:
+    """Allows ``limit`` events in any ``window`` consecutive steps, however long the run."""
+
+    limit: int
+    window: int
+    recent: list[int] = field(default_factory=list)
+
+    def spend(self, now: int) -> bool:
+        """Record an event at step ``now``, and return whether it was still within the budget."""
+        self.recent = [step for step in self.recent if step > now - self.window]
+        self.recent.append(now)
+        return len(self.recent) <= self.limit

@@ -1,0 +1,41 @@
+"""Which snapshot to restore, which to drop, and whether a trouble is the last one returning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+RATE_CUT = 0.25
+"""What the learning rate is multiplied by each time a trouble returns."""
+
+# A rate that is too high can take hundreds of steps to show itself again. State that breaks out of the blue points at
+# the rate only if it does so again at once.
+_PROBATION_AFTER_DIVERGENCE = 300
+_PROBATION_AFTER_CORRUPTION = 60
+
+
+@dataclass
+class Probation:
+    """Counts the rollbacks that followed each other too closely to be separate accidents."""
+
+    returns: int = 0
+    until: int = -1
+
+    def covers(self, now: int) -> bool:
+        """Whether trouble at step ``now`` counts as the previous one returning."""
+        return now <= self.until
+
+    def record(self, now: int, *, diverged: bool, steps_lost: int) -> None:
+        """Note a rollback at step ``now``."""
+        self.returns = self.returns + 1 if self.covers(now) else 0
+        length = max(_PROBATION_AFTER_DIVERGENCE, 2 * steps_lost) if diverged else _PROBATION_AFTER_CORRUPTION
+        self.until = now + length
+
+
+def choose_target(steps: Sequence[int], good_until: int, *, further_back: bool = False) -> int:
+    """Index of the snapshot to restore: the newest taken by step ``good_until``, else the oldest there is."""
+    newest_good = sum(step <= good_until for step in steps) - 1
+    return max(0, newest_good - further_back)
+
+
+def choose_eviction(steps: Sequence[int], good_until: int) -> int:
+    """Index of the snapshot to drop, of two or more: the oldest, unless a rollback would want that one now."""
+    return 1 if choose_target(steps, good_until) == 0 else 0

@@ -1,0 +1,1 @@
+"""Incidents, and the places they go."""

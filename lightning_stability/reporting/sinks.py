@@ -1,0 +1,66 @@
+"""The incident file and the console."""
+
+import logging
+import posixpath
+import sys
+from collections import Counter
+
+import fsspec
+from tqdm import tqdm
+
+from lightning_stability.reporting.incident import Incident, to_json
+
+_log = logging.getLogger("lightning_stability")
+
+
+def say(text: str) -> None:
+    """Log a warning, with any tqdm bar cleared first and redrawn after. Rich's bar does that by itself."""
+    with tqdm.external_write_mode(file=sys.stderr):
+        _log.warning(text)
+
+
+class IncidentFile:
+    """Appends to ``incidents.jsonl``, which is created by the first incident."""
+
+    MAX_BYTES = 32 * 2**20
+
+    def __init__(self, directory: str) -> None:
+        self.path = posixpath.join(directory, "incidents.jsonl")
+
+    def write(self, incident: Incident) -> None:
+        filesystem, path = fsspec.url_to_fs(self.path)
+        filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+        line = to_json(incident).encode() + b"\n"
+        size = filesystem.size(path) if filesystem.exists(path) else 0
+        if size + len(line) > self.MAX_BYTES:
+            filesystem.mv(path, path.removesuffix("jsonl") + "old.jsonl")
+        elif size and filesystem.cat_file(path, start=size - 1) != b"\n":
+            line = b"\n" + line  # a full disk or a kill cut the last line short; do not let it spoil this one
+        with filesystem.open(path, "ab") as file:
+            file.write(line)
+
+
+class Console:
+    """Shows the first few incidents of each sort, then the 10th, the 100th and so on, and one after a long silence."""
+
+    _FIRST = 3
+    _SILENCE_SECONDS = 600.0
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._last_shown: dict[tuple[str, str], float] = {}
+
+    def write(self, incident: Incident) -> None:
+        if incident.action == "stop":
+            return  # the StabilityError carries the same message
+        sort = (incident.kind, incident.action)
+        self._counts[sort] += 1
+        count = self._counts[sort]
+        # Rollbacks are few, by their budget, and each one may change the learning rate.
+        always = count < self._FIRST or incident.action == "rollback"
+        milestone = count == self._FIRST or str(count).rstrip("0") == "1"
+        if always or milestone or incident.time - self._last_shown[sort] > self._SILENCE_SECONDS:
+            self._last_shown[sort] = incident.time
+            tally = "" if always else f"\n  ({count} like this so far; few more are shown, all are in {self._path})"
+            say(f"[stability] {incident.message}{tally}")

@@ -1,0 +1,1 @@
+"""Finding, checking, copying and restoring training state."""

@@ -1,0 +1,109 @@
+"""Checking that weights, buffers and optimizer state are sound."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from lightning_stability.state.inventory import Role, Slot, buffer_slots, parameter_slots, with_inner
+from lightning_stability.step.measure import host_norms, stored_values
+
+_NAN, _PLUS, _MINUS = "NaN", "inf", "-inf"
+
+
+@dataclass
+class Scan:
+    """The state of a run at one moment, in numbers.
+
+    Attributes:
+        broken: A phrase for each tensor that holds a non-finite value which it should not.
+        sizes: The root mean square of each trainable parameter.
+        norms: The norm of each floating parameter and buffer.
+    """
+
+    broken: list[str] = field(default_factory=list)
+    sizes: dict[str, float] = field(default_factory=dict)
+    norms: dict[str, float] = field(default_factory=dict)
+
+    def describe(self) -> str:
+        more = f" (and {len(self.broken) - 1} more tensors)" if len(self.broken) > 1 else ""
+        return self.broken[0] + more
+
+
+class Health:
+    """Knows which non-finite values a model holds by design, such as masks, and finds all others."""
+
+    def __init__(self) -> None:
+        self._by_design: dict[str, frozenset[str]] = {}
+
+    def learn_design(self, module: nn.Module) -> None:
+        """Note the buffers as the module made them, before a checkpoint is loaded over them."""
+        for slot in buffer_slots(module):
+            tensor = slot.get()
+            if tensor is not None and is_floating(tensor):
+                self._unexpected(slot, tensor, trusted=True)
+
+    def scan(self, trainer: Trainer, *, optimizers: bool = True, resumed: bool = False) -> Scan:
+        """Read everything once. ``resumed`` means that tensors not seen before come from a checkpoint."""
+        slots = parameter_slots(trainer) + buffer_slots(trainer.lightning_module)
+        held = [(slot, tensor) for slot in slots if (tensor := slot.get()) is not None and is_floating(tensor)]
+        moments = list(_optimizer_tensors(trainer, {id(t): slot.name for slot, t in held})) if optimizers else []
+        norms = host_norms([tensor for _, tensor in (*held, *moments)])
+        scan = Scan()
+        for (slot, tensor), norm in zip(held, norms, strict=False):
+            scan.norms[slot.name] = norm
+            if math.isfinite(norm):
+                self._by_design.setdefault(slot.name, frozenset())
+                if slot.role is Role.PARAMETER and tensor.requires_grad and tensor.numel():
+                    scan.sizes[slot.name] = norm / math.sqrt(tensor.numel())
+            elif unexpected := self._unexpected(slot, tensor, trusted=not resumed):
+                scan.broken.append(f"the {slot.role.value} {slot.name} holds {unexpected}")
+        for (name, tensor), norm in zip(moments, norms[len(held) :], strict=True):
+            if not math.isfinite(norm):
+                scan.broken.append(f"{name} holds {_list(_kinds(tensor))}")
+        return scan
+
+    def broken_buffer(self, slots: list[Slot]) -> str | None:
+        """Describe the first of these buffers that holds a non-finite value which it should not."""
+        for slot in slots:
+            tensor = slot.get()
+            if tensor is not None and is_floating(tensor) and (found := self._unexpected(slot, tensor, trusted=True)):
+                return f"the buffer {slot.name} holds {found}"
+        return None
+
+    def _unexpected(self, slot: Slot, tensor: Tensor, *, trusted: bool) -> str:
+        kinds = _kinds(tensor)
+        learned = tensor.requires_grad or str(slot.key).startswith("running_")
+        designed = self._by_design.setdefault(slot.name, kinds if trusted and not learned else kinds & {_MINUS})
+        # A mask may be filled with -inf at any time.
+        return _list(kinds - designed - ({_MINUS} if slot.role is Role.BUFFER and not learned else set()))
+
+
+def is_floating(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _kinds(tensor: Tensor) -> frozenset[str]:
+    values = stored_values(tensor.detach())
+    if values.dtype.itemsize == 1:
+        values = values.float()
+    infinite = values.isinf()
+    minus = infinite & (values.real < 0)
+    tests = {_NAN: values.isnan(), _PLUS: infinite & ~minus, _MINUS: minus}
+    return frozenset(kind for kind, found in tests.items() if found.any())
+
+
+def _list(kinds: frozenset[str]) -> str:
+    return " and ".join(sorted(kinds))
+
+
+def _optimizer_tensors(trainer: Trainer, names: dict[int, str]) -> Iterator[tuple[str, Tensor]]:
+    for optimizer in (inner for outer in trainer.optimizers for inner in with_inner(outer)):
+        for parameter, state in optimizer.state.items():
+            owner = names.get(id(parameter), "a parameter")
+            for key, value in state.items() if isinstance(state, dict) else [("state", state)]:
+                for tensor in value if isinstance(value, list | tuple) else [value]:
+                    if isinstance(tensor, Tensor) and is_floating(tensor):
+                        yield f"{type(optimizer).__name__}'s {key} for {owner}", tensor

@@ -1,0 +1,159 @@
+"""Where the state of a training run lives."""
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torchmetrics import Metric, MetricCollection
+
+from lightning_stability.step import seam
+
+_LONGEST_SEARCHED = 64  # a longer list is data, not a place where someone keeps a metric or a model
+_LONGEST_COPY = 5000  # tensors
+
+
+class Role(enum.Enum):
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    AVERAGE = "average"  # part of a copy of the model that is kept elsewhere: EMA, SWA
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Slot:
+    """A named place that holds a tensor. Code may write into that tensor, or put another in its place."""
+
+    name: str
+    role: Role
+    holder: Any
+    key: str | int
+
+    def get(self) -> Tensor | None:
+        """The tensor that is there now, if it has values."""
+        try:
+            tensor = self.holder[self.key]
+        except LookupError:
+            return None
+        return tensor if isinstance(tensor, Tensor) and not tensor.is_meta and not is_lazy(tensor) else None
+
+
+def buffer_slots(module: nn.Module) -> list[Slot]:
+    return list(_module_slots(module, "_buffers", Role.BUFFER))
+
+
+def parameter_slots(trainer: Trainer) -> list[Slot]:
+    """Each parameter once, with those that only an optimizer knows of."""
+    slots = list(_module_slots(trainer.lightning_module, "_parameters", Role.PARAMETER))
+    for i, optimizer in enumerate(trainer.optimizers):
+        for j, group in enumerate(optimizer.param_groups):
+            name = f"optimizers[{i}].param_groups[{j}]"
+            slots += (Slot(f"{name}[{k}]", Role.PARAMETER, group["params"], k) for k in range(len(group["params"])))
+    unique: dict[int, Slot] = {}
+    for slot in slots:
+        unique.setdefault(id(slot.holder[slot.key]), slot)
+    return [slot for slot in unique.values() if slot.holder[slot.key] is not None]
+
+
+def average_slots(trainer: Trainer) -> list[tuple[Slot, Tensor | None]]:
+    """The tensors of model copies that callbacks or the module keep, with the tensor that each follows if known.
+
+    A copy is recognised by its shapes, in a module, a list or a dict, so that home-made EMA callbacks are found too.
+    """
+    module = trainer.lightning_module
+    seen = {_address(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    layouts = _layouts(module)
+    found = []
+    for path, value in _attributes(trainer):
+        slots, buffers = _candidate_slots(path, value)
+        originals = layouts.get(tuple(getattr(slot.get(), "shape", None) for slot in slots))
+        if originals is None:
+            continue
+        for slot, original in zip_longest(slots + buffers, originals):
+            tensor = slot.get()
+            if tensor is not None and _address(tensor) not in seen:
+                seen.add(_address(tensor))
+                found.append((slot, original))
+    return found
+
+
+def find_metrics(trainer: Trainer) -> list[Metric | MetricCollection]:
+    """Every torchmetrics object of the module and the callbacks, registered as a submodule or not."""
+    roots = [trainer.lightning_module, *(value for _, value in _attributes(trainer) if isinstance(value, nn.Module))]
+    found = {id(m): m for root in roots for m in nn.Module.modules(root) if isinstance(m, Metric | MetricCollection)}
+    return list(found.values())
+
+
+def with_inner(optimizer: Optimizer) -> list[Optimizer]:
+    """An optimizer and those it wraps, as SAM and Lookahead do."""
+    inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer) and value is not optimizer]
+    return [optimizer, *inner]
+
+
+def _module_slots(module: nn.Module, table: str, role: Role, prefix: str = "") -> Iterator[Slot]:
+    for path, owner in module.named_modules(prefix=prefix):
+        holder = getattr(owner, table)
+        for key in holder.keys():  # noqa: SIM118 (a scripted module's table cannot be iterated)
+            yield Slot(f"{path}.{key}" if path else key, role, holder, key)
+
+
+def _address(tensor: Tensor) -> int:
+    try:
+        return tensor.data_ptr()
+    except (RuntimeError, ValueError):  # sparse, lazy
+        return id(tensor)
+
+
+def _layouts(module: nn.Module) -> dict[tuple[Any, ...], list[Tensor]]:
+    """The tensor sequences that a copy may mirror, by their shapes: of the module, or of one of its children."""
+    layouts: dict[tuple[Any, ...], list[Tensor]] = {}
+    for part in (module, *module.children()):
+        parameters: list[Tensor] = list(part.parameters())
+        saved: list[Tensor] = []  # as in `state_dict()`, which is not called because it may run hooks
+        for _, owner in part.named_modules(remove_duplicate=False):
+            transient = getattr(owner, "_non_persistent_buffers_set", ())
+            saved += owner.parameters(recurse=False)
+            saved += (buffer for key, buffer in owner.named_buffers(recurse=False) if key not in transient)
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        floating = [tensor for tensor in saved if tensor.is_floating_point()]
+        for tensors in (parameters, trainable, saved, floating):
+            if tensors and not any(map(is_lazy, tensors)):
+                layouts.setdefault(tuple(tensor.shape for tensor in tensors), tensors)
+    return layouts
+
+
+def _candidate_slots(path: str, value: object) -> tuple[list[Slot], list[Slot]]:
+    """The slots by which ``value`` would be recognised as a copy, and any more that belong to it."""
+    if isinstance(value, nn.Module):
+        parameters = _module_slots(value, "_parameters", Role.AVERAGE, path)
+        unique = {id(tensor): slot for slot in parameters if (tensor := slot.get()) is not None}
+        return list(unique.values()), list(_module_slots(value, "_buffers", Role.AVERAGE, path))
+    if isinstance(value, dict | list) and 0 < len(value) <= _LONGEST_COPY:
+        keys = value.keys() if isinstance(value, dict) else range(len(value))
+        if isinstance(value[next(iter(keys))], Tensor):
+            return [Slot(f"{path}[{key!r}]", Role.AVERAGE, value, key) for key in keys], []
+    return [], []
+
+
+def _attributes(trainer: Trainer) -> Iterator[tuple[str, object]]:
+    """The attributes of the module and the callbacks, and one level into containers and helper objects."""
+    for index, owner in enumerate([trainer.lightning_module, *seam.callbacks(trainer)]):
+        if type(owner).__module__.startswith("lightning_stability."):
+            continue
+        for name, value in vars(owner).items():
+            if name in ("_modules", "_parameters", "_buffers") or value is trainer or value is trainer.lightning_module:
+                continue
+            path = f"{type(owner).__name__}#{index}.{name}"
+            yield path, value
+            if isinstance(value, Mapping | Sequence) and len(value) > _LONGEST_SEARCHED:
+                continue
+            if isinstance(value, dict):
+                yield from ((f"{path}[{key!r}]", item) for key, item in value.items() if isinstance(item, nn.Module))
+            elif isinstance(value, list | tuple):
+                yield from ((f"{path}[{key}]", item) for key, item in enumerate(value) if isinstance(item, nn.Module))
+            elif hasattr(value, "__dict__") and not isinstance(value, type | Optimizer):
+                yield from ((f"{path}.{key}", item) for key, item in vars(value).items() if not key.startswith("_"))

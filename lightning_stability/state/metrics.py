@@ -1,0 +1,49 @@
+"""Taking back what a batch did to torchmetrics states."""
+
+from typing import Any
+
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+
+from lightning_stability.state.tensors import map_leaves, overwrite
+
+
+class MetricUndo:
+    """A mark in one metric or collection. Moving it costs nothing for states that have not changed."""
+
+    def __init__(self, metric: Metric | MetricCollection) -> None:
+        self._metric = metric
+        self._attributes: dict[str, Any] = {}
+        self._states: dict[str, Any] = {}
+
+    def mark(self) -> None:
+        before, now = self._attributes, vars(self._metric).copy()
+        self._attributes = now
+        if isinstance(self._metric, MetricCollection):
+            if not now["_groups_checked"]:  # its first update merges the metrics whose states come out equal
+                now["_groups"] = map_leaves(now["_groups"], lambda name: name)
+            return
+        updated = now["_update_count"] != before.get("_update_count")
+        for name in now["_defaults"]:
+            state = now.get(name)
+            if isinstance(state, list):
+                self._mark_list(name, state)
+            elif isinstance(state, Tensor) and (updated or state is not before.get(name)):
+                self._states[name] = state.detach().clone()
+
+    def restore(self) -> None:
+        live = vars(self._metric)
+        live.update(self._attributes)
+        for name, saved in self._states.items():
+            if isinstance(saved, list):
+                live[name][:] = saved
+            else:
+                overwrite(live[name], saved)
+
+    def _mark_list(self, name: str, state: list[Any]) -> None:
+        # A copy of the list, because `reset` and `forward` clear it in place; extended, because it grows all epoch.
+        saved = self._states.get(name)
+        if isinstance(saved, list) and 0 < len(saved) <= len(state) and state[len(saved) - 1] is saved[-1]:
+            saved += state[len(saved) :]
+        else:
+            self._states[name] = list(state)

@@ -1,0 +1,174 @@
+"""A bounded list of verified copies of the training state."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_stability.policies.escalation import choose_eviction
+from lightning_stability.state.health import Scan, is_floating
+from lightning_stability.state.inventory import Role, Slot, average_slots, buffer_slots, parameter_slots
+from lightning_stability.state.optimizers import OptimizerState
+from lightning_stability.state.storage import Storage
+from lightning_stability.state.tensors import overwrite
+from lightning_stability.step import seam
+from lightning_stability.step.measure import host_norms
+
+_TOO_SMALL_TO_SHARE = 1024  # elements
+
+
+@dataclass(slots=True)
+class _Entry:
+    slot: Slot
+    source: "weakref.ref[Tensor]"
+    copy: Tensor
+    version: int
+    norm: str
+    frozen: bool = False
+
+    def restore(self, scan: Scan) -> None:
+        # A parameter may have moved to another slot, as pruning does; a buffer may have been replaced in its slot.
+        source = self.source() if self.slot.role is Role.PARAMETER else None
+        live = self.slot.get() if source is None else source
+        if self.frozen and live is self.source() and (self.version, self.norm) == _fingerprint(self.slot, live, scan):
+            return  # a write would make the next snapshot copy it again
+        if live is not None and not overwrite(live, self.copy) and self.slot.role is Role.BUFFER:
+            self.slot.holder[self.slot.key] = self.copy.to(live.device, copy=True)
+
+
+@dataclass
+class Snapshot:
+    """The state between two steps.
+
+    Attributes:
+        clock: The guard's own step count, which never goes back.
+        global_step: The Trainer's, for messages.
+        extras: Whatever else the guards want back with this state.
+    """
+
+    clock: int
+    global_step: int
+    scan: Scan
+    extras: Any
+    _entries: dict[str, _Entry]
+    _optimizers: list[OptimizerState]
+    _moments: list[Tensor]
+    _swa_counts: list[int]
+
+    def restore_model(self, scan: Scan) -> None:
+        """Put back weights and buffers. ``scan`` is of the state that they replace."""
+        for entry in self._entries.values():
+            if entry.slot.role is not Role.AVERAGE:
+                entry.restore(scan)
+
+    def restore(self, trainer: Trainer, scan: Scan) -> None:
+        self.restore_model(scan)
+        for state in self._optimizers:
+            state.restore(self._moments)
+        for slot, original in average_slots(trainer):
+            self._restore_average(slot, original)
+        counts = iter(self._swa_counts)
+        for counter in seam.swa_counters(trainer):
+            counter.fill_(next(counts, 0))
+
+    def copies(self) -> list[Tensor]:
+        return [*(entry.copy for entry in self._entries.values()), *self._moments]
+
+    def _restore_average(self, slot: Slot, original: Tensor | None) -> None:
+        live, entry = slot.get(), self._entries.get(slot.name)
+        saved = original if entry is None else entry.copy
+        if live is None or saved is None:
+            return
+        # A tensor that was put there since may be a record, such as the best weights so far: only mend damage to it.
+        if (entry is not None and entry.source() is live) or _damaged(live, saved):
+            overwrite(live, saved)
+
+
+class Snapshots:
+    """Up to ``capacity`` snapshots, oldest first. They share one copy of each tensor that stays as it is."""
+
+    def __init__(self, trainer: Trainer, storage: Storage, capacity: int) -> None:
+        self._trainer = trainer
+        self._storage = storage
+        self._capacity = capacity
+        self._restless: set[str] = set()
+        self.kept: list[Snapshot] = []
+
+    @property
+    def clocks(self) -> list[int]:
+        return [snapshot.clock for snapshot in self.kept]
+
+    def take(self, clock: int, scan: Scan, extras: Any, good_until: int) -> None:
+        """Add a snapshot of the state that ``scan`` has just verified, in place of another if need be."""
+        spare: list[Tensor] = []
+        if len(self.kept) >= self._capacity:
+            evicted = self.kept.pop(choose_eviction(self.clocks, good_until)).copies()
+            in_use = {id(copy) for snapshot in self.kept for copy in snapshot.copies()}
+            spare = [copy for copy in evicted if id(copy) not in in_use]
+        trainer = self._trainer
+        moments: list[Tensor] = []
+        optimizers = [OptimizerState(optimizer, moments) for optimizer in trainer.optimizers]
+        entries, copies = self._copy(scan, [slot for slot, _ in average_slots(trainer)], moments, spare)
+        counts = [int(counter) for counter in seam.swa_counters(trainer)]
+        snapshot = Snapshot(clock, trainer.global_step, scan, extras, entries, optimizers, copies, counts)
+        self.kept = [*(other for other in self.kept if other.clock != clock), snapshot]
+
+    def set_aside(self, scan: Scan) -> Snapshot:
+        """A passing copy of the weights and buffers alone, to come back to after trying others."""
+        entries, _ = self._copy(scan, [], [], [])
+        return Snapshot(-1, self._trainer.global_step, scan, None, entries, [], [], [])
+
+    def rewind(self, index: int, scan: Scan) -> Snapshot:
+        """Restore a snapshot, and forget those that came after it."""
+        del self.kept[index + 1 :]
+        self.kept[index].restore(self._trainer, scan)
+        return self.kept[index]
+
+    def close(self) -> None:
+        self.kept.clear()
+        self._storage.close()
+
+    def _copy(
+        self, scan: Scan, averages: list[Slot], moments: list[Tensor], spare: list[Tensor]
+    ) -> tuple[dict[str, _Entry], list[Tensor]]:
+        previous = self.kept[-1]._entries if self.kept else {}
+        entries: dict[str, _Entry] = {}
+        changing: list[_Entry] = []
+        frozen: list[_Entry] = []
+        for slot in (*parameter_slots(self._trainer), *buffer_slots(self._trainer.lightning_module), *averages):
+            tensor = slot.get()
+            if tensor is None:
+                continue
+            entry = _Entry(slot, weakref.ref(tensor), tensor, *_fingerprint(slot, tensor, scan))
+            entries[slot.name], old = entry, previous.get(slot.name)
+            # Writes through `.data` leave the version as it is. The norm shows them, if not each tiny one.
+            if old is not None and (old.source() is not tensor or old.norm != entry.norm):
+                self._restless.add(slot.name)
+            moving = tensor.requires_grad or slot.role is Role.AVERAGE or slot.name in self._restless
+            entry.frozen = not moving and tensor.numel() > _TOO_SMALL_TO_SHARE
+            if not entry.frozen:
+                changing.append(entry)
+            elif old is not None and old.frozen and old.version == entry.version:
+                entry.copy = old.copy
+            else:
+                frozen.append(entry)
+        # Frozen tensors are stored apart, so that they do not keep a file full of stale ones alive.
+        copies = self._storage.store([entry.copy for entry in frozen])
+        copies += self._storage.store([*(entry.copy for entry in changing), *moments], spare)
+        for entry, copy in zip(frozen + changing, copies, strict=False):
+            entry.copy = copy
+        return entries, copies[len(frozen) + len(changing) :]
+
+
+def _fingerprint(slot: Slot, tensor: Tensor | None, scan: Scan) -> tuple[int, str]:
+    version = 0 if tensor is None or tensor.is_inference() else tensor._version
+    return version, repr(scan.norms.get(slot.name))  # as text, so that NaN equals NaN
+
+
+def _damaged(live: Tensor, saved: Tensor) -> bool:
+    if not is_floating(live):
+        return False
+    now, before = host_norms([live, saved.to(live.device)])
+    return not now <= 2 * before + 1e-3 * live.numel() ** 0.5

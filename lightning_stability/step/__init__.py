@@ -1,0 +1,1 @@
+"""The guarded optimizer step that all callbacks of one Trainer share."""

@@ -1,0 +1,353 @@
+"""The guarded step. Every batch of a Trainer with any of our callbacks runs through here, top to bottom.
+
+1. ``start_batch`` and ``run_batch`` set the marks to undo to, and run Lightning's own step.
+2. ``backward`` keeps each loss on the device.
+3. ``optimizer_step`` measures once the gradients are there, and the guards judge. A fault vetoes the update.
+4. ``_close_window`` takes a bad batch back, and tells the guards the outcome.
+5. ``step_schedulers`` counts real updates only.
+
+The methods that ``seam.install`` routes Lightning's loop to get the original as their first argument.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_stability.diagnosis.batch import describe
+from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local
+from lightning_stability.diagnosis.replay import Batch, Outcome, TorchRandomState, replay
+from lightning_stability.reporting.reporter import Reporter
+from lightning_stability.state.optimizers import StepUndo
+from lightning_stability.state.undo import Undo
+from lightning_stability.step import seam
+from lightning_stability.step.guard import Fault, Guard
+from lightning_stability.step.measure import add_loss, measure
+from lightning_stability.step.rates import RateScale, impossible_rate
+from lightning_stability.step.stopping import Stopper
+from lightning_stability.step.window import StepHabits, Window
+
+_SURVEY_EVERY = 100  # windows
+
+
+class _Veto(BaseException):
+    """Leaves ``optimizer.step`` from inside its closure. No ``except Exception`` on the way can swallow it."""
+
+
+class GuardedStep:
+    """Shared by all our callbacks in one Trainer, from ``on_train_start`` to the end of the fit."""
+
+    def __init__(self, trainer: Trainer, founder: object) -> None:
+        self.trainer = trainer
+        self.guards: list[Guard] = []
+        self.reporter = Reporter(trainer)
+        self.stopper = Stopper(trainer, self.reporter)
+        self.rates = RateScale(trainer)
+        self.undo = Undo(trainer)
+        self.batch: Batch | None = None
+        self._founder = founder
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._habits = StepHabits(trainer.optimizers)
+        self._window: Window | None = None
+        self._windows = 0
+        self._marked = False
+        self._held = False  # this batch made no update, so step schedulers wait
+        self._held_this_epoch = 0
+        self._in_optimizer_step = False
+        self._replaying = False
+        self._patches = ExitStack()
+        self._hook_patch = self._patches.enter_context(ExitStack())
+        seam.install(trainer, self, self._patches)
+        for optimizer in trainer.optimizers:
+            self._patches.enter_context(optimizer.register_step_pre_hook(self._before_raw_step))
+            self._patches.enter_context(optimizer.register_step_post_hook(self._after_raw_step))
+
+    @property
+    def active(self) -> bool:
+        """False in a replay, and while a Tuner callback has swapped the Trainer's callbacks for its own."""
+        return not self._replaying and self._founder in seam.callbacks(self.trainer)
+
+    # 1. The batch.
+
+    def start_batch(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if not self.trainer.training:
+            return
+        self._held = False
+        if seam.batch_index(self.trainer) == 0:
+            self._held_this_epoch = 0
+        if self._window is None and (self._windows == 2 or self._windows % _SURVEY_EVERY == 0):
+            self.undo.survey()
+        if not self._marked:
+            self.undo.mark_records()
+
+    def run_batch(self, original: Callable[..., Any], *args: Any) -> Any:
+        trainer = self.trainer
+        if self._window is None:
+            for guard in self.guards:
+                guard.before_window()
+            self._window = Window(first_batch=seam.batch_index(trainer))
+            self._windows += 1
+        window = self._window
+        steps_now = self._automatic and not seam.accumulating(trainer)
+        if steps_now or not self._automatic:
+            self.rates.lift()  # the module may set a rate, or step a scheduler
+        if not self._marked:
+            self.undo.mark_model()
+            self._marked = True
+        self.batch = Batch(args[-1], TorchRandomState(trainer.strategy.root_device))
+        try:
+            with self.reporter.at_this_step():
+                outputs = self._run_surviving(window, original, args)
+                if steps_now or seam.refreshing_batch_norm(trainer) or self._ends_manual_window(window):
+                    self._close_window(window)
+        finally:
+            self.batch = None
+            self.rates.lower()
+        if window.discarded:
+            self._shield_batch_end(has_outputs=outputs is not None)
+        return {"loss": torch.tensor(math.nan)} if outputs is None else outputs
+
+    def _run_surviving(self, window: Window, original: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        try:
+            return original(*args)
+        except _Veto:
+            seam.leave_batch(self.trainer)
+        except Exception as error:
+            seam.leave_batch(self.trainer)
+            window.fault = self._excuse(error, window)
+            if window.fault is None:
+                error.add_note(f"Raised in {self.where()}: {describe(args[-1].get('batch'))}")
+                raise
+        seam.count_abandoned_step(self.trainer)
+        return None
+
+    def _excuse(self, error: Exception, window: Window) -> Fault | None:
+        try:
+            self._discard(window)
+            fault = next(filter(None, (guard.excuse(error) for guard in self.guards)), None)
+        except Exception:  # the device may be gone; the user's own error says more than ours would
+            return None
+        return fault and (window.fault or fault)
+
+    # 2 and 3. The update.
+
+    def backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self._window is not None:
+            self._window.loss = add_loss(self._window.loss, loss)
+        return original(loss, *args, **kwargs)
+
+    def optimizer_step(
+        self, original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        window = self._window
+        if window is None or self.batch is None:
+            return original(optimizer, closure, *args, **kwargs)
+        self._in_optimizer_step = True
+        try:
+            result = original(optimizer, self._begin_update(window, optimizer, closure), *args, **kwargs)
+            window.unfinished = False
+        except _Veto:
+            result = None  # the rest of the batch runs as usual, but makes no update
+        finally:
+            self._in_optimizer_step = False
+            self.rates.lift()
+        return result
+
+    def _begin_update(self, window: Window, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Prepare for an update, and return the closure that may veto it."""
+        window.steps += 1
+        self.rates.lower()
+        undoable = self._habits.needs_undo(optimizer, window.steps) and not window.vetoed
+        if undoable:
+            window.undos.append(StepUndo(optimizer))
+        evaluations = 0
+
+        def guarded_closure() -> Any:
+            nonlocal evaluations
+            evaluations += 1
+            if evaluations == 2:
+                self._habits.saw_second_evaluation(optimizer)
+            result = closure()
+            if not window.vetoed:
+                self._judge(window, optimizer, record=evaluations == 1)
+            window.loss = None
+            self._check_rates(window, optimizer)
+            if window.vetoed:
+                raise _Veto
+            window.unfinished = not undoable
+            return result
+
+        return guarded_closure
+
+    def _judge(self, window: Window, optimizer: Optimizer | None, *, record: bool) -> None:
+        optimizers = self.trainer.optimizers
+        index = optimizers.index(optimizer) if optimizer in optimizers else 0
+        reading = measure(index, optimizer, window.loss, self.undo.buffers.checked(), seam.loss_scale(self.trainer))
+        window.fault = next(filter(None, (guard.judge(reading) for guard in self.guards)), None)
+        if record and window.fault is None:
+            window.readings.append(reading)
+
+    def before_update(self, original: Callable[..., None], model: Any, optimizer: Optimizer) -> None:
+        """``on_before_optimizer_step`` and Lightning's clipping: the last code that may set a rate."""
+        original(model, optimizer)
+        if self._window is not None and self._in_optimizer_step:
+            self._check_rates(self._window, optimizer)
+            if self._window.vetoed:
+                raise _Veto
+
+    def _check_rates(self, window: Window, optimizer: Optimizer) -> None:
+        self.rates.refresh()
+        if problem := impossible_rate(self.trainer, optimizer):
+            self.stopper.for_rate(problem, save=self._windows > 1)
+            window.discarded, window.unfinished = True, False
+
+    def _before_raw_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Guard an optimizer that was taken out of Lightning's wrapper. A veto then ends its batch at once."""
+        if (window := self._raw_step_window()) is None:
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return self._begin_update(window, optimizer, lambda: None)()
+        return args[:1], {**kwargs, "closure": self._begin_update(window, optimizer, closure)}
+
+    def _after_raw_step(self, *_: Any) -> None:
+        if (window := self._raw_step_window()) is not None:
+            window.unfinished = False
+            self.rates.lift()
+
+    def _raw_step_window(self) -> Window | None:
+        return None if self._in_optimizer_step or self.batch is None or not self.active else self._window
+
+    # 4. The outcome.
+
+    def _ends_manual_window(self, window: Window) -> bool:
+        """A module that optimizes by hand is accumulating if it has left gradients behind without a step."""
+        if self._automatic:
+            return False
+        return bool(window.steps or window.vetoed) or all(p.grad is None for p in self._parameters())
+
+    def _close_window(self, window: Window) -> None:
+        if not window.steps and not window.vetoed:
+            self._judge(window, None, record=True)
+        if window.vetoed:
+            self._discard(window)
+        if window.fault is not None:
+            any(guard.rejected(window, window.fault) for guard in self.guards)
+        elif not window.discarded:
+            for guard in self.guards:
+                guard.accepted(window)
+        self._window, self._marked = None, False
+        if window.discarded:
+            self._held = True
+            self._held_this_epoch += seam.batch_index(self.trainer) - window.first_batch + 1
+            seam.hold_weight_averaging(self.trainer)
+
+    def _discard(self, window: Window) -> None:
+        """Take back all that the window has done so far."""
+        window.discarded = True
+        while window.undos:
+            window.undos.pop().restore()
+            window.undone += 1
+        for parameter in self._parameters():
+            parameter.grad = None
+        if self._marked:
+            self.undo.buffers.restore()
+            self._restore_records()
+
+    def _restore_records(self) -> None:
+        self.undo.restore_records()
+        with self.rates.lifted():
+            self.undo.restore_schedulers()
+
+    def _shield_batch_end(self, *, has_outputs: bool) -> None:
+        """``on_train_batch_end`` still runs for a discarded batch, but what it records is taken back too."""
+
+        def around(hook: Callable[[], Any]) -> None:
+            try:
+                hook()
+            except Exception as error:
+                # A bug that hides behind either of these will raise on the next good batch.
+                missing_outputs = not has_outputs and isinstance(error, KeyError)
+                if not missing_outputs and not (could_be_numerical(error) and nonfinite_local(error)):
+                    raise
+            self._restore_records()
+
+        seam.wrap_batch_end_hooks(self.trainer, around, self._hook_patch)
+
+    # 5. The schedule.
+
+    def step_schedulers(self, original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
+        self.rates.lift()
+        if interval == "step" and self._held_this_epoch:
+            batches = None if self._held else seam.batch_index(self.trainer) + 1 - self._held_this_epoch
+            with seam.step_schedulers_counting(self.trainer, batches):
+                original(interval, *args, **kwargs)
+        else:
+            original(interval, *args, **kwargs)
+        self.rates.lower()
+
+    # Between batches.
+
+    def dump_checkpoint(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self.settle()
+        return original(*args, **kwargs)
+
+    def settle(self) -> None:
+        """Make the state fit to be validated or saved, even in the middle of an accumulation window."""
+        window = self._window
+        if window is not None and self.batch is None and self._marked:
+            if not window.vetoed:
+                self._judge(window, None, record=False)
+            if window.vetoed:
+                self._discard(window)
+        for guard in self.guards:
+            guard.settle()
+
+    def interrupt(self, *, epoch_ends: bool) -> None:
+        """Validation or an epoch's end comes between batches. What those record must outlast any later undo."""
+        self.settle()
+        self._marked = False
+        if epoch_ends and self._window is not None and self._window.vetoed:
+            self._close_window(self._window)
+
+    def close(self) -> None:
+        self.rates.lower()
+        self._patches.close()
+        for guard in self.guards:
+            guard.close()
+
+    # For the guards.
+
+    @contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """Around a rollback. The window in progress, if there is one, belongs to the state that is given up."""
+        if self._window is not None:
+            self._discard(self._window)
+        yield
+        self.undo.buffers.mark()
+
+    def replay(self, watch: AbstractContextManager[Any] | None = None) -> Outcome | None:
+        """Run the batch in hand again and leave no trace; ``None`` if that cannot be done."""
+        if self.batch is None or not self.batch.replayable:
+            return None
+        self._replaying = True
+        try:
+            return replay(self.trainer, self.batch, watch)
+        finally:
+            self._replaying = False
+
+    def where(self) -> str:
+        """The batches of the window in progress, in words."""
+        last = seam.batch_index(self.trainer)
+        first = last if self._window is None else min(last, self._window.first_batch)
+        batches = f"batch {last}" if first == last else f"batches {first} to {last}"
+        return f"{batches} of epoch {self.trainer.current_epoch}"
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (p for optimizer in self.trainer.optimizers for group in optimizer.param_groups for p in group["params"])

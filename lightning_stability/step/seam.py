@@ -1,0 +1,202 @@
+"""Every use of Lightning's private API. ``tests/test_seam.py`` pins the facts that these functions rely on."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from lightning_stability.step.coordinator import GuardedStep
+
+_ABSENT = object()
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute on one instance for a while, and leave no trace of it."""
+    previous = vars(owner).get(name, _ABSENT)
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        if previous is _ABSENT:
+            vars(owner).pop(name, None)
+        else:
+            vars(owner)[name] = previous
+
+
+def install(trainer: Trainer, step: "GuardedStep", patches: ExitStack) -> None:
+    """Route the training loop through ``step`` until ``patches`` is closed. The module itself is never patched."""
+    loop = trainer.fit_loop.epoch_loop
+    routes: list[tuple[object, str, Callable[..., Any]]] = [
+        (trainer._logger_connector, "on_batch_start", step.start_batch),
+        (loop.automatic_optimization, "run", step.run_batch),
+        (loop.manual_optimization, "run", step.run_batch),
+        (trainer.strategy, "backward", step.backward),
+        (trainer.strategy, "optimizer_step", step.optimizer_step),
+        (trainer.precision_plugin, "_after_closure", step.before_update),
+        (loop, "update_lr_schedulers", step.step_schedulers),
+        (trainer._checkpoint_connector, "dump_checkpoint", step.dump_checkpoint),
+    ]
+
+    def route(original: Callable[..., Any], guarded: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return guarded(original, *args, **kwargs) if step.active else original(*args, **kwargs)
+
+    for owner, name, guarded in routes:
+        patches.enter_context(replaced(owner, name, partial(route, getattr(owner, name), guarded)))
+
+
+def unsupported(trainer: Trainer) -> str | None:
+    """Why the guarded step would not protect this Trainer, if it would not."""
+    strategy = trainer.strategy
+    family = {cls.__name__ for cls in type(strategy).__mro__}
+    if trainer.world_size > 1:
+        return f"it runs on {trainer.world_size} ranks, and only one is supported"
+    if family & {
+        "DeepSpeedStrategy",
+        "FSDPStrategy",
+        "ModelParallelStrategy",
+        "SingleDeviceXLAStrategy",
+        "XLAStrategy",
+    }:
+        return f"{type(strategy).__name__} is not supported"
+    return None
+
+
+def callbacks(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The x value that Lightning gives to logged metrics; ``global_step`` counts each optimizer separately."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def batch_index(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_idx
+
+
+def accumulating(trainer: Trainer) -> bool:
+    """Whether automatic optimization will go on to another batch before it steps."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def refreshing_batch_norm(trainer: Trainer) -> bool:
+    """Whether this is the extra epoch in which SWA only gathers BatchNorm statistics, as one endless accumulation."""
+    return getattr(trainer.fit_loop, "_skip_backward", False)
+
+
+def loss_scale(trainer: Trainer) -> Tensor | None:
+    """The GradScaler's scale, still on its device. There is none before the first backward pass."""
+    return getattr(getattr(trainer.precision_plugin, "scaler", None), "_scale", None)
+
+
+def leave_batch(trainer: Trainer) -> None:
+    """Tidy up after an exception has cut a batch short, and with it any ``toggle_optimizer``."""
+    module = trainer.lightning_module
+    module._current_fx_name = None
+    if not module.automatic_optimization:
+        trainer.fit_loop.epoch_loop.manual_optimization.on_run_end()
+        for parameter, requires_grad in module._param_requires_grad_state.items():
+            parameter.requires_grad = requires_grad  # type: ignore[attr-defined]
+        module._param_requires_grad_state = {}
+
+
+def count_abandoned_step(trainer: Trainer) -> None:
+    """Advance ``global_step`` past an optimizer step that an exception cut short, as it does past any other."""
+    loop = trainer.fit_loop.epoch_loop
+    automatic, manual = loop.automatic_optimization.optim_progress.optimizer.step, loop.manual_optimization
+    if automatic.total.ready > automatic.total.completed:
+        automatic.increment_completed()
+    if manual.optim_step_progress.total.ready > manual.optim_step_progress.total.completed:
+        manual._on_after_step()
+
+
+def call_training_step(trainer: Trainer, arguments: Mapping[str, Any]) -> Any:
+    """Run ``training_step`` in the Trainer's precision, outside the loop and its counters."""
+    with replaced(trainer.lightning_module, "_current_fx_name", "training_step"):
+        return trainer.strategy.training_step(*arguments.values())
+
+
+@contextmanager
+def step_schedulers_counting(trainer: Trainer, batches: int | None) -> Iterator[None]:
+    """Have step schedulers act as if this epoch had seen ``batches`` batches, or not act at all for ``None``.
+
+    Only their configs change: a scheduler's own ``__dict__`` goes into checkpoints.
+    """
+    with ExitStack() as stack:
+        for config in trainer.lr_scheduler_configs:
+            if config.interval == "step":
+                due = batches is not None and batches % config.frequency == 0
+                stack.enter_context(replaced(config, "frequency", 1 if due else sys.maxsize))
+        yield
+
+
+def hold_weight_averaging(trainer: Trainer) -> None:
+    """Keep ``WeightAveraging`` from averaging the same weights twice after a step that made no update."""
+    for callback in callbacks(trainer):
+        if hasattr(callback, "_average_model") and hasattr(callback, "_latest_update_step"):
+            callback._latest_update_step = trainer.global_step
+
+
+def swa_counters(trainer: Trainer) -> list[Tensor]:
+    """How many models each ``StochasticWeightAveraging`` has averaged; a counter appears when averaging starts."""
+    counters = (getattr(callback, "n_averaged", None) for callback in callbacks(trainer))
+    return [counter for counter in counters if isinstance(counter, Tensor)]
+
+
+def wrap_batch_end_hooks(trainer: Trainer, around: Callable[[Callable[[], Any]], None], patches: ExitStack) -> None:
+    """Call each ``on_train_batch_end`` of this one batch through ``around``.
+
+    Each wrapper removes itself on entry and sets the next on exit, so no hook ever meets a patched module.
+    """
+    owners = iter([*callbacks(trainer), trainer.lightning_module])
+
+    def wrap_next() -> None:
+        owner = next(owners, None)
+        if owner is None:
+            return
+        hook = owner.on_train_batch_end
+
+        def once(*args: Any, **kwargs: Any) -> None:
+            patches.close()
+            around(partial(hook, *args, **kwargs))
+            wrap_next()
+
+        patches.enter_context(replaced(owner, "on_train_batch_end", once))
+
+    wrap_next()
+
+
+class LoggedValues:
+    """A mark in what ``self.log`` has accumulated. Lightning replaces these tensors and never writes into them."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        connector = trainer._logger_connector
+        self._results = trainer.fit_loop.epoch_loop._results
+        self._saved = {key: vars(result).copy() for key, result in self._results.items()}
+        tables: list[dict[str, Any]] = [
+            connector._callback_metrics,
+            connector._logged_metrics,
+            connector._progress_bar_metrics,
+        ]
+        self._tables = [(table, table.copy()) for table in tables]
+
+    def restore(self) -> None:
+        for key in list(self._results):
+            if key in self._saved:
+                vars(self._results[key]).update(self._saved[key])
+            else:
+                del self._results[key]
+        for table, saved in self._tables:
+            table.clear()
+            table.update(saved)
+
+    def mute_step(self) -> None:
+        """Keep the previous step's values from being logged again as this step's."""
+        for result in self._results.values():
+            result._forward_cache = None

@@ -1,0 +1,67 @@
+"""The batches that lead up to an update, and what is known of them so far."""
+
+import inspect
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from lightning_stability.state.optimizers import StepUndo
+from lightning_stability.step.guard import Fault
+from lightning_stability.step.measure import Reading
+
+
+@dataclass
+class Window:
+    """One batch, or several under gradient accumulation. It is accepted or taken back as a whole.
+
+    Attributes:
+        first_batch: The index of its first batch in the epoch.
+        steps: How many optimizer steps were asked for.
+        loss: The losses not yet measured, summed on the device.
+        readings: One for each optimizer step that was allowed.
+        undos: How to take back those steps that may yet turn out to belong to a bad batch.
+        undone: How many steps were taken back that way.
+        unfinished: An update has begun that has neither ended nor an entry in ``undos``.
+        discarded: The window's effects are taken back, for a fault or a rollback.
+    """
+
+    first_batch: int
+    steps: int = 0
+    loss: Tensor | None = None
+    readings: list[Reading] = field(default_factory=list)
+    undos: list[StepUndo] = field(default_factory=list)
+    undone: int = 0
+    unfinished: bool = False
+    fault: Fault | None = None
+    discarded: bool = False
+
+    @property
+    def vetoed(self) -> bool:
+        return self.discarded or self.fault is not None
+
+    @property
+    def updates_kept(self) -> bool:
+        """Whether a discarded window had finished an update that there was no undo copy for."""
+        return len(self.readings) > self.undone
+
+
+class StepHabits:
+    """Learns which optimizer steps can be followed by a fault in the same batch. Only those pay for an undo copy."""
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self._most_steps = len(optimizers)
+        self._reentrant = {id(optimizer) for optimizer in optimizers if _needs_closure(optimizer)}
+
+    def needs_undo(self, optimizer: Optimizer, step_in_window: int) -> bool:
+        self._most_steps = max(self._most_steps, step_in_window)
+        return step_in_window < self._most_steps or id(optimizer) in self._reentrant
+
+    def saw_second_evaluation(self, optimizer: Optimizer) -> None:
+        self._reentrant.add(id(optimizer))
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    """Optimizers that insist on a closure call it again after they have moved the weights, as LBFGS and SAM do."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return isinstance(optimizer, LBFGS) or (closure is not None and closure.default is inspect.Parameter.empty)
