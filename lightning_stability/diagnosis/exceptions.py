@@ -72,7 +72,9 @@ class LastOperations(TorchDispatchMode):
     That finds the values which have no name, as in ``if not torch.isfinite(net(x)).all(): raise``.
     """
 
-    # How a value is tested or brought to Python. `isfinite` is made of `abs`, `eq` and `ne`.
+    # How values reach Python or NumPy.
+    _READS = frozenset({"_local_scalar_dense", "is_nonzero", "equal", "allclose", "detach", "alias", "_to_copy"})
+    # How they are tested. `isfinite` is made of `abs`, `eq` and `ne`.
     _INSPECTIONS = frozenset(
         {"isnan", "isinf", "isposinf", "isneginf", "isfinite", "eq", "ne", "lt", "le", "gt", "ge"}
         | {"_local_scalar_dense", "linalg_cholesky_ex", "linalg_inv_ex", "_linalg_solve_ex"}
@@ -96,8 +98,10 @@ class LastOperations(TorchDispatchMode):
 
     def nonfinite_operand(self) -> str | None:
         """One of the last operations, if it was given a NaN, or inspected or failed on an infinity."""
+        if not self._recent or not (self._raised or self._recent[-1][0] in self._READS):
+            return None  # the exception did not follow from any tensor's values
         for age, (name, arguments) in enumerate(reversed(self._recent)):
-            inspected = name in self._INSPECTIONS or (age == 0 and self._raised)
+            inspected = name in self._INSPECTIONS or age == 0
             for _, leaf in leaves(arguments):
                 values = as_floating(leaf)
                 if values is not None and (~values.isfinite() if inspected else values.isnan()).any():

@@ -1,0 +1,40 @@
+"""What only an accelerator can show."""
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+from lightning_stability import NaNRollback
+from tests.helpers import After, History, Net, adamw, assert_as_if_unseen, batches, fit, guard, poison_weight, spoiled
+from tests.test_rollback import assert_restored
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_bad_batch(precision, fused):
+    options = {"accelerator": "cuda", "devices": 1, "precision": precision}
+    assert_as_if_unseen(lambda: Net(adamw(fused=fused)), spoiled(batches(20), [15]), [15], lambda: options)
+
+
+@pytest.mark.parametrize("storage", ["host", "disk"])
+def test_rollback(storage):
+    callback, incidents = guard(snapshot_every=4, snapshot_storage=storage)
+    history = History()
+    fit(Net(), batches(30), callback, history, After([22], poison_weight), accelerator="cuda", devices=1)
+    assert_restored(history, incidents[0])
+
+
+def test_snapshots_take_no_device_memory():
+    class Allocated(Callback):
+        def on_train_batch_end(self, *_):
+            self.bytes = torch.cuda.memory_allocated()
+
+    def allocated(*callbacks):
+        module, reading = Net(), Allocated()
+        module.wide = torch.nn.Linear(2048, 2048)
+        fit(module, batches(10), reading, *callbacks, accelerator="cuda", devices=1)
+        return reading.bytes
+
+    assert allocated(NaNRollback(snapshot_every=2)) - allocated() < 2**20

@@ -1,0 +1,197 @@
+"""An exception is survived if non-finite values caused it, or its type is listed. Any other is the user's to see."""
+
+import math
+import traceback
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.helpers import (
+    After,
+    Net,
+    TwoPlayers,
+    actions,
+    assert_as_if_unseen,
+    batches,
+    finite,
+    fit,
+    guard,
+    poison_weight,
+    spoiled,
+)
+
+
+class OwnError(Exception):
+    pass
+
+
+def own_check(values):
+    if not torch.isfinite(values).all():
+        raise OwnError("das Signal ist kaputt")
+
+
+def bare_assert(values):
+    assert values.abs().max() < 1e30
+
+
+def numpy_check(values):
+    np.linalg.lstsq(np.asarray_chkfinite(values.detach().numpy()[:, None]), np.ones(16))
+
+
+def wrapped(values):
+    try:
+        own_check(values)
+    except OwnError as error:
+        raise RuntimeError("step failed") from error
+
+
+CHECKS = {
+    "own type": own_check,
+    "bare assert": bare_assert,
+    "numpy": numpy_check,
+    "wrapped": wrapped,
+    "distribution": lambda values: torch.distributions.Normal(values - values, 1.0),
+    "int": lambda values: int(values.sum().item()),
+    "cross entropy": lambda values: nn.functional.binary_cross_entropy((values - values).sigmoid(), torch.ones(16)),
+    "cholesky": lambda values: torch.linalg.cholesky(torch.diag(1 + values - values)),
+    "multinomial": lambda values: torch.multinomial((values - values).exp(), 1, generator=torch.Generator()),
+}
+
+# A target of -1000 is finite itself, and each of these makes a non-finite value of it.
+SOURCES = {
+    "nan": lambda target: (target + 100).sqrt(),
+    "inf": lambda target: (-target).exp(),
+    "-inf": lambda target: (target + 100).relu().log(),
+}
+
+
+def running(action):
+    class Checked(Net):
+        def loss(self, prediction, target):
+            action(prediction, target)
+            return super().loss(prediction, target)
+
+    return Checked
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("check", CHECKS)
+def test_raised_because_of_nonfinite_values(check, source):
+    module = running(lambda prediction, target: CHECKS[check](SOURCES[source](target)))
+    data = spoiled(batches(6), [0, 3], -1000.0, part=1)
+    incidents = assert_as_if_unseen(module, data, [0, 3])
+    assert [(incident.kind, incident.step) for incident in incidents] == [("numerical_exception", s) for s in (0, 3)]
+
+
+def test_value_that_never_has_a_name():
+    def check(prediction, target):
+        if (target + 100).sqrt().sum().isnan():
+            raise ValueError("no")
+
+    assert_as_if_unseen(running(check), spoiled(batches(6), [3], -1000.0, part=1), [3])
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_anomaly_mode_raising_in_backward():
+    class Rooted(Net):
+        def loss(self, prediction, target):
+            return (prediction * target).square().sqrt().mean()
+
+    data = spoiled(batches(6), [3], 0.0, part=1)
+    assert_as_if_unseen(Rooted, data, [3], lambda: {"detect_anomaly": True})
+
+
+@pytest.mark.parametrize("bad", [3, 4, 5])
+def test_under_accumulation(bad):
+    module = running(lambda prediction, target: own_check(prediction))
+    assert_as_if_unseen(module, spoiled(batches(9), [bad]), [3, 4, 5], lambda: {"accumulate_grad_batches": 3})
+
+
+@pytest.mark.parametrize("part", [0, 1])
+def test_under_manual_optimization_with_a_toggled_optimizer(part):
+    class Checking(TwoPlayers):
+        def check(self, loss):
+            own_check(loss)
+
+    assert_as_if_unseen(Checking, spoiled(batches(8), [0, 4], part=part), [0, 4], lambda: {"profiler": "simple"})
+
+
+def test_hooks_that_read_outputs_which_never_came():
+    class Reading(running(lambda prediction, target: own_check(prediction))):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("late", outputs["prediction"].mean(), on_epoch=True)
+
+    assert_as_if_unseen(Reading, spoiled(batches(6), [3]), [3])
+
+
+def test_exception_caused_by_broken_weights_is_a_rollback():
+    callback, incidents = guard()
+    module = running(lambda prediction, target: own_check(prediction))()
+    fit(module, batches(12), callback, After([6], poison_weight))
+    assert actions(incidents) == ["rollback"] and finite(module.state_dict())
+
+
+def masked_attention_then_bug(prediction):
+    scores = torch.outer(prediction, prediction).masked_fill(torch.ones(16, 16).triu(1).bool(), -math.inf)
+    best = math.inf
+    raise ValueError(f"no layer for {scores.softmax(-1).shape}, {best}")
+
+
+def say_nan(prediction):
+    raise ValueError("NaN policy 'infinite' is unknown")
+
+
+BUGS = {
+    "key": (KeyError, lambda prediction: {}["label"]),
+    "shape": (RuntimeError, lambda prediction: prediction @ torch.ones(3)),
+    "index": (IndexError, lambda prediction: prediction[99]),
+    "own": (OwnError, lambda prediction: (_ for _ in ()).throw(OwnError())),
+    "beside a mask": (ValueError, masked_attention_then_bug),
+    "worded like a NaN": (ValueError, say_nan),
+}
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_real_bug_raises_and_names_the_batch(name):
+    kind, bug = BUGS[name]
+    module = running(lambda prediction, target: target[3] == 7 and bug(prediction))
+    callback, incidents = guard()
+    with pytest.raises(kind) as caught:
+        fit(module(), spoiled(batches(6), [4], 7.0, part=1), callback)
+    assert type(caught.value) is kind and not incidents
+    assert caught.value.__notes__ == ["Raised in batch 4 of epoch 0: batch[0]: (16, 8), batch[1]: (16,)"]
+    assert "loss" in [frame.name for frame in traceback.extract_tb(caught.value.__traceback__)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "bug"), [BUGS["key"], (RuntimeError, lambda prediction: prediction + torch.ones(3))], ids=["key", "shape"]
+)
+def test_real_bug_on_a_batch_that_also_holds_nan(kind, bug):
+    module = running(lambda prediction, target: target.isnan().any() and bug(prediction))
+    with pytest.raises(kind):
+        fit(module(), spoiled(batches(6), [4], part=1), guard()[0])
+
+
+def test_real_bug_where_nan_marks_missing_labels():
+    class Sparse(Net):
+        def training_step(self, batch, batch_idx):
+            x, y = batch
+            loss = self.loss(self.net(x).squeeze(1), y.nan_to_num())
+            if batch_idx == 4:
+                raise ValueError("a bug")
+            return loss
+
+    with pytest.raises(ValueError, match="a bug"):
+        fit(Sparse(), spoiled(batches(6), range(6), part=1), guard()[0])
+
+
+@pytest.mark.parametrize("listed", [AssertionError, "AssertionError", "builtins.AssertionError", Exception])
+def test_listed_type_is_skipped(listed):
+    def box_check(prediction, target):
+        torch._assert(target[3] != 0, "All bounding boxes should have positive height and width.")
+
+    data = spoiled(batches(6), [2], 0.0, part=1)
+    [incident] = assert_as_if_unseen(running(box_check), data, [2], skip_exceptions=[listed])
+    assert incident.kind == "listed_exception" and "positive height" in incident.message

@@ -1,0 +1,179 @@
+"""A lowered rate holds under every kind of schedule, and an impossible one is named."""
+
+import math
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LearningRateMonitor, StochasticWeightAveraging
+from torch.optim import lr_scheduler as schedules
+
+from lightning_stability import NaNRollback, StabilityError
+from tests.helpers import (
+    After,
+    Net,
+    TwoPlayers,
+    assert_identical,
+    batches,
+    finite,
+    fit,
+    guard,
+    poison_weight,
+    read_incidents,
+    sgd,
+)
+
+
+class Used(Callback):
+    """Records the rates that updates are really made with."""
+
+    def __init__(self):
+        self.rates = []
+
+    def on_train_start(self, trainer, pl_module):
+        trainer.optimizers[-1].register_step_post_hook(
+            lambda optimizer, *_: self.rates.append([float(group["lr"]) for group in optimizer.param_groups])
+        )
+
+
+def two_groups(parameters, make=float):
+    first, *rest = parameters
+    return torch.optim.SGD([{"params": [first], "lr": make(0.002)}, {"params": rest}], lr=make(0.02), momentum=0.9)
+
+
+def assert_quartered(make_module, steps=(4, 8)):
+    """Two rollbacks early on; from then on the rates are a quarter of those of a run that only skips those steps."""
+    skipping, lowered = Used(), Used()
+    fit(make_module(), batches(15), NaNRollback(lower_lr=False), skipping, After(steps, poison_weight), max_epochs=4)
+    fit(make_module(), batches(15), NaNRollback(), lowered, After(steps, poison_weight), max_epochs=4)
+    assert lowered.rates[:7] == skipping.rates[:7]
+    assert lowered.rates[9:] == [[rate / 4 for rate in rates] for rates in skipping.rates[9:]]
+
+
+SCHEDULES = {
+    "lambda": (lambda o: schedules.LambdaLR(o, lambda step: min(1, (step + 1) / 20)), {}),
+    "one cycle": (lambda o: schedules.OneCycleLR(o, [0.002, 0.02], total_steps=60), {}),
+    "cosine": (lambda o: schedules.CosineAnnealingLR(o, 60, eta_min=1e-3), {}),
+    "restarts": (lambda o: schedules.CosineAnnealingWarmRestarts(o, 13), {}),
+    "cyclic": (lambda o: schedules.CyclicLR(o, 0.001, 0.02, 7), {}),
+    "step, by epoch": (lambda o: schedules.StepLR(o, 1, 0.1), {"interval": "epoch"}),
+    "chained": (lambda o: schedules.ChainedScheduler([schedules.LinearLR(o), schedules.ExponentialLR(o, 0.9)]), {}),
+    "sequential": (
+        lambda o: schedules.SequentialLR(o, [schedules.LinearLR(o), schedules.ExponentialLR(o, 0.9)], [20]),
+        {},
+    ),
+    "plateau": (
+        lambda o: schedules.ReduceLROnPlateau(o, "max", 0.5, patience=0, threshold=1e9),
+        {"interval": "epoch", "monitor": "loss"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_lowered_rate_follows_the_schedule(name):
+    scheduler, config = SCHEDULES[name]
+    assert_quartered(lambda: Net(two_groups, scheduler, **config))
+
+
+def test_rate_held_in_a_tensor():
+    assert_quartered(lambda: Net(lambda parameters: two_groups(parameters, torch.tensor)))
+
+
+def test_swa_takes_over_the_schedule():
+    skipping, lowered = Used(), Used()
+    for used, lower_lr in ((skipping, False), (lowered, True)):
+        swa = StochasticWeightAveraging(0.004, 2, 2)
+        fit(
+            Net(sgd(), norm=False),
+            batches(15),
+            NaNRollback(lower_lr=lower_lr),
+            used,
+            swa,
+            After([4, 8], poison_weight),
+            max_epochs=6,
+        )
+    assert lowered.rates[-1] == pytest.approx([skipping.rates[-1][0] / 4])
+
+
+@pytest.mark.parametrize("hook", ["optimizer_step", "on_before_optimizer_step", "on_train_batch_start"])
+def test_warm_up_written_by_hand(hook):
+    class WarmUp(Net):
+        def configure_optimizers(self):
+            return sgd()(self.parameters())
+
+    def set_rate(self, *args):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.02 * min(1, (self.global_step + 1) / 30)
+        return getattr(Net, hook)(self, *args)
+
+    setattr(WarmUp, hook, set_rate)
+    assert_quartered(WarmUp)
+
+
+def test_schedulers_stepped_by_hand():
+    assert_quartered(TwoPlayers, steps=(14, 16))
+
+
+@pytest.mark.parametrize("name", ["step, by epoch", "lambda"])
+def test_scheduler_stepped_by_hand_at_the_end_of_an_epoch(name):
+    class ByHand(Net):
+        def __init__(self):
+            super().__init__(two_groups, SCHEDULES[name][0])
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx)["loss"])
+            self.optimizers().step()
+
+        def on_train_epoch_end(self):
+            self.lr_schedulers().step()
+
+    assert_quartered(ByHand)
+
+
+def test_rate_monitor_shows_the_lowered_rate():
+    monitor, used = LearningRateMonitor("step"), Used()
+    fit(
+        Net(sgd()),
+        batches(20),
+        monitor,
+        used,
+        NaNRollback(),
+        After([4, 8], poison_weight),
+        logger=True,
+        log_every_n_steps=1,
+    )
+    assert monitor.lrs["lr-SGD"][-1] == used.rates[-1][0] < 0.005
+
+
+def test_noam_schedule_with_a_model_size_of_minus_one():
+    def noam():
+        return Net(scheduler=lambda o: schedules.LambdaLR(o, lambda step: (-1) ** -0.5 * (step + 1) * 100**-1.5))
+
+    with pytest.raises(RuntimeError, match="(?i)complex|without overflow"):
+        fit(noam(), batches(5))
+    module = noam()
+    with pytest.raises(StabilityError, match=r"group 0 of AdamW is complex \(.*j\)+; its scheduler is LambdaLR"):
+        fit(module, batches(5), NaNRollback())
+    assert_identical(module.state_dict(), noam().state_dict())
+    assert [(line["kind"], line["action"]) for line in read_incidents()] == [("invalid_learning_rate", "stop")]
+
+
+@pytest.mark.parametrize(
+    ("factor", "word"), [(-1.0, "negative"), (math.nan, "NaN"), (math.inf, "infinite"), (1j, "complex")]
+)
+def test_rate_that_turns_impossible_mid_run(factor, word):
+    def scheduler(optimizer):
+        return schedules.LambdaLR(optimizer, [lambda step: 1.0, lambda step: 1.0 if step < 6 else factor])
+
+    module = Net(two_groups, scheduler)
+    with pytest.raises(StabilityError, match=f"step 6: .* group 1 of SGD is {word}") as caught:
+        fit(module, batches(10), guard()[0])
+    assert_identical(module.state_dict(), fit(Net(two_groups, scheduler), batches(10)[:6]).lightning_module.state_dict())
+    assert finite(torch.load(caught.value.checkpoint_path, weights_only=False)["state_dict"])
+
+
+def test_zero_is_a_possible_rate():
+    callback, incidents = guard()
+    fit(Net(scheduler=lambda o: schedules.LambdaLR(o, lambda step: 0.0)), batches(4), callback)
+    assert not incidents

@@ -1,0 +1,86 @@
+"""Properties of the pure decisions."""
+
+import ast
+import math
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_stability import policies
+from lightning_stability.policies.budget import Budget
+from lightning_stability.policies.divergence import Concern, LossTrend, largest_growth
+from lightning_stability.policies.escalation import Probation, choose_eviction, choose_target
+
+times = st.lists(st.integers(0, 500), unique=True, min_size=2, max_size=40).map(sorted)
+
+
+def test_policies_import_neither_lightning_nor_torch():
+    for path in Path(policies.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                name = getattr(node, "module", None) or node.names[0].name
+                assert name.split(".")[0] not in ("lightning", "pytorch_lightning", "torch"), path
+
+
+@given(times, st.integers(0, 10), st.integers(1, 100))
+def test_budget_counts_exactly_the_events_in_its_window(events, limit, window):
+    budget = Budget(limit, window)
+    for now in events:
+        assert budget.spend(now) == (sum(now - window < event <= now for event in events) <= limit)
+        assert len(budget.recent) <= window
+
+
+@given(times, st.integers(0, 500))
+def test_target_is_the_newest_good_snapshot_and_is_never_evicted(steps, good_until):
+    target = choose_target(steps, good_until)
+    assert steps[target] == max((step for step in steps if step <= good_until), default=steps[0])
+    assert choose_target(steps, good_until, further_back=True) == max(0, target - 1)
+    assert choose_eviction(steps, good_until) != target
+
+
+@given(st.lists(st.integers(1, 1000), min_size=1, max_size=30), st.booleans())
+def test_a_long_calm_ends_probation(gaps, diverged):
+    probation, now = Probation(), 0
+    probation.record(now, diverged=diverged, steps_lost=10)
+    for gap in gaps:
+        now, before = now + gap, probation.returns
+        probation.record(now, diverged=diverged, steps_lost=10)
+        assert probation.returns == (before + 1 if gap <= (300 if diverged else 60) else 0)
+
+
+def concerns(losses):
+    trend, found = LossTrend(), []
+    for step, loss in enumerate(losses, 1):
+        found.append(trend.observe(loss))
+        if step % 25 == 0:
+            trend.close_block()
+    return found
+
+
+@given(st.lists(st.floats(-1e6, 1e6).filter(lambda x: abs(x) > 1e-6), min_size=1, max_size=120), st.integers(-40, 40))
+def test_concern_does_not_depend_on_the_unit_of_the_loss(losses, power):
+    assert concerns(losses) == concerns([loss * 2.0**power for loss in losses])
+
+
+@given(st.lists(st.floats(1, 5), min_size=1, max_size=200), st.sampled_from([1, -1]))
+def test_bounded_noise_raises_no_concern(losses, sign):
+    assert not any(concerns([sign * loss for loss in losses]))
+
+
+@given(st.floats(1.01, 10), st.integers(0, 100))
+def test_any_lasting_climb_is_noticed_before_it_reaches_100x(ratio, calm_steps):
+    climb = [ratio**step for step in range(math.ceil(math.log(100, ratio)) + 3)]
+    assert Concern.SUSTAINED in concerns([1.0] * calm_steps + climb)
+
+
+@given(st.floats(20, 1e9), st.integers(1, 100))
+def test_a_new_level_becomes_the_norm(level, before):
+    found = concerns([1.0] * before + [level] * 200)
+    assert sum(map(bool, found)) <= 6 and not any(found[before + 50 :])
+
+
+@given(st.lists(st.floats(0.01, 1), min_size=1, max_size=9), st.floats(0, 0.01))
+def test_a_tensor_leaving_zero_is_not_growth(sizes, small):
+    before = {str(index): size for index, size in enumerate(sizes)}
+    assert largest_growth({**before, "bias": 0.0}, {**before, "bias": small})[0] <= 1

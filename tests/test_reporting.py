@@ -1,0 +1,118 @@
+"""Each event reaches the file, the loggers, the handler and the console, and none of those can end a run."""
+
+import csv
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import fsspec
+import pytest
+from lightning.pytorch.loggers import CSVLogger
+
+from lightning_stability import NaNRollback
+from lightning_stability.reporting.incident import Incident, to_json
+from lightning_stability.reporting.sinks import IncidentFile
+from tests.helpers import After, Net, batches, finite, fit, guard, outcome, poison_weight, read_incidents, spoiled
+
+
+def test_file_handler_and_metrics_agree():
+    callback, incidents = guard()
+    logger = CSVLogger("logs")
+    fit(Net(), spoiled(batches(10), [2]), callback, After([14], poison_weight), logger=logger, max_epochs=2)
+    lines = read_incidents(logger.log_dir)
+    assert lines == [{"format": 1, **dataclasses.asdict(incident)} for incident in incidents]
+    assert [(line["step"], line["epoch"], line["kind"], line["action"]) for line in lines] == [
+        (2, 0, "nonfinite_loss", "skip"),
+        (12, 1, "nonfinite_loss", "skip"),
+        (14, 1, "nonfinite_state", "rollback"),
+    ]
+    assert lines[0]["message"].startswith("step 2: skipped batch 2 of epoch 0. The loss was nan.")
+    with open(Path(logger.log_dir, "metrics.csv")) as file:
+        rows = list(csv.DictReader(file))
+    logged = [(row["step"], key, row[key]) for row in rows for key in row if key.startswith("stability/") and row[key]]
+    assert logged == [
+        ("2", "stability/skips", "1.0"),
+        ("12", "stability/skips", "2.0"),
+        ("14", "stability/rollbacks", "1.0"),
+        ("14", "stability/lr_scale", "1.0"),
+    ]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        incidents[0].step = 0
+
+
+def test_console_is_not_flooded(caplog):
+    fit(Net(), spoiled(batches(240), range(0, 240, 2)), NaNRollback())
+    shown = [record.message for record in caplog.records if record.name == "lightning_stability"]
+    assert len(shown) == 5 and "100 like this so far" in shown[-1]
+    assert len(read_incidents()) == 120
+
+
+@pytest.mark.parametrize("bar", ["TQDMProgressBar", "RichProgressBar"])
+def test_message_gets_a_line_of_its_own_beside_the_progress_bar(bar):
+    script = (
+        f"from lightning.pytorch.callbacks import {bar}; from tests.helpers import *;"
+        f"fit(Net(), spoiled(batches(9), [4]), NaNRollback(), {bar}(), enable_progress_bar=True)"
+    )
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "FORCE_COLOR": "1", "TERM": "xterm"}
+    run = subprocess.run(
+        [sys.executable, "-uc", script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment
+    )
+    before, found, _ = run.stdout.decode().partition("[stability] step 4: skipped")
+    assert run.returncode == 0 and found
+    assert before.endswith(("\r", "\n", "\x1b[2K"))
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_full_disk(caplog):
+    Path("stability").mkdir()
+    Path("stability/incidents.jsonl").symlink_to("/dev/full")
+    callback, incidents = guard()
+    trainer = fit(Net(), spoiled(batches(10), [2, 5]), callback)
+    assert trainer.global_step == 10 and len(incidents) == 2
+    assert caplog.text.count("No space left on device") == 1
+
+
+def test_handler_and_logger_that_fail(caplog):
+    class Offline(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            if any(name.startswith("stability/") for name in metrics):
+                raise ConnectionError("tracking server down")
+
+    callback = NaNRollback(on_incident=lambda incident: 1 / 0)
+    trainer = fit(Net(), spoiled(batches(10), [2, 5]), callback, logger=Offline("logs"))
+    assert finite(outcome(trainer)) and len(read_incidents(trainer.log_dir)) == 2
+    assert caplog.text.count("ZeroDivisionError") == caplog.text.count("tracking server down") == 1
+
+
+def test_log_directory_on_another_filesystem():
+    fit(Net(), spoiled(batches(5), [1, 3]), NaNRollback(), default_root_dir="memory://run")
+    lines = fsspec.filesystem("memory").cat("/run/stability/incidents.jsonl").splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [1, 3]
+
+
+def incident(message="text", **details):
+    return Incident(step=1, epoch=0, kind="kind", action="alert", message=message, time=0.0, details=details)
+
+
+def test_json_is_strict():
+    assert json.loads(to_json(incident(loss=float("nan"), norm=float("inf"))))["details"] == {
+        "loss": "nan",
+        "norm": "inf",
+    }
+
+
+def test_cut_line_does_not_spoil_the_next():
+    Path("incidents.jsonl").write_text('{"format": 1, "st')
+    IncidentFile(".").write(incident())
+    assert json.loads(Path("incidents.jsonl").read_text().splitlines()[1])["message"] == "text"
+
+
+def test_file_is_rotated_at_its_cap():
+    file = IncidentFile(".")
+    for _ in range(5):
+        file.write(incident("x" * (IncidentFile.MAX_BYTES // 3)))
+    sizes = {path.name: path.stat().st_size for path in Path().iterdir()}
+    assert sizes.keys() == {"incidents.jsonl", "incidents.old.jsonl"} and max(sizes.values()) <= IncidentFile.MAX_BYTES

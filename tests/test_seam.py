@@ -1,0 +1,88 @@
+"""Facts about Lightning and torch that the guarded step relies on, so that a new release fails here, by name."""
+
+from contextlib import ExitStack
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import StochasticWeightAveraging
+
+from lightning_stability import NaNRollback
+from lightning_stability.step import seam
+from tests.helpers import Net, batches, fit, fp16
+
+
+class Tracer(Callback):
+    """Stands where the guarded step does, and only notes what is called."""
+
+    active = True
+
+    def __init__(self):
+        self.calls, self.patches = [], ExitStack()
+
+    def on_train_start(self, trainer, pl_module):
+        seam.install(trainer, self, self.patches)
+
+    def __getattr__(self, name):
+        def note(original, *args, **kwargs):
+            self.calls.append(name)
+            return original(*args, **kwargs)
+
+        return note
+
+    def on_train_batch_end(self, trainer, *_):
+        self.calls.append("hooks")
+        if trainer.global_step == 1:
+            trainer.save_checkpoint("step.ckpt")
+
+
+@pytest.mark.parametrize("plugins", [list, fp16])
+def test_order_of_one_accumulated_step(plugins):
+    tracer = Tracer()
+    fit(Net(), batches(3), tracer, accumulate_grad_batches=2, plugins=plugins())
+    assert tracer.calls[:15] == [
+        *["start_batch", "run_batch", "backward", "step_schedulers", "hooks", "step_schedulers"],
+        *["start_batch", "run_batch", "optimizer_step", "backward", "before_update", "step_schedulers", "hooks"],
+        *["dump_checkpoint", "step_schedulers"],
+    ]
+
+
+def test_lightning_never_writes_into_a_logged_tensor():
+    class Keep(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            for result in trainer.fit_loop.epoch_loop._results.values():
+                kept.extend((v, v.clone()) for v in vars(result).values() if isinstance(v, torch.Tensor))
+
+    kept = []
+    fit(Net(), batches(4), Keep())
+    assert kept and all(torch.equal(tensor, copy) for tensor, copy in kept)
+
+
+def test_loss_scale_and_swa_state_are_where_they_are_looked_for():
+    class Look(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            seen.append(
+                (float(seam.loss_scale(trainer)), len(seam.swa_counters(trainer)), seam.refreshing_batch_norm(trainer))
+            )
+
+    seen = []
+    fit(Net(), batches(1), Look(), StochasticWeightAveraging(0.01, 2), max_epochs=2, plugins=fp16(init_scale=8.0))
+    assert seen == [(8, 0, False), (8, 1, False), (8, 1, True)]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_patch_outlives_the_fit(fails):
+    class Module(Net):
+        def on_train_epoch_end(self):
+            if fails:
+                raise KeyError
+
+    module = Module()
+    with pytest.raises(KeyError) if fails else ExitStack():
+        fit(module, batches(2), NaNRollback())
+    trainer = module.trainer
+    loop = trainer.fit_loop.epoch_loop
+    parts = [trainer.strategy, trainer.precision_plugin, loop, loop.automatic_optimization, loop.manual_optimization]
+    for part in (*parts, trainer._logger_connector, trainer._checkpoint_connector):
+        assert not [name for name in vars(part) if callable(getattr(type(part), name, None))]
+    assert not trainer.optimizers[0]._optimizer_step_pre_hooks

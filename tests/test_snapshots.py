@@ -1,0 +1,121 @@
+"""Snapshots are bounded, share what is frozen, and go to disk when memory is short."""
+
+import resource
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+from lightning_stability.memory.limits import host_room
+from lightning_stability.state.health import Health
+from lightning_stability.state.snapshots import Snapshots
+from lightning_stability.state.storage import Storage
+from tests.helpers import After, Net, actions, assert_identical, batches, finite, fit, guard, poison_weight
+
+
+@pytest.fixture
+def trainer():
+    module = Net()
+    module.frozen = nn.Linear(100, 100).requires_grad_(False)
+    module.teacher = nn.Linear(100, 100).requires_grad_(False)
+    return fit(module, batches(3))
+
+
+def take(snapshots, trainer, clock):
+    snapshots.take(clock, Health().scan(trainer), None, good_until=clock)
+    return {copy.data_ptr(): copy for copy in snapshots.kept[-1].copies()}
+
+
+@pytest.mark.parametrize("place", ["host", "disk"])
+def test_frozen_weights_are_copied_once_and_moving_ones_each_time(trainer, place):
+    module, snapshots = trainer.lightning_module, Snapshots(trainer, Storage(place, "snapshots"), 3)
+    taken = []
+    for clock in range(8):
+        module.teacher.weight.data.mul_(0.9)
+        taken.append(take(snapshots, trainer, clock))
+        if clock == 3:
+            snapshots.rewind(2, Health().scan(trainer))
+    assert snapshots.clocks == [5, 6, 7]
+    [shared] = set.intersection(*map(set, taken))
+    assert torch.equal(taken[0][shared], module.frozen.weight)
+
+    expected = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    for parameter in module.parameters():
+        parameter.data.add_(1)
+    snapshots.rewind(2, Health().scan(trainer))
+    assert_identical(module.state_dict(), expected)
+    assert not list(Path().glob("snapshots/*"))
+
+
+def test_host_buffers_are_reused(trainer):
+    snapshots = Snapshots(trainer, Storage("host", "."), 2)
+    taken = [take(snapshots, trainer, clock) for clock in range(6)]
+    assert taken[5].keys() | taken[4].keys() == taken[0].keys() | taken[1].keys()
+
+
+def test_restoring_twice_gives_the_same_state(trainer):
+    snapshots = Snapshots(trainer, Storage("host", "."), 2)
+    take(snapshots, trainer, 0)
+    state = trainer.optimizers[0].state[trainer.lightning_module.net[0].weight]
+    expected = state["exp_avg"].clone()
+    for _ in range(2):
+        state.clear()
+        snapshots.rewind(0, Health().scan(trainer))
+        assert_identical(state["exp_avg"], expected)
+        state["exp_avg"].add_(1)
+
+
+def test_goes_to_disk_when_the_host_has_no_room():
+    storage = Storage("auto", "snapshots")
+    storage.store([torch.ones(10)])
+    assert not storage.used_disk
+    # A view of one number that would fill the machine if it were copied out.
+    [copy] = storage.store([torch.full((1,), 7.0).expand(psutil.virtual_memory().total // 4)])
+    assert storage.used_disk and copy[-1] == 7
+
+
+def test_snapshot_that_cannot_be_written_is_an_alert():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    module = Net()
+    module.wide = nn.Linear(1000, 1000)
+    callback, incidents = guard(snapshot_storage="disk", snapshot_every=5)
+    fill_disk = After([7], lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, limits[1])))
+    try:
+        fit(module, batches(30), callback, fill_disk, After([22], poison_weight))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert actions(incidents) == ["alert", "rollback"] and incidents[1].details["restored_step"] == 5
+    assert finite(module.state_dict())
+    assert [path.name for path in Path("stability").iterdir()] == ["incidents.jsonl"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/jobs/ours\n",
+            "sys/fs/cgroup/jobs/ours/memory.max": "max\n",
+            "sys/fs/cgroup/jobs/memory.max": "5000\n",
+            "sys/fs/cgroup/jobs/memory.current": "4500\n",
+            "sys/fs/cgroup/jobs/memory.stat": "anon 4000\ninactive_file 500\n",
+        },
+        {
+            "proc/self/cgroup": "5:cpu:/docker/1\n4:memory:/docker/1\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000\n",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "4500\n",
+            "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 500\n",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_room_in_a_container(tmp_path, files):
+    assert host_room(tmp_path) > 10**6
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host_room(tmp_path) == 1000
