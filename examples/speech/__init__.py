@@ -1,0 +1,1 @@
+"""Speech enhancement, where one silent crop ends an unguarded run."""
