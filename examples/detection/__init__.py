@@ -1,0 +1,1 @@
+"""Object detection: torchvision's Faster R-CNN on a Pascal VOC folder."""

@@ -1,0 +1,1 @@
+"""Grapheme-to-phoneme conversion: a convolutional sequence-to-sequence model with a Noam schedule."""
