@@ -1,7 +1,8 @@
 """PyTorch Lightning callbacks that keep a training run alive and say what went wrong."""
 
+from lightning_stability.callbacks.gradient_clipping import AdaptiveGradientClipping
 from lightning_stability.callbacks.nan_rollback import NaNRollback
 from lightning_stability.errors import StabilityError
 from lightning_stability.reporting.incident import Incident
 
-__all__ = ["Incident", "NaNRollback", "StabilityError"]
+__all__ = ["AdaptiveGradientClipping", "Incident", "NaNRollback", "StabilityError"]

@@ -150,7 +150,7 @@ def test_noam_schedule_with_a_model_size_of_minus_one():
     def noam():
         return Net(scheduler=lambda o: schedules.LambdaLR(o, lambda step: (-1) ** -0.5 * (step + 1) * 100**-1.5))
 
-    with pytest.raises(RuntimeError, match="(?i)complex|without overflow"):
+    with pytest.raises(RuntimeError, match=r"(?i)complex|without overflow"):
         fit(noam(), batches(5))
     module = noam()
     with pytest.raises(StabilityError, match=r"group 0 of AdamW is complex \(.*j\)+; its scheduler is LambdaLR"):
@@ -169,7 +169,9 @@ def test_rate_that_turns_impossible_mid_run(factor, word):
     module = Net(two_groups, scheduler)
     with pytest.raises(StabilityError, match=f"step 6: .* group 1 of SGD is {word}") as caught:
         fit(module, batches(10), guard()[0])
-    assert_identical(module.state_dict(), fit(Net(two_groups, scheduler), batches(10)[:6]).lightning_module.state_dict())
+    assert_identical(
+        module.state_dict(), fit(Net(two_groups, scheduler), batches(10)[:6]).lightning_module.state_dict()
+    )
     assert finite(torch.load(caught.value.checkpoint_path, weights_only=False)["state_dict"])
 
 

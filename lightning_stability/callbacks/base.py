@@ -57,7 +57,7 @@ class GuardCallback(Callback):
         guard = self._make_guard(step)
         guard.start(self._state.get("guard"))
         self._guard = guard
-        step.guards.append(guard)
+        step.add(guard)
         for optimizer in trainer.optimizers:
             if problem := impossible_rate(trainer, optimizer):
                 step.stopper.for_rate(problem, save=False)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_stability.callbacks import options
+from lightning_stability import options
 from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.guards.rollback import RollbackGuard, RollbackOptions
 from lightning_stability.reporting.incident import Incident

@@ -44,6 +44,8 @@ class RollbackOptions:
 class RollbackGuard(Guard):
     """Time here is ``_clock``, which counts windows. ``global_step`` will not do: it counts each optimizer."""
 
+    order = 2
+
     def __init__(self, step: GuardedStep, options: RollbackOptions, health: Health) -> None:
         self._step = step
         self._trainer = step.trainer
@@ -97,11 +99,13 @@ class RollbackGuard(Guard):
         }
 
     def before_window(self) -> None:
-        if self._first_window:  # later hooks may have loaded or initialised weights
+        if self._first_window:  # later hooks may have initialised weights, and more guards may have joined
             self._first_window = False
             scan = self._health.scan(self._trainer)
             if not scan.broken and repr(scan.norms) != repr(self._reference.norms):
                 self._begin_from(scan)
+            elif self._ready:
+                self._snapshots.kept[-1].extras = self._extras()
 
     def judge(self, reading: Reading) -> Fault | None:
         if not reading.loss_finite:
@@ -220,10 +224,14 @@ class RollbackGuard(Guard):
         if self._snapshot_left <= 0 and not self._concern():
             self._take_snapshot(scan)
 
+    def _extras(self) -> tuple[object, dict[Guard, dict[str, Any]]]:
+        others = {guard: guard.state_dict() for guard in self._step.guards if guard is not self}
+        return copy.deepcopy(self._trends), others
+
     def _take_snapshot(self, scan: Scan) -> None:
         self._snapshot_left = self._options.snapshot_every
         try:
-            self._snapshots.take(self._clock, scan, copy.deepcopy(self._trends), self._calm_until)
+            self._snapshots.take(self._clock, scan, self._extras(), self._calm_until)
             self._snapshot_failed = False
         except (OSError, RuntimeError, MemoryError) as error:
             if not self._snapshot_failed:
@@ -273,7 +281,10 @@ class RollbackGuard(Guard):
         with step.rewinding():
             snapshot = snapshots.rewind(choose_target(snapshots.clocks, good_until, further_back=returned), scan)
         self._probation.record(self._clock, diverged=diverged, steps_lost=self._clock - snapshot.clock)
-        self._trends, self._reference = copy.deepcopy(snapshot.extras), snapshot.scan
+        trends, others = snapshot.extras
+        for guard, state in others.items():
+            guard.rewind(state)
+        self._trends, self._reference = copy.deepcopy(trends), snapshot.scan
         self._last_good = self._calm_until = snapshot.clock
         self._block_began, self._block_left = self._clock, block_length(0)
         self._snapshot_left, self._bad_in_a_row = self._options.snapshot_every, 0

@@ -59,6 +59,19 @@ def parameter_slots(trainer: Trainer) -> list[Slot]:
     return [slot for slot in unique.values() if slot.holder[slot.key] is not None]
 
 
+class ParameterNames:
+    """Names parameters as the user would, those added during the fit too."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._names: dict[Tensor, str] = {}
+
+    def of(self, parameter: Tensor) -> str:
+        if parameter not in self._names:
+            self._names = {slot.holder[slot.key]: slot.name for slot in parameter_slots(self._trainer)}
+        return self._names.setdefault(parameter, f"parameter #{len(self._names)}")
+
+
 def average_slots(trainer: Trainer) -> list[tuple[Slot, Tensor | None]]:
     """The tensors of model copies that callbacks or the module keep, with the tensor that each follows if known.
 

@@ -55,6 +55,7 @@ class GuardedStep:
         self._habits = StepHabits(trainer.optimizers)
         self._window: Window | None = None
         self._windows = 0
+        self._undoing = False
         self._marked = False
         self._held = False  # this batch made no update, so step schedulers wait
         self._held_this_epoch = 0
@@ -72,6 +73,10 @@ class GuardedStep:
         """False in a replay, and while a Tuner callback has swapped the Trainer's callbacks for its own."""
         return not self._replaying and self._founder in seam.callbacks(self.trainer)
 
+    def add(self, guard: Guard) -> None:
+        self.guards = sorted([*self.guards, guard], key=lambda member: member.order)
+        self._undoing = self._undoing or guard.vetoes
+
     # 1. The batch.
 
     def start_batch(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -81,6 +86,8 @@ class GuardedStep:
         self._held = False
         if seam.batch_index(self.trainer) == 0:
             self._held_this_epoch = 0
+        if not self._undoing:
+            return
         if self._window is None and (self._windows == 2 or self._windows % _SURVEY_EVERY == 0):
             self.undo.survey()
         if not self._marked:
@@ -97,7 +104,7 @@ class GuardedStep:
         steps_now = self._automatic and not seam.accumulating(trainer)
         if steps_now or not self._automatic:
             self.rates.lift()  # the module may set a rate, or step a scheduler
-        if not self._marked:
+        if self._undoing and not self._marked:
             self.undo.mark_model()
             self._marked = True
         self.batch = Batch(args[-1], TorchRandomState(trainer.strategy.root_device))
@@ -163,7 +170,7 @@ class GuardedStep:
         """Prepare for an update, and return the closure that may veto it."""
         window.steps += 1
         self.rates.lower()
-        undoable = self._habits.needs_undo(optimizer, window.steps) and not window.vetoed
+        undoable = self._undoing and self._habits.needs_undo(optimizer, window.steps) and not window.vetoed
         if undoable:
             window.undos.append(StepUndo(optimizer))
         evaluations = 0
@@ -190,8 +197,11 @@ class GuardedStep:
         index = optimizers.index(optimizer) if optimizer in optimizers else 0
         reading = measure(index, optimizer, window.loss, self.undo.buffers.checked(), seam.loss_scale(self.trainer))
         window.fault = next(filter(None, (guard.judge(reading) for guard in self.guards)), None)
-        if record and window.fault is None:
-            window.readings.append(reading)
+        if window.fault is None:
+            for guard in self.guards:
+                guard.adjust(reading)
+            if record:
+                window.readings.append(reading)
 
     def before_update(self, original: Callable[..., None], model: Any, optimizer: Optimizer) -> None:
         """``on_before_optimizer_step`` and Lightning's clipping: the last code that may set a rate."""

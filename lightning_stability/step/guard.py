@@ -27,6 +27,12 @@ class Fault:
 class Guard:
     """One participant in the guarded step, alive for one fit. The methods are listed in the order they are called."""
 
+    order = 0
+    """Guards are asked in this order, whatever the order of the callbacks."""
+
+    vetoes = True
+    """Whether it may find a fault. If no guard does, nothing is spent on being able to undo a batch."""
+
     def start(self, state: dict[str, Any] | None) -> None:
         """Training begins, with this guard's state from a checkpoint if it resumes."""
 
@@ -36,6 +42,9 @@ class Guard:
     def judge(self, reading: Reading) -> Fault | None:
         """Gradients are ready and nothing is updated yet. A fault vetoes the step."""
         return None
+
+    def adjust(self, reading: Reading) -> None:
+        """No guard found a fault, and the update comes next: the time to change the gradients."""
 
     def excuse(self, error: Exception) -> Fault | None:
         """The batch raised. A fault makes the run survive it."""
@@ -54,6 +63,9 @@ class Guard:
     def state_dict(self) -> dict[str, Any]:
         """Plain values for the checkpoint."""
         return {}
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        """The run was rolled back to where ``state_dict`` returned this. Take back what describes the model."""
 
     def finish(self) -> None:
         """Training has come to its end without an error."""

@@ -76,6 +76,11 @@ def logger_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def logs_this_step(trainer: Trainer) -> bool:
+    """Whether ``log_every_n_steps`` makes this a step whose metrics go to the loggers."""
+    return bool(trainer.loggers) and trainer._logger_connector.should_update_logs
+
+
 def batch_index(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_idx
 

@@ -1,6 +1,7 @@
 """Checking arguments at construction."""
 
 import builtins
+import math
 import pkgutil
 from collections.abc import Sequence
 
@@ -40,3 +41,18 @@ def exception_types(name: str, values: Sequence[str | type[Exception]]) -> tuple
             raise TypeError(f"`{name}` must hold subclasses of Exception, not {value!r}.")
         types.append(found)
     return tuple(types)
+
+
+def number(name: str, value: float, *, above: float = 0.0, up_to: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"`{name}` must be a number, not {value!r}.")
+    if not (above < value <= up_to and math.isfinite(value)):
+        upper = "finite" if up_to == math.inf else f"at most {up_to:g}"
+        raise ValueError(f"`{name}` must be above {above:g} and {upper}, not {value}.")
+    return float(value)
+
+
+def names(name: str, values: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(values, str) or not isinstance(values, Sequence) or not all(isinstance(v, str) for v in values):
+        raise TypeError(f"`{name}` must be a list of names, not {values!r}.")
+    return tuple(values)

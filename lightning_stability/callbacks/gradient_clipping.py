@@ -1,0 +1,74 @@
+"""The ``AdaptiveGradientClipping`` callback."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_stability import options
+from lightning_stability.callbacks.base import GuardCallback
+from lightning_stability.guards.clipping import ClippingGuard
+from lightning_stability.policies.clipping import AGC, AdaGC, AutoClip, ClippingMethod, ClippingRule, MedianClip, ZClip
+from lightning_stability.reporting.incident import Incident
+from lightning_stability.step.coordinator import GuardedStep
+
+_METHODS: dict[str, Callable[[], ClippingMethod]] = {
+    "median": MedianClip,
+    "autoclip": AutoClip,
+    "zclip": ZClip,
+    "agc": AGC,
+    "adagc": AdaGC,
+}
+
+
+class AdaptiveGradientClipping(GuardCallback):
+    """Clips gradients against the run's own history, so that there is no threshold to choose.
+
+    At the Trainer's ``log_every_n_steps`` it logs ``stability/grad_norm``, ``stability/grad_norm_clipped``,
+    ``stability/grad_threshold`` and ``stability/clipped_share``.
+
+    Example::
+
+        trainer = Trainer(callbacks=[AdaptiveGradientClipping()])
+
+    Args:
+        method: A method's name, or an instance from ``lightning_stability.clipping`` with options of your choice, or
+            your own ``ClippingRule``.
+        max_norm: A fixed ceiling on the norm, on top of the method.
+        on_incident: Called with each ``Incident``.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is out of range.
+    """
+
+    def __init__(
+        self,
+        *,
+        method: Literal["median", "autoclip", "zclip", "agc", "adagc"] | ClippingMethod = "median",
+        max_norm: float | None = None,
+        on_incident: Callable[[Incident], object] | None = None,
+    ) -> None:
+        super().__init__(on_incident)
+        if isinstance(method, str):
+            options.choice("method", method, list(_METHODS))
+            method = _METHODS[method]()
+        if not isinstance(method, ClippingRule | AGC | AdaGC):
+            raise TypeError(f"`method` must be a method's name or an instance of a ClippingRule, not {method!r}.")
+        method.state_dict()  # fail now, not at the first checkpoint
+        self._method = method
+        self._max_norm = math.inf if max_norm is None else options.number("max_norm", max_norm)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit" and trainer.gradient_clip_val:
+            rank_zero_warn(
+                f"The Trainer has gradient_clip_val={trainer.gradient_clip_val} beside AdaptiveGradientClipping. The "
+                "adaptive clip comes first, and Lightning then clips what is left. For a fixed ceiling, "
+                "AdaptiveGradientClipping(max_norm=...) saves a pass over the gradients."
+            )
+
+    def _make_guard(self, step: GuardedStep) -> ClippingGuard:
+        return ClippingGuard(step, self._method, self._max_norm)

@@ -1,0 +1,224 @@
+"""Rules that choose how far to clip a step's gradients. Users import them from ``lightning_stability.clipping``."""
+
+import copy
+import inspect
+import math
+import numbers
+import statistics
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_stability import options
+from lightning_stability.policies.quantiles import QuantileSketch
+
+
+class ClippingMethod:
+    """What every method has in common: each optimizer gets its own deep copy, whose history goes into checkpoints."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every attribute that is not named after an argument of ``__init__``, as plain values."""
+        arguments = inspect.signature(type(self).__init__).parameters
+        kept = {name: value for name, value in vars(self).items() if name.lstrip("_") not in arguments}
+        return {name: _plain(value, f"{type(self).__name__}.{name}") for name, value in kept.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, value in copy.deepcopy(dict(state)).items():
+            current = getattr(self, name, None)
+            setattr(self, name, deque(value, current.maxlen) if isinstance(current, deque) else value)
+
+
+class ClippingRule(ClippingMethod, ABC):
+    """A limit on the norm of all of an optimizer's gradients together. Subclass this for a rule of your own.
+
+    Norms are finite, and free of any loss scale. Keep the history in numbers, lists, dicts or deques, or override
+    ``state_dict`` and ``load_state_dict``.
+    """
+
+    @abstractmethod
+    def threshold(self, norm: float) -> float:
+        """The limit for a step whose norm is ``norm``; ``math.inf`` for none. It must not change the history."""
+
+    def learn(self, norm: float) -> None:
+        """Take in the norm, before clipping, of a step that was really made."""
+
+
+class MedianClip(ClippingRule):
+    """Clips at a few times the median of the recent norms: twice it where they are steady, four times where noisy.
+
+    After icefall's rule of twice the median. Here the history holds norms as they were clipped, so that a run which
+    is blowing up cannot drag its own limit along. A lasting rise lifts the limit at least 2x every ``window / 2``
+    steps.
+
+    Args:
+        window: How many recent steps count.
+    """
+
+    def __init__(self, *, window: int = 64) -> None:
+        self.window = options.count("window", window, 2)
+        self.recent: deque[float] = deque(maxlen=window)
+
+    def threshold(self, norm: float) -> float:
+        if not self.recent:
+            return math.inf
+        ordered = sorted(self.recent)
+        median, upper_quartile = ordered[(len(ordered) - 1) // 2], ordered[3 * len(ordered) // 4]
+        # For log-normal norms, the upper quartile's ratio to the fourth power lies 2.7 standard deviations out.
+        return median * min(4.0, max(2.0, min(2.0, upper_quartile / median) ** 4))
+
+    def learn(self, norm: float) -> None:
+        if norm > 0:  # a limit of zero could never rise again
+            self.recent.append(min(norm, self.threshold(norm)))
+
+
+class AutoClip(ClippingRule):
+    """Clips at a percentile of all norms so far, the present one included (Seetharaman et al., 2020).
+
+    Exact for the first 1,024 steps. Then the history is a histogram of that many bins, each a percent or so wide.
+
+    Args:
+        percentile: From 0 to 100. The paper's 10 clips nine steps in ten.
+    """
+
+    def __init__(self, *, percentile: float = 10.0) -> None:
+        self.percentile = options.number("percentile", percentile, up_to=100)
+        self._sketch = QuantileSketch()
+
+    def threshold(self, norm: float) -> float:
+        return self._sketch.quantile_with(norm, self.percentile / 100) if norm > 0 else math.inf
+
+    def learn(self, norm: float) -> None:
+        if norm > 0:
+            self._sketch.add(norm)
+
+    def state_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(vars(self._sketch))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sketch = QuantileSketch(**copy.deepcopy(dict(state)))
+
+
+class ZClip(ClippingRule):
+    """Clips norms that stand out from a running mean and variance, the more the further out (Kumar et al., 2025).
+
+    Args:
+        z_threshold: The z-score above which a norm is a spike.
+        alpha: The weight of the past in the running statistics.
+        warmup_steps: Steps that only gather statistics, and are not clipped.
+    """
+
+    def __init__(self, *, z_threshold: float = 2.5, alpha: float = 0.97, warmup_steps: int = 25) -> None:
+        self.z_threshold = options.number("z_threshold", z_threshold)
+        self.alpha = options.number("alpha", alpha, up_to=1)
+        self.warmup_steps = options.count("warmup_steps", warmup_steps, 1)
+        self.first: list[float] = []
+        self.mean: float | None = None
+        self.deviation = 0.0  # rather than the variance, which overflows sooner
+
+    def threshold(self, norm: float) -> float:
+        if self.mean is None:
+            return math.inf
+        z = (norm - self.mean) / (self.deviation + 1e-6)
+        if z > self.z_threshold:
+            return self.mean + self.z_threshold**2 / z * self.deviation
+        return self.mean + self.z_threshold * (self.deviation + 1e-6)
+
+    def learn(self, norm: float) -> None:
+        if self.mean is None:
+            self.first.append(norm)
+            if len(self.first) >= self.warmup_steps:
+                self.mean, self.deviation, self.first = statistics.fmean(self.first), statistics.pstdev(self.first), []
+            return
+        kept, past = min(norm, self.threshold(norm)), self.alpha
+        self.mean = past * self.mean + (1 - past) * kept
+        self.deviation = math.hypot(math.sqrt(past) * self.deviation, math.sqrt(1 - past) * (kept - self.mean))
+
+
+class AdaGC(ClippingMethod):
+    """Clips each tensor against a running mean of its own clipped norms (Wang et al., 2025).
+
+    Args:
+        headroom: How far above that mean a norm may be.
+        beta: The weight of the past in the mean.
+        warmup_steps: Steps under one global limit, in which each mean starts as the least norm seen.
+        warmup_norm: That global limit. A tensor that joins later has it for its first step.
+    """
+
+    def __init__(
+        self, *, headroom: float = 1.05, beta: float = 0.98, warmup_steps: int = 100, warmup_norm: float = 1.0
+    ) -> None:
+        self.headroom = options.number("headroom", headroom)
+        self.beta = options.number("beta", beta, up_to=1)
+        self.warmup_steps = options.count("warmup_steps", warmup_steps, 0)
+        self.warmup_norm = options.number("warmup_norm", warmup_norm)
+        self.steps = 0
+        self.means: dict[str, float] = {}
+
+    def thresholds(self, norms: Mapping[str, float]) -> dict[str, float]:
+        """The limit for each tensor, given each one's norm."""
+        total = math.hypot(*norms.values())
+        share = self.warmup_norm / total if total else 0.0
+        means = self.means if self.steps >= self.warmup_steps else {}
+        return {name: self.headroom * means[name] if name in means else share * norm for name, norm in norms.items()}
+
+    def learn(self, norms: Mapping[str, float]) -> None:
+        for name, limit in self.thresholds(norms).items():
+            kept = min(norms[name], limit)
+            if name in self.means and self.steps >= self.warmup_steps:
+                self.means[name] = self.beta * self.means[name] + (1 - self.beta) * kept
+            elif kept > 0:  # a least norm of zero, as behind a zero-initialised layer, would freeze the tensor
+                self.means[name] = min(kept, self.means.get(name, math.inf))
+        self.steps += 1
+
+
+class AGC(ClippingMethod):
+    """Clips each output unit's gradient to a fraction of the norm of its weights (Brock et al., 2021).
+
+    Args:
+        ratio: That fraction.
+        eps: The least that a unit's weight norm counts as.
+        exclude: Names of layers or parameters to leave unclipped, as in ``named_modules()``; ``*`` is a wildcard.
+            By default the module's last layer, which is taken to be the classifier.
+    """
+
+    def __init__(self, *, ratio: float = 0.01, eps: float = 1e-3, exclude: Sequence[str] | None = None) -> None:
+        self.ratio = options.number("ratio", ratio)
+        self.eps = options.number("eps", eps)
+        self.exclude = None if exclude is None else options.names("exclude", exclude)
+
+
+class SpikeWatch(ClippingMethod):
+    """Whatever the method: notices the first step of each severe spike, and counts the recent clipped steps."""
+
+    SEVERE = 30.0
+
+    def __init__(self) -> None:
+        self.norms: deque[float] = deque(maxlen=25)
+        self.clipped: deque[bool] = deque(maxlen=100)
+        self.in_spike = False
+
+    def observe(self, norm: float, clipped: bool) -> float | None:
+        """Take in a step. If it begins a severe spike, return the usual norm."""
+        usual = statistics.median_low(self.norms) if len(self.norms) >= 3 else math.inf
+        was_in_spike, self.in_spike = self.in_spike, norm > self.SEVERE * usual
+        self.clipped.append(clipped)
+        if norm > 0:
+            self.norms.append(norm)
+        return usual if self.in_spike and not was_in_spike else None
+
+
+def _plain(value: Any, name: str) -> Any:
+    """What ``torch.load(weights_only=True)`` accepts, in new containers."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, dict):
+        return {_plain(key, name): _plain(item, name) for key, item in value.items()}
+    if isinstance(value, list | tuple | deque):
+        return (tuple if isinstance(value, tuple) else list)(_plain(item, name) for item in value)
+    raise TypeError(
+        f"{name} holds a {type(value).__name__}, which cannot go into a checkpoint. Use numbers, lists, dicts and "
+        "deques, or override `state_dict` and `load_state_dict`."
+    )
