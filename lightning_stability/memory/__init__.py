@@ -1,1 +1,1 @@
-"""Memory readings."""
+"""Memory readings, and finding what grows."""

@@ -1,22 +1,49 @@
 """How much more host memory this process may take."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-# For cgroup v2 and v1: the controller's folder, its limit, its usage, and the part of that usage that is only cache.
-_V2 = ("", "memory.max", "memory.current", "inactive_file")
-_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+# For cgroup v2 and v1: the controller's folder, its limit, its usage, and the prefix of its statistics.
+_V2 = ("", "memory.max", "memory.current", "")
+_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+
+
+class Limit(NamedTuple):
+    """The bytes left under a limit, its size, and whose it is. The tightest of several is their ``min``."""
+
+    room: int
+    size: int
+    name: str
 
 
 def host_room(root: Path = Path("/")) -> int:
     """Bytes left before the machine, or any container that this process is in, runs out."""
-    return min([psutil.virtual_memory().available, *_cgroup_rooms(root)])
+    return min(limit.room for limit in shared_limits(root, cache=("inactive_file",)))
 
 
-def _cgroup_rooms(root: Path) -> Iterator[int]:
+def shared_limits(root: Path = Path("/"), cache: tuple[str, ...] = ("inactive_file", "active_file")) -> list[Limit]:
+    """The machine's and the containers'. Their file ``cache`` counts as room: it is dropped before a job is killed."""
+    machine = psutil.virtual_memory()
+    return [Limit(machine.available, machine.total, "the machine's memory"), *_cgroup_limits(root, cache)]
+
+
+def process_limits() -> list[Limit]:
+    """Those set by ``ulimit``, which hold for each process by itself, and which only Linux enforces."""
+    limits = []
+    if sys.platform == "linux":
+        process = psutil.Process()
+        for resource, field, name in ((psutil.RLIMIT_AS, "vms", "-v"), (psutil.RLIMIT_DATA, "data", "-d")):
+            if (size := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
+                limits.append(Limit(size - getattr(process.memory_info(), field), size, f"`ulimit {name}`"))
+    return limits
+
+
+def _cgroup_limits(root: Path, cache: tuple[str, ...]) -> Iterator[Limit]:
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -25,11 +52,14 @@ def _cgroup_rooms(root: Path) -> Iterator[int]:
         _, controllers, path = membership.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, limit_file, usage_file, cache_key = _V1 if controllers else _V2
+        mount, limit_file, usage_file, prefix = _V1 if controllers else _V2
         own = Path(path.lstrip("/"))
         for group in (own, *own.parents):
             folder = root / "sys/fs/cgroup" / mount / group
             with suppress(OSError, ValueError):  # not mounted here, or a limit of "max"
-                room = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
-                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                yield room + int(stats.get(cache_key, 0))
+                size = int((folder / limit_file).read_text())
+                if size < 2**62:  # how v1 says "max"
+                    room = size - int((folder / usage_file).read_text())
+                    stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    cached = sum(int(stats.get(prefix + key, 0)) for key in cache)
+                    yield Limit(room + cached, size, "the container's limit")

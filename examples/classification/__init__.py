@@ -1,0 +1,1 @@
+"""Audio classification on clips of varying length, with a memory leak to turn on."""

@@ -1,0 +1,245 @@
+"""``MemoryGrowthMonitor`` during a fit: when to sample, what to do near the limit, and out-of-memory batches."""
+
+import gc
+import math
+import posixpath
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lightning_stability.diagnosis.batch import describe
+from lightning_stability.memory import messages
+from lightning_stability.memory.device import Device
+from lightning_stability.memory.exhaustion import is_out_of_memory
+from lightning_stability.memory.inputs import Inputs
+from lightning_stability.memory.monitor import Finding, Monitor, peak_findings
+from lightning_stability.memory.pools import Pools
+from lightning_stability.memory.search import state_bytes, take_census
+from lightning_stability.policies.budget import Budget
+from lightning_stability.policies.memory_cause import Census, Pool
+from lightning_stability.reporting.incident import Detail, compose
+from lightning_stability.reporting.sinks import say
+from lightning_stability.step import seam
+from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.step.guard import Fault, Guard
+from lightning_stability.step.window import Window
+
+OOM_WINDOW = 100  # steps
+
+_SAMPLE_EVERY = 2  # steps, or validation batches
+_MOST_FAILURES = 10  # a reading may well fail for a moment when memory is short
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryOptions:
+    host_limit: int | None
+    device_limit: int | None
+    near_limit: Literal["alert", "checkpoint", "stop"]
+    max_oom_skips: int
+
+
+class MemoryGuard(Guard):
+    """Time here is ``_clock``, which counts the windows of this fit: the memory of an earlier process is gone."""
+
+    order = 1
+
+    def __init__(self, step: GuardedStep, options: MemoryOptions) -> None:
+        self._step = step
+        self._trainer = step.trainer
+        self._options = options
+        self._pools = Pools(Device.of(step.trainer.strategy.root_device), options.host_limit, options.device_limit)
+        self._inputs = Inputs()
+        self._training = Monitor(self._search, self._checkpoint_bytes)
+        self._validation: Monitor | None = None
+        self._clock = self._sample_due = self._validated = self._failures = 0
+        self._boundary: Literal["epoch", "validation"] | None = None
+        self._near: Finding | None = None  # waits for a point from which Lightning can resume
+        self._skips = Budget(options.max_oom_skips, OOM_WINDOW)
+        self._evidence: tuple[dict[str, str], dict[str, Detail]] | None = None
+        self._ever_accepted = False
+        self._last_skip: tuple[str, str] | None = None
+        self._restore = ExitStack()
+
+    def start(self, state: dict[str, Any] | None) -> None:
+        if state is not None:
+            self._skips.recent, self._ever_accepted = [-age for age in state["skip_ages"]], state["trained"]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skip_ages": [self._clock - step for step in self._skips.recent], "trained": self._ever_accepted}
+
+    def close(self) -> None:
+        self._restore.close()
+
+    # Sampling.
+
+    def batch_started(self, batch: object) -> None:
+        try:  # noqa: SIM105 (`suppress` costs more than the call)
+            self._inputs.note(batch)
+        except Exception:  # a batch without a size only goes without the alert about peaks
+            pass
+
+    def before_window(self) -> None:
+        self._evidence = None
+        if self._boundary is not None:
+            self._training.boundary(epoch=self._boundary == "epoch")
+        if self._clock >= self._sample_due or self._boundary is not None:
+            self._sample_due, self._boundary = self._clock + _SAMPLE_EVERY, None
+            self._observe(self._training, self._clock, math.inf)
+        self._clock += 1
+
+    def epoch_ended(self) -> None:
+        self._boundary = "epoch"
+        self._act_if_near()
+
+    def validation_batch_ended(self) -> None:
+        """What validation keeps shows in the floor after it. Until then, all that matters is whether it can finish."""
+        if self._validation is None:
+            self._validation, self._validated = Monitor(self._search, self._checkpoint_bytes, "validation batch"), 0
+        self._validated += 1
+        if self._validated % _SAMPLE_EVERY == 0:
+            left = sum(self._trainer.num_val_batches) - self._validated
+            self._observe(self._validation, self._validated, left if math.isfinite(left) else 1000)
+            if self._near is not None and self._near.details["in_validation"]:
+                self._act_if_near()
+
+    def validation_ended(self) -> None:
+        self._validation, self._boundary = None, self._boundary or "validation"
+
+    def _observe(self, monitor: Monitor, clock: int, horizon: float) -> None:
+        if self._failures >= _MOST_FAILURES:
+            return
+        try:
+            own = sum(guard.host_bytes() for guard in self._step.guards)
+            samples = self._pools.sample(own, self._inputs.take_largest())
+            for finding in (
+                *monitor.observe(clock, samples, horizon),
+                *peak_findings(self._clock, self._pools.peaks, samples),
+            ):
+                self._tell(finding, in_validation=monitor is self._validation)
+            self._failures = 0
+        except Exception as error:
+            self._failures += 1
+            if self._failures == _MOST_FAILURES:
+                message = compose("stopped watching memory, which cannot be read. Training goes on.", cause=repr(error))
+                self._step.reporter.report("memory_unreadable", "alert", message, {})
+
+    def _search(self, pool: Pool) -> Census:
+        if pool in ("host", "device"):
+            with suppress(Exception):  # the alert then says that the cause is unknown
+                return take_census(self._trainer, self._inputs.shapes, on_host=pool == "host")
+        return Census()
+
+    def _checkpoint_bytes(self) -> int:
+        with suppress(Exception):
+            return 2 * state_bytes(self._trainer)  # Lightning builds the whole file in memory
+        return 0
+
+    # Growth.
+
+    def _tell(self, finding: Finding, *, in_validation: bool) -> None:
+        finding.details["in_validation"] = in_validation
+        if finding.kind == "memory_near_limit" and self._options.near_limit != "alert":
+            self._near = finding
+            return
+        note = None
+        if finding.kind == "memory_near_limit":
+            note = 'the limit is near. With near_limit="checkpoint" or "stop", a checkpoint would be saved now.'
+        elif finding.kind == "memory_growth" and self._trainer.current_epoch == 0 and not in_validation:
+            note = "this is the first epoch. If that memory is emptied or reused in the next, it need only fit once."
+        message = compose(finding.headline, **finding.lines, note=note)
+        self._step.reporter.report(finding.kind, "alert", message, finding.details)
+
+    def batch_ended(self) -> None:
+        if self._near is not None and not seam.accumulating(self._trainer):
+            self._act_if_near()
+
+    def _act_if_near(self) -> None:
+        finding, self._near = self._near, None
+        if finding is None:
+            return
+        step, stop = self._step, self._options.near_limit == "stop"
+        if stop and finding.details["in_validation"]:  # only an exception ends a validation loop
+            why = f"Validation cannot finish: {finding.headline}"
+            step.stopper.request(finding.kind, why, finding.lines["try_"], cause=finding.lines["cause"])
+            step.stopper.raise_if_requested()
+        path: str | None = posixpath.join(step.reporter.directory, "near_limit.ckpt")
+        try:
+            self._trainer.save_checkpoint(str(path), weights_only=False)
+            saved = f"the present state; resume with ckpt_path={path!r}"
+        except Exception as failure:
+            path, saved, stop = None, f"nothing, so training goes on: {failure!r}", False
+        message = compose(f"{'stopped training: ' if stop else ''}{finding.headline}", **finding.lines, saved=saved)
+        action = "stop" if stop else "checkpoint" if path else "alert"
+        incident = step.reporter.report(finding.kind, action, message, {**finding.details, "checkpoint": path})
+        if stop:
+            self._end_fit()
+            with suppress(Exception):  # the console leaves a stop to its StabilityError, and there is none
+                say(f"[stability] {incident.message}")
+
+    def _end_fit(self) -> None:
+        loop = self._trainer.fit_loop
+        self._restore.enter_context(seam.replaced(loop, "min_epochs", 0))  # either would overrule `should_stop`
+        self._restore.enter_context(seam.replaced(loop.epoch_loop, "min_steps", None))
+        self._trainer.should_stop = True
+
+    def accepted(self, window: Window) -> None:
+        self._ever_accepted = True
+        if seam.logs_this_step(self._trainer):
+            figures = self._pools.figures()
+            self._step.reporter.log_metrics({f"memory/{name}_mib": size / 2**20 for name, size in figures.items()})
+
+    # Out-of-memory batches.
+
+    def excuse(self, error: Exception) -> Fault | None:
+        if not is_out_of_memory(error):
+            return None
+        step = self._step
+        if self._evidence is None:  # under accumulation, another batch is in hand by the time the window closes
+            lines = {"batch": f"{step.where()}, {describe(step.batch.data)}" if step.batch else ""}
+            details: dict[str, Detail] = {"batch": lines["batch"]}
+            with suppress(Exception):
+                self._pools.sample()
+                lines["memory"] = self._pools.summary()
+                details |= {f"{name}_bytes": size for name, size in self._pools.figures().items()}
+            self._evidence = (lines, details)
+        words = " ".join(str(error).split())[:400].rstrip(".")
+        return Fault("out_of_memory", f"It ran out of memory: {type(error).__name__}: {words}.", error)
+
+    def rejected(self, window: Window, fault: Fault) -> bool:
+        if fault.kind != "out_of_memory":
+            return False
+        step = self._step
+        lines, details = self._evidence or ({}, {})
+        gc.collect()
+        if self._pools.device is not None:
+            with suppress(Exception):
+                self._pools.device.release_cache()
+        advice = messages.DEVICE_FRAGMENTATION if self._pools.fragmented() else messages.SMALLER_BATCHES
+        evidence = " ".join(filter(None, [fault.what, *(f"{k.title()}: {text}." for k, text in lines.items())]))
+        if (growth := self._training.known_cause()) is not None:
+            evidence, advice = f"{evidence} Before that, {growth}", f"fix that growth. Or {advice}"
+        if window.unfinished:
+            if any(guard.restores_state for guard in step.guards):
+                message = compose(f"the optimizer's update failed. {fault.what}", **lines, try_=advice)
+                step.reporter.report(fault.kind, "alert", message, details)
+                return False
+            why = "Memory ran out inside the optimizer's step, so some weights may have moved and others not."
+            advice = f"add NaNRollback, which rolls such a step back. Or {advice}"
+            step.stopper.request(fault.kind, why, advice, cause=evidence, error=fault.error, save=False)
+            return True
+        kept = " An update made earlier in the batch stands." if window.updates_kept else ""
+        message = compose(f"skipped {step.where()}. {fault.what}{kept}", **lines, try_=advice)
+        step.reporter.report(fault.kind, "skip", message, {**details, "first_batch": window.first_batch})
+        self._last_skip = (evidence, advice)
+        if not self._skips.spend(self._clock):
+            why = f"More than {self._skips.limit} of the last {OOM_WINDOW} steps ran out of memory."
+            self._skips.recent = []  # or a resumed run would stop at its first
+            advice += " If this is expected, raise max_oom_skips."
+            step.stopper.request("out_of_memory_budget", why, advice, cause=evidence, error=fault.error)
+        return True
+
+    def finish(self) -> None:
+        if self._last_skip is not None and not self._ever_accepted:
+            why = "Memory ran out, and no step was made, so nothing was learned."
+            evidence, advice = self._last_skip
+            self._step.stopper.request("out_of_memory_budget", why, advice, cause=evidence, save=False)

@@ -1,0 +1,111 @@
+"""Host memory of this process and of its DataLoader workers."""
+
+import multiprocessing
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+_EXACT_SHARE = 0.002  # of the run's time may go to exact readings of the workers
+
+
+class HostReading(NamedTuple):
+    """One process, in bytes.
+
+    Attributes:
+        own: What cannot simply be dropped. On Linux that leaves out mapped files, and takes in what is swapped out.
+        resident: All that is in memory, as ``top`` shows it.
+        peak: The most that ``resident`` has been.
+    """
+
+    own: int
+    resident: int
+    peak: int
+
+
+def read_process() -> HostReading:
+    # psutil cannot tell mapped files, which come and go, from shared memory, which holds the batches of workers.
+    if status := _read_proc("self/status"):
+        with suppress(ValueError):  # not in every sandbox
+            own = _field(status, b"RssAnon:") + _field(status, b"RssShmem:") + _field(status, b"VmSwap:")
+            return HostReading(own, _field(status, b"VmRSS:"), _field(status, b"VmHWM:"))
+    return read_portably()
+
+
+def read_portably() -> HostReading:
+    info = psutil.Process().memory_info()
+    return HostReading(getattr(info, "private", info.rss), info.rss, getattr(info, "peak_wset", info.rss))
+
+
+class Workers:
+    """Adds up what the workers hold alone, so that pages shared with the training process count once, as its own.
+
+    An exact reading walks a worker's page tables, which takes milliseconds. Those are rationed, and between them a
+    worker is followed by the change in its resident size. Only an exact one sees a shared page become a private copy.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._shared: dict[int, int] = {}  # by process id: what to take off its resident size
+        self._exact_due = 0.0
+
+    def read(self) -> int:
+        # A DataLoader starts daemons through multiprocessing. So does a Pool, under another name.
+        pids = [p.pid for p in multiprocessing.active_children() if p.pid and p.daemon and "PoolWorker" not in p.name]
+        if not pids:
+            self.count = 0
+            return 0
+        began, spent = time.monotonic(), time.thread_time()
+        exact = began >= self._exact_due
+        total, shared = 0, {}
+        for pid in pids:
+            with suppress(psutil.Error):  # it has just ended
+                resident = _resident(pid)
+                private = _private(pid) if exact else None
+                shared[pid] = self._shared.get(pid, resident) if private is None else resident - private
+                total += max(0, resident - shared[pid])
+        if exact:
+            self._exact_due = began + max(time.thread_time() - spent, 0.001) / _EXACT_SHARE
+        self._shared, self.count = shared, len(shared)
+        return total
+
+
+def _resident(pid: int) -> int:
+    if statm := _read_proc(f"{pid}/statm"):
+        _, resident, mapped, *_ = statm.split()
+        return (int(resident) - int(mapped)) * os.sysconf("SC_PAGE_SIZE")
+    return int(psutil.Process(pid).memory_info().rss)
+
+
+def _private(pid: int) -> int | None:
+    if rollup := _read_proc(f"{pid}/smaps_rollup"):
+        with suppress(ValueError):  # psutil's USS would count a memory-mapped data set
+            mapped = 0
+            if b"Pss_Dirty:" in rollup:
+                mapped = max(0, _field(rollup, b"Pss_Dirty:") - _field(rollup, b"Pss_Anon:"))
+            return max(0, _field(rollup, b"Private_Dirty:") - mapped)
+    try:
+        return int(psutil.Process(pid).memory_full_info().uss)
+    except psutil.AccessDenied:  # macOS
+        return None
+
+
+def _read_proc(name: str) -> bytes:
+    if sys.platform != "linux":
+        return b""
+    try:
+        descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 16384)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+
+
+def _field(text: bytes, name: bytes) -> int:
+    start = text.index(name) + len(name)
+    return int(text[start : text.index(b"kB", start)]) * 1024

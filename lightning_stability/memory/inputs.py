@@ -1,0 +1,39 @@
+"""The sizes of a run's batches, at a cost that suits every step."""
+
+from itertools import islice
+
+from torch import Tensor
+
+_MOST_PARTS = 48
+_MOST_SHAPES = 512
+
+
+class Inputs:
+    """Counts different shapes, up to a bound, and keeps the size of the largest batch since it was last asked."""
+
+    def __init__(self) -> None:
+        self._shapes: set[int] = set()
+        self._largest = self._in_hand = 0
+
+    @property
+    def shapes(self) -> int:
+        return len(self._shapes)
+
+    def note(self, batch: object) -> None:
+        parts, sizes = [batch], []
+        for part in islice(parts, _MOST_PARTS):
+            if isinstance(part, Tensor):
+                sizes.append(part.numel())
+            elif isinstance(part, list | tuple):
+                parts += islice(part, _MOST_PARTS)
+            else:
+                fields = part if isinstance(part, dict) else getattr(part, "__dict__", {})
+                parts += islice(fields.values(), _MOST_PARTS)
+        self._largest, self._in_hand = max(self._largest, self._in_hand), sum(sizes)
+        if len(self._shapes) < _MOST_SHAPES:
+            self._shapes.add(hash(tuple(sizes)))
+
+    def take_largest(self) -> int:
+        """The batch last noted is about to run, so it is left for the next time."""
+        largest, self._largest = self._largest, 0
+        return largest

@@ -1,0 +1,49 @@
+"""Where a leak is looked for."""
+
+import time
+from collections import Counter
+from itertools import islice
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_stability.diagnosis.batch import leaves
+from lightning_stability.memory.census import measure
+from lightning_stability.memory.tensors import heap_free, tally
+from lightning_stability.policies.memory_cause import Census
+from lightning_stability.step import seam
+from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.step.guard import Guard
+
+_SECONDS = 1.0  # for the named paths, and as much again for all other tensors
+
+
+def take_census(trainer: Trainer, shapes: int, *, on_host: bool) -> Census:
+    free = heap_free()  # before the search disturbs the heap
+    holdings = measure(_roots(trainer), (type(trainer), GuardedStep, Guard), time.monotonic() + _SECONDS)
+    return Census(holdings, tally(time.monotonic() + _SECONDS) if on_host else None, free, shapes)
+
+
+def state_bytes(trainer: Trainer) -> int:
+    """About the size of a checkpoint."""
+    module = trainer.lightning_module
+    states = (
+        value for optimizer in trainer.optimizers for state in optimizer.state.values() for value in state.values()
+    )
+    tensors = (*module.parameters(), *module.buffers(), *(value for value in states if isinstance(value, Tensor)))
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if type(tensor).__name__[:6] != "Uninit")
+
+
+def _roots(trainer: Trainer) -> dict[str, object]:
+    roots: dict[str, object] = {"module": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
+    seen: Counter[str] = Counter()
+    for owner in (*seam.callbacks(trainer), *trainer.loggers, *trainer.optimizers):
+        name = type(owner).__name__
+        seen[name] += 1
+        roots[name if seen[name] == 1 else f"{name}#{seen[name]}"] = owner
+    for name in ("train_dataloader", "val_dataloaders"):
+        for path, loader in islice(leaves(getattr(trainer, name), name), 16):
+            if isinstance(loader, DataLoader):
+                roots[f"{path}.dataset"] = loader.dataset
+    return roots

@@ -1,0 +1,117 @@
+"""The memory behind tensors, their graphs and the heap. Nothing here reads a value, or unpacks a saved tensor."""
+
+import ctypes
+import gc
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_stability.policies.memory_cause import Tally
+
+TENSOR_BYTES = 400  # about what a tensor costs on the host besides its values
+NODE_BYTES = 600  # and a node of a graph
+
+_MOST_NODES = 20_000
+_MOST_BLOCKS = 6_000_000  # of Python's allocator; listing more objects than this takes too long
+
+
+class Block(NamedTuple):
+    """A storage. Views of one storage give equal blocks."""
+
+    address: int
+    size: int
+    on_host: bool
+
+
+def block_of(tensor: Tensor) -> Block | None:
+    with suppress(Exception), torch._C.DisableTorchFunction():  # lazy, nested or wrapped tensors have no storage
+        values = tensor._values() if tensor.is_sparse else tensor
+        if not values.is_meta:
+            storage = values.untyped_storage()
+            return Block(storage.data_ptr(), storage.nbytes(), values.is_cpu)
+    return None
+
+
+def graph_of(tensor: Tensor) -> Any:
+    with suppress(Exception), torch._C.DisableTorchFunction():
+        return tensor.grad_fn
+    return None
+
+
+class Graphs:
+    """Walks graphs, each node once however many tensors lead to it."""
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._seen: set[Any] = set()
+
+    def measure(self, head: Any) -> tuple[int, float, list[Block]]:
+        """The nodes walked, the factor by which the whole graph is larger, and the storages that they keep."""
+        blocks: list[Block] = []
+        queue, walked, oldest = [head], 0, head._sequence_nr()
+        for node in queue:
+            if node in self._seen:
+                continue
+            if walked >= _MOST_NODES or (walked > 200 and time.monotonic() > self._deadline):
+                # Nodes are numbered as they are made, so a chain too long to walk is taken to reach back to the first.
+                return walked, max(1.0, head._sequence_nr() / max(1, head._sequence_nr() - oldest)), blocks
+            self._seen.add(node)
+            walked += 1
+            oldest = min(oldest, node._sequence_nr())
+            blocks += filter(None, map(block_of, _kept_by(node)))
+            queue += (following for following, _ in node.next_functions if following is not None)
+        return walked, 1.0, blocks
+
+
+def _kept_by(node: Any) -> Iterator[Tensor]:
+    kept = list(getattr(node, "__dict__", {}).values())  # a custom Function's context
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        with suppress(Exception):  # freed by the backward pass
+            saved = getattr(node, name)
+            kept += (one.data for one in (saved if isinstance(saved, tuple) else (saved,)))
+    if type(node).__name__ == "AccumulateGrad" and not isinstance(node.variable, torch.nn.Parameter):
+        kept += (node.variable, node.variable.grad if node.variable.is_leaf else None)
+    return (value for value in kept if issubclass(type(value), Tensor))
+
+
+@cache
+def _saved_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def tally(deadline: float) -> Tally | None:
+    """Every tensor that Python holds, or ``None`` if they cannot all be gone through in time."""
+    if sys.getallocatedblocks() > _MOST_BLOCKS:
+        return None
+    types, queue = set(), [Tensor]
+    for tensor_type in queue:
+        types.add(tensor_type)
+        queue += tensor_type.__subclasses__()
+    blocks, count, graphs = set(), 0, 0
+    for tensor in [value for value in gc.get_objects() if type(value) in types]:
+        if time.monotonic() > deadline:
+            return None
+        blocks.add(block_of(tensor))
+        count += 1
+        graphs += graph_of(tensor) is not None
+    return Tally(count * TENSOR_BYTES + sum(block.size for block in blocks if block and block.on_host), graphs)
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("fordblks", ctypes.c_size_t), ("keepcost", ctypes.c_size_t))
+
+
+def heap_free() -> int | None:
+    """Bytes that ``malloc`` has taken from the system and is not using. Only glibc 2.33 and later will say."""
+    try:
+        mallinfo = ctypes.CDLL(None).mallinfo2
+    except (AttributeError, OSError, TypeError):
+        return None
+    mallinfo.restype = _Mallinfo
+    return int(mallinfo().fordblks)

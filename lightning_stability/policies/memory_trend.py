@@ -1,0 +1,167 @@
+"""Finding a rising floor in a series of memory readings, at every time scale, in constant memory.
+
+A floor is the lowest reading of a stretch, so spikes and anything that is freed again leave it alone.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+MIB = 2**20
+
+NOISE = 8 * MIB  # a smaller rise is never looked into
+NOTABLE = 32 * MIB  # a steady rise of this much is, however far off the limit is
+LONG = 180  # steps; start-up can climb steadily for less than this
+
+_SHARE_OF_ROOM = 0.1
+_SOON = 500  # steps; a limit this close cannot wait for a long look
+_FLOORS = 7
+_SCALES = 24
+_RECENT = 4  # readings
+_START_UP = 16  # steps
+
+
+@dataclass(frozen=True)
+class Rise:
+    """A floor that has gone up steadily.
+
+    Attributes:
+        amount: Bytes gained in the stretch that was looked at.
+        rate: Bytes a step, leaving out the start of that stretch.
+        span: The steps that the rate was measured over.
+        wait: The steps that it takes to see whether the rise goes on.
+        period: The steps between jumps, if it comes once an epoch or validation; otherwise 0.
+        tentative: It rests on a single jump, and may well be a one-off.
+    """
+
+    amount: float
+    rate: float
+    span: int
+    wait: int
+    period: int = 0
+    tentative: bool = False
+
+
+@dataclass(frozen=True)
+class _Floor:
+    step: int  # where its stretch ends
+    value: float
+    ceiling: float = -math.inf  # how high memory had been shortly before the stretch
+    jump: float = 0.0  # the change across the boundary that began the stretch
+
+
+class Trend:
+    """Floors of stretches of 1, 2, 4, ... readings, and of the openings of epochs and of the times after validation."""
+
+    def __init__(self) -> None:
+        self._scales: list[deque[_Floor]] = []
+        self._halves: dict[int, _Floor] = {}  # by scale: a floor that waits for the next, to make one of twice its span
+        self._epochs, self._validations = _Cycles(), _Cycles()
+        self._recent: deque[float] = deque(maxlen=_RECENT)
+        self._high = self._last_epoch_high = -math.inf
+        self._step = 0
+
+    @property
+    def level(self) -> float:
+        """The floor of the last few readings."""
+        return min(self._recent, default=0.0)
+
+    def boundary(self, *, epoch: bool) -> None:
+        """An epoch, or else a validation within an epoch, has ended since the last reading."""
+        if not self._recent:
+            return
+        (self._epochs if epoch else self._validations).begin(self._step, self.level, self._recent[-1])
+        if epoch:
+            self._last_epoch_high, self._high = self._high, -math.inf
+
+    def observe(self, step: int, used: float, room: float) -> Rise | None:
+        """Take a reading, and return the rise that it completes, if that is worth looking into."""
+        self._step = step
+        self._recent.append(used)
+        found = None
+        floor = _Floor(step, used, max(self._high, self._last_epoch_high))
+        for scale in range(_SCALES):
+            if scale == len(self._scales):
+                self._scales.append(deque(maxlen=_FLOORS))
+            self._scales[scale].append(floor)
+            found = found or _steady_rise(self._scales[scale], room)
+            first = self._halves.pop(scale, None)
+            if first is None:
+                self._halves[scale] = floor
+                break
+            floor = _Floor(step, min(first.value, floor.value), first.ceiling)
+        if step > _START_UP:
+            self._high = max(self._high, self.level)
+        by_epoch, by_validation = self._epochs.observe(step, used, room), self._validations.observe(step, used, room)
+        return found or by_epoch or by_validation
+
+
+class _Cycles:
+    """The floor just after each boundary. That shows growth once a cycle within a few cycles, however long they are."""
+
+    def __init__(self) -> None:
+        self._floors: deque[_Floor] = deque(maxlen=4)
+        self._opening: list[float] | None = None
+        self._began = 0
+        self._before = 0.0
+        self._cut_short = False
+
+    def begin(self, step: int, level: float, last: float) -> None:
+        if not self._floors:
+            self._floors.append(_Floor(0, level))  # the first cycle opened with start-up, so its end stands in
+        self._cut_short = self._close()
+        self._opening, self._began, self._before = [], step, last
+
+    def observe(self, step: int, used: float, room: float) -> Rise | None:
+        closed, self._cut_short = self._cut_short, False
+        if self._opening is not None:
+            self._opening.append(used)
+            closed = (len(self._opening) == _RECENT and self._close()) or closed
+        return self._rise(room) if closed else None
+
+    def _close(self) -> bool:
+        opening, self._opening = self._opening, None
+        if opening:
+            self._floors.append(_Floor(self._began, min(opening), jump=opening[0] - self._before))
+        return bool(opening)
+
+    def _rise(self, room: float) -> Rise | None:
+        for count in range(len(self._floors), 1, -1):
+            floors = list(self._floors)[-count:]
+            amount, steps = floors[-1].value - floors[0].value, floors[-1].step - floors[0].step
+            if amount < NOISE or steps <= 0 or not _is_steady([floor.value for floor in floors]):
+                continue
+            cycle = round(steps / (count - 1))
+            jumps = sum(floor.jump for floor in floors[1:]) >= 0.75 * amount
+            urgent = amount >= _SHARE_OF_ROOM * room and (jumps or steps >= LONG)
+            lasting = (count >= 3 and steps >= LONG) or (count >= 4 and jumps)
+            if urgent or (lasting and amount >= NOTABLE):
+                base = floors[1] if count > 2 else floors[0]
+                span = max(1, floors[-1].step - base.step)
+                rate = (floors[-1].value - base.value) / span
+                return Rise(amount, rate, span, cycle, period=cycle if jumps else 0, tentative=count == 2)
+        return None
+
+
+def _steady_rise(floors: deque[_Floor], room: float) -> Rise | None:
+    first, last = floors[0], floors[-1]
+    whole = last.value - first.value
+    if len(floors) < _FLOORS or whole < NOISE:
+        return None
+    amount = last.value - max(first.value, first.ceiling)  # climbing back to a recent height is only a sawtooth
+    if amount < max(NOISE, whole / 2) or not _is_steady([floor.value for floor in floors][::2]):
+        return None
+    steps, span = last.step - first.step, max(1, last.step - floors[2].step)
+    rate = (last.value - floors[2].value) / span
+    large = amount >= _SHARE_OF_ROOM * room
+    if (large or amount >= NOTABLE) if steps >= LONG else (large and room <= _SOON * rate):
+        return Rise(amount, rate, span, wait=max(1, steps // 2))
+    return None
+
+
+def _is_steady(values: Sequence[float]) -> bool:
+    """Whether each part rose by at least half its share. One jump does not, nor does a climb that levels off."""
+    share = (values[-1] - values[0]) / (len(values) - 1)
+    return all(after - before >= share / 2 for before, after in pairwise(values))

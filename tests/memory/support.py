@@ -1,0 +1,99 @@
+"""Running a fit in a process of its own, whose heap holds nothing that earlier tests have freed."""
+
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import wraps
+
+import psutil
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+
+from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
+from tests.helpers import fit
+
+MIB = 2**20
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux counts memory")
+
+
+def isolated(test):
+    """Run a test's body in a fresh process. That is forked from a server, so that torch is imported only once."""
+
+    @wraps(test)
+    def run(*args, **kwargs):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["lightning_stability", "torch._dynamo", "pytest"])
+        with ProcessPoolExecutor(1, mp_context=context) as pool:
+            pool.submit(_call, run, args, kwargs).result()
+
+    return linux_only(run)
+
+
+def _call(test, args, kwargs):
+    torch.set_num_threads(1)
+    try:
+        test.__wrapped__(*args, **kwargs)
+    except pytest.fail.Exception as failure:  # which cannot be pickled
+        raise AssertionError(str(failure)) from None
+
+
+def mebibytes(count=1.0):
+    return torch.ones(int(count * MIB) // 4)
+
+
+def above_present_use(count):
+    """A `host_limit` that leaves this many MiB."""
+    return psutil.Process().memory_info().rss + count * MIB
+
+
+class Tiny(LightningModule):
+    """Calls `in_training(self, loss)` and `in_validation(self)` on every batch."""
+
+    def __init__(self, in_training=None, in_validation=None, at_epoch_end=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = torch.nn.Sequential(torch.nn.Linear(8, 1))
+        self.in_training, self.in_validation, self.at_epoch_end = in_training, in_validation, at_epoch_end
+        self.kept = []
+        self.outputs = {"train": [], "val": []}
+
+    def training_step(self, batch, batch_idx):
+        loss = self.net(batch).square().mean()
+        if self.in_training:
+            self.in_training(self, loss)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        if self.in_validation:
+            self.in_validation(self)
+
+    def on_train_epoch_end(self):
+        if self.at_epoch_end:
+            self.at_epoch_end(self)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+def rows(count):
+    return [torch.ones(2, 8)] * count
+
+
+def monitor(**options):
+    """A MemoryGrowthMonitor, and the list that its incidents arrive in."""
+    incidents = []
+    return MemoryGrowthMonitor(on_incident=incidents.append, **options), incidents
+
+
+def watch(module, data, *callbacks, options=None, **trainer_options):
+    """Fit on `data`, or on that many batches, and return the incidents."""
+    callback, incidents = monitor(**options or {})
+    fit(module, rows(data) if isinstance(data, int) else data, callback, *callbacks, **trainer_options)
+    return incidents
+
+
+def only(incidents):
+    assert len(incidents) == 1, [incident.message for incident in incidents]
+    return incidents[0]

@@ -1,0 +1,141 @@
+"""Allocations that really fail."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_stability import NaNRollback, StabilityError
+from tests.helpers import Net, actions, assert_identical, batches, fit, outcome, without
+from tests.memory.support import monitor, only
+
+LARGE = 48
+
+
+class Greedy(Net):
+    """Asks for more than there is on any batch of `LARGE` rows, after the forward pass has left its marks."""
+
+    def __init__(self, ask=lambda: torch.empty(2**46), **options):
+        super().__init__(**options)
+        self.ask = ask
+
+    def loss(self, prediction, target):
+        if len(target) == LARGE:
+            self.ask()
+        return super().loss(prediction, target)
+
+
+def with_large(count, indices):
+    return [batches(1, size=LARGE)[0] if index in indices else batch for index, batch in enumerate(batches(count))]
+
+
+@pytest.mark.parametrize("others", [list, lambda: [NaNRollback()]], ids=["alone", "with NaNRollback"])
+@pytest.mark.parametrize("bad", [[0], [7, 8], [19]])
+def test_the_batch_is_as_if_unseen(bad, others):
+    data = with_large(20, bad)
+    callback, incidents = monitor()
+    guarded = fit(Greedy(), data, *others(), callback)
+    assert_identical(outcome(guarded), outcome(fit(Greedy(), without(data, bad))))
+    assert [(incident.step, incident.kind, incident.action) for incident in incidents] == [
+        (step, "out_of_memory", "skip") for step in bad
+    ]
+    assert "(48, 8)" in incidents[0].message
+    assert "host room" in incidents[0].message
+    assert incidents[0].details["host_bytes"] > 0
+
+
+@pytest.mark.parametrize("ask", [lambda: np.empty(2**50), lambda: bytearray(2**60)], ids=["numpy", "python"])
+def test_other_allocators(ask):
+    callback, incidents = monitor()
+    fit(Greedy(ask), with_large(6, [3]), callback)
+    assert actions(incidents) == ["skip"]
+
+
+def test_a_failure_in_the_backward_pass():
+    class Backward(Net):
+        def loss(self, prediction, target):
+            if len(target) == LARGE:
+                prediction.register_hook(lambda _: torch.empty(2**46))
+            return super().loss(prediction, target)
+
+    data = with_large(8, [3])
+    assert_identical(outcome(fit(Backward(), data, monitor()[0])), outcome(fit(Backward(), without(data, [3]))))
+
+
+def test_under_accumulation_the_shapes_are_those_of_the_batch_that_failed():
+    data = with_large(12, [4])
+    callback, incidents = monitor()
+    guarded = fit(Greedy(), data, callback, accumulate_grad_batches=4)
+    assert_identical(outcome(guarded), outcome(fit(Greedy(), without(data, range(4, 8)), accumulate_grad_batches=4)))
+    assert "batch 4 of epoch 0, batch[0]: (48, 8)" in only(incidents).message
+
+
+def test_its_memory_is_free_by_the_next_batch():
+    held, alive = [], []
+
+    def ask():
+        activation = torch.ones(1000)
+        cycle = [activation]
+        cycle.append(cycle)
+        held.append(weakref.ref(activation))
+        torch.empty(2**46)
+
+    module = Greedy(ask)
+    module.on_train_batch_start = lambda *_: alive.extend(reference() is not None for reference in held)
+    gc.disable()
+    try:
+        fit(module, with_large(5, [3]), monitor()[0])
+    finally:
+        gc.enable()
+    assert alive == [False]
+
+
+def test_repeated_ones_stop_the_run_with_the_evidence_and_it_resumes():
+    data = with_large(30, range(10, 30))
+    with pytest.raises(StabilityError, match=r"(?s)More than 2 of the last 100.*\(48, 8\).*host room") as raised:
+        fit(Greedy(), data, monitor(max_oom_skips=2)[0])
+    assert isinstance(raised.value.__cause__, RuntimeError)
+    callback, incidents = monitor(max_oom_skips=2)
+    fit(Greedy(), with_large(30, [2]), callback, ckpt_path=raised.value.checkpoint_path, max_epochs=2)
+    assert set(actions(incidents)) == {"skip"}
+
+
+def test_rare_ones_never_add_up():
+    callback, incidents = monitor(max_oom_skips=1)
+    fit(Greedy(), with_large(101, [50]), callback, max_epochs=3)
+    assert actions(incidents) == ["skip"] * 3
+
+
+def test_a_short_run_in_which_nothing_fitted_does_not_end_quietly():
+    with pytest.raises(StabilityError, match="nothing was learned"):
+        fit(Greedy(), with_large(3, range(3)), monitor()[0])
+
+
+def test_other_errors_pass_through_whatever_they_say():
+    def ask():
+        raise ValueError("out of memory")
+
+    with pytest.raises(ValueError, match="out of memory"):
+        fit(Greedy(ask), with_large(5, [3]), monitor()[0])
+
+
+class FailsLate(torch.optim.SGD):
+    calls = 0
+
+    def step(self, closure=None):
+        loss = super().step(closure)
+        self.calls += 1
+        if self.calls == 6:
+            torch.empty(2**46)
+        return loss
+
+
+def test_a_failure_inside_the_update_is_rolled_back_or_else_stops():
+    callback, incidents = monitor()
+    fit(Net(lambda parameters: FailsLate(parameters, lr=0.01)), batches(10), callback, NaNRollback())
+    assert actions(incidents) == ["alert", "rollback"]
+    with pytest.raises(StabilityError, match="inside the optimizer's step") as raised:
+        fit(Net(lambda parameters: FailsLate(parameters, lr=0.01)), batches(10), monitor()[0])
+    assert raised.value.checkpoint_path is None
