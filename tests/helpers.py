@@ -1,6 +1,7 @@
 """Small real modules, and ways to run and compare them."""
 
 import copy
+import csv
 import json
 import math
 from pathlib import Path
@@ -179,6 +180,11 @@ def read_incidents(directory="."):
 
     lines = (Path(directory) / "stability" / "incidents.jsonl").read_text().splitlines()
     return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def logged(logger, name):
+    with open(Path(logger.log_dir, "metrics.csv")) as file:
+        return [float(row[f"stability/{name}"]) for row in csv.DictReader(file) if row[f"stability/{name}"]]
 
 
 def outcome(trainer):

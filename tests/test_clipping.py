@@ -1,6 +1,5 @@
 """AdaptiveGradientClipping on real Trainers."""
 
-import csv
 import math
 from collections import deque
 from pathlib import Path
@@ -27,6 +26,7 @@ from tests.helpers import (
     finite,
     fit,
     fp16,
+    logged,
     outcome,
     poison_weight,
     sgd,
@@ -63,11 +63,6 @@ class Norms(Callback):
 
 def with_outliers(count, indices, factor=1000.0):
     return [(x, y * factor if index in indices else y) for index, (x, y) in enumerate(batches(count))]
-
-
-def logged(logger, name):
-    with open(Path(logger.log_dir, "metrics.csv")) as file:
-        return [float(row[f"stability/{name}"]) for row in csv.DictReader(file) if row[f"stability/{name}"]]
 
 
 def test_spike_is_cut_reported_and_logged():

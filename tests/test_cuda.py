@@ -4,8 +4,23 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from lightning_stability import NaNRollback
-from tests.helpers import After, History, Net, adamw, assert_as_if_unseen, batches, fit, guard, poison_weight, spoiled
+from lightning_stability import AdaptiveGradientClipping, NaNRollback
+from tests.helpers import (
+    After,
+    History,
+    Net,
+    actions,
+    adamw,
+    assert_as_if_unseen,
+    batches,
+    finite,
+    fit,
+    guard,
+    outcome,
+    poison_weight,
+    spoiled,
+)
+from tests.test_amp import amp_guard, in_large_units
 from tests.test_rollback import assert_restored
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -38,3 +53,12 @@ def test_snapshots_take_no_device_memory():
         return reading.bytes
 
     assert allocated(NaNRollback(snapshot_every=2)) - allocated() < 2**20
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_clipping_and_fallback_under_fp16(fused):
+    callback, incidents = amp_guard()
+    data = in_large_units(batches(60), range(20, 60))
+    options = {"accelerator": "cuda", "devices": 1, "precision": "16-mixed"}
+    trainer = fit(Net(adamw(fused=fused)), data, callback, AdaptiveGradientClipping(), **options)
+    assert "fallback" in actions(incidents) and finite(outcome(trainer))

@@ -52,7 +52,7 @@ CHECKS = {
     "bare assert": bare_assert,
     "numpy": numpy_check,
     "wrapped": wrapped,
-    "distribution": lambda values: torch.distributions.Normal(values - values, 1.0),
+    "distribution": lambda values: torch.distributions.Normal(values - values, 1.0, validate_args=True),
     "int": lambda values: int(values.sum().item()),
     "cross entropy": lambda values: nn.functional.binary_cross_entropy((values - values).sigmoid(), torch.ones(16)),
     "cholesky": lambda values: torch.linalg.cholesky(torch.diag(1 + values - values)),

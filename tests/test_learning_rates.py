@@ -41,13 +41,13 @@ def two_groups(parameters, make=float):
     return torch.optim.SGD([{"params": [first], "lr": make(0.002)}, {"params": rest}], lr=make(0.02), momentum=0.9)
 
 
-def assert_quartered(make_module, steps=(4, 8)):
-    """Two rollbacks early on; from then on the rates are a quarter of those of a run that only skips those steps."""
+def assert_cut(make_module, steps=(4, 8)):
+    """Two rollbacks early on; from then on the rates are an eighth of those of a run that only skips those steps."""
     skipping, lowered = Used(), Used()
     fit(make_module(), batches(15), NaNRollback(lower_lr=False), skipping, After(steps, poison_weight), max_epochs=4)
     fit(make_module(), batches(15), NaNRollback(), lowered, After(steps, poison_weight), max_epochs=4)
     assert lowered.rates[:7] == skipping.rates[:7]
-    assert lowered.rates[9:] == [[rate / 4 for rate in rates] for rates in skipping.rates[9:]]
+    assert lowered.rates[9:] == [[rate / 8 for rate in rates] for rates in skipping.rates[9:]]
 
 
 SCHEDULES = {
@@ -72,11 +72,11 @@ SCHEDULES = {
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_lowered_rate_follows_the_schedule(name):
     scheduler, config = SCHEDULES[name]
-    assert_quartered(lambda: Net(two_groups, scheduler, **config))
+    assert_cut(lambda: Net(two_groups, scheduler, **config))
 
 
 def test_rate_held_in_a_tensor():
-    assert_quartered(lambda: Net(lambda parameters: two_groups(parameters, torch.tensor)))
+    assert_cut(lambda: Net(lambda parameters: two_groups(parameters, torch.tensor)))
 
 
 def test_swa_takes_over_the_schedule():
@@ -92,7 +92,7 @@ def test_swa_takes_over_the_schedule():
             After([4, 8], poison_weight),
             max_epochs=6,
         )
-    assert lowered.rates[-1] == pytest.approx([skipping.rates[-1][0] / 4])
+    assert lowered.rates[-1] == pytest.approx([skipping.rates[-1][0] / 8])
 
 
 @pytest.mark.parametrize("hook", ["optimizer_step", "on_before_optimizer_step", "on_train_batch_start"])
@@ -106,11 +106,11 @@ def test_warm_up_written_by_hand(hook):
         return getattr(Net, hook)(self, *args)
 
     setattr(WarmUp, hook, set_rate)
-    assert_quartered(WarmUp)
+    assert_cut(WarmUp)
 
 
 def test_schedulers_stepped_by_hand():
-    assert_quartered(TwoPlayers, steps=(14, 16))
+    assert_cut(TwoPlayers, steps=(14, 16))
 
 
 @pytest.mark.parametrize("name", ["step, by epoch", "lambda"])
@@ -128,7 +128,7 @@ def test_scheduler_stepped_by_hand_at_the_end_of_an_epoch(name):
         def on_train_epoch_end(self):
             self.lr_schedulers().step()
 
-    assert_quartered(ByHand)
+    assert_cut(ByHand)
 
 
 def test_rate_monitor_shows_the_lowered_rate():
@@ -172,7 +172,9 @@ def test_rate_that_turns_impossible_mid_run(factor, word):
     assert_identical(
         module.state_dict(), fit(Net(two_groups, scheduler), batches(10)[:6]).lightning_module.state_dict()
     )
-    assert finite(torch.load(caught.value.checkpoint_path, weights_only=False)["state_dict"])
+    factor = 0.5  # the schedule is corrected
+    resumed = fit(Net(two_groups, scheduler), batches(10), guard()[0], ckpt_path=caught.value.checkpoint_path)
+    assert resumed.global_step == 10 and finite(resumed.lightning_module.state_dict())
 
 
 def test_zero_is_a_possible_rate():

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from lightning_stability import policies
 from lightning_stability.policies.budget import Budget
-from lightning_stability.policies.divergence import Concern, LossTrend, largest_growth
-from lightning_stability.policies.escalation import Probation, choose_eviction, choose_target
+from lightning_stability.policies.divergence import LossTrend, largest_growth
+from lightning_stability.policies.escalation import Probation, Trouble, choose_eviction, choose_target
 
 times = st.lists(st.integers(0, 500), unique=True, min_size=2, max_size=40).map(sorted)
 
@@ -39,14 +39,14 @@ def test_target_is_the_newest_good_snapshot_and_is_never_evicted(steps, good_unt
     assert choose_eviction(steps, good_until) != target
 
 
-@given(st.lists(st.integers(1, 1000), min_size=1, max_size=30), st.booleans())
-def test_a_long_calm_ends_probation(gaps, diverged):
+@given(st.lists(st.integers(1, 1000), min_size=1, max_size=30), st.sampled_from(Trouble))
+def test_a_long_calm_ends_probation(gaps, trouble):
     probation, now = Probation(), 0
-    probation.record(now, diverged=diverged, steps_lost=10)
+    probation.record(now, trouble, steps_lost=10)
     for gap in gaps:
         now, before = now + gap, probation.returns
-        probation.record(now, diverged=diverged, steps_lost=10)
-        assert probation.returns == (before + 1 if gap <= (300 if diverged else 60) else 0)
+        probation.record(now, trouble, steps_lost=10)
+        assert probation.returns == (before + 1 if gap <= (300 if trouble is Trouble.DIVERGENCE else 60) else 0)
 
 
 def concerns(losses):
@@ -71,7 +71,7 @@ def test_bounded_noise_raises_no_concern(losses, sign):
 @given(st.floats(1.01, 10), st.integers(0, 100))
 def test_any_lasting_climb_is_noticed_before_it_reaches_100x(ratio, calm_steps):
     climb = [ratio**step for step in range(math.ceil(math.log(100, ratio)) + 3)]
-    assert Concern.SUSTAINED in concerns([1.0] * calm_steps + climb)
+    assert sum(concerns([1.0] * calm_steps + climb)) >= 3
 
 
 @given(st.floats(20, 1e9), st.integers(1, 100))

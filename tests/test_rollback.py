@@ -136,7 +136,7 @@ def test_returning_trouble_goes_further_back_and_lowers_the_rate(lower_lr):
     fit(Net(), batches(190), callback, After([160, 165, 170], poison_weight))
     restored = [incident.details["restored_step"] for incident in incidents]
     assert restored == [150, 100, 50]
-    assert [incident.details["lr_scale"] for incident in incidents] == ([1, 1 / 4, 1 / 16] if lower_lr else [1, 1, 1])
+    assert [incident.details["lr_scale"] for incident in incidents] == ([1, 1 / 8, 1 / 64] if lower_lr else [1, 1, 1])
 
 
 @pytest.mark.parametrize(
@@ -275,3 +275,33 @@ def test_a_record_of_the_best_weights_is_left_as_it_is():
     best, history = Best(), History()
     fit(Net(), batches(80), guard()[0], best, history, After([70], poison_weight))
     assert_identical(best.best, history.states[60]["model"])
+
+
+def test_outlier_in_every_epoch_never_grinds_the_rate_down():
+    callback, incidents = guard()
+    module = Net(sgd(0.01), norm=False)
+    fit(module, spoiled(batches(200), [120], 1e4, part=1), callback, max_epochs=4)
+    assert [(i.action, i.details["lr_scale"]) for i in incidents] == [("rollback", 1.0)] * 4
+    assert error_on(module) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "jump"),
+    [(adamw(1.0), 1), (adamw(0.01), 30), (sgd(0.05), 20)],
+    ids=["adam", "adam later", "sgd later"],
+)
+def test_classifier_that_spikes_once_and_dies(optimizer, jump):
+    class Classifier(Net):
+        def __init__(self):
+            super().__init__(
+                optimizer, lambda o: torch.optim.lr_scheduler.LambdaLR(o, lambda s: jump if s > 150 else 1)
+            )
+            hidden = [layer for _ in range(2) for layer in (nn.Linear(32, 32), nn.ReLU())]
+            self.net = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), *hidden, nn.Linear(32, 8))
+
+        def training_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[0].argmax(1))
+
+    callback, incidents = guard()
+    fit(Classifier(), batches(200, size=64), callback)
+    assert incidents[0].kind == "divergence" and incidents[0].step - (0 if jump == 1 else 150) < 12

@@ -19,6 +19,7 @@ from tests.helpers import (
     actions,
     assert_identical,
     batches,
+    error_on,
     finite,
     fit,
     fp16,
@@ -61,7 +62,8 @@ def test_state_that_breaks_again_and_again():
         fit(module, batches(200), callback, After(range(60, 200), poison_weight))
     assert actions(incidents) == ["rollback"] * 8 + ["stop"]
     assert_identical(torch.load(caught.value.checkpoint_path)["state_dict"], module.state_dict())
-    assert finite(outcome(fit(Net(), batches(200), NaNRollback(), ckpt_path=caught.value.checkpoint_path)))
+    resumed = fit(Net(), batches(200), NaNRollback(), ckpt_path=caught.value.checkpoint_path)
+    assert error_on(resumed.lightning_module) < 0.3
 
 
 def test_endless_nan_gradients_under_fp16_stop_before_the_scale_is_zero():

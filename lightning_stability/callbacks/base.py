@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_stability.errors import StabilityError
 from lightning_stability.reporting.incident import Incident
+from lightning_stability.reporting.sinks import say
 from lightning_stability.step import seam
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Guard
@@ -29,6 +30,9 @@ class GuardCallback(Callback):
         self._guard: Guard | None = None
         self._founded: GuardedStep | None = None
 
+    def _applies_to(self, trainer: Trainer) -> bool:
+        return True
+
     def _make_guard(self, step: GuardedStep) -> Guard:
         raise NotImplementedError
 
@@ -38,12 +42,12 @@ class GuardCallback(Callback):
         self._leave()
         self._state = {}
         name = type(self).__name__
-        if sum(type(callback) is type(self) for callback in seam.callbacks(trainer)) > 1:
-            raise ValueError(f"The Trainer was given {name} more than once. Keep one.")
-        if (reason := seam.unsupported(trainer)) is not None:
+        if self._applies_to(trainer) and (reason := seam.unsupported(trainer)) is not None:
             raise ValueError(f"{name} cannot guard this Trainer: {reason}.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._applies_to(trainer):
+            return
         others = (callback._step for callback in seam.callbacks(trainer) if isinstance(callback, GuardCallback))
         step = next(filter(None, others), None)
         if step is None:
@@ -52,6 +56,8 @@ class GuardCallback(Callback):
         if self._on_incident is not None and self._on_incident not in step.reporter.handlers:
             step.reporter.handlers.append(self._on_incident)
         if self._state:
+            if step.rates.scale != (scale := self._state["rates"]["scale"]):
+                say(f"[stability] The learning rate resumes at {scale:.3g}x the scheduled one, as a rollback left it.")
             step.rates.load_state_dict(self._state["rates"])
             step.reporter.counts.update(self._state["counts"])
         guard = self._make_guard(step)

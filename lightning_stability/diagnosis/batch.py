@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ def as_floating(value: object) -> Tensor | None:
     """The values of a floating tensor or array; ``None`` for anything else."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc":
         return torch.from_numpy(np.array(value, dtype=np.complex128 if value.dtype.kind == "c" else np.float64))
-    if isinstance(value, Tensor) and is_floating(value) and not value.is_meta and value.dtype.itemsize > 1:
+    if _regular(value) and is_floating(value) and value.dtype.itemsize > 1:
         return stored_values(value.detach())
     return None
 
@@ -42,8 +43,12 @@ def describe(batch: object) -> str:
     """What a person needs to find the batch again: its strings, which are often file names, and its shapes."""
     found = list(leaves(batch))
     strings = [f"{path}={leaf[-80:]!r}" for path, leaf in found if isinstance(leaf, str)]
-    shapes = [f"{path}: {tuple(leaf.shape)}" for path, leaf in found if isinstance(leaf, Tensor)]
+    shapes = [f"{path}: {tuple(leaf.shape)}" for path, leaf in found if _regular(leaf)]
     return ", ".join([*_first(strings, 32), *_first(shapes, 6)]) or type(batch).__name__
+
+
+def _regular(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not value.is_meta and not value.is_nested
 
 
 def _first(items: list[str], count: int) -> list[str]:

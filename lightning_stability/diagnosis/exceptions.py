@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_stability.diagnosis.batch import as_floating, leaves
 from lightning_stability.errors import StabilityError
+from lightning_stability.state.health import is_floating
 
 _NEVER_ABOUT_VALUES = (
     AttributeError,
@@ -38,6 +39,8 @@ _TORCH_MISUSE = re.compile(
     r"|must have the same dtype|expected scalar type|Expected all tensors to be on|does not require grad"
     r"|modified by an inplace operation|backward through the graph a second time|can't allocate memory|CUDA error"
 )
+_BAD_INDEX = re.compile(r"out of bounds|out of range")
+_FINITENESS_TESTS = frozenset({"isnan", "isinf", "isfinite"})
 _LOOP_MODULES = ("lightning.", "pytorch_lightning.", "lightning_stability.")
 
 
@@ -47,23 +50,41 @@ def could_be_numerical(error: Exception) -> bool:
     return not (type(error) in (RuntimeError, ValueError, IndexError) and _TORCH_MISUSE.search(str(error)))
 
 
+def about_indices(error: Exception) -> bool:
+    return isinstance(error, IndexError) or (type(error) is RuntimeError and bool(_BAD_INDEX.search(str(error))))
+
+
 def nonfinite_local(error: BaseException) -> str | None:
     """The name of a variable that held NaN when the exception was raised.
 
-    Infinities are too often deliberate to count, except where Python itself has refused one.
+    Infinite tensors are too often deliberate to count. So are plain floats, except in a function that tests them.
     """
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_globals.get("__name__", "").startswith(_LOOP_MODULES):
             continue
+        testing = isinstance(error, OverflowError) or not _FINITENESS_TESTS.isdisjoint(frame.f_code.co_names)
         for name, value in frame.f_locals.items():
             for path, leaf in leaves(value, name):
-                if isinstance(leaf, float):
-                    found = math.isnan(leaf) or (math.isinf(leaf) and isinstance(error, OverflowError))
+                if type(leaf) is float:
+                    found = testing and not math.isfinite(leaf)
                 else:
                     found = (values := as_floating(leaf)) is not None and bool(values.isnan().any())
                 if found:
                     return f"`{path}` in {frame.f_code.co_name}()"
     return nonfinite_local(error.__cause__) if error.__cause__ is not None else None
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Free the activations that the tracebacks of a survived exception hold."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+def _nonfinite(value: object) -> bool:
+    return (values := as_floating(value)) is not None and not values.isfinite().all()
 
 
 class LastOperations(TorchDispatchMode):
@@ -80,6 +101,7 @@ class LastOperations(TorchDispatchMode):
         | {"_local_scalar_dense", "linalg_cholesky_ex", "linalg_inv_ex", "_linalg_solve_ex"}
     )
 
+    _SCALAR_CHECKS = frozenset({"_local_scalar_dense", "isnan", "isinf", "eq", "ne"})
     # The first argument of these may be fresh memory, with anything in it.
     _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "exponential_"})
 
@@ -87,6 +109,8 @@ class LastOperations(TorchDispatchMode):
         super().__init__()
         self._recent: deque[tuple[str, Any]] = deque(maxlen=8)
         self._raised = False
+        self._scalar: str | None = None
+        self.cast_to_integer: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -94,10 +118,16 @@ class LastOperations(TorchDispatchMode):
         self._raised = True
         result = func(*args, **(kwargs or {}))
         self._raised = False
+        if name in self._SCALAR_CHECKS and args[0].numel() == 1 and _nonfinite(args[0]):
+            self._scalar = "a number that the step checked or read"  # however long ago
+        if name == "_to_copy" and not is_floating(result) and _nonfinite(args[0]):
+            self.cast_to_integer = "a tensor that was cast to integers"
         return result
 
     def nonfinite_operand(self) -> str | None:
         """One of the last operations, if it was given a NaN, or inspected or failed on an infinity."""
+        if self._scalar is not None:
+            return self._scalar
         if not self._recent or not (self._raised or self._recent[-1][0] in self._READS):
             return None  # the exception did not follow from any tensor's values
         for age, (name, arguments) in enumerate(reversed(self._recent)):

@@ -19,9 +19,6 @@ from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
 from lightning_stability.step.measure import Reading, add_loss, measure
 
-HARMLESS_LOSS_SCALE = 2.0**-14
-"""Gradients that are non-finite at this loss scale are not so because of the scale. Replays under fp16 use it."""
-
 
 class TorchRandomState:
     """torch's random streams on the host and on one device. Cheap enough to take for every batch."""
@@ -43,6 +40,7 @@ class Batch:
 
     arguments: Mapping[str, Any]
     random_state: TorchRandomState
+    outcome: "Outcome | None" = None
 
     @property
     def data(self) -> object:
@@ -59,27 +57,29 @@ class Outcome:
     """A reading for each optimizer step that the batch would have made, and the exception that ended it, if any."""
 
     readings: list[Reading] = field(default_factory=list)
-    error: Exception | None = None
+    error: type[Exception] | None = None  # not the exception itself, whose traceback holds the activations
 
     @property
     def sound(self) -> bool:
-        return self.error is None and all(reading.finite for reading in self.readings)
+        return self.error is None and all(reading.finite and reading.buffers_finite for reading in self.readings)
 
 
 class _RawStep(BaseException):
     """Ends a replay at the step of an optimizer that was taken out of Lightning's wrapper."""
 
 
-def replay(trainer: Trainer, batch: Batch, watch: AbstractContextManager[Any] | None) -> Outcome:
+def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractContextManager[Any] | None) -> Outcome:
     """Run forward and backward on ``batch`` with its own random state, and update nothing.
 
-    The caller has switched the guarded step off. Callbacks are not called.
+    The caller has switched the guarded step off. Callbacks are not called. A GradScaler's own scale gives way to
+    ``loss_scale``.
     """
     outcome, strategy = Outcome(), trainer.strategy
     real_backward = strategy.backward
     loss: Tensor | None = None
     scale = seam.loss_scale(trainer)
-    loss_factor = 1.0 if scale is None else HARMLESS_LOSS_SCALE / float(scale)
+    replay_scale = None if scale is None else torch.full_like(scale, loss_scale)
+    loss_factor = 1.0 if scale is None else loss_scale / float(scale)
 
     def backward(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         nonlocal loss
@@ -90,7 +90,7 @@ def replay(trainer: Trainer, batch: Batch, watch: AbstractContextManager[Any] | 
         nonlocal loss
         result = closure()
         index = trainer.optimizers.index(optimizer)
-        outcome.readings.append(measure(index, optimizer, loss, [], None))
+        outcome.readings.append(measure(index, optimizer, loss, undo.buffers.checked(), replay_scale))
         loss = None
         return result
 
@@ -98,7 +98,7 @@ def replay(trainer: Trainer, batch: Batch, watch: AbstractContextManager[Any] | 
         only_measure(optimizer)
         raise _RawStep
 
-    with _no_trace(trainer), ExitStack() as stack:
+    with _no_trace(trainer) as undo, ExitStack() as stack:
         stack.enter_context(seam.replaced(trainer, "callbacks", []))
         stack.enter_context(seam.replaced(strategy, "backward", backward))
         stack.enter_context(seam.replaced(strategy, "optimizer_step", only_measure))
@@ -121,12 +121,12 @@ def replay(trainer: Trainer, batch: Batch, watch: AbstractContextManager[Any] | 
         except _RawStep:
             pass
         except Exception as error:
-            outcome.error = error
+            outcome.error = type(error)
     return outcome
 
 
 @contextmanager
-def _no_trace(trainer: Trainer) -> Iterator[None]:
+def _no_trace(trainer: Trainer) -> Iterator[Undo]:
     module = trainer.lightning_module
     undo = Undo(trainer)
     undo.survey()
@@ -140,7 +140,7 @@ def _no_trace(trainer: Trainer) -> Iterator[None]:
     for parameter in parameters:
         parameter.grad = None
     try:
-        yield
+        yield undo
     finally:
         for parameter, gradient, requires_grad in gradients:
             parameter.requires_grad, parameter.grad = requires_grad, gradient

@@ -1,22 +1,14 @@
 """``NaNRollback`` during a fit: what is skipped, what is rolled back, and when to give up."""
 
-import copy
-from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from lightning_stability.diagnosis.batch import describe
-from lightning_stability.diagnosis.blame import Blame
+from lightning_stability.diagnosis.comparison import Blame
+from lightning_stability.guards.bad_batches import BadBatches, raised
+from lightning_stability.guards.good_state import GoodState
 from lightning_stability.policies.budget import Budget
-from lightning_stability.policies.divergence import (
-    GROWTH_TO_FOLLOW_UP,
-    Concern,
-    LossTrend,
-    block_length,
-    growth_is_damage,
-    largest_growth,
-)
-from lightning_stability.policies.escalation import RATE_CUT, Probation, choose_target
+from lightning_stability.policies.divergence import GROWTH_WITH_A_HIGH_LOSS, GROWTH_WITHOUT_ONE
+from lightning_stability.policies.escalation import RATE_CUT, Probation, Trouble
 from lightning_stability.reporting.incident import compose
 from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.snapshots import Snapshots
@@ -25,8 +17,6 @@ from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Fault, Guard
 from lightning_stability.step.measure import Reading
 from lightning_stability.step.window import Window
-
-_NEVER_TRAINED = 10  # a run that ends with this many skips and no update has failed, whatever its budget
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,9 +32,8 @@ class RollbackOptions:
 
 
 class RollbackGuard(Guard):
-    """Time here is ``_clock``, which counts windows. ``global_step`` will not do: it counts each optimizer."""
-
     order = 2
+    restores_state = True
 
     def __init__(self, step: GuardedStep, options: RollbackOptions, health: Health) -> None:
         self._step = step
@@ -53,30 +42,20 @@ class RollbackGuard(Guard):
         self._health = health
         storage = Storage(options.snapshot_storage, step.reporter.directory)
         self._snapshots = Snapshots(step.trainer, storage, options.max_snapshots)
-        self._blame = Blame(step, self._snapshots)
-        self._skips = Budget(options.max_skips, options.budget_window)
+        self._good = GoodState(step, self._snapshots, options.snapshot_every)
+        self._bad_batches = BadBatches(step, health, Budget(options.max_skips, options.budget_window))
         self._rollbacks = Budget(options.max_rollbacks, options.budget_window)
         self._probation = Probation()
-        self._trends: defaultdict[int, LossTrend] = defaultdict(LossTrend)  # by optimizer
-        self._reference = Scan()  # the weights when the losses were last calm
-        self._clock = 0
-        self._updates = 0
         self._bad_in_a_row = 0
         self._first_window = True
-        self._last_good = 0  # the state at this time went on to make a good step
-        self._calm_until = 0  # no loss had begun to climb by this time
-        self._block_began = 0
-        self._block_left = block_length(0)
-        self._snapshot_left = options.snapshot_every
-        self._snapshot_failed = False
+        self._working_loss_scale = 0.0
+        self._mended_buffers: set[str] = set()
 
     def start(self, state: dict[str, Any] | None) -> None:
         if state is not None:
-            self._clock, self._updates = state["clock"], state["updates"]
-            self._skips.recent, self._rollbacks.recent = state["skips"], state["rollbacks"]
+            self._bad_batches.budget.recent, self._rollbacks.recent = state["skips"], state["rollbacks"]
             self._probation = Probation(**state["probation"])
-            self._trends.update({index: LossTrend(**trend) for index, trend in state["trends"].items()})
-            self._block_left = state["block_left"]
+            self._good.load_state_dict(state["history"])
         source = self._trainer.ckpt_path
         scan = self._health.scan(self._trainer, resumed=source is not None)
         if scan.broken:
@@ -85,223 +64,140 @@ class RollbackGuard(Guard):
             advice = "start from an earlier checkpoint, or from weights that are finite."
             self._step.stopper.request("nonfinite_state", why, advice, save=False)
         else:
-            self._begin_from(scan)
+            self._good.begin_from(scan)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "clock": self._clock,
-            "updates": self._updates,
-            "skips": list(self._skips.recent),
+            "skips": list(self._bad_batches.budget.recent),
             "rollbacks": list(self._rollbacks.recent),
-            "probation": asdict(self._probation),
-            "trends": {index: asdict(trend) for index, trend in self._trends.items()},
-            "block_left": self._block_left,
+            "probation": vars(self._probation).copy(),
+            "history": self._good.state_dict(),
         }
 
     def before_window(self) -> None:
-        if self._first_window:  # later hooks may have initialised weights, and more guards may have joined
+        if self._first_window:  # later hooks may have set up weights or optimizers, and more guards may have joined
             self._first_window = False
-            scan = self._health.scan(self._trainer)
-            if not scan.broken and repr(scan.norms) != repr(self._reference.norms):
-                self._begin_from(scan)
-            elif self._ready:
-                self._snapshots.kept[-1].extras = self._extras()
+            if not (scan := self._health.scan(self._trainer)).broken:
+                self._good.begin_from(scan)
 
     def judge(self, reading: Reading) -> Fault | None:
-        if not reading.loss_finite:
-            return Fault("nonfinite_loss", f"The loss was {reading.loss}.")
-        if not reading.buffers_finite and (broken := self._health.broken_buffer(self._step.undo.buffers.slots)):
-            return Fault("nonfinite_buffer", f"The loss was finite, but after the forward pass {broken}.")
-        if not reading.finite and not self._blame.loss_scale(reading):
-            return Fault("nonfinite_gradient", "The loss was finite, but its gradients were not.")
-        return None
+        return self._bad_batches.judge(reading)
 
     def excuse(self, error: Exception) -> Fault | None:
-        raised = f"The step raised {type(error).__name__}: {str(error).strip()[:300].rstrip('.')}."
         if isinstance(error, self._options.skip_exceptions):
-            return Fault("listed_exception", f"{raised} That type is listed in skip_exceptions.", error)
-        evidence = self._blame.nonfinite_values(error, self._damage)
-        return None if evidence is None else Fault("numerical_exception", f"{raised} At the time, {evidence}.", error)
+            return Fault("listed_exception", f"{raised(error)} That type is listed in skip_exceptions.", error)
+        assert self._step.window is not None
+        return self._bad_batches.excuse(error, self._step.window, lambda: self._damage(self._scan()))
+
+    def examine(self, window: Window) -> Fault | None:
+        # An overflow at a scale that has never worked is the scaler feeling its way, and not worth a replay.
+        surprising = any((reading.loss_scale or 0) <= self._working_loss_scale for reading in window.overflows)
+        return self._bad_batches.examine() if surprising else None
 
     def accepted(self, window: Window) -> None:
-        self._last_good = self._clock
-        self._clock += 1
-        self._updates += 1
+        good = self._good
         self._bad_in_a_row = 0
-        self._block_left -= 1
-        self._snapshot_left -= 1
-        losses = [(reading.optimizer, reading.loss) for reading in window.readings if reading.loss is not None]
-        concern = max((self._trends[index].observe(loss) for index, loss in losses), default=Concern.NONE)
-        review = self._block_left <= 0 or (self._snapshot_left <= 0 and not self._concern()) or self._updates == 1
-        self._blame.learn(window, inspect_inputs=review)
-        if not review and not concern:
+        self._bad_batches.accepted()
+        if window.readings and not window.overflows:
+            self._working_loss_scale = window.readings[-1].loss_scale or 0.0
+        new_concern = good.observe(window.readings)
+        review = good.review_due
+        if not review and not new_concern:
             return
         scan = self._health.scan(self._trainer, optimizers=review)
-        if self._roll_back_if_damaged(scan):
+        if self._roll_back_if_damaged(scan, harmless=True):
             return
-        growth, name = self._growth(scan)
-        if growth >= GROWTH_TO_FOLLOW_UP[self._concern()] and self._weights_to_blame(scan, growth):
-            index, loss = max(losses, key=lambda pair: self._trends[pair[0]].streak, default=(0, float("nan")))
-            climb = f"The loss rose from about {self._trends[index].level:.3g} to {loss:.3g}"
-            self._roll_back("divergence", f"{climb}, and {name} grew {growth:.3g}x.", scan)
+        growth, name = good.growth(scan)
+        if good.concerned and growth >= GROWTH_WITH_A_HIGH_LOSS and (trouble := self._trouble(scan, growth)):
+            self._roll_back("divergence", f"{good.describe_climb()}, and {name} grew {growth:.3g}x.", scan, trouble)
         elif review:
-            self._review(scan)
+            good.review(scan)
 
-    def rejected(self, window: Window, fault: Fault) -> bool:
-        self._clock += 1
+    def repair(self, window: Window, fault: Fault) -> bool:
+        self._good.clock += 1
         self._bad_in_a_row += 1
-        scan = self._health.scan(self._trainer)
-        growth, name = self._growth(scan)
-        cause = self._blame.nonfinite_input()
+        scan = self._scan()
+        if self._roll_back_if_damaged(scan, f"{fault.what} ", harmless=fault.kind == "nonfinite_buffer"):
+            return True
+        if window.unfinished:
+            what = f"{fault.what} The optimizer had begun its update."
+            self._roll_back("interrupted_update", what, scan, Trouble.ACCIDENT)
+            return True
+        growth, name = self._good.growth(scan)
+        grown = growth >= (GROWTH_WITH_A_HIGH_LOSS if self._good.concerned else GROWTH_WITHOUT_ONE)
         # A long run of bad batches may be the weights' doing even if they look normal: a variance gone negative.
         long_run = self._bad_in_a_row >= 8 and self._bad_in_a_row.bit_count() == 1
-        grown = growth >= GROWTH_TO_FOLLOW_UP[Concern.SUSTAINED if self._concern() else Concern.SPIKE]
-        if self._roll_back_if_damaged(scan, f"{fault.what} "):
-            pass
-        elif window.unfinished:
-            self._roll_back("interrupted_update", f"{fault.what} The optimizer had begun its update.", scan)
-        elif cause is None and (grown or long_run) and self._weights_to_blame(scan, growth):
+        if not (grown or long_run) or not fault.numerical or self._bad_batches.nonfinite_input():
+            return False
+        if trouble := self._trouble(scan, growth):
             change = f"{name} grew {growth:.3g}x." if grown else "Earlier weights handle the same batch well."
-            self._roll_back("divergence", f"{fault.what} {change}", scan)
-        else:
-            self._skip(window, fault, cause)
+            self._roll_back("divergence", f"{fault.what} {change}", scan, trouble)
+        return trouble is not None
+
+    def rejected(self, window: Window, fault: Fault) -> bool:
+        self._bad_batches.skip(window, fault, self._good.clock)
         return True
 
     def settle(self) -> None:
-        self._roll_back_if_damaged(self._health.scan(self._trainer))
+        self._roll_back_if_damaged(self._scan(), harmless=True)
+
+    def host_bytes(self) -> int:
+        return self._snapshots.host_bytes
 
     def finish(self) -> None:
-        if not self._updates and self._bad_in_a_row >= _NEVER_TRAINED:
-            why = f"All {self._bad_in_a_row} steps were skipped, so nothing was learned."
-            self._step.stopper.request("skip_budget", why, "fix the cause that the incidents name.", save=False)
+        if not self._good.updates:
+            self._bad_batches.finish()
 
     def close(self) -> None:
         self._snapshots.close()
 
-    # Evidence.
+    def _scan(self) -> Scan:
+        return self._health.scan(self._trainer)
 
-    def _concern(self) -> Concern:
-        return max((trend.concern for trend in self._trends.values()), default=Concern.NONE)
-
-    def _growth(self, scan: Scan) -> tuple[float, str]:
-        return largest_growth(self._reference.sizes, scan.sizes)
-
-    def _damage(self, scan: Scan | None = None) -> str | None:
+    def _damage(self, scan: Scan) -> str | None:
         """What is plainly wrong with the state, whatever the loss says."""
-        scan = scan or self._health.scan(self._trainer)
-        if scan.broken:
-            return scan.describe()
-        growth, name = self._growth(scan)
-        damaged = growth_is_damage(growth, self._updates, self._trends.values())
-        return f"the parameter {name} had grown {growth:.3g}x" if damaged else None
+        return scan.describe() if scan.broken else self._good.runaway(scan)
 
-    def _weights_to_blame(self, scan: Scan, growth: float) -> bool:
-        earlier = self._snapshots.kept[choose_target(self._snapshots.clocks, self._calm_until)] if self._ready else None
-        scales = {index: trend.scale for index, trend in self._trends.items()}
-        verdict = None if earlier is None else self._blame.weights(scan, earlier, scales)
-        return growth >= GROWTH_TO_FOLLOW_UP[Concern.SPIKE] if verdict is None else verdict
+    def _trouble(self, scan: Scan, growth: float) -> Trouble | None:
+        """What to roll back for, if a replay puts the blame on the weights."""
+        blame = self._good.blame(scan)
+        if Blame.WEIGHTS in blame or (Blame.UNKNOWN in blame and growth >= GROWTH_WITHOUT_ONE):
+            return Trouble.ACCIDENT if Blame.OUTLIER in blame else Trouble.DIVERGENCE
+        return None
 
-    @property
-    def _ready(self) -> bool:
-        return bool(self._snapshots.kept)
-
-    # Keeping good state.
-
-    def _begin_from(self, scan: Scan) -> None:
-        self._reference = scan
-        self._last_good = self._calm_until = self._block_began = self._clock
-        self._take_snapshot(scan)
-
-    def _review(self, scan: Scan) -> None:
-        if self._updates == 1 and scan.norms.keys() - self._reference.norms.keys():
-            self._snapshots.kept.clear()  # lazy layers had no values before the first batch
-            self._begin_from(scan)
-        if self._block_left <= 0:
-            if all([trend.close_block() for trend in self._trends.values()]):  # noqa: C419 (each must be closed)
-                # A climb may begin late in a block and not yet move its median, so only its start is known to be calm.
-                self._reference, self._calm_until = scan, self._block_began
-            self._block_began, self._block_left = self._clock, block_length(self._updates)
-        if self._snapshot_left <= 0 and not self._concern():
-            self._take_snapshot(scan)
-
-    def _extras(self) -> tuple[object, dict[Guard, dict[str, Any]]]:
-        others = {guard: guard.state_dict() for guard in self._step.guards if guard is not self}
-        return copy.deepcopy(self._trends), others
-
-    def _take_snapshot(self, scan: Scan) -> None:
-        self._snapshot_left = self._options.snapshot_every
-        try:
-            self._snapshots.take(self._clock, scan, self._extras(), self._calm_until)
-            self._snapshot_failed = False
-        except (OSError, RuntimeError, MemoryError) as error:
-            if not self._snapshot_failed:
-                effect = "would go further back" if self._ready else "is not possible"
-                message = compose(
-                    f"could not take a snapshot. Until one succeeds, a rollback {effect}.",
-                    cause=repr(error),
-                    try_="free some memory or disk space, or lower max_snapshots.",
-                )
-                self._step.reporter.report("snapshot_failed", "alert", message, {})
-            self._snapshot_failed = True
-
-    # Acting.
-
-    def _skip(self, window: Window, fault: Fault, cause: str | None) -> None:
-        step = self._step
-        batch = None if step.batch is None else describe(step.batch.data)
-        kept = " An update made earlier in the batch was finite, and stands." if window.updates_kept else ""
-        message = compose(f"skipped {step.where()}. {fault.what}{kept}", cause=cause, batch=batch)
-        step.reporter.report(fault.kind, "skip", message, {"first_batch": window.first_batch})
-        if not self._skips.spend(self._clock):
-            self._give_up(
-                "skip_budget",
-                f"More than {self._skips.limit} of the last {self._skips.window} steps were skipped.",
-                "check the data from this point on, and the loss for a log, root or division that can meet zero. "
-                "If this much bad data is expected, raise max_skips.",
-                " ".join(filter(None, [fault.what, cause])),
-                fault.error,
-            )
-
-    def _roll_back_if_damaged(self, scan: Scan, symptom: str = "") -> bool:
+    def _roll_back_if_damaged(self, scan: Scan, symptom: str = "", *, harmless: bool) -> bool:
+        """``harmless`` means that the loss shows no sign of the damage, if there is any."""
+        if harmless and scan.broken and scan.broken.keys() <= self._mended_buffers:
+            # A rollback did not help, and the model does not mind: a statistic such as an accuracy of 0/0.
+            what = f"{scan.describe()} again, while the loss is finite. From now on that is taken as intended."
+            self._step.reporter.report("nonfinite_buffer", "alert", what, {})
+            self._health.tolerate(scan.broken)
+            scan.broken.clear()
         damage = self._damage(scan)
         if damage is not None:
-            kind = "nonfinite_state" if scan.broken else "divergence"
-            self._roll_back(kind, f"{symptom}{damage[0].upper()}{damage[1:]}.", scan)
+            self._mended_buffers |= scan.bystanders
+            kind, trouble = ("nonfinite_state", Trouble.ACCIDENT) if scan.broken else ("divergence", Trouble.DIVERGENCE)
+            what = f"{symptom}{damage[0].upper()}{damage[1:]}."
+            self._roll_back(kind, what, scan, Trouble.DIVERGENCE if self._good.concerned else trouble)
         return damage is not None
 
-    def _roll_back(self, kind: str, what: str, scan: Scan) -> None:
-        step, snapshots = self._step, self._snapshots
-        if not self._ready:
+    def _roll_back(self, kind: str, what: str, scan: Scan, trouble: Trouble) -> None:
+        step, now = self._step, self._good.clock
+        if not self._snapshots.kept:
             why = f"{what} There is no snapshot to go back to."
             step.stopper.request(kind, why, "make room for snapshots, and resume from a checkpoint.", save=False)
             return
-        diverged = kind == "divergence" or bool(self._concern())
-        returned = self._probation.covers(self._clock)
-        good_until = self._calm_until if diverged else self._last_good
-        with step.rewinding():
-            snapshot = snapshots.rewind(choose_target(snapshots.clocks, good_until, further_back=returned), scan)
-        self._probation.record(self._clock, diverged=diverged, steps_lost=self._clock - snapshot.clock)
-        trends, others = snapshot.extras
-        for guard, state in others.items():
-            guard.rewind(state)
-        self._trends, self._reference = copy.deepcopy(trends), snapshot.scan
-        self._last_good = self._calm_until = snapshot.clock
-        self._block_began, self._block_left = self._clock, block_length(0)
-        self._snapshot_left, self._bad_in_a_row = self._options.snapshot_every, 0
-        within_budget = self._rollbacks.spend(self._clock) and self._probation.returns < self._rollbacks.limit
-        remaining = self._health.scan(self._trainer)
-        if remaining.broken:
+        returned = self._probation.covers(now, trouble)
+        snapshot = self._good.restore(scan, before_the_climb=kind == "divergence", further_back=returned)
+        self._probation.record(now, trouble, steps_lost=now - snapshot.clock)
+        self._bad_in_a_row = 0
+        within_budget = self._rollbacks.spend(now) and self._probation.returns < self._rollbacks.limit
+        if (remaining := self._scan()).broken:
             why = f"{what} After a rollback, {remaining.describe()}: it is newer than any snapshot."
             step.stopper.request(kind, why, "check how that tensor is initialised.", save=False)
-            snapshots.kept.clear()
+            self._snapshots.kept.clear()
         elif not within_budget:
-            self._give_up(
-                "rollback_budget",
-                f"The state broke again after {self._rollbacks.limit} rollbacks, and is back at step "
-                f"{snapshot.global_step}.",
-                "lower the learning rate, add warm-up or gradient clipping, and check any code that writes to weights.",
-                what,
-            )
+            self._give_up(what, snapshot.global_step)
         else:
             self._report_rollback(kind, what, snapshot.global_step, lower=returned and self._options.lower_lr)
 
@@ -315,7 +211,17 @@ class RollbackGuard(Guard):
         self._step.reporter.report(kind, "rollback", message, {"restored_step": restored_step, "lr_scale": rates.scale})
         self._step.reporter.log_metrics({"lr_scale": rates.scale})
 
-    def _give_up(self, kind: str, why: str, advice: str, cause: str, error: Exception | None = None) -> None:
-        # The checkpoint starts with whole budgets, or a resumed run would stop at its first fault.
-        self._skips.recent, self._rollbacks.recent, self._probation = [], [], Probation()
-        self._step.stopper.request(kind, why, advice, cause=cause, error=error)
+    def _give_up(self, what: str, restored_step: int) -> None:
+        rates = self._step.rates
+        advice = "check any code that writes to weights or optimizer state, and the data for extreme values"
+        if rates.scale < 1e-2:
+            advice += (
+                f". Cutting the learning rate to {rates.scale:.2g}x did not help, and the checkpoint has it uncut."
+            )
+        else:
+            advice += "; or lower the learning rate, or add warm-up or AdaptiveGradientClipping."
+        # The checkpoint starts afresh, or a resumed run would barely learn, and stop at its first fault.
+        rates.rescale(1.0)
+        self._rollbacks.recent, self._probation = [], Probation()
+        why = f"The state broke again after {self._rollbacks.limit} rollbacks, and is back at step {restored_step}."
+        self._step.stopper.request("rollback_budget", why, advice, cause=what)

@@ -3,29 +3,21 @@
 The loss alone cannot do it, so it only raises a concern. A concern is followed up when the weights have grown too.
 """
 
-import enum
-import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 _HIGH = 10.0  # a loss is high at this many scales above its level
 _RISING = 0.1  # a block is rising at this many scales above the block before
-_SUSTAINED = 3  # this many high losses in a row are more than an outlier batch
-_MUCH_WORSE = 3.0
+_LOOKED_INTO = (1, 2, 3, 8)  # steps into a spike
+_WORSE = 1.5
+_WORSE_BESIDE_A_RIVAL = 100.0
 _SMALLEST_SIZE = 1e-3
 
 
-class Concern(enum.IntEnum):
-    """How worrying the latest losses are."""
-
-    NONE = 0
-    SPIKE = 1
-    SUSTAINED = 2
-
-
-GROWTH_TO_FOLLOW_UP = {Concern.NONE: math.inf, Concern.SPIKE: 30.0, Concern.SUSTAINED: 3.0}
-"""How much some weight tensor must have grown for a concern to be worth a replay."""
+GROWTH_WITH_A_HIGH_LOSS = 3.0
+GROWTH_WITHOUT_ONE = 30.0
+"""How much some weight tensor must have grown for a high loss, or for a bad batch alone, to be worth a replay."""
 
 
 @dataclass
@@ -43,27 +35,24 @@ class LossTrend:
     streak: int = 0
     peak: float = 0.0
 
-    def observe(self, loss: float) -> Concern:
-        """Take in the finite loss of an accepted step."""
+    def observe(self, loss: float) -> bool:
+        """Take in the finite loss of an accepted step, and return whether it raises a new concern."""
         self.block.append(loss)
         if self.level is None:
             self.level, self.scale = loss, abs(loss)
         excess = loss - self.level
-        if excess <= _HIGH * self.scale:
+        # A spike is over only once the loss is back down: a network that it killed stays a little above its level.
+        if excess <= (_WORSE if self.streak else _HIGH) * self.scale:
             self.streak, self.peak = 0, 0.0
-            return Concern.NONE
+            return False
         self.streak += 1
-        if self.streak > _SUSTAINED and excess < 2 * self.peak:
-            return Concern.NONE  # already looked into, and no worse since
+        if self.streak not in _LOOKED_INTO and excess < 2 * self.peak:
+            return False  # already looked into, and no worse since
         self.peak = max(self.peak, excess)
-        return self.concern
+        return True
 
-    @property
-    def concern(self) -> Concern:
-        """The concern as it stands, whether or not it has been raised before."""
-        if self.streak >= _SUSTAINED:
-            return Concern.SUSTAINED
-        return Concern.SPIKE if self.streak else Concern.NONE
+    def is_high(self, loss: float) -> bool:
+        return self.level is not None and loss - self.level > _HIGH * self.scale
 
     @property
     def improved(self) -> bool:
@@ -92,9 +81,13 @@ def block_length(steps_so_far: int) -> int:
     return min(25, max(4, steps_so_far))
 
 
-def much_worse(loss: float, reference: float, scale: float) -> bool:
-    """Whether ``loss`` is far above ``reference``, for two readings of one batch."""
-    return loss - reference > _MUCH_WORSE * max(abs(reference), scale)
+def worse_overall(losses: Sequence[tuple[LossTrend, float, float]]) -> bool:
+    """Whether a batch does much worse now, given each optimizer's trend, its loss now, and on earlier weights.
+
+    Several optimizers may be adversaries, whose losses swing widely in a healthy run, so there it takes far more.
+    """
+    margin = _WORSE_BESIDE_A_RIVAL if len(losses) > 1 else _WORSE
+    return any(now - then > margin * max(abs(then), trend.scale) for trend, now, then in losses)
 
 
 def largest_growth(before: Mapping[str, float], now: Mapping[str, float]) -> tuple[float, str]:

@@ -1,15 +1,22 @@
 """Which snapshot to restore, which to drop, and whether a trouble is the last one returning."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-RATE_CUT = 0.25
+RATE_CUT = 0.125
 """What the learning rate is multiplied by each time a trouble returns."""
 
-# A rate that is too high can take hundreds of steps to show itself again. State that breaks out of the blue points at
-# the rate only if it does so again at once.
 _PROBATION_AFTER_DIVERGENCE = 300
-_PROBATION_AFTER_CORRUPTION = 60
+_PROBATION_AFTER_ACCIDENT = 60
+
+
+class Trouble(enum.Enum):
+    """A rate that is too high can take hundreds of steps to diverge again. State that breaks out of the blue, or by an
+    outlier batch, points at the rate only if it does so again at once."""
+
+    DIVERGENCE = enum.auto()
+    ACCIDENT = enum.auto()
 
 
 @dataclass
@@ -17,17 +24,19 @@ class Probation:
     """Counts the rollbacks that followed each other too closely to be separate accidents."""
 
     returns: int = 0
-    until: int = -1
+    last: int = 0
+    length: int = -1
 
-    def covers(self, now: int) -> bool:
-        """Whether trouble at step ``now`` counts as the previous one returning."""
-        return now <= self.until
+    def covers(self, now: int, trouble: Trouble) -> bool:
+        """Whether this trouble at step ``now`` counts as the previous one returning."""
+        length = self.length if trouble is Trouble.DIVERGENCE else min(self.length, _PROBATION_AFTER_ACCIDENT)
+        return now - self.last <= length
 
-    def record(self, now: int, *, diverged: bool, steps_lost: int) -> None:
+    def record(self, now: int, trouble: Trouble, *, steps_lost: int) -> None:
         """Note a rollback at step ``now``."""
-        self.returns = self.returns + 1 if self.covers(now) else 0
-        length = max(_PROBATION_AFTER_DIVERGENCE, 2 * steps_lost) if diverged else _PROBATION_AFTER_CORRUPTION
-        self.until = now + length
+        self.returns, self.last = self.returns + 1 if self.covers(now, trouble) else 0, now
+        diverged = trouble is Trouble.DIVERGENCE
+        self.length = max(_PROBATION_AFTER_DIVERGENCE, 2 * steps_lost) if diverged else _PROBATION_AFTER_ACCIDENT
 
 
 def choose_target(steps: Sequence[int], good_until: int, *, further_back: bool = False) -> int:

@@ -1,5 +1,6 @@
 """Taking back what a forward pass did to buffers, such as BatchNorm statistics."""
 
+import math
 from collections import defaultdict
 
 import torch
@@ -30,6 +31,7 @@ class BufferUndo:
         self._copies: list[Tensor | None] = []
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
         self._held: list[Slot] = []
+        self._empty: set[Slot] = set()  # hold None, as opposed to a lazy tensor
 
     def survey(self) -> None:
         """Look again at which buffers there are, and at which of them change."""
@@ -48,21 +50,22 @@ class BufferUndo:
                 if not unproven and slot.name not in self._moving:
                     continue
             self.slots.append(slot)
-        self._checked = [slot for slot in self.slots if norms.get(slot, float("nan")) < float("inf")]
+        self._checked = [slot for slot in self.slots if norms.get(slot, math.nan) < math.inf]
 
     def checked(self) -> list[Tensor]:
         """The buffers that a forward pass may poison: those that are copied, and were finite at the last survey."""
         return [tensor for slot in self._checked if (tensor := slot.get()) is not None and is_floating(tensor)]
 
     def mark(self) -> None:
-        self._held = self.slots
+        surveyed, self._held = self._held is not self.slots, self.slots
         live = [slot.get() for slot in self.slots]
-        if len(live) == len(self._live) and all(map(_fits, live, self._live, self._copies)):
+        if not surveyed and all(map(_fits, live, self._live, self._copies)):
             with torch.no_grad():
                 for copies, sources in self._groups:
                     torch._foreach_copy_(copies, sources)
             return
         self._live = live
+        self._empty = {slot for slot in self.slots if slot.key in slot.holder and slot.holder[slot.key] is None}
         self._copies = [None if tensor is None else tensor.detach().clone() for tensor in live]
         groups: defaultdict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for tensor, copy in zip(live, self._copies, strict=True):
@@ -74,16 +77,23 @@ class BufferUndo:
 
     def restore(self) -> None:
         for slot, tensor, copy in zip(self._held, self._live, self._copies, strict=True):
-            if tensor is None or copy is None:
-                continue  # built on first use, maybe with other attributes that say so: it cannot be unbuilt
-            if tensor.shape != copy.shape:
-                tensor.data = copy.clone()
-            else:
-                overwrite(tensor, copy)
-            current = slot.get()
-            # A cache that was rebuilt at another size stays, for the same reason, unless it is poisoned.
-            if current is None or current.shape == copy.shape or current.isnan().any():
+            if tensor is not None and copy is not None:
+                if tensor.shape != copy.shape:
+                    tensor.data = copy.clone()
+                else:
+                    overwrite(tensor, copy)
+            if not is_rebuilt_cache(slot.get(), copy) and (tensor is not None or slot in self._empty):
                 slot.holder[slot.key] = tensor
+
+
+def is_rebuilt_cache(current: Tensor | None, saved: Tensor | None) -> bool:
+    """Whether a buffer was built, or rebuilt at another size, and is not poisoned.
+
+    Such a one must stay, since plain attributes such as a cached length may describe it.
+    """
+    if current is None or (saved is not None and current.shape == saved.shape):
+        return False
+    return not (is_floating(current) and (current.isnan() | (current == math.inf)).any())
 
 
 def _fits(tensor: Tensor | None, previous: Tensor | None, copy: Tensor | None) -> bool:

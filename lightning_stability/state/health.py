@@ -1,7 +1,7 @@
 """Checking that weights, buffers and optimizer state are sound."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
@@ -18,18 +18,20 @@ class Scan:
     """The state of a run at one moment, in numbers.
 
     Attributes:
-        broken: A phrase for each tensor that holds a non-finite value which it should not.
+        broken: By name, a phrase for each tensor that holds a non-finite value which it should not.
+        bystanders: Those of them that the model may well not compute with: buffers other than running statistics.
         sizes: The root mean square of each trainable parameter.
         norms: The norm of each floating parameter and buffer.
     """
 
-    broken: list[str] = field(default_factory=list)
+    broken: dict[str, str] = field(default_factory=dict)
+    bystanders: set[str] = field(default_factory=set)
     sizes: dict[str, float] = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)
 
     def describe(self) -> str:
         more = f" (and {len(self.broken) - 1} more tensors)" if len(self.broken) > 1 else ""
-        return self.broken[0] + more
+        return next(iter(self.broken.values())) + more
 
 
 class Health:
@@ -59,11 +61,16 @@ class Health:
                 if slot.role is Role.PARAMETER and tensor.requires_grad and tensor.numel():
                     scan.sizes[slot.name] = norm / math.sqrt(tensor.numel())
             elif unexpected := self._unexpected(slot, tensor, trusted=not resumed):
-                scan.broken.append(f"the {slot.role.value} {slot.name} holds {unexpected}")
+                scan.broken[slot.name] = f"the {slot.role.value} {slot.name} holds {unexpected}"
+                if slot.role is Role.BUFFER and not _learned(slot, tensor):
+                    scan.bystanders.add(slot.name)
         for (name, tensor), norm in zip(moments, norms[len(held) :], strict=True):
             if not math.isfinite(norm):
-                scan.broken.append(f"{name} holds {_list(_kinds(tensor))}")
+                scan.broken[name] = f"{name} holds {_list(_kinds(tensor))}"
         return scan
+
+    def tolerate(self, names: Iterable[str]) -> None:
+        self._by_design.update(dict.fromkeys(names, frozenset({_NAN, _PLUS, _MINUS})))
 
     def broken_buffer(self, slots: list[Slot]) -> str | None:
         """Describe the first of these buffers that holds a non-finite value which it should not."""
@@ -75,10 +82,14 @@ class Health:
 
     def _unexpected(self, slot: Slot, tensor: Tensor, *, trusted: bool) -> str:
         kinds = _kinds(tensor)
-        learned = tensor.requires_grad or str(slot.key).startswith("running_")
+        learned = _learned(slot, tensor)
         designed = self._by_design.setdefault(slot.name, kinds if trusted and not learned else kinds & {_MINUS})
         # A mask may be filled with -inf at any time.
         return _list(kinds - designed - ({_MINUS} if slot.role is Role.BUFFER and not learned else set()))
+
+
+def _learned(slot: Slot, tensor: Tensor) -> bool:
+    return tensor.requires_grad or str(slot.key).startswith("running_")
 
 
 def is_floating(tensor: Tensor) -> bool:

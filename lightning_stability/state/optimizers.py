@@ -37,6 +37,7 @@ class OptimizerState:
             tensors.append(leaf)
             return _Stored(len(tensors) - 1, leaf.device)
 
+        self.optimizer = optimizer
         self._states = [(inner, map_leaves(dict(inner.state), set_aside)) for inner in with_inner(optimizer)]
         self._groups = [
             (group, map_leaves({key: value for key, value in group.items() if key not in _SETTINGS}, set_aside))

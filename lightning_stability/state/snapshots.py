@@ -1,13 +1,18 @@
 """A bounded list of verified copies of the training state."""
 
+import math
 import weakref
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.policies.escalation import choose_eviction
+from lightning_stability.state.buffers import is_rebuilt_cache
 from lightning_stability.state.health import Scan, is_floating
 from lightning_stability.state.inventory import Role, Slot, average_slots, buffer_slots, parameter_slots
 from lightning_stability.state.optimizers import OptimizerState
@@ -34,7 +39,9 @@ class _Entry:
         live = self.slot.get() if source is None else source
         if self.frozen and live is self.source() and (self.version, self.norm) == _fingerprint(self.slot, live, scan):
             return  # a write would make the next snapshot copy it again
-        if live is not None and not overwrite(live, self.copy) and self.slot.role is Role.BUFFER:
+        if live is None or overwrite(live, self.copy) or self.slot.role is not Role.BUFFER:
+            return
+        if not is_rebuilt_cache(live, self.copy):
             self.slot.holder[self.slot.key] = self.copy.to(live.device, copy=True)
 
 
@@ -64,11 +71,16 @@ class Snapshot:
                 entry.restore(scan)
 
     def restore(self, trainer: Trainer, scan: Scan) -> None:
+        averages = self._plan_averages(trainer)
         self.restore_model(scan)
-        for state in self._optimizers:
-            state.restore(self._moments)
-        for slot, original in average_slots(trainer):
-            self._restore_average(slot, original)
+        for live, saved in averages:
+            overwrite(live, saved)
+        for optimizer in trainer.optimizers:
+            state = next((state for state in self._optimizers if state.optimizer is optimizer), None)
+            if state is None:  # it took over since, and may have learned from the trouble
+                optimizer.state.clear()
+            else:
+                state.restore(self._moments)
         counts = iter(self._swa_counts)
         for counter in seam.swa_counters(trainer):
             counter.fill_(next(counts, 0))
@@ -76,14 +88,24 @@ class Snapshot:
     def copies(self) -> list[Tensor]:
         return [*(entry.copy for entry in self._entries.values()), *self._moments]
 
-    def _restore_average(self, slot: Slot, original: Tensor | None) -> None:
-        live, entry = slot.get(), self._entries.get(slot.name)
-        saved = original if entry is None else entry.copy
-        if live is None or saved is None:
-            return
-        # A tensor that was put there since may be a record, such as the best weights so far: only mend damage to it.
-        if (entry is not None and entry.source() is live) or _damaged(live, saved):
-            overwrite(live, saved)
+    def _plan_averages(self, trainer: Trainer) -> list[tuple[Tensor, Tensor]]:
+        """What to write over which averaged tensor, judged while the model still holds its bad weights."""
+        good = {id(entry.source()): entry.copy for entry in self._entries.values()}
+        plan = []
+        newer: defaultdict[int, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
+        for slot, original in average_slots(trainer):
+            live, entry = slot.get(), self._entries.get(slot.name)
+            if entry is not None and live is not None and entry.source() is live:
+                plan.append((live, entry.copy))
+            elif live is not None and original is not None and is_floating(live):
+                saved = good.get(id(original)) if entry is None else entry.copy
+                if saved is not None:
+                    newer[id(slot.holder)].append((live, saved, original))
+        # Tensors put there since may be something else of the same shapes: the best weights, a Fisher matrix.
+        for members in newer.values():
+            if _absorbed_damage(*zip(*members, strict=True)):
+                plan += [(live, saved) for live, saved, _ in members]
+        return plan
 
 
 class Snapshots:
@@ -95,10 +117,16 @@ class Snapshots:
         self._capacity = capacity
         self._restless: set[str] = set()
         self.kept: list[Snapshot] = []
+        self.host_bytes = 0
 
     @property
     def clocks(self) -> list[int]:
         return [snapshot.clock for snapshot in self.kept]
+
+    def _count_bytes(self) -> None:
+        copies = {id(copy): copy for snapshot in self.kept for copy in snapshot.copies()}
+        dense = (copy for copy in copies.values() if copy.layout is torch.strided)
+        self.host_bytes = 0 if self._storage.used_disk else sum(copy.nbytes for copy in dense)
 
     def take(self, clock: int, scan: Scan, extras: Any, good_until: int) -> None:
         """Add a snapshot of the state that ``scan`` has just verified, in place of another if need be."""
@@ -114,6 +142,7 @@ class Snapshots:
         counts = [int(counter) for counter in seam.swa_counters(trainer)]
         snapshot = Snapshot(clock, trainer.global_step, scan, extras, entries, optimizers, copies, counts)
         self.kept = [*(other for other in self.kept if other.clock != clock), snapshot]
+        self._count_bytes()
 
     def set_aside(self, scan: Scan) -> Snapshot:
         """A passing copy of the weights and buffers alone, to come back to after trying others."""
@@ -123,6 +152,7 @@ class Snapshots:
     def rewind(self, index: int, scan: Scan) -> Snapshot:
         """Restore a snapshot, and forget those that came after it."""
         del self.kept[index + 1 :]
+        self._count_bytes()
         self.kept[index].restore(self._trainer, scan)
         return self.kept[index]
 
@@ -167,8 +197,14 @@ def _fingerprint(slot: Slot, tensor: Tensor | None, scan: Scan) -> tuple[int, st
     return version, repr(scan.norms.get(slot.name))  # as text, so that NaN equals NaN
 
 
-def _damaged(live: Tensor, saved: Tensor) -> bool:
-    if not is_floating(live):
+def _absorbed_damage(live: Sequence[Tensor], good: Sequence[Tensor], bad: Sequence[Tensor]) -> bool:
+    """Whether ``live`` is non-finite, or has grown well past ``good`` in the direction of ``bad``."""
+    now, before, worst = (math.hypot(*host_norms(tensors)) for tensors in (live, good, bad))
+    if not now <= 1e3 * before:
+        return True
+    if now <= 1.5 * before or not 0 < worst < math.inf:
         return False
-    now, before = host_norms([live, saved.to(live.device)])
-    return not now <= 2 * before + 1e-3 * live.numel() ** 0.5
+    products = (
+        (a.detach() / now * (b.detach().to(a.device) / worst)).sum().real for a, b in zip(live, bad, strict=True)
+    )
+    return abs(sum(map(float, products))) > 0.5

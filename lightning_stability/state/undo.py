@@ -1,6 +1,9 @@
 """Everything that must be taken back for a batch to be as if unseen."""
 
+from collections.abc import Sequence
+
 from lightning.pytorch import Trainer
+from torch.optim import Optimizer
 
 from lightning_stability.state.buffers import BufferUndo
 from lightning_stability.state.inventory import find_metrics
@@ -49,9 +52,10 @@ class Undo:
         for metric in self._metrics.values():
             metric.restore()
 
-    def restore_schedulers(self) -> None:
+    def restore_schedulers(self, optimizers: Sequence[Optimizer]) -> None:
         """Hold back those that count batches. One stepped now and then, as at an epoch's end, keeps its step."""
         self._undone = True
         for mark in self._schedulers:
-            if mark.moved() and (self._stepped_each_time is None or id(mark.scheduler) in self._stepped_each_time):
+            counts_batches = self._stepped_each_time is None or id(mark.scheduler) in self._stepped_each_time
+            if counts_batches and mark.moved() and getattr(mark.scheduler, "optimizer", None) in optimizers:
                 mark.restore()

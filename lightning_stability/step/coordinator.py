@@ -10,7 +10,7 @@ The methods that ``seam.install`` routes Lightning's loop to get the original as
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -20,19 +20,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stability.diagnosis.batch import describe
-from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local
+from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local, release_frames
 from lightning_stability.diagnosis.replay import Batch, Outcome, TorchRandomState, replay
 from lightning_stability.reporting.reporter import Reporter
 from lightning_stability.state.optimizers import StepUndo
 from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
 from lightning_stability.step.guard import Fault, Guard
-from lightning_stability.step.measure import add_loss, measure
-from lightning_stability.step.rates import RateScale, impossible_rate
+from lightning_stability.step.measure import Reading, add_loss, host_norms, measure
+from lightning_stability.step.rates import RateScale
 from lightning_stability.step.stopping import Stopper
 from lightning_stability.step.window import StepHabits, Window
 
 _SURVEY_EVERY = 100  # windows
+
+LOWEST_LOSS_SCALE = 2.0**-10
+"""Gradients that are non-finite at this loss scale are not so because of the scale. Replays use it."""
 
 
 class _Veto(BaseException):
@@ -50,10 +53,11 @@ class GuardedStep:
         self.rates = RateScale(trainer)
         self.undo = Undo(trainer)
         self.batch: Batch | None = None
+        self.lowest_loss_scale = LOWEST_LOSS_SCALE
         self._founder = founder
         self._automatic = trainer.lightning_module.automatic_optimization
         self._habits = StepHabits(trainer.optimizers)
-        self._window: Window | None = None
+        self.window: Window | None = None
         self._windows = 0
         self._undoing = False
         self._marked = False
@@ -84,23 +88,23 @@ class GuardedStep:
         if not self.trainer.training:
             return
         self._held = False
-        if seam.batch_index(self.trainer) == 0:
+        if new_epoch := seam.batch_index(self.trainer) == 0:
             self._held_this_epoch = 0
         if not self._undoing:
             return
-        if self._window is None and (self._windows == 2 or self._windows % _SURVEY_EVERY == 0):
+        if self.window is None and (new_epoch or self._windows == 2 or self._windows % _SURVEY_EVERY == 0):
             self.undo.survey()
         if not self._marked:
             self.undo.mark_records()
 
     def run_batch(self, original: Callable[..., Any], *args: Any) -> Any:
         trainer = self.trainer
-        if self._window is None:
+        if self.window is None:
             for guard in self.guards:
                 guard.before_window()
-            self._window = Window(first_batch=seam.batch_index(trainer))
+            self.window = Window(first_batch=seam.batch_index(trainer))
             self._windows += 1
-        window = self._window
+        window = self.window
         steps_now = self._automatic and not seam.accumulating(trainer)
         if steps_now or not self._automatic:
             self.rates.lift()  # the module may set a rate, or step a scheduler
@@ -136,23 +140,29 @@ class GuardedStep:
 
     def _excuse(self, error: Exception, window: Window) -> Fault | None:
         try:
+            gradients = [p.grad for p in self._parameters() if p.grad is not None]
+            unscaled = seam.scaler(self.trainer) is None
+            window.gradients_nonfinite = unscaled and not math.isfinite(sum(host_norms(gradients)))
+            del gradients
             self._discard(window)
             fault = next(filter(None, (guard.excuse(error) for guard in self.guards)), None)
         except Exception:  # the device may be gone; the user's own error says more than ours would
             return None
+        if fault is not None:
+            release_frames(error)
         return fault and (window.fault or fault)
 
     # 2 and 3. The update.
 
     def backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self._window is not None:
-            self._window.loss = add_loss(self._window.loss, loss)
+        if self.window is not None:
+            self.window.loss = add_loss(self.window.loss, loss)
         return original(loss, *args, **kwargs)
 
     def optimizer_step(
         self, original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
-        window = self._window
+        window = self.window
         if window is None or self.batch is None:
             return original(optimizer, closure, *args, **kwargs)
         self._in_optimizer_step = True
@@ -170,8 +180,8 @@ class GuardedStep:
         """Prepare for an update, and return the closure that may veto it."""
         window.steps += 1
         self.rates.lower()
-        undoable = self._undoing and self._habits.needs_undo(optimizer, window.steps) and not window.vetoed
-        if undoable:
+        window.undoable = self._undoing and self._habits.needs_undo(optimizer, window.steps) and not window.vetoed
+        if window.undoable:
             window.undos.append(StepUndo(optimizer))
         evaluations = 0
 
@@ -181,41 +191,54 @@ class GuardedStep:
             if evaluations == 2:
                 self._habits.saw_second_evaluation(optimizer)
             result = closure()
-            if not window.vetoed:
-                self._judge(window, optimizer, record=evaluations == 1)
-            window.loss = None
-            self._check_rates(window, optimizer)
-            if window.vetoed:
-                raise _Veto
-            window.unfinished = not undoable
+            self._judge(window, optimizer, record=evaluations == 1)
+            if window.fault is not None and evaluations == 1 and self._module_may_mend(window, window.fault):
+                window.fault, window.suspect = None, True
+                return result
+            self._let_through(window, optimizer, final=not self._in_optimizer_step)
             return result
 
         return guarded_closure
 
     def _judge(self, window: Window, optimizer: Optimizer | None, *, record: bool) -> None:
+        if window.vetoed:
+            return
         optimizers = self.trainer.optimizers
         index = optimizers.index(optimizer) if optimizer in optimizers else 0
         reading = measure(index, optimizer, window.loss, self.undo.buffers.checked(), seam.loss_scale(self.trainer))
         window.fault = next(filter(None, (guard.judge(reading) for guard in self.guards)), None)
         if window.fault is None:
+            if not reading.finite and reading.loss_scale is not None and window.restore_scaler is None:
+                window.restore_scaler = seam.mark_scaler(self.trainer)
             for guard in self.guards:
                 guard.adjust(reading)
             if record:
                 window.readings.append(reading)
 
-    def before_update(self, original: Callable[..., None], model: Any, optimizer: Optimizer) -> None:
-        """``on_before_optimizer_step`` and Lightning's clipping: the last code that may set a rate."""
-        original(model, optimizer)
-        if self._window is not None and self._in_optimizer_step:
-            self._check_rates(self._window, optimizer)
-            if self._window.vetoed:
-                raise _Veto
+    def _module_may_mend(self, window: Window, fault: Fault) -> bool:
+        """Some modules zero their own NaN gradients before each update, and train well."""
+        own_step = self._in_optimizer_step and seam.scaler(self.trainer) is None and not window.discarded
+        return fault.kind == "nonfinite_gradient" and own_step and seam.edits_gradients(self.trainer)
 
-    def _check_rates(self, window: Window, optimizer: Optimizer) -> None:
-        self.rates.refresh()
-        if problem := impossible_rate(self.trainer, optimizer):
+    def before_update(self, original: Callable[..., None], model: Any, optimizer: Optimizer) -> None:
+        """``on_before_optimizer_step`` and Lightning's clipping: the last code that may set a rate or a gradient."""
+        original(model, optimizer)
+        window = self.window
+        if window is not None and self._in_optimizer_step:
+            if window.suspect:
+                window.suspect = False
+                self._judge(window, optimizer, record=True)
+            self._let_through(window, optimizer, final=True)
+
+    def _let_through(self, window: Window, optimizer: Optimizer, *, final: bool) -> None:
+        window.loss = None
+        if problem := self.rates.check(optimizer):
             self.stopper.for_rate(problem, save=self._windows > 1)
-            window.discarded, window.unfinished = True, False
+            window.discarded = True
+        if window.vetoed:
+            raise _Veto
+        if final:
+            window.unfinished = not window.undoable
 
     def _before_raw_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         """Guard an optimizer that was taken out of Lightning's wrapper. A veto then ends its batch at once."""
@@ -232,7 +255,7 @@ class GuardedStep:
             self.rates.lift()
 
     def _raw_step_window(self) -> Window | None:
-        return None if self._in_optimizer_step or self.batch is None or not self.active else self._window
+        return None if self._in_optimizer_step or self.batch is None or not self.active else self.window
 
     # 4. The outcome.
 
@@ -243,20 +266,26 @@ class GuardedStep:
         return bool(window.steps or window.vetoed) or all(p.grad is None for p in self._parameters())
 
     def _close_window(self, window: Window) -> None:
-        if not window.steps and not window.vetoed:
+        if not window.steps:
             self._judge(window, None, record=True)
+        if not window.vetoed:
+            window.fault = next(filter(None, (guard.examine(window) for guard in self.guards)), None)
         if window.vetoed:
             self._discard(window)
-        if window.fault is not None:
-            any(guard.rejected(window, window.fault) for guard in self.guards)
-        elif not window.discarded:
+        if (fault := window.fault) is not None:
+            if not any(guard.repair(window, fault) for guard in self.guards):
+                any(guard.rejected(window, fault) for guard in self.guards)
+        else:
             for guard in self.guards:
-                guard.accepted(window)
-        self._window, self._marked = None, False
+                if not window.discarded:
+                    guard.accepted(window)
+        window.fault = None  # an exception's traceback leads back to the window, and holds the batch
+        self.window, self._marked = None, False
         if window.discarded:
+            seam.hold_weight_averaging(self.trainer)
+        if window.discarded or window.held:
             self._held = True
             self._held_this_epoch += seam.batch_index(self.trainer) - window.first_batch + 1
-            seam.hold_weight_averaging(self.trainer)
 
     def _discard(self, window: Window) -> None:
         """Take back all that the window has done so far."""
@@ -266,6 +295,8 @@ class GuardedStep:
             window.undone += 1
         for parameter in self._parameters():
             parameter.grad = None
+        if window.restore_scaler is not None:
+            window.restore_scaler()
         if self._marked:
             self.undo.buffers.restore()
             self._restore_records()
@@ -273,7 +304,7 @@ class GuardedStep:
     def _restore_records(self) -> None:
         self.undo.restore_records()
         with self.rates.lifted():
-            self.undo.restore_schedulers()
+            self.undo.restore_schedulers(self.trainer.optimizers)
 
     def _shield_batch_end(self, *, has_outputs: bool) -> None:
         """``on_train_batch_end`` still runs for a discarded batch, but what it records is taken back too."""
@@ -310,10 +341,9 @@ class GuardedStep:
 
     def settle(self) -> None:
         """Make the state fit to be validated or saved, even in the middle of an accumulation window."""
-        window = self._window
+        window = self.window
         if window is not None and self.batch is None and self._marked:
-            if not window.vetoed:
-                self._judge(window, None, record=False)
+            self._judge(window, None, record=False)
             if window.vetoed:
                 self._discard(window)
         for guard in self.guards:
@@ -323,8 +353,8 @@ class GuardedStep:
         """Validation or an epoch's end comes between batches. What those record must outlast any later undo."""
         self.settle()
         self._marked = False
-        if epoch_ends and self._window is not None and self._window.vetoed:
-            self._close_window(self._window)
+        if epoch_ends and self.window is not None and self.window.vetoed:
+            self._close_window(self.window)
 
     def close(self) -> None:
         self.rates.lower()
@@ -337,8 +367,8 @@ class GuardedStep:
     @contextmanager
     def rewinding(self) -> Iterator[None]:
         """Around a rollback. The window in progress, if there is one, belongs to the state that is given up."""
-        if self._window is not None:
-            self._discard(self._window)
+        if self.window is not None:
+            self._discard(self.window)
         yield
         self.undo.buffers.mark()
 
@@ -348,14 +378,27 @@ class GuardedStep:
             return None
         self._replaying = True
         try:
-            return replay(self.trainer, self.batch, watch)
+            return replay(self.trainer, self.batch, self.lowest_loss_scale, watch)
         finally:
             self._replaying = False
+
+    def replay_unchanged(self) -> Outcome | None:
+        """A replay with nothing altered, made only once however many guards ask."""
+        if self.batch is not None and self.batch.outcome is None:
+            self.batch.outcome = self.replay()
+        return None if self.batch is None else self.batch.outcome
+
+    def hold_schedulers(self, skipped: Sequence[Reading]) -> None:
+        """Keep step schedulers from counting these steps of the window in progress, which made no update."""
+        assert self.window is not None
+        self.window.held = True
+        with self.rates.lifted():
+            self.undo.restore_schedulers([self.trainer.optimizers[reading.optimizer] for reading in skipped])
 
     def where(self) -> str:
         """The batches of the window in progress, in words."""
         last = seam.batch_index(self.trainer)
-        first = last if self._window is None else min(last, self._window.first_batch)
+        first = last if self.window is None else min(last, self.window.first_batch)
         batches = f"batch {last}" if first == last else f"batches {first} to {last}"
         return f"{batches} of epoch {self.trainer.current_epoch}"
 

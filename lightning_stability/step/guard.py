@@ -23,6 +23,11 @@ class Fault:
     what: str
     error: Exception | None = None
 
+    @property
+    def numerical(self) -> bool:
+        """Whether it is about non-finite values, so that the weights or the precision may be behind it."""
+        return self.kind.startswith(("nonfinite_", "numerical_"))
+
 
 class Guard:
     """One participant in the guarded step, alive for one fit. The methods are listed in the order they are called."""
@@ -32,6 +37,9 @@ class Guard:
 
     vetoes = True
     """Whether it may find a fault. If no guard does, nothing is spent on being able to undo a batch."""
+
+    restores_state = False
+    """Whether it can roll broken state back."""
 
     def start(self, state: dict[str, Any] | None) -> None:
         """Training begins, with this guard's state from a checkpoint if it resumes."""
@@ -50,11 +58,19 @@ class Guard:
         """The batch raised. A fault makes the run survive it."""
         return None
 
+    def examine(self, window: "Window") -> Fault | None:
+        """The window is over with no fault so far. The last chance to find one, as in an overflow that was let pass."""
+        return None
+
     def accepted(self, window: "Window") -> None:
         """The window is over and its updates are made: the time to learn from it."""
 
+    def repair(self, window: "Window", fault: Fault) -> bool:
+        """The window had a fault and is taken back. Return True if the state was behind it, and is now dealt with."""
+        return False
+
     def rejected(self, window: "Window", fault: Fault) -> bool:
-        """The window had a fault and is taken back. Return True if this guard has dealt with it, and reported it."""
+        """No guard had anything to repair. Return True if this one has answered and reported the fault."""
         return False
 
     def settle(self) -> None:
@@ -66,6 +82,10 @@ class Guard:
 
     def rewind(self, state: dict[str, Any]) -> None:
         """The run was rolled back to where ``state_dict`` returned this. Take back what describes the model."""
+
+    def host_bytes(self) -> int:
+        """How much host memory it holds on purpose."""
+        return 0
 
     def finish(self) -> None:
         """Training has come to its end without an error."""

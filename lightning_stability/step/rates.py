@@ -52,6 +52,7 @@ class RateScale:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.scale = 1.0
+        self._possible: dict[Optimizer, tuple[float, list[Any]]] = {}
         self._lifted = False
         self._lowered: dict[str, list[float]] | None = None  # by group: the scheduled rate and the lowered one
 
@@ -89,6 +90,10 @@ class RateScale:
             return
         for key, group in self._groups():
             if key not in self._lowered:
+                # A new group. Fine-tuning callbacks give it another group's rate, or a tenth of that.
+                ratios = (float(group["lr"]) / lowered for _, lowered in self._lowered.values() if lowered)
+                if any(math.isclose(ratio, power) for ratio in ratios for power in (1, 0.1, 0.01)):
+                    _write(group, float(group["lr"]) / self.scale)
                 continue
             scheduled, lowered = self._lowered[key]
             rate = float(group["lr"])
@@ -98,6 +103,20 @@ class RateScale:
                 # Set at an unexpected time, and nearer the lowered rate than the scheduled one: derived from it.
                 _write(group, rate / self.scale)
         self._lowered = None
+
+    def check(self, optimizer: Optimizer) -> str | None:
+        """Describe an impossible rate, and put the last possible ones back, so that a checkpoint can be resumed."""
+        self.refresh()
+        problem = impossible_rate(self._trainer, optimizer)
+        if problem is None:
+            self._possible[optimizer] = self.scale, [group.get("lr") for group in optimizer.param_groups]
+        elif optimizer in self._possible:
+            scale, rates = self._possible[optimizer]
+            with self.lifted():
+                for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                    if isinstance(rate, float):
+                        group["lr"] = rate / scale
+        return problem
 
     def state_dict(self) -> dict[str, Any]:
         return {"scale": self.scale, "lowered": self._lowered}

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 
 if TYPE_CHECKING:
     from lightning_stability.step.coordinator import GuardedStep
@@ -95,9 +97,43 @@ def refreshing_batch_norm(trainer: Trainer) -> bool:
     return getattr(trainer.fit_loop, "_skip_backward", False)
 
 
+def scaler(trainer: Trainer) -> GradScaler | None:
+    found = getattr(trainer.precision_plugin, "scaler", None)
+    return found if found is not None and found.is_enabled() else None
+
+
 def loss_scale(trainer: Trainer) -> Tensor | None:
     """The GradScaler's scale, still on its device. There is none before the first backward pass."""
     return getattr(getattr(trainer.precision_plugin, "scaler", None), "_scale", None)
+
+
+def mark_scaler(trainer: Trainer) -> Callable[[], None]:
+    """Return a function that puts the GradScaler's scale and growth count back to what they are now."""
+    found: Any = scaler(trainer)
+    saved = found._scale.clone(), found._growth_tracker.clone()
+
+    def restore() -> None:
+        found._scale.copy_(saved[0])
+        found._growth_tracker.copy_(saved[1])
+        found._per_optimizer_states.clear()  # an exception may have come between `unscale_` and `update`
+
+    return restore
+
+
+def autocasting_to(trainer: Trainer, dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Have a mixed-precision plugin run all steps in ``dtype`` instead of its own."""
+    plugin: Any = trainer.precision_plugin
+    device = trainer.strategy.root_device.type
+    wanted = {"enabled": False} if dtype is torch.float32 else {"dtype": dtype}
+    return replaced(plugin, "forward_context", partial(torch.autocast, device, cache_enabled=False, **wanted))
+
+
+def edits_gradients(trainer: Trainer) -> bool:
+    """Whether the module, or clipping by value, gets a chance to mend gradients between backward and the update."""
+    module = trainer.lightning_module
+    hooks = (getattr(module, name) for name in ("on_before_optimizer_step", "configure_gradient_clipping"))
+    overridden = any(not getattr(hook, "__module__", "").endswith((".core.hooks", ".core.module")) for hook in hooks)
+    return overridden or (bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm == "value")
 
 
 def leave_batch(trainer: Trainer) -> None:

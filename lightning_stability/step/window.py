@@ -1,6 +1,7 @@
 """The batches that lead up to an update, and what is known of them so far."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -22,7 +23,12 @@ class Window:
         readings: One for each optimizer step that was allowed.
         undos: How to take back those steps that may yet turn out to belong to a bad batch.
         undone: How many steps were taken back that way.
-        unfinished: An update has begun that has neither ended nor an entry in ``undos``.
+        undoable: The step in progress has an entry in ``undos``.
+        unfinished: An update has begun that has neither ended nor such an entry.
+        suspect: The gradients were non-finite after backward, and the module may yet mend them.
+        gradients_nonfinite: They were non-finite, and not for a loss scale, when an exception was raised.
+        restore_scaler: Takes back what a GradScaler made of the window's first overflow.
+        held: No update was made, so step schedulers wait.
         discarded: The window's effects are taken back, for a fault or a rollback.
     """
 
@@ -32,9 +38,19 @@ class Window:
     readings: list[Reading] = field(default_factory=list)
     undos: list[StepUndo] = field(default_factory=list)
     undone: int = 0
+    undoable: bool = False
     unfinished: bool = False
     fault: Fault | None = None
+    suspect: bool = False
+    gradients_nonfinite: bool = False
+    restore_scaler: Callable[[], None] | None = None
+    held: bool = False
     discarded: bool = False
+
+    @property
+    def overflows(self) -> list[Reading]:
+        """The steps that a GradScaler skipped."""
+        return [reading for reading in self.readings if reading.loss_scale is not None and not reading.finite]
 
     @property
     def vetoed(self) -> bool:
@@ -43,7 +59,7 @@ class Window:
     @property
     def updates_kept(self) -> bool:
         """Whether a discarded window had finished an update that there was no undo copy for."""
-        return len(self.readings) > self.undone
+        return len(self.readings) - len(self.overflows) > self.undone
 
 
 class StepHabits:

@@ -1,0 +1,100 @@
+"""The ``AMPOverflowGuard`` callback."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_stability import options
+from lightning_stability.callbacks.base import GuardCallback
+from lightning_stability.guards.overflow import OverflowGuard, wider_dtype
+from lightning_stability.reporting.incident import Incident
+from lightning_stability.step import seam
+from lightning_stability.step.coordinator import LOWEST_LOSS_SCALE, GuardedStep
+
+
+class AMPOverflowGuard(GuardCallback):
+    """Keeps fp16 training learning, by telling apart three things that a GradScaler takes for one.
+
+    Scaled gradients that overflow are left to the scaler, and step schedulers wait. A bad batch is skipped, and the
+    scale left alone. A forward pass that keeps outgrowing fp16 moves training to a wider precision for a while. Under
+    bf16 it only skips non-finite steps, and under fp32 it does nothing.
+
+    At the Trainer's ``log_every_n_steps`` it logs ``stability/loss_scale``, ``stability/overflow_rate`` and
+    ``stability/precision_fallback``.
+
+    Example::
+
+        trainer = Trainer(precision="16-mixed", callbacks=[AMPOverflowGuard()])
+
+    Args:
+        min_scale: The floor under the loss scale.
+        fallback: The wider precision: ``"bf16"``, ``"fp32"``, ``"auto"`` for bf16 where the device has it, or
+            ``"none"`` to stay in fp16.
+        on_incident: Called with each ``Incident``.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is out of range.
+    """
+
+    def __init__(
+        self,
+        *,
+        min_scale: float = LOWEST_LOSS_SCALE,
+        fallback: Literal["auto", "bf16", "fp32", "none"] = "auto",
+        on_incident: Callable[[Incident], object] | None = None,
+    ) -> None:
+        super().__init__(on_incident)
+        options.choice("fallback", fallback, ("auto", "bf16", "fp32", "none"))
+        self._min_scale = options.number("min_scale", min_scale)
+        self._fallback = fallback
+        self._evaluation: ExitStack | None = None
+
+    def _applies_to(self, trainer: Trainer) -> bool:
+        return "16" in str(trainer.precision)
+
+    def _make_guard(self, step: GuardedStep) -> OverflowGuard:
+        return OverflowGuard(step, self._min_scale, self._fallback)
+
+    # Weights that were left in a wider precision would overflow in a later `validate`, `test` or `predict` too.
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_validation_start(trainer, pl_module)
+        self._widen(trainer)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._widen(trainer)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._widen(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_validation_end(trainer, pl_module)
+        self._narrow()
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._narrow()
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._narrow()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._narrow()
+        super().on_exception(trainer, pl_module, exception)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_evaluation": None}
+
+    def _widen(self, trainer: Trainer) -> None:
+        left_wide = self._guard is None and self._state and self._state["guard"]["fallback"]["wide"]
+        if left_wide and trainer.precision == "16-mixed" and self._fallback != "none":
+            self._evaluation = ExitStack()
+            dtype = wider_dtype(self._fallback, trainer.strategy.root_device)
+            self._evaluation.enter_context(seam.autocasting_to(trainer, dtype))
+
+    def _narrow(self) -> None:
+        if self._evaluation is not None:
+            self._evaluation.close()
+            self._evaluation = None

@@ -1,0 +1,89 @@
+"""What goes wrong in 16 bits: the module that overflows, gradients that vanish, and settings that cannot work."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from lightning_stability.diagnosis.batch import as_floating, leaves
+from lightning_stability.step.measure import Reading
+
+_SMALLEST_HALF = 2.0**-24
+
+
+class FirstOverflow(ExitStack):
+    """Watches a replay for the innermost module in which a value first became non-finite."""
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__()
+        self._names = {id(module): name for name, module in root.named_modules() if name}
+        self._open: list[str] = ["training_step, outside any submodule"]
+        self.place: str | None = None
+
+    def __enter__(self) -> "FirstOverflow":
+        self.enter_context(register_module_forward_pre_hook(self._before))
+        self.enter_context(register_module_forward_hook(self._after))
+        return self
+
+    def _before(self, module: nn.Module, inputs: Any) -> None:
+        if id(module) in self._names:
+            self._look(inputs, masks_possible=True)
+            self._open.append(f"{self._names[id(module)]} ({type(module).__name__})")
+
+    def _after(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if id(module) in self._names:
+            self._look(output, masks_possible=next(module.parameters(recurse=False), None) is None)
+            self._open.pop()
+
+    def _look(self, values: Any, *, masks_possible: bool) -> None:
+        for _, leaf in leaves(values) if self.place is None else ():
+            tensor = as_floating(leaf)
+            if tensor is not None and (~tensor.isfinite() & ~(masks_possible & (tensor == -math.inf))).any():
+                self.place = self._open[-1]
+
+
+def faint_share(reading: Reading) -> float:
+    """The share of gradient elements in tensors that are near the bottom of fp16's range, even when scaled."""
+    scale = reading.loss_scale or 1.0
+    return _share(reading, [size * scale < 16 * _SMALLEST_HALF for size in _sizes(reading)])
+
+
+def lost_share(narrow: Reading, wide: Reading) -> float:
+    """The share of gradient elements in tensors that a wider precision shows to have mostly been flushed to zero."""
+    true = dict(zip(wide.parameters, _sizes(wide), strict=True))
+    scale = narrow.loss_scale or 1.0
+    pairs = ((size, true.get(p, 0.0)) for p, size in zip(narrow.parameters, _sizes(narrow), strict=True))
+    return _share(narrow, [size < 0.3 * real or 0 < real * scale < _SMALLEST_HALF for size, real in pairs])
+
+
+def _sizes(reading: Reading) -> list[float]:
+    return [norm / math.sqrt(max(1, p.numel())) for p, norm in zip(reading.parameters, reading.norms, strict=True)]
+
+
+def _share(reading: Reading, flags: Sequence[bool]) -> float:
+    counts = [parameter.numel() for parameter in reading.parameters]
+    return sum(count for count, flag in zip(counts, flags, strict=True) if flag) / max(1, sum(counts))
+
+
+def impossible_setting(trainer: Trainer, *, scaled: bool) -> tuple[str, str] | None:
+    """A setting that cannot work with the trainable fp16 weights that the optimizers hold, and what to try."""
+    for optimizer in trainer.optimizers:
+        for index, group in enumerate(optimizer.param_groups):
+            if not any(p.dtype is torch.float16 and p.requires_grad for p in group["params"]):
+                continue
+            where = f"parameter group {index} of {type(optimizer).__name__}"
+            if scaled:
+                advice = (
+                    "keep trainable weights in fp32 under 16-mixed: drop the .half(), or the fp16 dtype on loading."
+                )
+                return f"The weights in {where} are fp16, and a GradScaler cannot unscale their gradients.", advice
+            eps = group.get("eps")
+            if isinstance(eps, float) and 0 < eps <= _SMALLEST_HALF / 2:
+                why = f"eps={eps:g} in {where} is zero in fp16, so a small gradient would be divided by zero."
+                return why, 'use precision="16-mixed" or "bf16-mixed", or an eps of 1e-4.'
+    return None

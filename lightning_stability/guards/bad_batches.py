@@ -1,0 +1,103 @@
+"""Finding bad batches, and accounting for each skip. ``NaNRollback`` and ``AMPOverflowGuard`` both do this."""
+
+from collections.abc import Callable
+
+from lightning_stability.diagnosis.batch import describe, nonfinite_input
+from lightning_stability.diagnosis.exceptions import LastOperations, about_indices, could_be_numerical, nonfinite_local
+from lightning_stability.policies.budget import Budget
+from lightning_stability.reporting.incident import compose
+from lightning_stability.state.health import Health
+from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.step.guard import Fault
+from lightning_stability.step.measure import Reading
+from lightning_stability.step.window import Window
+
+_BAD_GRADIENTS = Fault("nonfinite_gradient", "The loss was finite, but its gradients were not.")
+_NEVER_TRAINED = 10  # a run that ends with this many skips and no update has failed, whatever its budget
+
+
+class BadBatches:
+    def __init__(self, step: GuardedStep, health: Health, budget: Budget) -> None:
+        self._step = step
+        self._health = health
+        self.budget = budget
+        self._inputs_may_be_nonfinite = False  # missing labels, additive masks
+        self._accepted = 0
+        self._skipped = 0
+
+    def judge(self, reading: Reading) -> Fault | None:
+        """Gradients that a lower loss scale might mend are left to the GradScaler for now; see ``examine``."""
+        if not reading.loss_finite:
+            return Fault("nonfinite_loss", f"The loss was {reading.loss}.")
+        if not reading.buffers_finite and (broken := self._health.broken_buffer(self._step.undo.buffers.slots)):
+            return Fault("nonfinite_buffer", f"The loss was finite, but after the forward pass {broken}.")
+        if reading.finite or (reading.loss_scale or 0) > self._step.lowest_loss_scale:
+            return None
+        return _BAD_GRADIENTS
+
+    def examine(self) -> Fault | None:
+        """After an overflow: gradients that are non-finite at the lowest scale too are no fault of the scale."""
+        outcome = self._step.replay_unchanged()
+        return None if outcome is None or outcome.error is not None or outcome.sound else _BAD_GRADIENTS
+
+    def excuse(self, error: Exception, window: Window, damage: Callable[[], str | None]) -> Fault | None:
+        """A fault, if non-finite values caused ``error``. ``damage`` says what is wrong with the state, if anything."""
+        evidence = could_be_numerical(error) and (damage() or self._evidence(error, window))
+        return Fault("numerical_exception", f"{raised(error)} At the time, {evidence}.", error) if evidence else None
+
+    def _evidence(self, error: Exception, window: Window) -> str | None:
+        # A bad index is a bug of its own unless it was made from a NaN, which only the replay can show.
+        if not about_indices(error):
+            if window.gradients_nonfinite:
+                return "the gradients held non-finite values"
+            if evidence := self.nonfinite_input():
+                return evidence
+            if not self._inputs_may_be_nonfinite and (name := nonfinite_local(error)):
+                return f"{name} held non-finite values"
+        watch = LastOperations()
+        outcome = self._step.replay(watch)
+        if outcome is None or outcome.error is not type(error):
+            return None
+        name = watch.cast_to_integer if about_indices(error) else watch.nonfinite_operand()
+        return name and f"{name} held non-finite values"
+
+    def accepted(self) -> None:
+        """Learn what good batches look like. Reading one waits for the device, so few are read."""
+        self._accepted += 1
+        if (self._accepted <= 32 or self._accepted % 25 == 0) and self.nonfinite_input() is not None:
+            self._inputs_may_be_nonfinite = True
+
+    def nonfinite_input(self) -> str | None:
+        """Name a non-finite part of the batch in hand, unless good batches have such parts too."""
+        if self._step.batch is None or self._inputs_may_be_nonfinite:
+            return None
+        path = nonfinite_input(self._step.batch.data)
+        return None if path is None else f"{path} held non-finite values"
+
+    def skip(self, window: Window, fault: Fault, now: int, cause: str | None = None) -> None:
+        """Report a window that was taken back, and stop the run if that is one too many."""
+        step, cause = self._step, cause or self.nonfinite_input()
+        self._skipped += 1
+        batch = None if step.batch is None else describe(step.batch.data)
+        kept = " An update made earlier in the batch was finite, and stands." if window.updates_kept else ""
+        message = compose(f"skipped {step.where()}. {fault.what}{kept}", cause=cause, batch=batch)
+        step.reporter.report(fault.kind, "skip", message, {"first_batch": window.first_batch})
+        if not self.budget.spend(now):
+            self.budget.recent = []  # or a run resumed from the checkpoint would stop at its first fault
+            step.stopper.request(
+                "skip_budget",
+                f"More than {self.budget.limit} of the last {self.budget.window} steps were skipped.",
+                "check the data from this point on, and the loss for a log, root or division that can meet zero. "
+                "If this much bad data is expected, raise NaNRollback's max_skips.",
+                cause=" ".join(filter(None, [fault.what, cause])),
+                error=fault.error,
+            )
+
+    def finish(self) -> None:
+        if not self._accepted and self._skipped >= _NEVER_TRAINED:
+            why = f"All {self._skipped} steps were skipped, so nothing was learned."
+            self._step.stopper.request("skip_budget", why, "fix the cause that the incidents name.", save=False)
+
+
+def raised(error: Exception) -> str:
+    return f"The step raised {type(error).__name__}: {str(error).strip()[:300].rstrip('.')}."

@@ -1,0 +1,232 @@
+"""``AMPOverflowGuard`` during a fit."""
+
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from typing import Any, Literal
+
+import torch
+
+from lightning_stability.diagnosis.precision import FirstOverflow, faint_share, impossible_setting, lost_share
+from lightning_stability.guards.bad_batches import BadBatches
+from lightning_stability.policies.budget import Budget
+from lightning_stability.policies.loss_scale import ClimbBack, Fallback, SkipShare
+from lightning_stability.reporting.incident import compose
+from lightning_stability.state.health import Health
+from lightning_stability.step import seam
+from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.step.guard import Fault, Guard
+from lightning_stability.step.measure import Reading
+from lightning_stability.step.window import Window
+
+Wider = Literal["auto", "bf16", "fp32", "none"]
+
+_UNDERFLOW_SHARE = 0.2
+
+
+def wider_dtype(choice: Wider, device: torch.device) -> torch.dtype:
+    if choice == "auto":
+        if device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = device.type == "cpu" or (device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0))
+        choice = "bf16" if native else "fp32"
+    return torch.bfloat16 if choice == "bf16" else torch.float32
+
+
+class OverflowGuard(Guard):
+    """For any 16-bit precision. Only ``16-mixed`` has a scale to look after, and a wider precision to go to."""
+
+    order = 1
+
+    def __init__(self, step: GuardedStep, min_scale: float, fallback: Wider) -> None:
+        self._step = step
+        self._trainer = step.trainer
+        self._scaler = seam.scaler(step.trainer)
+        self._mixed = step.trainer.precision == "16-mixed"
+        self._may_fall_back = fallback != "none"
+        self._wider = wider_dtype(fallback, step.trainer.strategy.root_device)
+        self._wider_name = "bf16" if self._wider is torch.bfloat16 else "fp32"
+        self._health = Health()
+        self._bad_batches = BadBatches(step, self._health, Budget(250, 400))
+        self._climb, self._fallback, self._share = ClimbBack(), Fallback(), SkipShare()
+        self._clock = 0
+        self._underflow_reported = False
+        self._widened = ExitStack()
+        if self._scaler is not None:
+            step.lowest_loss_scale = min(min_scale, self._scaler.get_scale())
+
+    @property
+    def _alone(self) -> bool:
+        """With ``NaNRollback`` beside it, that finds the bad batches, and this only tells which were overflows."""
+        return not any(guard.restores_state for guard in self._step.guards)
+
+    def start(self, state: dict[str, Any] | None) -> None:
+        self._health.learn_design(self._trainer.lightning_module)
+        if state:
+            self._clock, self._bad_batches.budget.recent = state["clock"], state["skips"]
+            self._climb, self._share = ClimbBack(**state["climb"]), SkipShare(**state["share"])
+            self._fallback = Fallback(**state["fallback"]) if self._mixed and self._may_fall_back else Fallback()
+            self._underflow_reported = state["underflow_reported"]
+            if self._fallback.wide:
+                self._widened.enter_context(seam.autocasting_to(self._trainer, self._wider))
+        if problem := impossible_setting(self._trainer, scaled=self._scaler is not None):
+            self._step.stopper.request("invalid_precision_setting", *problem, save=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "clock": self._clock,
+            "skips": list(self._bad_batches.budget.recent),
+            "climb": asdict(self._climb),
+            "fallback": asdict(self._fallback),
+            "share": asdict(self._share),
+            "underflow_reported": self._underflow_reported,
+        }
+
+    def judge(self, reading: Reading) -> Fault | None:
+        if self._fallback.wide and not reading.finite:  # nothing overflows here for the scale's sake
+            return self._bad_batches.judge(replace(reading, loss_scale=None))
+        return self._bad_batches.judge(reading) if self._alone else None
+
+    def excuse(self, error: Exception) -> Fault | None:
+        assert self._step.window is not None
+        return self._bad_batches.excuse(error, self._step.window, self._damage) if self._alone else None
+
+    def examine(self, window: Window) -> Fault | None:
+        fault = self._bad_batches.examine() if window.overflows else None
+        if window.overflows and fault is None:
+            self._step.hold_schedulers(window.overflows)
+        return fault
+
+    def accepted(self, window: Window) -> None:
+        self._bad_batches.accepted()
+        scaled = [reading for reading in window.readings if reading.loss_scale is not None and reading.parameters]
+        if self._fallback.wide:
+            if scaled:
+                self._set_scale(scaled[0].loss_scale)  # kept as it is, for the return to fp16
+            self._retry_fp16()
+        elif window.overflows:
+            self._overflowed(window.overflows[-1].loss_scale or 0.0)
+        elif scaled:
+            self._set_scale(self._climb.succeeded(scaled[0].loss_scale or 0.0, max(r.norm for r in scaled)))
+            self._sample_underflow(scaled)
+        self._count(skipped=bool(window.overflows))
+
+    def rejected(self, window: Window, fault: Fault) -> bool:
+        if not fault.numerical:
+            return False
+        self._count(skipped=True)
+        if self._scaler is not None and (scale := self._scaler.get_scale()) <= self._step.lowest_loss_scale:
+            self._climb.overflowed(scale, at_floor=True)
+        if self._alone and (damage := "an update was cut short" if window.unfinished else self._damage()):
+            why = f"{fault.what} The state is broken: {damage}."
+            advice = "add NaNRollback, which restores earlier weights, and resume from a checkpoint."
+            self._step.stopper.request("nonfinite_state", why, advice, error=fault.error, save=False)
+        elif place := self._overflow_place():
+            self._forward_overflow(window, fault, place)
+        elif self._alone:
+            self._bad_batches.skip(window, fault, self._clock)
+        else:
+            return False
+        return True
+
+    def finish(self) -> None:
+        self._bad_batches.finish()
+
+    def close(self) -> None:
+        self._widened.close()
+
+    def _damage(self) -> str | None:
+        scan = self._health.scan(self._trainer)
+        return scan.describe() if scan.broken else None
+
+    # The loss scale.
+
+    def _set_scale(self, scale: float | None) -> None:
+        if scale is not None and (tensor := seam.loss_scale(self._trainer)) is not None:
+            tensor.fill_(scale)
+
+    def _overflowed(self, scale: float) -> None:
+        """The GradScaler has skipped the update and lowered its scale by itself."""
+        assert self._scaler is not None
+        at_floor = self._scaler.get_scale() <= self._step.lowest_loss_scale
+        self._climb.overflowed(scale, at_floor=at_floor)
+        self._set_scale(self._step.lowest_loss_scale if at_floor else None)
+
+    def _sample_underflow(self, readings: list[Reading]) -> None:
+        due = self._clock % 100 == 10 and not self._underflow_reported and not self._climb.climbing
+        if not due or max(map(faint_share, readings)) < _UNDERFLOW_SHARE:
+            return
+        with seam.autocasting_to(self._trainer, torch.float32):
+            outcome = self._step.replay()
+        if outcome is None or not outcome.sound:
+            return
+        share = max(
+            (lost_share(a, b) for a in readings for b in outcome.readings if a.optimizer == b.optimizer), default=0
+        )
+        if share >= _UNDERFLOW_SHARE:
+            self._underflow_reported = True
+            message = compose(
+                f"{share:.0%} of the gradients underflow to zero in fp16 at a loss scale of "
+                f"{readings[0].loss_scale:g}, so those weights are not learning.",
+                try_='use precision="bf16-mixed", a higher initial scale, or a loss that is not so small.',
+            )
+            self._step.reporter.report("gradient_underflow", "alert", message, {"share": share})
+
+    # The precision.
+
+    def _overflow_place(self) -> str | None:
+        """Where the batch in hand outgrew fp16, if that is what happened."""
+        if not self._mixed or self._fallback.wide or self._bad_batches.nonfinite_input():
+            return None
+        with seam.autocasting_to(self._trainer, self._wider):
+            wide = self._step.replay()
+        if wide is None:
+            return "a step that cannot be replayed, unless its batch was bad"
+        if not wide.sound:
+            return None
+        watch = FirstOverflow(self._trainer.lightning_module)
+        narrow = self._step.replay(watch)
+        return None if narrow is None or narrow.sound else watch.place or "the loss, or the backward pass"
+
+    def _forward_overflow(self, window: Window, fault: Fault, place: str) -> None:
+        cause = f"values outgrew fp16 in {place}; no loss scale can help"
+        self._bad_batches.skip(window, replace(fault, kind="forward_overflow"), self._clock, cause)
+        if self._fallback.overflowed(self._clock) and self._may_fall_back:
+            self._fallback.stay_wide(self._clock)
+            self._widened.enter_context(seam.autocasting_to(self._trainer, self._wider))
+            message = compose(
+                f"training goes on in {self._wider_name}, since fp16 keeps overflowing. It will be tried again in "
+                f"{self._fallback.retry_at - self._clock} steps.",
+                cause=cause,
+                try_='normalise that module\'s inputs, run it outside autocast, or use precision="bf16-mixed".',
+            )
+            self._step.reporter.report("forward_overflow", "fallback", message, {"precision": self._wider_name})
+
+    def _retry_fp16(self) -> None:
+        if not self._fallback.retry_due(self._clock):
+            return
+        with seam.autocasting_to(self._trainer, torch.float16):
+            outcome = self._step.replay()  # a trial that costs no batch
+        if outcome is not None and not outcome.sound:
+            self._fallback.stay_wide(self._clock)
+            return
+        self._fallback.wide = False
+        self._widened.close()
+        self._step.reporter.report("fp16_retry", "resume", "training goes back to fp16.", {"precision": "fp16"})
+
+    # The books.
+
+    def _count(self, *, skipped: bool) -> None:
+        self._clock += 1
+        reporter = self._step.reporter
+        if self._share.observe(skipped):
+            message = compose(
+                f"{self._share.share:.0%} of the last 100 steps made no update, for overflows or bad batches.",
+                try_='look at any skip incidents. With none, use precision="bf16-mixed" or a longer growth_interval.',
+            )
+            reporter.report("frequent_overflows", "alert", message, {"share": self._share.share})
+        if seam.logs_this_step(self._trainer):
+            scale = {} if self._scaler is None else {"loss_scale": self._scaler.get_scale()}
+            reporter.log_metrics(
+                {**scale, "overflow_rate": self._share.share, "precision_fallback": self._fallback.wide}
+            )

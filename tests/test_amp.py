@@ -1,0 +1,338 @@
+"""AMPOverflowGuard, with real fp16 and a real GradScaler."""
+
+import math
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+
+from lightning_stability import AdaptiveGradientClipping, AMPOverflowGuard, NaNRollback, StabilityError
+from tests.helpers import (
+    After,
+    Net,
+    TwoPlayers,
+    actions,
+    adamw,
+    assert_identical,
+    batches,
+    error_on,
+    finite,
+    fit,
+    fp16,
+    loader,
+    logged,
+    make_trainer,
+    outcome,
+    poison_weight,
+    sgd,
+    spoiled,
+    without,
+)
+from tests.test_bad_batches import Rooted
+
+company = pytest.mark.parametrize("others", [list, lambda: [NaNRollback()]], ids=["alone", "with NaNRollback"])
+
+
+def amp_guard(**options):
+    incidents = []
+    return AMPOverflowGuard(on_incident=incidents.append, **options), incidents
+
+
+def kinds(incidents):
+    return [(incident.kind, incident.action) for incident in incidents]
+
+
+class Scales(Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_end(self, trainer, *_):
+        self.seen.append(trainer.precision_plugin.scaler.get_scale())
+
+
+def constant(optimizer):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
+
+
+@company
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("fused", [False, True])
+def test_routine_overflows_are_the_scalers_business_but_hold_the_schedule(fused, accumulate, others):
+    def run(*callbacks):
+        scales, options = Scales(), {"accumulate_grad_batches": accumulate}
+        plugins = fp16(init_scale=2.0**26, growth_interval=8)
+        trainer = fit(
+            Net(adamw(fused=fused), constant), batches(60 * accumulate), scales, *callbacks, plugins=plugins, **options
+        )
+        return outcome(trainer), scales.seen
+
+    callback, incidents = amp_guard()
+    (stock, stock_scales), (guarded, scales) = run(), run(*others(), callback)
+    updates = int(guarded["optimizers"][0][0]["step"])
+    assert stock.pop("schedules") == [60] and guarded.pop("schedules") == [updates] and updates < 50
+    assert_identical(guarded, stock)
+    assert scales == stock_scales and not incidents
+
+
+def test_several_optimizers_on_one_scaler():
+    stock, scales = Scales(), Scales()
+    callback, incidents = amp_guard()
+    fit(TwoPlayers(0.0), batches(12), stock, plugins=fp16(init_scale=2.0**24))
+    trainer = fit(TwoPlayers(0.0), batches(12), scales, callback, plugins=fp16(init_scale=2.0**24))
+    assert scales.seen == stock.seen and not incidents
+    first, second = outcome(trainer)["schedules"]
+    assert first == outcome(trainer)["optimizers"][0][0]["step"]
+    assert 24 - first - second == 24 - math.log2(scales.seen[-1])
+
+
+@company
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("module", "value", "part"), [(Net, math.nan, 0), (Rooted, 0.0, 1)])
+def test_every_fifth_batch_is_bad(module, value, part, fused, others):
+    bad = range(0, 60, 5)
+    data = spoiled(batches(60), bad, value, part)
+    stock = fit(module(adamw(fused=fused)), data, plugins=fp16(init_scale=1024.0))
+    assert stock.precision_plugin.scaler.get_scale() < 1
+    callback, incidents = amp_guard()
+    guarded = fit(module(adamw(fused=fused)), data, callback, *others(), plugins=fp16(init_scale=1024.0))
+    clean = fit(module(adamw(fused=fused)), without(data, bad), plugins=fp16(init_scale=1024.0))
+    assert_identical(outcome(guarded), outcome(clean))
+    assert guarded.precision_plugin.state_dict() == clean.precision_plugin.state_dict()
+    assert actions(incidents) == ["skip"] * 12 and "forward_overflow" not in dict(kinds(incidents))
+
+
+@company
+def test_one_huge_input_before_batch_norm(others):
+    data = spoiled(batches(10), [4], 1e7)
+    stock = fit(Net(), data, val=batches(1), plugins=fp16(init_scale=256.0))
+    assert stock.callback_metrics["val_loss"].isnan()
+    callback, incidents = amp_guard()
+    guarded = fit(Net(), data, callback, *others(), val=batches(1), plugins=fp16(init_scale=256.0))
+    assert_identical(
+        outcome(guarded), outcome(fit(Net(), without(data, [4]), val=batches(1), plugins=fp16(init_scale=256.0)))
+    )
+    assert kinds(incidents) == [("forward_overflow", "skip")] and "net.0 (Linear)" in incidents[0].message
+
+
+class NaNGradients(Callback):
+    """Out of a replay's sight, so that only the floor stands between the scale and zero."""
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_after_backward(self, trainer, pl_module):
+        if trainer.global_step in self.steps:
+            pl_module.net[0].weight.grad.fill_(math.nan)
+
+
+@company
+@pytest.mark.parametrize("start", [0, 20])
+def test_200_steps_of_nan_gradients(start, others):
+    callback, incidents = amp_guard()
+    scales, module = Scales(), Net()
+    patch = NaNGradients(range(start, start + 200))
+    fit(module, batches(340), callback, *others(), patch, scales, plugins=fp16(init_scale=1024.0))
+    assert min(scales.seen) == 2**-10 and scales.seen[start + 240] >= 128
+    assert error_on(module) < 0.5
+    assert set(actions(incidents)) == {"skip", "alert"} and actions(incidents).count("alert") == 1
+
+
+@company
+def test_overflow_at_the_floor_for_good_is_a_clear_stop(others):
+    module = Net()
+    with pytest.raises(StabilityError, match="steps were skipped") as caught:
+        fit(
+            module, batches(400), AMPOverflowGuard(min_scale=4), *others(), NaNGradients(range(10, 400)), plugins=fp16()
+        )
+    assert finite(module.state_dict()) and torch.load(caught.value.checkpoint_path)["MixedPrecision"]["scale"] == 4
+
+
+class Amplified(Net):
+    """Gradients are 1e4x as large in the given steps."""
+
+    def __init__(self, steps):
+        super().__init__(adamw(0.001))
+        self.steps = steps
+
+    def loss(self, prediction, target):
+        return super().loss(prediction, target) * (1e4 if self.global_step in self.steps else 1)
+
+
+def test_scale_climbs_back_after_a_patch_of_large_gradients():
+    scales = Scales()
+    fit(Amplified(range(20, 70)), batches(110), AMPOverflowGuard(), scales, plugins=fp16(init_scale=4096.0))
+    assert scales.seen[69] < 4 and scales.seen[-1] == 4096
+
+
+def test_scale_stays_down_after_a_lasting_rise():
+    stock, scales = Scales(), Scales()
+    fit(Amplified(range(20, 999)), batches(110), stock, plugins=fp16(init_scale=4096.0))
+    fit(Amplified(range(20, 999)), batches(110), AMPOverflowGuard(), scales, plugins=fp16(init_scale=4096.0))
+    assert scales.seen == stock.seen
+
+
+def test_broken_weights_are_rolled_back_or_stop_the_run():
+    with pytest.raises(StabilityError, match=r"net\.0\.weight holds NaN"):
+        fit(Net(), batches(20), AMPOverflowGuard(), After([10], poison_weight), plugins=fp16())
+    callback, incidents = amp_guard()
+    fit(Net(), batches(20), callback, NaNRollback(), After([10], poison_weight), plugins=fp16())
+    assert actions(incidents) == ["rollback"]
+
+
+def in_large_units(data, steps=None):
+    """Inputs that BatchNorm would make harmless, if the layer before it could hold them."""
+    return [(x * 1e5 if steps is None or index in steps else x, y) for index, (x, y) in enumerate(data)]
+
+
+def val_loss(trainer):
+    return float(trainer.callback_metrics["val_loss"])
+
+
+@company
+@pytest.mark.parametrize(("fallback", "name"), [("auto", "bf16"), ("fp32", "fp32")])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_activations_that_outgrow_fp16_on_every_batch(fallback, name, accumulate, others):
+    data, options = in_large_units(batches(150 * accumulate)), {"val": in_large_units(batches(4, seed=5))}
+    options["accumulate_grad_batches"] = accumulate
+    stock = fit(Net(), data[:20], plugins=fp16(), **options)
+    assert_identical(stock.lightning_module.net[3].weight, Net().net[3].weight)
+    callback, incidents = amp_guard(fallback=fallback)
+    logger = CSVLogger("logs")
+    trainer = fit(Net(), data, callback, *others(), plugins=fp16(), logger=logger, log_every_n_steps=1, **options)
+    assert kinds(incidents) == [("forward_overflow", "skip")] * 3 + [("forward_overflow", "fallback")]
+    assert incidents[-1].details == {"precision": name} and "net.0 (Linear)" in incidents[-1].message
+    assert val_loss(trainer) < 1.3 * val_loss(fit(Net(), data[3 * accumulate :], **options))
+    assert logged(logger, "precision_fallback") == [0] * 3 + [1] * 147
+    assert set(logged(logger, "loss_scale")) == {65536} and logged(logger, "overflow_rate")[2] == 1
+
+
+def test_later_evaluation_stays_in_the_wider_precision():
+    data = in_large_units(batches(20))
+    trainer = fit(Net(), data, AMPOverflowGuard(), val=data[:2], plugins=fp16())
+    expected = val_loss(trainer)
+    trainer.save_checkpoint("wide.ckpt")
+    assert trainer.validate(trainer.lightning_module, loader(data[:2]), verbose=False) == [{"val_loss": expected}]
+    fresh = make_trainer(AMPOverflowGuard(), plugins=fp16())
+    assert fresh.validate(Net(), loader(data[:2]), "wide.ckpt", verbose=False) == [{"val_loss": expected}]
+    assert "forward_context" not in vars(fresh.precision_plugin) | vars(trainer.precision_plugin)
+
+
+def test_fp16_is_tried_again_at_growing_intervals():
+    class Dtypes(Net):
+        def loss(self, prediction, target):
+            seen.append((self.global_step, torch.get_autocast_dtype("cpu")))
+            return super().loss(prediction, target)
+
+    seen = []
+    callback, incidents = amp_guard()
+    fit(Dtypes(), in_large_units(batches(320), range(5, 200)), callback, plugins=fp16(init_scale=256.0))
+    assert actions(incidents) == ["skip"] * 3 + ["fallback", "resume"]
+    assert [step for step, dtype in seen if dtype is torch.float16 and step > 10] == [109, 309, *range(309, 320)]
+
+
+def test_overflow_that_makes_the_loss_raise():
+    class Strict(Net):
+        def loss(self, prediction, target):
+            if prediction.isnan().any():
+                raise ValueError("bad prediction")
+            return super().loss(prediction, target)
+
+    callback, incidents = amp_guard()
+    fit(Strict(), in_large_units(batches(10)), callback, plugins=fp16())
+    assert actions(incidents) == ["skip"] * 3 + ["fallback"]
+
+
+def test_overflow_between_modules_names_their_parent():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.norm = nn.Linear(8, 16), nn.LayerNorm(16)
+
+        def forward(self, x):
+            return self.norm(self.inner(x) * 1e6)
+
+    module = Net()
+    module.net[0] = Block()
+    callback, incidents = amp_guard()
+    fit(module, batches(2), callback, plugins=fp16())
+    assert "in net.0 (Block)" in incidents[0].message
+
+
+def test_bad_batches_in_the_wider_precision():
+    callback, incidents = amp_guard()
+    trainer = fit(
+        Rooted(), spoiled(in_large_units(batches(12)), [8], 0.0, part=1), callback, plugins=fp16(growth_interval=1)
+    )
+    assert kinds(incidents)[-1] == ("nonfinite_gradient", "skip")
+    assert trainer.precision_plugin.scaler.get_scale() == 65536
+
+
+def test_fallback_can_be_forbidden():
+    with pytest.raises(StabilityError, match=r"outgrew fp16 in net\.0"):
+        fit(Net(), in_large_units(batches(260)), AMPOverflowGuard(fallback="none"), plugins=fp16())
+
+
+@pytest.mark.parametrize("large", [range(0), range(10, 999)], ids=["in fp16", "in the wider precision"])
+def test_resumed_run_is_bit_identical(large):
+    def run(*others, **options):
+        guards = [AMPOverflowGuard(), NaNRollback(), AdaptiveGradientClipping(), NaNGradients(range(14, 28))]
+        data = in_large_units(batches(30), large)
+        trainer = fit(Net(), data, *guards, *others, max_epochs=3, plugins=fp16(), **options)
+        return outcome(trainer), trainer.precision_plugin.state_dict(), guards[0].state_dict()["guard"]
+
+    whole = run(ModelCheckpoint("saved", "{epoch}", save_top_k=-1), enable_checkpointing=True)
+    assert_identical(run(ckpt_path="saved/epoch=0.ckpt"), whole)
+
+
+def test_lasting_high_share_of_overflows_is_one_alert():
+    callback, incidents = amp_guard()
+    fit(Net(), batches(220), callback, plugins=fp16(growth_interval=1))
+    assert kinds(incidents) == [("frequent_overflows", "alert")]
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1e-8, [("gradient_underflow", "alert")]), (1e-2, []), (0.0, [])])
+def test_gradients_that_underflow_at_a_low_scale(factor, expected):
+    class Faint(Net):
+        def loss(self, prediction, target):
+            return factor * super().loss(prediction, target)
+
+    callback, incidents = amp_guard()
+    fit(Faint(), batches(120), callback, plugins=fp16(init_scale=1.0))
+    assert kinds(incidents) == expected
+
+
+def test_adams_eps_under_true_fp16():
+    assert not finite(fit(Net(), batches(3), precision="16-true").lightning_module.state_dict())
+    module = Net()
+    with pytest.raises(StabilityError, match="eps=1e-08 in parameter group 0 of AdamW is zero in fp16"):
+        fit(module, batches(3), AMPOverflowGuard(), precision="16-true")
+    assert_identical(module.state_dict(), Net().half().state_dict())
+    for optimizer in (adamw(eps=1e-3), sgd()):
+        assert finite(outcome(fit(Net(optimizer), batches(3), AMPOverflowGuard(), precision="16-true")))
+
+
+def test_fp16_weights_under_a_scaler():
+    with pytest.raises(StabilityError, match="cannot unscale"):
+        fit(Net().half(), batches(3), AMPOverflowGuard(), plugins=fp16())
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_bf16_is_guarded_against_nonfinite_steps(precision):
+    data = spoiled(spoiled(batches(10), [3]), [6], 0.0, part=1)
+    guarded = fit(Rooted(), data, AMPOverflowGuard(), precision=precision)
+    assert_identical(outcome(guarded), outcome(fit(Rooted(), without(data, [3, 6]), precision=precision)))
+
+
+def test_does_nothing_in_fp32():
+    callback, incidents = amp_guard()
+    assert not finite(outcome(fit(Net(), spoiled(batches(5), [2]), callback)))
+    assert not incidents and not callback.state_dict()
+
+
+@pytest.mark.parametrize("options", [{"min_scale": 0}, {"min_scale": "1"}, {"fallback": "fp8"}])
+def test_bad_argument_is_named(options):
+    with pytest.raises((TypeError, ValueError), match=f"`{next(iter(options))}`"):
+        AMPOverflowGuard(**options)
