@@ -26,7 +26,6 @@ from lightning_stability.step.window import Window
 
 OOM_WINDOW = 100  # steps
 
-_SAMPLE_EVERY = 2  # steps, or validation batches
 _MOST_FAILURES = 10  # a reading may well fail for a moment when memory is short
 
 
@@ -51,7 +50,7 @@ class MemoryGuard(Guard):
         self._inputs = Inputs()
         self._training = Monitor(self._search, self._checkpoint_bytes)
         self._validation: Monitor | None = None
-        self._clock = self._sample_due = self._validated = self._failures = 0
+        self._clock = self._sample_due = self._validated = self._validation_due = self._failures = 0
         self._boundary: Literal["epoch", "validation"] | None = None
         self._near: Finding | None = None  # waits for a point from which Lightning can resume
         self._skips = Budget(options.max_oom_skips, OOM_WINDOW)
@@ -82,9 +81,9 @@ class MemoryGuard(Guard):
         self._evidence = None
         if self._boundary is not None:
             self._training.boundary(epoch=self._boundary == "epoch")
-        if self._clock >= self._sample_due or self._boundary is not None:
-            self._sample_due, self._boundary = self._clock + _SAMPLE_EVERY, None
+        if self._clock >= self._sample_due or self._boundary is not None or self._trainer.is_last_batch:
             self._observe(self._training, self._clock, math.inf)
+            self._sample_due, self._boundary = self._clock + self._training.stride, None
         self._clock += 1
 
     def epoch_ended(self) -> None:
@@ -94,11 +93,13 @@ class MemoryGuard(Guard):
     def validation_batch_ended(self) -> None:
         """What validation keeps shows in the floor after it. Until then, all that matters is whether it can finish."""
         if self._validation is None:
-            self._validation, self._validated = Monitor(self._search, self._checkpoint_bytes, "validation batch"), 0
+            self._validation = Monitor(self._search, self._checkpoint_bytes, "validation batch")
+            self._validated = self._validation_due = 0
         self._validated += 1
-        if self._validated % _SAMPLE_EVERY == 0:
+        if self._validated >= self._validation_due:
             left = sum(self._trainer.num_val_batches) - self._validated
             self._observe(self._validation, self._validated, left if math.isfinite(left) else 1000)
+            self._validation_due = self._validated + self._validation.stride
             if self._near is not None and self._near.details["in_validation"]:
                 self._act_if_near()
 
@@ -203,7 +204,10 @@ class MemoryGuard(Guard):
                 details |= {f"{name}_bytes": size for name, size in self._pools.figures().items()}
             self._evidence = (lines, details)
         words = " ".join(str(error).split())[:400].rstrip(".")
-        return Fault("out_of_memory", f"It ran out of memory: {type(error).__name__}: {words}.", error)
+        what = f"It ran out of memory: {type(error).__name__}: {words}."
+        if step.window is not None and step.window.unfinished:  # a rollback's message has nothing but this
+            what = _with_evidence(what, self._evidence[0])
+        return Fault("out_of_memory", what, error)
 
     def rejected(self, window: Window, fault: Fault) -> bool:
         if fault.kind != "out_of_memory":
@@ -215,13 +219,11 @@ class MemoryGuard(Guard):
             with suppress(Exception):
                 self._pools.device.release_cache()
         advice = messages.DEVICE_FRAGMENTATION if self._pools.fragmented() else messages.SMALLER_BATCHES
-        evidence = " ".join(filter(None, [fault.what, *(f"{k.title()}: {text}." for k, text in lines.items())]))
+        evidence = fault.what if window.unfinished else _with_evidence(fault.what, lines)
         if (growth := self._training.known_cause()) is not None:
             evidence, advice = f"{evidence} Before that, {growth}", f"fix that growth. Or {advice}"
         if window.unfinished:
             if any(guard.restores_state for guard in step.guards):
-                message = compose(f"the optimizer's update failed. {fault.what}", **lines, try_=advice)
-                step.reporter.report(fault.kind, "alert", message, details)
                 return False
             why = "Memory ran out inside the optimizer's step, so some weights may have moved and others not."
             advice = f"add NaNRollback, which rolls such a step back. Or {advice}"
@@ -243,3 +245,7 @@ class MemoryGuard(Guard):
             why = "Memory ran out, and no step was made, so nothing was learned."
             evidence, advice = self._last_skip
             self._step.stopper.request("out_of_memory_budget", why, advice, cause=evidence, save=False)
+
+
+def _with_evidence(what: str, lines: dict[str, str]) -> str:
+    return " ".join([what, *(f"{label.title()}: {text}." for label, text in lines.items())])

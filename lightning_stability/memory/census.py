@@ -29,14 +29,15 @@ _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _Child = tuple[str | None, object]  # how the path goes on, or None to count it as part of its parent
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Visit:
     value: object
     path: str
     parent: "_Visit | None"
     named: bool
     stands_for: float = 1.0  # this many of its parent's items
-    shared: bool = False  # reached twice, so it stands for itself alone
+    item: "_Visit | None" = None  # the sampled item that it is part of
+    shared: bool = False  # by several such items, so it does not grow with their number
     weight: float = 1.0
     role: Literal["metric", "hooks"] | None = None
     size: float = 0.0
@@ -48,7 +49,7 @@ def measure(roots: Mapping[str, object], fences: tuple[type, ...], deadline: flo
     """What is held under ``roots``, breadth first, without entering instances of ``fences``."""
     walk = _Walk(fences, deadline)
     for path, root in roots.items():
-        walk.add(root, id(root), _Visit(root, path, None, named=True))
+        walk.add(id(root), _Visit(root, path, None, named=True))
     for done, visit in enumerate(walk.visits):
         if done >= _MOST_OBJECTS or time.monotonic() > deadline:
             break
@@ -65,10 +66,11 @@ class _Walk:
         self._seen: dict[object, _Visit] = {}
         self._holdings: dict[str, Holding] = {}
 
-    def add(self, value: object, key: object, visit: _Visit) -> None:
-        if key in self._seen:
-            self._seen[key].shared = True
-        elif len(self.visits) < 2 * _MOST_OBJECTS and not issubclass(type(value), self._fences):
+    def add(self, key: object, visit: _Visit) -> None:
+        visit.item = visit if visit.stands_for != 1 else visit.parent and visit.parent.item
+        if (first := self._seen.get(key)) is not None:
+            first.shared = first.shared or (None not in (first.item, visit.item) and first.item is not visit.item)
+        elif len(self.visits) < 2 * _MOST_OBJECTS and not issubclass(type(visit.value), self._fences):
             self._seen[key] = visit
             self.visits.append(visit)
 
@@ -143,16 +145,16 @@ class _Walk:
         path = parent.path + suffix if named and suffix else parent.path
         role = "hooks" if suffix and suffix.startswith("._") and suffix.endswith("_hooks") else parent.role
         if value is not None and not (role == "hooks" and not named and type(value) is int):
-            self.add(value, id(value), _Visit(value, path, parent, named, stands_for, role=role))
+            self.add(id(value), _Visit(value, path, parent, named, stands_for, role=role))
 
     def _add_block(self, parent: _Visit, block: Block, stands_for: float) -> None:
-        self.add(block, block, _Visit(block, parent.path, parent, False, stands_for, block=block))
+        self.add(block, _Visit(block, parent.path, parent, False, stands_for, block=block))
 
     def totals(self) -> dict[str, Holding]:
         holdings = self._holdings
         for visit in self.visits:
-            if visit.parent is not None and not visit.shared:
-                visit.weight = visit.parent.weight * visit.stands_for
+            if visit.parent is not None:
+                visit.weight = 0.0 if visit.shared else visit.parent.weight * visit.stands_for
             if (holding := holdings.get(visit.path)) is None:
                 continue
             if visit.block is not None and not visit.block.on_host:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-_EXACT_SHARE = 0.002  # of the run's time may go to exact readings of the workers
+_EXACT_SHARE = 0.001  # of the run's time may go to exact readings of the workers
 
 
 class HostReading(NamedTuple):

@@ -43,9 +43,15 @@ class Monitor:
         self._watches: defaultdict[Pool, Watch] = defaultdict(Watch)
         self._censuses: dict[Pool, tuple[Census, int, float]] = {}  # with the step and time
         self._causes: dict[Pool, tuple[Cause, int]] = {}  # with the steps between the censuses
+        self._sampled: list[Watch] = []
         self._reserve = 0
         self._began: tuple[int, float] | None = None
         self._pace: float | None = None  # seconds a step
+
+    @property
+    def stride(self) -> int:
+        """The steps until the next sample."""
+        return min((watch.stride for watch in self._sampled), default=1)
 
     def boundary(self, *, epoch: bool) -> None:
         for watch in self._watches.values():
@@ -53,6 +59,7 @@ class Monitor:
 
     def observe(self, step: int, samples: Mapping[Pool, Sample], horizon: float = math.inf) -> Iterator[Finding]:
         self._began = self._began or (step, time.monotonic())
+        self._sampled = [self._watches[pool] for pool in samples]
         for pool, sample in samples.items():
             watch, limit = self._watches[pool], sample.limit
             margin = min(_MARGIN_SHARE * limit.size, _MOST_MARGIN) + (0 if "device" in pool else self._reserve)

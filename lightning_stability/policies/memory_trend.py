@@ -4,19 +4,21 @@ A floor is the lowest reading of a stretch, so spikes and anything that is freed
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 MIB = 2**20
 
 NOISE = 8 * MIB  # a smaller rise is never looked into
 NOTABLE = 32 * MIB  # a steady rise of this much is, however far off the limit is
 LONG = 180  # steps; start-up can climb steadily for less than this
+SOON = 500  # steps; a limit this close cannot wait for a long look
 
 _SHARE_OF_ROOM = 0.1
-_SOON = 500  # steps; a limit this close cannot wait for a long look
 _FLOORS = 7
 _SCALES = 24
 _RECENT = 4  # readings
@@ -44,8 +46,7 @@ class Rise:
     tentative: bool = False
 
 
-@dataclass(frozen=True)
-class _Floor:
+class _Floor(NamedTuple):
     step: int  # where its stretch ends
     value: float
     ceiling: float = -math.inf  # how high memory had been shortly before the stretch
@@ -53,13 +54,14 @@ class _Floor:
 
 
 class Trend:
-    """Floors of stretches of 1, 2, 4, ... readings, and of the openings of epochs and of the times after validation."""
+    """Floors of stretches of 2, 4, 8, ... steps, and of the openings of epochs and of the times after validation."""
 
     def __init__(self) -> None:
-        self._scales: list[deque[_Floor]] = []
-        self._halves: dict[int, _Floor] = {}  # by scale: a floor that waits for the next, to make one of twice its span
+        self._scales: defaultdict[int, deque[_Floor]] = defaultdict(partial(deque, maxlen=_FLOORS))
+        self._open: dict[int, _Floor] = {}  # by scale: the floor so far of the stretch in progress
         self._epochs, self._validations = _Cycles(), _Cycles()
         self._recent: deque[float] = deque(maxlen=_RECENT)
+        self._recent_steps: deque[int] = deque(maxlen=_RECENT)
         self._high = self._last_epoch_high = -math.inf
         self._step = 0
 
@@ -67,6 +69,11 @@ class Trend:
     def level(self) -> float:
         """The floor of the last few readings."""
         return min(self._recent, default=0.0)
+
+    @property
+    def level_step(self) -> int:
+        """When memory that is rising was at ``level``."""
+        return self._recent_steps[0]
 
     def boundary(self, *, epoch: bool) -> None:
         """An epoch, or else a validation within an epoch, has ended since the last reading."""
@@ -78,20 +85,19 @@ class Trend:
 
     def observe(self, step: int, used: float, room: float) -> Rise | None:
         """Take a reading, and return the rise that it completes, if that is worth looking into."""
-        self._step = step
+        previous, self._step = self._step, step
         self._recent.append(used)
+        self._recent_steps.append(step)
         found = None
         floor = _Floor(step, used, max(self._high, self._last_epoch_high))
-        for scale in range(_SCALES):
-            if scale == len(self._scales):
-                self._scales.append(deque(maxlen=_FLOORS))
+        for scale in range(1, _SCALES):
+            if (earlier := self._open.pop(scale, None)) is not None:
+                floor = _Floor(step, min(earlier.value, floor.value), earlier.ceiling)
+            if step >> scale == previous >> scale:
+                self._open[scale] = floor
+                break
             self._scales[scale].append(floor)
             found = found or _steady_rise(self._scales[scale], room)
-            first = self._halves.pop(scale, None)
-            if first is None:
-                self._halves[scale] = floor
-                break
-            floor = _Floor(step, min(first.value, floor.value), first.ceiling)
         if step > _START_UP:
             self._high = max(self._high, self.level)
         by_epoch, by_validation = self._epochs.observe(step, used, room), self._validations.observe(step, used, room)
@@ -131,17 +137,18 @@ class _Cycles:
         for count in range(len(self._floors), 1, -1):
             floors = list(self._floors)[-count:]
             amount, steps = floors[-1].value - floors[0].value, floors[-1].step - floors[0].step
-            if amount < NOISE or steps <= 0 or not _is_steady([floor.value for floor in floors]):
+            if amount < NOISE or steps <= 0 or not _is_steady(floors):
                 continue
             cycle = round(steps / (count - 1))
-            jumps = sum(floor.jump for floor in floors[1:]) >= 0.75 * amount
+            jumps = all(b.jump >= 0.6 * (b.value - a.value) for a, b in pairwise(floors))
             urgent = amount >= _SHARE_OF_ROOM * room and (jumps or steps >= LONG)
             lasting = (count >= 3 and steps >= LONG) or (count >= 4 and jumps)
             if urgent or (lasting and amount >= NOTABLE):
                 base = floors[1] if count > 2 else floors[0]
                 span = max(1, floors[-1].step - base.step)
                 rate = (floors[-1].value - base.value) / span
-                return Rise(amount, rate, span, cycle, period=cycle if jumps else 0, tentative=count == 2)
+                wait = cycle if cycle >= _START_UP else 2 * cycle
+                return Rise(amount, rate, span, wait, period=cycle if jumps else 0, tentative=count == 2)
         return None
 
 
@@ -151,17 +158,17 @@ def _steady_rise(floors: deque[_Floor], room: float) -> Rise | None:
     if len(floors) < _FLOORS or whole < NOISE:
         return None
     amount = last.value - max(first.value, first.ceiling)  # climbing back to a recent height is only a sawtooth
-    if amount < max(NOISE, whole / 2) or not _is_steady([floor.value for floor in floors][::2]):
+    if amount < max(NOISE, whole / 2) or not _is_steady(list(floors)[::2]):
         return None
     steps, span = last.step - first.step, max(1, last.step - floors[2].step)
     rate = (last.value - floors[2].value) / span
     large = amount >= _SHARE_OF_ROOM * room
-    if (large or amount >= NOTABLE) if steps >= LONG else (large and room <= _SOON * rate):
+    if (large or amount >= NOTABLE) if steps >= LONG else (large and room <= SOON * rate):
         return Rise(amount, rate, span, wait=max(1, steps // 2))
     return None
 
 
-def _is_steady(values: Sequence[float]) -> bool:
+def _is_steady(floors: Sequence[_Floor]) -> bool:
     """Whether each part rose by at least half its share. One jump does not, nor does a climb that levels off."""
-    share = (values[-1] - values[0]) / (len(values) - 1)
-    return all(after - before >= share / 2 for before, after in pairwise(values))
+    rate = (floors[-1].value - floors[0].value) / max(1, floors[-1].step - floors[0].step)
+    return all(b.value - a.value >= rate * max(1, b.step - a.step) / 2 for a, b in pairwise(floors))

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from lightning_stability.policies.memory_trend import NOISE, Rise, Trend
+from lightning_stability.policies.memory_trend import NOISE, SOON, Rise, Trend
 
+_EASY, _CLOSE = 8, 2  # steps between readings
+_YOUNG = 64  # steps
 _LEAD = 16  # steps; the limit is near when it is this close, whatever the margin
 
 
@@ -42,6 +44,7 @@ class _Inquiry:
     rise: Rise
     step: int
     level: float
+    level_step: int
     due: int
     total: float
 
@@ -51,6 +54,8 @@ class Watch:
 
     def __init__(self) -> None:
         self.growth: Growth | None = None
+        self.stride = _CLOSE  # the steps until it wants its next reading
+        self._used = 0.0
         self._trend = Trend()
         self._inquiry: _Inquiry | None = None
         self._epoch_began = self._epoch_length = self._step = 0
@@ -58,6 +63,7 @@ class Watch:
         self._dismissed = self._rest_until = 0
         self._episodes = 0
         self._alerted: tuple[float, float] | None = None  # the level and room at the last alert, while growth lasts
+        self._room_at_suspicion = math.inf
         self._lasts_until = 0
         self._told_near = False
 
@@ -74,12 +80,13 @@ class Watch:
         self, step: int, used: float, room: float, margin: float = 0, horizon: float = math.inf
     ) -> Event | None:
         """Take a reading. The limit is near with ``margin`` bytes left, and ignored if over ``horizon`` steps off."""
-        self._step = step
+        hurry = step < _YOUNG or (used - self._used) * SOON > room * (step - self._step)
+        self._step, self._used, self.stride = step, used, _CLOSE if hurry else _EASY
         rise = self._trend.observe(step, used, room)
         level = self._trend.level
         self._top = max(self._top, level)
         if rise is not None:
-            self._lasts_until = max(self._lasts_until, step + 4 * rise.wait + self._epoch_length)
+            self._lasts_until = max(self._lasts_until, step + max(SOON, 4 * rise.wait) + self._epoch_length)
         if self._alerted is not None and self.growth is not None:
             if step > self._lasts_until or level < self._alerted[0] - self.growth.total:
                 self._end_episode(self.growth)
@@ -92,18 +99,18 @@ class Watch:
             return None
         if self._alerted is not None and (self._told_near or room > self._alerted[1] / 2):
             return None
-        self._inquiry = _Inquiry(rise, step, level, self._due(rise, room), rise.amount)
+        self._inquiry = _Inquiry(rise, step, level, self._trend.level_step, self._due(rise, room), rise.amount)
+        self._room_at_suspicion = room
         return Event.SUSPECTED
 
     def reported(self, room: float) -> None:
         """The confirmed growth was worth an alert."""
-        if self._inquiry is not None:
-            self._lasts_until = max(self._lasts_until, self._step + 4 * self._inquiry.rise.wait + self._epoch_length)
+        room = min(room, self._room_at_suspicion)  # or room that comes and goes would look halved each time
         self._inquiry, self._alerted, self._dismissed = None, (self._trend.level, room), 0
 
     def _due(self, rise: Rise, room: float) -> int:
         wait, epoch = rise.wait, self._epoch_length
-        if 0 < epoch <= 2 * wait:  # compare like with like: some things are emptied every epoch
+        if 0 < epoch <= 1.5 * wait:  # compare like with like: some things are emptied every epoch
             wait = max(1, round(wait / epoch)) * epoch
         if not rise.period:
             wait = min(wait, max(4, int(room / rise.rate / 4)))
@@ -116,6 +123,8 @@ class Watch:
                 self.growth, self._told_near = Growth(rise.rate, inquiry.total, 0, steps, rise.period), True
                 return Event.NEAR  # the jump that would confirm it would not fit
             return None
+        if not rise.period:  # readings are not evenly spaced, so the level may lag more at one end
+            gained *= steps / max(1, self._trend.level_step - inquiry.level_step)
         if gained < rise.rate * steps / 2:
             self._inquiry = None
             self._rest_until = self._step + steps * (2**self._dismissed - 1)  # searches cost time
@@ -124,7 +133,10 @@ class Watch:
         rate = gained / steps if rise.tentative else (rise.rate * rise.span + gained) / (rise.span + steps)
         self.growth = Growth(rate, inquiry.total + gained, gained, steps, rise.period)
         rise = Rise(rise.amount, rate, steps, rise.wait, rise.period)
-        self._inquiry = _Inquiry(rise, self._step, level, self._due(rise, room), self.growth.total)
+        self._lasts_until = max(self._lasts_until, self._step + max(SOON, 4 * rise.wait) + self._epoch_length)
+        self._inquiry = _Inquiry(
+            rise, self._step, level, self._trend.level_step, self._due(rise, room), self.growth.total
+        )
         return Event.CONFIRMED
 
     def _end_episode(self, growth: Growth) -> None:

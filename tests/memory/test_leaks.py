@@ -85,7 +85,7 @@ def test_a_metric_that_is_never_reset():
 def test_a_hook_registered_on_every_step():
     def leak(module, loss):
         held = mebibytes(0.5)
-        module.net[0].register_forward_hook(lambda *_: None if held is None else None)
+        module.net[0].register_forward_hook(lambda *_, held=held: None)
 
     assert_names(only(watch(Tiny(leak), 400)), "hooks", "module.net[0]._forward_hooks", "+1 hook a step", "remove()")
 

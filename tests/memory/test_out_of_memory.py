@@ -135,7 +135,8 @@ class FailsLate(torch.optim.SGD):
 def test_a_failure_inside_the_update_is_rolled_back_or_else_stops():
     callback, incidents = monitor()
     fit(Net(lambda parameters: FailsLate(parameters, lr=0.01)), batches(10), callback, NaNRollback())
-    assert actions(incidents) == ["alert", "rollback"]
+    assert actions(incidents) == ["rollback"]
+    assert "(16, 8)" in incidents[0].message
     with pytest.raises(StabilityError, match="inside the optimizer's step") as raised:
         fit(Net(lambda parameters: FailsLate(parameters, lr=0.01)), batches(10), monitor()[0])
     assert raised.value.checkpoint_path is None
