@@ -1,5 +1,7 @@
 """A masking network for speech enhancement, written with no thought for stability."""
 
+from typing import Literal
+
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 from torchmetrics.functional.audio import scale_invariant_signal_distortion_ratio as si_sdr
 
 MASK_FLOOR = 0.01  # attenuate by 40 dB at most
+PCM_FULL_SCALE = 2**15
 
 
 class Stft(nn.Module):
@@ -32,12 +35,13 @@ class EnhancementLoss(nn.Module):
     It has a common flaw, kept on purpose: ``magnitude ** 0.3`` is finite at zero, but its gradient is not.
     """
 
-    def __init__(self, n_fft: int) -> None:
+    def __init__(self, n_fft: int, check_nan: bool = True) -> None:
         super().__init__()
         self.stft = Stft(n_fft)
+        self.check_nan = check_nan
 
     def forward(self, estimate: Tensor, clean: Tensor) -> Tensor:
-        if estimate.isnan().any() or clean.isnan().any():
+        if self.check_nan and (estimate.isnan().any() or clean.isnan().any()):
             raise ValueError("The waveforms contain NaN.")
         return F.l1_loss(estimate, clean) + 0.1 * F.mse_loss(self._compress(estimate), self._compress(clean))
 
@@ -58,15 +62,28 @@ class SpeechEnhancer(LightningModule):
         channels: The width of the hidden layers.
         layers: The number of residual blocks; each doubles the dilation.
         n_fft: The STFT's window, in samples.
+        features: ``"log"`` for centred log magnitudes. ``"pcm"`` for plain magnitudes of the audio in the range of
+            16-bit integers, with a normalisation after the first layer: sound in fp32, but too large for fp16.
+        check_nan: Whether the loss raises on NaN waveforms. Otherwise it returns NaN.
     """
 
-    def __init__(self, lr: float = 2e-3, channels: int = 96, layers: int = 3, n_fft: int = 256) -> None:
+    def __init__(
+        self,
+        lr: float = 2e-3,
+        channels: int = 96,
+        layers: int = 3,
+        n_fft: int = 256,
+        features: Literal["log", "pcm"] = "log",
+        check_nan: bool = True,
+    ) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.lr = lr
+        self.features = features
         bins = n_fft // 2 + 1
         self.stft = Stft(n_fft)
         self.encode = nn.Conv1d(bins, channels, 1)
+        self.norm = nn.GroupNorm(1, channels) if features == "pcm" else nn.Identity()
         self.blocks = nn.ModuleList(
             nn.Sequential(
                 nn.GroupNorm(1, channels), nn.Conv1d(channels, channels, 3, padding=2**i, dilation=2**i), nn.ReLU()
@@ -74,13 +91,12 @@ class SpeechEnhancer(LightningModule):
             for i in range(layers)
         )
         self.decode = nn.Conv1d(channels, bins, 1)
-        self.loss = EnhancementLoss(n_fft)
+        self.loss = EnhancementLoss(n_fft, check_nan)
 
     def forward(self, noisy: Tensor) -> Tensor:
         """Enhance waveforms of shape ``(batch, samples)``."""
         spectrum = self.stft(noisy)
-        level = (spectrum.abs() + 1e-4).log()
-        hidden = self.encode(level - level.mean(dim=(1, 2), keepdim=True))
+        hidden = self.norm(self.encode(self._features(spectrum.abs())))
         for block in self.blocks:
             hidden = hidden + block(hidden)
         mask = MASK_FLOOR + (1 - MASK_FLOOR) * self.decode(hidden).sigmoid()
@@ -99,6 +115,12 @@ class SpeechEnhancer(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=self.lr)
+
+    def _features(self, magnitude: Tensor) -> Tensor:
+        if self.features == "pcm":
+            return magnitude * PCM_FULL_SCALE
+        level = (magnitude + 1e-4).log()
+        return level - level.mean(dim=(1, 2), keepdim=True)
 
     def _score(self, split: str, noisy: Tensor, clean: Tensor) -> None:
         before, after = si_sdr(noisy, clean).mean(), si_sdr(self(noisy), clean).mean()
