@@ -4,6 +4,7 @@ Every run has a process of its own, so that none inherits another's heap. ``fore
 """
 
 import argparse
+import gc
 import importlib
 import json
 import multiprocessing
@@ -21,12 +22,12 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
+from lightning_stability import MemoryGrowthMonitor
 from lightning_stability.guards.memory import MemoryGuard
 from lightning_stability.memory.exhaustion import is_out_of_memory
 from lightning_stability.memory.search import take_census
 
-MONITOR = f"{MemoryGrowthMonitor.__module__}.MemoryGrowthMonitor"
+MONITOR = "lightning_stability.MemoryGrowthMonitor"
 # Each example's batches in an epoch, and the options that give it real data.
 EXAMPLES = {
     "classification": (75, {"root": "fsdd"}),
@@ -113,7 +114,12 @@ class _Regression(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def cost(workers: int, steps: int = 1000) -> None:
+def _tree(depth: int) -> list[Any]:
+    """The worst case for a search: no list is long enough to be sampled."""
+    return [_tree(depth - 1) for _ in range(9)] if depth else []
+
+
+def cost(workers: int, steps: int = 800) -> None:
     """The thread's CPU time inside the guard's methods during a real fit, where caches are cold, and a search's."""
     torch.set_num_threads(1)
     spent = [0.0]
@@ -137,8 +143,9 @@ def cost(workers: int, steps: int = 1000) -> None:
     step = (time.thread_time() - began) / steps
     print(f"RESULT {workers} workers: {spent[0] / steps * 1e6:.0f} us of a {step * 1e3:.1f} ms step", flush=True)
     if not workers:
-        for label, size in (("a small module", 0), ("4 million objects", 2000)):
-            vars(trainer.lightning_module)["graph"] = [[[item] for item in range(size)] for _ in range(size)]
+        gc.disable()  # or building the tree takes minutes
+        for label, size in (("a small module", 0), ("a tree of 5 million lists", 7)):
+            vars(trainer.lightning_module)["graph"] = _tree(size)
             times = []
             for _ in range(3):
                 began = time.thread_time()
@@ -151,7 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["cost", "forecast", "quiet"])
     parser.add_argument("--data", type=Path, help="holds fsdd, noise, bccd and cmudict; without it, stand-ins are used")
-    parser.add_argument("--cap-mib", type=int, default=2048)
+    parser.add_argument("--cap-mib", type=int, default=1536)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if args.what == "cost":

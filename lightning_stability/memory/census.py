@@ -51,7 +51,7 @@ def measure(roots: Mapping[str, object], fences: tuple[type, ...], deadline: flo
     for path, root in roots.items():
         walk.add(id(root), _Visit(root, path, None, named=True))
     for done, visit in enumerate(walk.visits):
-        if done >= _MOST_OBJECTS or time.monotonic() > deadline:
+        if done >= _MOST_OBJECTS or time.thread_time() > deadline:
             break
         with suppress(Exception):  # another thread has changed it, or it is stranger than foreseen
             walk.enter(visit)

@@ -1,5 +1,6 @@
 """Where a leak is looked for."""
 
+import gc
 import time
 from collections import Counter
 from itertools import islice
@@ -16,13 +17,19 @@ from lightning_stability.step import seam
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Guard
 
-_SECONDS = 1.0  # for the named paths, and as much again for all other tensors
+_SECONDS = 1.0  # of CPU time for the named paths, and as much again for all other tensors
 
 
 def take_census(trainer: Trainer, shapes: int, *, on_host: bool) -> Census:
     free = heap_free()  # before the search disturbs the heap
-    holdings = measure(_roots(trainer), (type(trainer), GuardedStep, Guard), time.monotonic() + _SECONDS)
-    return Census(holdings, tally(time.monotonic() + _SECONDS) if on_host else None, free, shapes)
+    collecting = gc.isenabled()
+    gc.disable()  # one full collection, set off by the search's own objects, could use up its time
+    try:
+        holdings = measure(_roots(trainer), (type(trainer), GuardedStep, Guard), time.thread_time() + _SECONDS)
+        return Census(holdings, tally(time.thread_time() + _SECONDS) if on_host else None, free, shapes)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def state_bytes(trainer: Trainer) -> int:

@@ -58,7 +58,7 @@ class Graphs:
         for node in queue:
             if node in self._seen:
                 continue
-            if walked >= _MOST_NODES or (walked > 200 and time.monotonic() > self._deadline):
+            if walked >= _MOST_NODES or (walked > 200 and time.thread_time() > self._deadline):
                 # Nodes are numbered as they are made, so a chain too long to walk is taken to reach back to the first.
                 return walked, max(1.0, head._sequence_nr() / max(1, head._sequence_nr() - oldest)), blocks
             self._seen.add(node)
@@ -95,7 +95,7 @@ def tally(deadline: float) -> Tally | None:
         queue += tensor_type.__subclasses__()
     blocks, count, graphs = set(), 0, 0
     for tensor in [value for value in gc.get_objects() if type(value) in types]:
-        if time.monotonic() > deadline:
+        if time.thread_time() > deadline:
             return None
         blocks.add(block_of(tensor))
         count += 1

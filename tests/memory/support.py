@@ -10,7 +10,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule
 
-from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
+from lightning_stability import MemoryGrowthMonitor
 from tests.helpers import fit
 
 MIB = 2**20

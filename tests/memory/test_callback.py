@@ -9,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
+from lightning_stability import MemoryGrowthMonitor
 from tests.helpers import Net, TwoPlayers, assert_identical, batches, fit, outcome
 from tests.memory.support import Tiny, monitor, rows
 

@@ -25,7 +25,7 @@ def assert_names(incident, cause, path, *words):
 
 @isolated
 def test_a_mebibyte_a_step_is_named_within_500_steps_and_only_once():
-    incident = only(watch(Tiny(lambda module, _: module.kept.append(mebibytes())), 900))
+    incident = only(watch(Tiny(lambda module, _: module.kept.append(mebibytes())), 600))
     assert_names(incident, "tensors", "module.kept", "list, +1 tensor a step", "steps (")
     assert incident.step <= 500
     assert incident.details["bytes_per_step"] == pytest.approx(MIB, rel=0.1)

@@ -53,7 +53,7 @@ def test_sizes(value, size):
 
 
 def holdings(root, seconds=60):
-    return measure({"root": root}, (), time.monotonic() + seconds)
+    return measure({"root": root}, (), time.thread_time() + seconds)
 
 
 def blamed(root, grow, steps=50):
