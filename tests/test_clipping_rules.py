@@ -59,6 +59,25 @@ def test_default_follows_a_lasting_change_within_300_steps(change, sigma):
     assert 1.5 * change < rule.threshold(change) < 6 * change
 
 
+def test_default_cuts_a_spike_down_to_a_usual_step():
+    assert run(MedianClip(), [1.0] * 50 + [1.9, 2.1, 1000.0])[-3:] == [1.9, 1.0, 1.0]
+
+
+def test_default_is_not_dragged_along_by_a_run_that_blows_up():
+    climb = [norm * 1.05**step for step, norm in enumerate(noisy(150, seed=1))]
+    assert max(run(MedianClip(), noisy(300) + climb)) < 4
+
+
+def test_default_does_not_lock_onto_unluckily_small_first_norms():
+    for seed in range(60):
+        norms = noisy(200, 0.7, seed)
+        assert sum(kept < norm for kept, norm in zip(run(MedianClip(), norms), norms, strict=True)) < 0.1 * len(norms)
+
+
+def test_default_soon_accepts_a_rise_after_tiny_first_gradients():
+    assert run(MedianClip(), [1e-6] * 2 + [1.0] * 10)[-1] == 1.0
+
+
 def test_default_is_not_swayed_by_frequent_outliers():
     norms = [norm * (1000 if index % 5 == 4 else 1) for index, norm in enumerate(noisy(1000))]
     assert max(run(MedianClip(), norms)) < 6

@@ -45,31 +45,41 @@ class ClippingRule(ClippingMethod, ABC):
 
 
 class MedianClip(ClippingRule):
-    """Clips at a few times the median of the recent norms: twice it where they are steady, four times where noisy.
+    """Cuts a norm that stands out down to the median of the recent ones, and leaves the others alone.
 
-    After icefall's rule of twice the median. Here the history holds norms as they were clipped, so that a run which
-    is blowing up cannot drag its own limit along. A lasting rise lifts the limit at least 2x every ``window / 2``
-    steps.
+    To stand out is to be twice the median where norms are steady, and four times it where they are noisy or still few.
+
+    After icefall's rule of twice the median, with two changes for a run that is blowing up. A spike is cut to the
+    median rather than to the limit, so it never outweighs an ordinary step. And the median is of the norms as they
+    were clipped, so the run cannot drag its own limit along. A rise is accepted once it fills three quarters of the
+    history.
 
     Args:
         window: How many recent steps count.
     """
 
-    def __init__(self, *, window: int = 64) -> None:
+    FEW = 32  # a spread judged from fewer norms can come out too narrow, and clipping would then keep it so
+
+    def __init__(self, *, window: int = 256) -> None:
         self.window = options.count("window", window, 2)
         self.recent: deque[float] = deque(maxlen=window)
+        self.unclipped: deque[float] = deque(maxlen=window)
 
     def threshold(self, norm: float) -> float:
         if not self.recent:
             return math.inf
-        ordered = sorted(self.recent)
-        median, upper_quartile = ordered[(len(ordered) - 1) // 2], ordered[3 * len(ordered) // 4]
+        ordered, last = sorted(self.recent), len(self.recent) - 1
+        median, upper_quartile = ordered[last // 2], ordered[3 * len(ordered) // 4]
+        usual = max(median, sorted(self.unclipped)[last // 4])
         # For log-normal norms, the upper quartile's ratio to the fourth power lies 2.7 standard deviations out.
-        return median * min(4.0, max(2.0, min(2.0, upper_quartile / median) ** 4))
+        spread = math.inf if len(ordered) < self.FEW else min(2.0, upper_quartile / median) ** 4
+        limit = usual * min(4.0, max(2.0, spread))
+        return limit if norm <= limit else usual
 
     def learn(self, norm: float) -> None:
         if norm > 0:  # a limit of zero could never rise again
             self.recent.append(min(norm, self.threshold(norm)))
+            self.unclipped.append(norm)
 
 
 class AutoClip(ClippingRule):

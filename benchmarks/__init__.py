@@ -1,0 +1,1 @@
+"""Benchmarks on the three examples. Run them from the repository's root, as ``python -m benchmarks.<name>``."""
