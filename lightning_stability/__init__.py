@@ -4,6 +4,7 @@ from lightning_stability.callbacks.amp_overflow import AMPOverflowGuard
 from lightning_stability.callbacks.gradient_clipping import AdaptiveGradientClipping
 from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
 from lightning_stability.callbacks.nan_rollback import NaNRollback
+from lightning_stability.callbacks.stabilizer import Stabilizer
 from lightning_stability.errors import StabilityError
 from lightning_stability.reporting.incident import Incident
 
@@ -14,4 +15,5 @@ __all__ = [
     "MemoryGrowthMonitor",
     "NaNRollback",
     "StabilityError",
+    "Stabilizer",
 ]

@@ -230,7 +230,7 @@ def test_fp16_is_tried_again_at_growing_intervals():
     callback, incidents = amp_guard()
     fit(Dtypes(), in_large_units(batches(320), range(5, 200)), callback, plugins=fp16(init_scale=256.0))
     assert actions(incidents) == ["skip"] * 3 + ["fallback", "resume"]
-    assert [step for step, dtype in seen if dtype is torch.float16 and step > 10] == [109, 309, *range(309, 320)]
+    assert [step for step, dtype in seen if dtype is torch.float16 and step > 10] == [108, 308, *range(309, 320)]
 
 
 def test_overflow_that_makes_the_loss_raise():
@@ -336,3 +336,89 @@ def test_does_nothing_in_fp32():
 def test_bad_argument_is_named(options):
     with pytest.raises((TypeError, ValueError), match=f"`{next(iter(options))}`"):
         AMPOverflowGuard(**options)
+
+
+def test_fused_sgd_whose_first_step_overflows():
+    runs = [
+        fit(Net(sgd(fused=fused)), batches(20), AMPOverflowGuard(), plugins=fp16(init_scale=2.0**20))
+        for fused in (True, False)
+    ]
+    torch.testing.assert_close(*(outcome(run)["model"] for run in runs), rtol=0.02, atol=0.01)
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-15])
+def test_resuming_an_unguarded_run_whose_scale_collapsed(scale):
+    fit(Net(), batches(1), plugins=fp16()).save_checkpoint("stock.ckpt")
+    checkpoint = torch.load("stock.ckpt")
+    checkpoint["MixedPrecision"]["scale"] = scale
+    torch.save(checkpoint, "stock.ckpt")
+    callback, incidents = amp_guard()
+    trainer = fit(Net(), batches(80), callback, plugins=fp16(), ckpt_path="stock.ckpt", max_epochs=2)
+    assert kinds(incidents) == [("collapsed_loss_scale", "alert")]
+    assert trainer.precision_plugin.scaler.get_scale() > 64 and error_on(trainer.lightning_module) < 0.5
+
+
+class Popping(Net):
+    def training_step(self, batch, batch_idx):
+        return self.loss(self.net(batch.pop(0)).squeeze(1), batch.pop(0))
+
+
+class MissingLabels(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [*batch, torch.tensor(math.nan)]
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch[:2], batch_idx)
+
+
+class OnEvenSteps(Net):
+    def training_step(self, batch, batch_idx):
+        return super().training_step((batch[0] / (1e5 if self.global_step % 2 else 1), batch[1]), batch_idx)
+
+
+class LargeConstant(Net):
+    def training_step(self, batch, batch_idx):
+        self.net[0](batch[0] / 1e5).masked_fill(torch.tensor(True), -1e9)
+        return super().training_step((batch[0] / 1e5, batch[1]), batch_idx)
+
+
+@company
+@pytest.mark.parametrize("module", [Popping, MissingLabels, OnEvenSteps, LargeConstant])
+def test_fallback_for_steps_that_are_hard_to_replay(module, others):
+    callback, incidents = amp_guard()
+    fit(module(), in_large_units(batches(10)), callback, *others(), plugins=fp16(init_scale=64.0))
+    assert kinds(incidents) == [("forward_overflow", "skip")] * 3 + [("forward_overflow", "fallback")]
+
+
+def test_faults_early_in_each_accumulation_window():
+    options = {"accumulate_grad_batches": 4}
+    callback, incidents = amp_guard()
+    fit(Net(), in_large_units(batches(24), range(0, 24, 4)), callback, plugins=fp16(init_scale=64.0), **options)
+    assert actions(incidents) == ["skip"] * 4 + ["fallback"]
+    data = spoiled(batches(100), range(5, 100, 5), 0.0, part=1)
+    trainer = fit(Rooted(), data, AMPOverflowGuard(), plugins=fp16(init_scale=1024.0), **options)
+    assert trainer.precision_plugin.scaler.get_scale() == 512
+
+
+def test_scheduler_stepped_by_hand_after_the_batch_counts_updates():
+    class ByHand(Net):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx)["loss"])
+            self.optimizers().step()
+
+        def on_train_batch_end(self, *_):
+            self.lr_schedulers().step()
+
+    result = outcome(fit(ByHand(), batches(20), AMPOverflowGuard(), plugins=fp16(init_scale=2.0**22)))
+    assert result["schedules"] == [result["optimizers"][0][0]["step"]] != [20]
+
+
+def test_eps_that_is_barely_there_in_fp16():
+    callback, incidents = amp_guard()
+    fit(Net(adamw(eps=1e-7)), batches(1), callback, precision="16-true")
+    assert kinds(incidents) == [("invalid_precision_setting", "alert")]

@@ -9,7 +9,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_stability import NaNRollback
-from tests.helpers import Net, actions, batches, finite, fit, guard, loader, make_trainer, read_incidents, spoiled
+from tests.helpers import Net, actions, batches, finite, fit, guard, loader, read_incidents, spoiled
 
 
 @pytest.mark.parametrize(
@@ -39,11 +39,6 @@ def test_bad_argument_is_named(error, options):
 def test_given_twice():
     with pytest.raises(RuntimeError, match="more than one"):
         fit(Net(), batches(2), NaNRollback(), NaNRollback())
-
-
-def test_several_ranks_are_refused():
-    with pytest.raises(ValueError, match="runs on 2 ranks"):
-        NaNRollback().setup(make_trainer(devices=2, strategy="ddp"), Net(), "fit")
 
 
 class Failing(BoringModel):

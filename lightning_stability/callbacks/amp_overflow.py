@@ -11,7 +11,8 @@ from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.guards.overflow import OverflowGuard, wider_dtype
 from lightning_stability.reporting.incident import Incident
 from lightning_stability.step import seam
-from lightning_stability.step.coordinator import LOWEST_LOSS_SCALE, GuardedStep
+from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.step.replayer import LOWEST_LOSS_SCALE
 
 
 class AMPOverflowGuard(GuardCallback):

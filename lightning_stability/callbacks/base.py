@@ -1,7 +1,7 @@
 """The wiring that all our callbacks share: joining the guarded step, and checkpoint state."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,17 +18,36 @@ from lightning_stability.step.rates import impossible_rate
 _FORMAT = 1
 
 
+class GuardGroup(Callback):
+    """A callback that hands its hooks on to several of ours."""
+
+    parts: list["GuardCallback"]
+
+
+def _members(trainer: Trainer) -> Iterator[tuple[Callback, "GuardCallback"]]:
+    """Each of our callbacks in this Trainer, after the entry of its list that it is, or is part of."""
+    for listed in seam.callbacks(trainer):
+        if isinstance(listed, GuardCallback | GuardGroup):
+            yield from ((listed, part) for part in (listed.parts if isinstance(listed, GuardGroup) else [listed]))
+
+
 class GuardCallback(Callback):
     """Adds one guard to the Trainer's guarded step. The first such callback founds that step, and drives it."""
 
     def __init__(self, on_incident: Callable[[Incident], object] | None) -> None:
-        if on_incident is not None and not callable(on_incident):
-            raise TypeError(f"`on_incident` must be a function that takes an Incident, not {on_incident!r}.")
-        self._on_incident = on_incident
+        self._handlers: list[Callable[[Incident], object]] = []
+        self.add_handler(on_incident)
         self._state: dict[str, Any] = {}  # between fits: loaded from a checkpoint, or left by the last fit
         self._step: GuardedStep | None = None
         self._guard: Guard | None = None
         self._founded: GuardedStep | None = None
+
+    def add_handler(self, on_incident: Callable[[Incident], object] | None) -> None:
+        """Have one more function called with each ``Incident``, from the next fit on."""
+        if on_incident is not None and not callable(on_incident):
+            raise TypeError(f"`on_incident` must be a function that takes an Incident, not {on_incident!r}.")
+        if on_incident is not None and on_incident not in self._handlers:
+            self._handlers.append(on_incident)
 
     def _applies_to(self, trainer: Trainer) -> bool:
         return True
@@ -42,19 +61,23 @@ class GuardCallback(Callback):
         self._leave()
         self._state = {}
         name = type(self).__name__
+        if sum(isinstance(member, type(self)) for _, member in _members(trainer)) > 1:
+            raise ValueError(
+                f"The Trainer has {name} twice; Stabilizer includes one. Give yours to Stabilizer as an argument, or "
+                "turn that part of Stabilizer off."
+            )
         if self._applies_to(trainer) and (reason := seam.unsupported(trainer)) is not None:
             raise ValueError(f"{name} cannot guard this Trainer: {reason}.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._applies_to(trainer):
             return
-        others = (callback._step for callback in seam.callbacks(trainer) if isinstance(callback, GuardCallback))
-        step = next(filter(None, others), None)
+        step = next(filter(None, (member._step for _, member in _members(trainer))), None)
         if step is None:
-            step = self._founded = GuardedStep(trainer, self)
+            listed = next(listed for listed, member in _members(trainer) if member is self)
+            step = self._founded = GuardedStep(trainer, listed)
         self._step = step
-        if self._on_incident is not None and self._on_incident not in step.reporter.handlers:
-            step.reporter.handlers.append(self._on_incident)
+        step.reporter.handlers += [handler for handler in self._handlers if handler not in step.reporter.handlers]
         if self._state:
             if step.rates.scale != (scale := self._state["rates"]["scale"]):
                 say(f"[stability] The learning rate resumes at {scale:.3g}x the scheduled one, as a rollback left it.")
@@ -104,15 +127,16 @@ class GuardCallback(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._founded is not None:
-            for guard in self._founded.guards:
-                guard.finish()
+            self._founded.finish()
             self._founded.stopper.raise_if_requested()
         self._leave()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._founded is not None and not isinstance(exception, StabilityError):
-            with suppress(Exception):  # for a checkpoint saved on exception; the device may be past helping
-                self._founded.settle()
+            # For a checkpoint saved on exception. The device may be past helping, and other ranks are out of reach.
+            with suppress(Exception):
+                if not self._founded.ranks.several:
+                    self._founded.settle()
         self._leave()
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 import enum
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from lightning_stability.diagnosis.replay import Outcome
 from lightning_stability.policies.divergence import LossTrend, worse_overall
 from lightning_stability.state.health import Scan
 from lightning_stability.state.snapshots import Snapshot, Snapshots
+from lightning_stability.step.ranks import Ranks
 
 
 class Blame(enum.Flag):
@@ -18,6 +20,7 @@ class Blame(enum.Flag):
 
 def compare(
     replay: Callable[[], Outcome | None],
+    ranks: Ranks,
     snapshots: Snapshots,
     earlier: Snapshot,
     scan: Scan,
@@ -26,9 +29,10 @@ def compare(
     now = replay()
     if now is None:
         return Blame.UNKNOWN
-    try:
+    present = None
+    with suppress(OSError, RuntimeError, MemoryError):
         present = snapshots.set_aside(scan)
-    except (OSError, RuntimeError, MemoryError):
+    if not all(ranks.gather(present is not None)) or present is None:
         return Blame.UNKNOWN
     try:
         earlier.restore_model(scan)

@@ -1,7 +1,7 @@
 """What goes wrong in 16 bits: the module that overflows, gradients that vanish, and settings that cannot work."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +14,7 @@ from lightning_stability.diagnosis.batch import as_floating, leaves
 from lightning_stability.step.measure import Reading
 
 _SMALLEST_HALF = 2.0**-24
+_EPS_ADVICE = 'use precision="16-mixed" or "bf16-mixed", or an eps of 1e-4.'
 
 
 class FirstOverflow(ExitStack):
@@ -26,6 +27,7 @@ class FirstOverflow(ExitStack):
         self.place: str | None = None
 
     def __enter__(self) -> "FirstOverflow":
+        del self._open[1:]
         self.enter_context(register_module_forward_pre_hook(self._before))
         self.enter_context(register_module_forward_hook(self._after))
         return self
@@ -72,18 +74,27 @@ def _share(reading: Reading, flags: Sequence[bool]) -> float:
 
 def impossible_setting(trainer: Trainer, *, scaled: bool) -> tuple[str, str] | None:
     """A setting that cannot work with the trainable fp16 weights that the optimizers hold, and what to try."""
+    for where, eps in _half_groups(trainer):
+        if scaled:
+            advice = "keep trainable weights in fp32 under 16-mixed: drop the .half(), or the fp16 dtype on loading."
+            return f"The weights in {where} are fp16, and a GradScaler cannot unscale their gradients.", advice
+        if 0 < eps <= _SMALLEST_HALF / 2:
+            return f"eps={eps:g} in {where} is zero in fp16, so a small gradient would be divided by zero.", _EPS_ADVICE
+    return None
+
+
+def doubtful_setting(trainer: Trainer) -> tuple[str, str] | None:
+    for where, eps in _half_groups(trainer):
+        if 0 < eps < 1e-6:
+            why = f"eps={eps:g} in {where} is too small for fp16, where the squares of small gradients are zero."
+            return f"{why} Their updates may be huge.", _EPS_ADVICE
+    return None
+
+
+def _half_groups(trainer: Trainer) -> Iterator[tuple[str, float]]:
+    """Each parameter group with trainable fp16 weights, in words, and its ``eps`` or else 0."""
     for optimizer in trainer.optimizers:
         for index, group in enumerate(optimizer.param_groups):
-            if not any(p.dtype is torch.float16 and p.requires_grad for p in group["params"]):
-                continue
-            where = f"parameter group {index} of {type(optimizer).__name__}"
-            if scaled:
-                advice = (
-                    "keep trainable weights in fp32 under 16-mixed: drop the .half(), or the fp16 dtype on loading."
-                )
-                return f"The weights in {where} are fp16, and a GradScaler cannot unscale their gradients.", advice
-            eps = group.get("eps")
-            if isinstance(eps, float) and 0 < eps <= _SMALLEST_HALF / 2:
-                why = f"eps={eps:g} in {where} is zero in fp16, so a small gradient would be divided by zero."
-                return why, 'use precision="16-mixed" or "bf16-mixed", or an eps of 1e-4.'
-    return None
+            if any(p.dtype is torch.float16 and p.requires_grad for p in group["params"]):
+                eps = group.get("eps")
+                yield f"parameter group {index} of {type(optimizer).__name__}", eps if isinstance(eps, float) else 0.0

@@ -1,15 +1,17 @@
 """Running a batch again, to measure it, without leaving a trace."""
 
+import copy
 import random
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -18,6 +20,7 @@ from lightning_stability.state.schedulers import mark_schedulers
 from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
 from lightning_stability.step.measure import Reading, add_loss, measure
+from lightning_stability.step.ranks import Ranks
 
 
 class TorchRandomState:
@@ -34,22 +37,44 @@ class TorchRandomState:
             torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
 
 
-@dataclass
 class Batch:
-    """The batch in hand: the arguments of ``training_step``, and the random state that it began with."""
+    """What it takes to run a batch again: the arguments of ``training_step``, and the state that it began in."""
 
-    arguments: Mapping[str, Any]
-    random_state: TorchRandomState
-    outcome: "Outcome | None" = None
+    def __init__(self, trainer: Trainer, arguments: Mapping[str, Any]) -> None:
+        self.replayable = "batch" in arguments  # a step that takes `dataloader_iter` would draw new data
+        self.arguments = _own_containers(dict(arguments))
+        self.on_host = False
+        self.global_step = trainer.global_step
+        self.random_state = TorchRandomState(trainer.strategy.root_device)
 
     @property
     def data(self) -> object:
         return self.arguments.get("batch")
 
-    @property
-    def replayable(self) -> bool:
-        """A step that takes ``dataloader_iter`` would draw new data."""
-        return "batch" in self.arguments
+    def parked(self) -> "Batch":
+        """A copy that takes no memory on the accelerator."""
+        other = copy.copy(self)
+        other.arguments = move_data_to_device(self.arguments, "cpu")
+        other.on_host = True
+        return other
+
+    def fresh_arguments(self, device: torch.device) -> dict[str, Any]:
+        arguments: dict[str, Any] = _own_containers(self.arguments)
+        return move_data_to_device(arguments, device) if self.on_host else arguments
+
+
+def _own_containers(value: Any, depth: int = 3) -> Any:
+    """The same tensors in new containers, since a step may take its batch apart: ``batch.pop("labels")``."""
+    if not depth or isinstance(value, Tensor):
+        return value
+    if isinstance(value, dict | UserDict):
+        other = copy.copy(value)
+        for key, item in value.items():
+            other[key] = _own_containers(item, depth - 1)
+        return other
+    if type(value) in (list, tuple):
+        return type(value)(value if len(value) > 64 else [_own_containers(item, depth - 1) for item in value])
+    return value
 
 
 @dataclass
@@ -58,10 +83,25 @@ class Outcome:
 
     readings: list[Reading] = field(default_factory=list)
     error: type[Exception] | None = None  # not the exception itself, whose traceback holds the activations
+    unsound_rank: int | None = None
 
     @property
     def sound(self) -> bool:
-        return self.error is None and all(reading.finite and reading.buffers_finite for reading in self.readings)
+        alone = self.error is None and all(reading.finite and reading.buffers_finite for reading in self.readings)
+        return alone and self.unsound_rank is None
+
+    def agreed(self, ranks: Ranks) -> "Outcome":
+        """The outcome on all ranks: their mean losses, and unsound if any is. Gradient norms stay this rank's."""
+        if not ranks.several:
+            return self
+        everyone = ranks.gather((self.sound, self.error is not None, [reading.loss for reading in self.readings]))
+        losses = zip(*(losses for _, _, losses in everyone), strict=False)
+        readings = [
+            replace(reading, loss=None if None in each else sum(filter(None, each)) / len(each))
+            for reading, each in zip(self.readings, losses, strict=False)
+        ]
+        error = Exception if any(raised for _, raised, _ in everyone) else None
+        return Outcome(readings, error, next((rank for rank, (sound, _, _) in enumerate(everyone) if not sound), None))
 
 
 class _RawStep(BaseException):
@@ -84,7 +124,10 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
     def backward(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         nonlocal loss
         loss = add_loss(loss, tensor)
-        return real_backward(tensor * loss_factor, *args, **kwargs)
+        if trainer.world_size == 1:
+            return real_backward(tensor * loss_factor, *args, **kwargs)
+        backward_unseen_by_ddp(trainer, tensor * (1.0 if scale is None else loss_scale))
+        return tensor.detach()
 
     def only_measure(optimizer: Optimizer, closure: Callable[[], Any] = lambda: None, **_: Any) -> Any:
         nonlocal loss
@@ -98,7 +141,7 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
         only_measure(optimizer)
         raise _RawStep
 
-    with _no_trace(trainer) as undo, ExitStack() as stack:
+    with no_trace(trainer) as undo, ExitStack() as stack:
         stack.enter_context(seam.replaced(trainer, "callbacks", []))
         stack.enter_context(seam.replaced(strategy, "backward", backward))
         stack.enter_context(seam.replaced(strategy, "optimizer_step", only_measure))
@@ -107,10 +150,12 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
         stack.enter_context(torch.enable_grad())
         if watch is not None:  # compiled code would hide its operations
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(seam.at_global_step(trainer, batch.global_step))
+        arguments = batch.fresh_arguments(strategy.root_device)
         batch.random_state.restore()
         try:
             with watch or nullcontext():
-                output = seam.call_training_step(trainer, batch.arguments)
+                output = seam.call_training_step(trainer, arguments)
                 returned = output.get("loss") if isinstance(output, Mapping) else output
                 if trainer.lightning_module.automatic_optimization and returned is not None:
                     backward(returned, trainer.optimizers[0])
@@ -125,8 +170,18 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
     return outcome
 
 
+def backward_unseen_by_ddp(trainer: Trainer, loss: Tensor) -> None:
+    """DDP hooks the accumulation of gradients, which ``autograd.grad`` never reaches."""
+    parameters = [p for slot in parameter_slots(trainer) if (p := slot.get()) is not None and p.requires_grad]
+    gradients = torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if gradient is not None:
+            parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad + gradient
+
+
 @contextmanager
-def _no_trace(trainer: Trainer) -> Iterator[Undo]:
+def no_trace(trainer: Trainer) -> Iterator[Undo]:
+    """Put back all that running the module may change, other than its weights and the optimizers' state."""
     module = trainer.lightning_module
     undo = Undo(trainer)
     undo.survey()

@@ -20,24 +20,40 @@ class BadBatches:
     def __init__(self, step: GuardedStep, health: Health, budget: Budget) -> None:
         self._step = step
         self._health = health
+        health.ranks = step.ranks
         self.budget = budget
         self._inputs_may_be_nonfinite = False  # missing labels, additive masks
+        self._working_loss_scale = 0.0
         self._accepted = 0
         self._skipped = 0
 
     def judge(self, reading: Reading) -> Fault | None:
         """Gradients that a lower loss scale might mend are left to the GradScaler for now; see ``examine``."""
         if not reading.loss_finite:
-            return Fault("nonfinite_loss", f"The loss was {reading.loss}.")
-        if not reading.buffers_finite and (broken := self._health.broken_buffer(self._step.undo.buffers.slots)):
-            return Fault("nonfinite_buffer", f"The loss was finite, but after the forward pass {broken}.")
-        if reading.finite or (reading.loss_scale or 0) > self._step.lowest_loss_scale:
+            return Fault("nonfinite_loss", f"The loss was {reading.loss}.", rank=reading.rank)
+        if not reading.buffers_finite and (
+            broken := self._step.ranks.first(self._health.broken_buffer(self._step.undo.buffers.slots))
+        ):
+            return Fault(
+                "nonfinite_buffer", f"The loss was finite, but after the forward pass {broken[1]}.", rank=broken[0]
+            )
+        if reading.finite or (reading.loss_scale or 0) > self._step.replayer.lowest_loss_scale:
             return None
         return _BAD_GRADIENTS
 
-    def examine(self) -> Fault | None:
-        """After an overflow: gradients that are non-finite at the lowest scale too are no fault of the scale."""
-        outcome = self._step.replay_unchanged()
+    def examine(self, window: Window, *, always: bool) -> Fault | None:
+        """After an overflow: gradients that are non-finite at the lowest scale too are no fault of the scale.
+
+        An overflow at a scale that has never worked is the scaler feeling its way, and is looked into only ``always``.
+        """
+        scales = [reading.loss_scale or 0.0 for reading in window.overflows]
+        if not scales:
+            return None
+        if min(scales) <= max(1.0, self._working_loss_scale):
+            self._step.replayer.be_watchful()
+        elif not always:
+            return None
+        outcome = self._step.replayer.window_unchanged()
         return None if outcome is None or outcome.error is not None or outcome.sound else _BAD_GRADIENTS
 
     def excuse(self, error: Exception, window: Window, damage: Callable[[], str | None]) -> Fault | None:
@@ -55,20 +71,25 @@ class BadBatches:
             if not self._inputs_may_be_nonfinite and (name := nonfinite_local(error)):
                 return f"{name} held non-finite values"
         watch = LastOperations()
-        outcome = self._step.replay(watch)
+        outcome = self._step.replayer.last_batch(watch)
         if outcome is None or outcome.error is not type(error):
             return None
         name = watch.cast_to_integer if about_indices(error) else watch.nonfinite_operand()
         return name and f"{name} held non-finite values"
 
-    def accepted(self) -> None:
+    def accepted(self, window: Window) -> None:
         """Learn what good batches look like. Reading one waits for the device, so few are read."""
         self._accepted += 1
-        if (self._accepted <= 32 or self._accepted % 25 == 0) and self.nonfinite_input() is not None:
+        if window.readings and not window.overflows:
+            self._working_loss_scale = window.readings[-1].loss_scale or 0.0
+        if (self._accepted <= 32 or self._accepted % 25 == 0) and self._own_nonfinite_input() is not None:
             self._inputs_may_be_nonfinite = True
 
     def nonfinite_input(self) -> str | None:
         """Name a non-finite part of the batch in hand, unless good batches have such parts too."""
+        return self._step.ranks.first_text(self._own_nonfinite_input())
+
+    def _own_nonfinite_input(self) -> str | None:
         if self._step.batch is None or self._inputs_may_be_nonfinite:
             return None
         path = nonfinite_input(self._step.batch.data)
@@ -78,10 +99,13 @@ class BadBatches:
         """Report a window that was taken back, and stop the run if that is one too many."""
         step, cause = self._step, cause or self.nonfinite_input()
         self._skipped += 1
-        batch = None if step.batch is None else describe(step.batch.data)
+        origin = self._origin(fault)
+        batch = step.ranks.gather(None if step.batch is None else describe(step.batch.data))[origin or 0]
+        began = "" if origin is None else f" It began on rank {origin}."
         kept = " An update made earlier in the batch was finite, and stands." if window.updates_kept else ""
-        message = compose(f"skipped {step.where()}. {fault.what}{kept}", cause=cause, batch=batch)
-        step.reporter.report(fault.kind, "skip", message, {"first_batch": window.first_batch})
+        message = compose(f"skipped {step.where()}. {fault.what}{began}{kept}", cause=cause, batch=batch)
+        details = {"first_batch": window.first_batch} | ({} if origin is None else {"rank": origin})
+        step.reporter.report(fault.kind, "skip", message, details)
         if not self.budget.spend(now):
             self.budget.recent = []  # or a run resumed from the checkpoint would stop at its first fault
             step.stopper.request(
@@ -92,6 +116,15 @@ class BadBatches:
                 cause=" ".join(filter(None, [fault.what, cause])),
                 error=fault.error,
             )
+
+    def _origin(self, fault: Fault) -> int | None:
+        """Of several ranks, the one on which the fault began. Bad gradients have reached all of them by now."""
+        if not self._step.ranks.several:
+            return None
+        if fault.rank is not None:
+            return fault.rank
+        outcome = self._step.replayer.window_unchanged()
+        return None if outcome is None else outcome.unsound_rank
 
     def finish(self) -> None:
         if not self._accepted and self._skipped >= _NEVER_TRAINED:

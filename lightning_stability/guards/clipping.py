@@ -38,6 +38,10 @@ class ClippingGuard(Guard):
         self._max_norm = max_norm
         self._methods: defaultdict[int, ClippingMethod] = defaultdict(lambda: copy.deepcopy(method))  # by optimizer
         self._watches: defaultdict[int, SpikeWatch] = defaultdict(SpikeWatch)
+        if isinstance(method, AGC) and step.sharding.sharded:
+            raise ValueError("AGC needs whole output units, and this model's are sharded. Use another method.")
+        if isinstance(method, AdaGC) and step.sharding.flattened:
+            raise ValueError("AdaGC needs each tensor apart, and FSDP has flattened them. Set use_orig_params=True.")
         self._names = ParameterNames(step.trainer)
         self._excluded: dict[str, bool] = {}
         self._patterns = self._agc_patterns(method) if isinstance(method, AGC) else ()

@@ -99,7 +99,7 @@ class GoodState:
         if not self._snapshots.kept:
             return Blame.UNKNOWN
         earlier = self._snapshots.kept[choose_target(self._snapshots.clocks, self._calm_until)]
-        blame = compare(self._step.replay, self._snapshots, earlier, scan, self._trends)
+        blame = compare(self._step.replayer.last_batch, self._step.ranks, self._snapshots, earlier, scan, self._trends)
         if Blame.OUTLIER in blame:
             self._outlier_at = self.clock
         # The harm that an outlier did may take a step or two to show.
@@ -122,16 +122,22 @@ class GoodState:
     def _take_snapshot(self, scan: Scan) -> None:
         self._snapshot_left = self._snapshot_every
         others = {guard: guard.state_dict() for guard in self._step.guards if not guard.restores_state}
+        ranks, failure = self._step.ranks, None
         try:
             self._snapshots.take(self.clock, scan, (copy.deepcopy(self._trends), others), self._calm_until)
-            self._snapshot_failed = False
         except (OSError, RuntimeError, MemoryError) as error:
-            if not self._snapshot_failed:
-                effect = "would go further back" if self._snapshots.kept else "is not possible"
-                message = compose(
-                    f"could not take a snapshot. Until one succeeds, a rollback {effect}.",
-                    cause=repr(error),
-                    try_="free some memory or disk space, or lower max_snapshots.",
-                )
-                self._step.reporter.report("snapshot_failed", "alert", message, {})
-            self._snapshot_failed = True
+            failure = repr(error)
+        if ranks.several and ranks.sum([float(failure is not None)])[0]:
+            # All ranks must keep the same snapshots, or a rollback would take them to different steps.
+            common = set.intersection(*map(set, ranks.gather(self._snapshots.clocks)))
+            self._snapshots.kept = [snapshot for snapshot in self._snapshots.kept if snapshot.clock in common]
+            failure = ranks.first_text(failure)
+        if failure and not self._snapshot_failed:
+            effect = "would go further back" if self._snapshots.kept else "is not possible"
+            message = compose(
+                f"could not take a snapshot. Until one succeeds, a rollback {effect}.",
+                cause=failure,
+                try_="free some memory or disk space, or lower max_snapshots.",
+            )
+            self._step.reporter.report("snapshot_failed", "alert", message, {})
+        self._snapshot_failed = failure is not None

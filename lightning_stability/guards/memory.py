@@ -2,9 +2,8 @@
 
 import gc
 import math
-import posixpath
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lightning_stability.diagnosis.batch import describe
@@ -58,6 +57,7 @@ class MemoryGuard(Guard):
         self._ever_accepted = False
         self._last_skip: tuple[str, str] | None = None
         self._restore = ExitStack()
+        step.ranks.subscribers["near_limit"] = self._hear_of_limit
 
     def start(self, state: dict[str, Any] | None) -> None:
         if state is not None:
@@ -122,7 +122,7 @@ class MemoryGuard(Guard):
             self._failures += 1
             if self._failures == _MOST_FAILURES:
                 message = compose("stopped watching memory, which cannot be read. Training goes on.", cause=repr(error))
-                self._step.reporter.report("memory_unreadable", "alert", message, {})
+                self._step.reporter.report_own("memory_unreadable", "alert", message, {})
 
     def _search(self, pool: Pool) -> Census:
         if pool in ("host", "device"):
@@ -140,7 +140,7 @@ class MemoryGuard(Guard):
     def _tell(self, finding: Finding, *, in_validation: bool) -> None:
         finding.details["in_validation"] = in_validation
         if finding.kind == "memory_near_limit" and self._options.near_limit != "alert":
-            self._near = finding
+            self._step.ranks.post("near_limit", finding)
             return
         note = None
         if finding.kind == "memory_near_limit":
@@ -148,7 +148,14 @@ class MemoryGuard(Guard):
         elif finding.kind == "memory_growth" and self._trainer.current_epoch == 0 and not in_validation:
             note = "this is the first epoch. If that memory is emptied or reused in the next, it need only fit once."
         message = compose(finding.headline, **finding.lines, note=note)
-        self._step.reporter.report(finding.kind, "alert", message, finding.details)
+        self._step.reporter.report_own(finding.kind, "alert", message, finding.details)
+
+    def _hear_of_limit(self, rank: int, finding: Finding) -> None:
+        """Saving takes all ranks. With several, they hear of it at a training step, so it is never in validation."""
+        if self._step.ranks.several:
+            finding = replace(finding, headline=f"on rank {rank}, {finding.headline}")
+            finding.details.update(rank=rank, in_validation=False)
+        self._near = finding
 
     def batch_ended(self) -> None:
         if self._near is not None and not seam.accumulating(self._trainer):
@@ -163,25 +170,16 @@ class MemoryGuard(Guard):
             why = f"Validation cannot finish: {finding.headline}"
             step.stopper.request(finding.kind, why, finding.lines["try_"], cause=finding.lines["cause"])
             step.stopper.raise_if_requested()
-        path: str | None = posixpath.join(step.reporter.directory, "near_limit.ckpt")
-        try:
-            self._trainer.save_checkpoint(str(path), weights_only=False)
-            saved = f"the present state; resume with ckpt_path={path!r}"
-        except Exception as failure:
-            path, saved, stop = None, f"nothing, so training goes on: {failure!r}", False
+        path, saved = step.stopper.save("near_limit.ckpt", "the present state")
+        stop = stop and path is not None  # without a checkpoint, going on loses no more than stopping
         message = compose(f"{'stopped training: ' if stop else ''}{finding.headline}", **finding.lines, saved=saved)
         action = "stop" if stop else "checkpoint" if path else "alert"
         incident = step.reporter.report(finding.kind, action, message, {**finding.details, "checkpoint": path})
         if stop:
-            self._end_fit()
+            seam.end_fit(self._trainer, self._restore)
+        if stop and step.ranks.rank == 0:
             with suppress(Exception):  # the console leaves a stop to its StabilityError, and there is none
                 say(f"[stability] {incident.message}")
-
-    def _end_fit(self) -> None:
-        loop = self._trainer.fit_loop
-        self._restore.enter_context(seam.replaced(loop, "min_epochs", 0))  # either would overrule `should_stop`
-        self._restore.enter_context(seam.replaced(loop.epoch_loop, "min_steps", None))
-        self._trainer.should_stop = True
 
     def accepted(self, window: Window) -> None:
         self._ever_accepted = True
@@ -213,14 +211,18 @@ class MemoryGuard(Guard):
         if fault.kind != "out_of_memory":
             return False
         step = self._step
-        lines, details = self._evidence or ({}, {})
         gc.collect()
         if self._pools.device is not None:
             with suppress(Exception):
                 self._pools.device.release_cache()
-        advice = messages.DEVICE_FRAGMENTATION if self._pools.fragmented() else messages.SMALLER_BATCHES
+        own = self._evidence or ({}, {}), self._pools.fragmented(), self._training.known_cause()
+        (lines, details), fragmented, growth = step.ranks.gather(own)[fault.rank or 0]
+        if fault.rank is not None:
+            details = {**details, "rank": fault.rank}
+            fault = replace(fault, what=f"{fault.what} It began on rank {fault.rank}.")
+        advice = messages.DEVICE_FRAGMENTATION if fragmented else messages.SMALLER_BATCHES
         evidence = fault.what if window.unfinished else _with_evidence(fault.what, lines)
-        if (growth := self._training.known_cause()) is not None:
+        if growth is not None:
             evidence, advice = f"{evidence} Before that, {growth}", f"fix that growth. Or {advice}"
         if window.unfinished:
             if any(guard.restores_state for guard in step.guards):

@@ -6,8 +6,14 @@ from typing import Any, Literal
 
 import torch
 
-from lightning_stability.diagnosis.precision import FirstOverflow, faint_share, impossible_setting, lost_share
-from lightning_stability.guards.bad_batches import BadBatches
+from lightning_stability.diagnosis.precision import (
+    FirstOverflow,
+    doubtful_setting,
+    faint_share,
+    impossible_setting,
+    lost_share,
+)
+from lightning_stability.guards.bad_batches import BadBatches, raised
 from lightning_stability.policies.budget import Budget
 from lightning_stability.policies.loss_scale import ClimbBack, Fallback, SkipShare
 from lightning_stability.reporting.incident import compose
@@ -42,7 +48,7 @@ class OverflowGuard(Guard):
         self._step = step
         self._trainer = step.trainer
         self._scaler = seam.scaler(step.trainer)
-        self._mixed = step.trainer.precision == "16-mixed"
+        self._mixed = step.trainer.precision == "16-mixed" and not step.sharding.fsdp1  # which casts the weights itself
         self._may_fall_back = fallback != "none"
         self._wider = wider_dtype(fallback, step.trainer.strategy.root_device)
         self._wider_name = "bf16" if self._wider is torch.bfloat16 else "fp32"
@@ -52,8 +58,8 @@ class OverflowGuard(Guard):
         self._clock = 0
         self._underflow_reported = False
         self._widened = ExitStack()
-        if self._scaler is not None:
-            step.lowest_loss_scale = min(min_scale, self._scaler.get_scale())
+        self._replayer = step.replayer
+        self._floor = step.replayer.lowest_loss_scale = min_scale
 
     @property
     def _alone(self) -> bool:
@@ -71,6 +77,15 @@ class OverflowGuard(Guard):
                 self._widened.enter_context(seam.autocasting_to(self._trainer, self._wider))
         if problem := impossible_setting(self._trainer, scaled=self._scaler is not None):
             self._step.stopper.request("invalid_precision_setting", *problem, save=False)
+        elif doubt := doubtful_setting(self._trainer):
+            self._step.reporter.report("invalid_precision_setting", "alert", compose(doubt[0], try_=doubt[1]), {})
+        if self._scaler is not None and (scale := self._scaler.get_scale()) < self._floor:
+            self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": self._floor})
+            self._climb.overflowed(self._floor, at_floor=True)
+            message = (
+                f"the loss scale had sunk to {scale:g} before this fit. It is lifted to {self._floor:g} to recover."
+            )
+            self._step.reporter.report("collapsed_loss_scale", "alert", message, {"loss_scale": scale})
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -89,16 +104,18 @@ class OverflowGuard(Guard):
 
     def excuse(self, error: Exception) -> Fault | None:
         assert self._step.window is not None
+        if self._mixed and not self._fallback.wide and "Half without overflow" in str(error):  # `masked_fill(m, -1e9)`
+            return Fault("numerical_exception", raised(error), error)
         return self._bad_batches.excuse(error, self._step.window, self._damage) if self._alone else None
 
     def examine(self, window: Window) -> Fault | None:
-        fault = self._bad_batches.examine() if window.overflows else None
+        fault = self._bad_batches.examine(window, always=True)
         if window.overflows and fault is None:
-            self._step.hold_schedulers(window.overflows)
+            self._step.hold_schedulers(window)
         return fault
 
     def accepted(self, window: Window) -> None:
-        self._bad_batches.accepted()
+        self._bad_batches.accepted(window)
         scaled = [reading for reading in window.readings if reading.loss_scale is not None and reading.parameters]
         if self._fallback.wide:
             if scaled:
@@ -115,7 +132,7 @@ class OverflowGuard(Guard):
         if not fault.numerical:
             return False
         self._count(skipped=True)
-        if self._scaler is not None and (scale := self._scaler.get_scale()) <= self._step.lowest_loss_scale:
+        if self._scaler is not None and (scale := self._scaler.get_scale()) <= self._floor:
             self._climb.overflowed(scale, at_floor=True)
         if self._alone and (damage := "an update was cut short" if window.unfinished else self._damage()):
             why = f"{fault.what} The state is broken: {damage}."
@@ -148,21 +165,23 @@ class OverflowGuard(Guard):
     def _overflowed(self, scale: float) -> None:
         """The GradScaler has skipped the update and lowered its scale by itself."""
         assert self._scaler is not None
-        at_floor = self._scaler.get_scale() <= self._step.lowest_loss_scale
+        at_floor = self._scaler.get_scale() <= self._floor
         self._climb.overflowed(scale, at_floor=at_floor)
-        self._set_scale(self._step.lowest_loss_scale if at_floor else None)
+        self._set_scale(self._floor if at_floor else None)
 
     def _sample_underflow(self, readings: list[Reading]) -> None:
         due = self._clock % 100 == 10 and not self._underflow_reported and not self._climb.climbing
         if not due or max(map(faint_share, readings)) < _UNDERFLOW_SHARE:
             return
-        with seam.autocasting_to(self._trainer, torch.float32):
-            outcome = self._step.replay()
-        if outcome is None or not outcome.sound:
-            return
-        share = max(
-            (lost_share(a, b) for a in readings for b in outcome.readings if a.optimizer == b.optimizer), default=0
+        narrow = self._replayer.last_batch(
+            loss_scale=(readings[0].loss_scale or 1) / self._trainer.accumulate_grad_batches
         )
+        with seam.autocasting_to(self._trainer, torch.float32):
+            wide = self._replayer.last_batch()
+        if narrow is None or wide is None or not (narrow.sound and wide.sound):
+            return
+        share = max(map(lost_share, narrow.readings, wide.readings), default=0)
+        share = min(self._step.ranks.gather(share))
         if share >= _UNDERFLOW_SHARE:
             self._underflow_reported = True
             message = compose(
@@ -176,17 +195,21 @@ class OverflowGuard(Guard):
 
     def _overflow_place(self) -> str | None:
         """Where the batch in hand outgrew fp16, if that is what happened."""
-        if not self._mixed or self._fallback.wide or self._bad_batches.nonfinite_input():
+        if not self._mixed or self._fallback.wide:
             return None
         with seam.autocasting_to(self._trainer, self._wider):
-            wide = self._step.replay()
+            wide = self._replayer.window()
         if wide is None:
-            return "a step that cannot be replayed, unless its batch was bad"
+            return (
+                None if self._bad_batches.nonfinite_input() else "a step that cannot be replayed, or its batch was bad"
+            )
         if not wide.sound:
             return None
         watch = FirstOverflow(self._trainer.lightning_module)
-        narrow = self._step.replay(watch)
-        return None if narrow is None or narrow.sound else watch.place or "the loss, or the backward pass"
+        narrow = self._replayer.window(watch)
+        if narrow is None or narrow.sound:
+            return None
+        return self._step.ranks.first_text(watch.place) or "the loss, or the backward pass"
 
     def _forward_overflow(self, window: Window, fault: Fault, place: str) -> None:
         cause = f"values outgrew fp16 in {place}; no loss scale can help"
@@ -206,7 +229,7 @@ class OverflowGuard(Guard):
         if not self._fallback.retry_due(self._clock):
             return
         with seam.autocasting_to(self._trainer, torch.float16):
-            outcome = self._step.replay()  # a trial that costs no batch
+            outcome = self._replayer.last_batch()  # a trial that costs no batch
         if outcome is not None and not outcome.sound:
             self._fallback.stay_wide(self._clock)
             return

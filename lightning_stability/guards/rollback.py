@@ -48,7 +48,6 @@ class RollbackGuard(Guard):
         self._probation = Probation()
         self._bad_in_a_row = 0
         self._first_window = True
-        self._working_loss_scale = 0.0
         self._mended_buffers: set[str] = set()
 
     def start(self, state: dict[str, Any] | None) -> None:
@@ -90,16 +89,12 @@ class RollbackGuard(Guard):
         return self._bad_batches.excuse(error, self._step.window, lambda: self._damage(self._scan()))
 
     def examine(self, window: Window) -> Fault | None:
-        # An overflow at a scale that has never worked is the scaler feeling its way, and not worth a replay.
-        surprising = any((reading.loss_scale or 0) <= self._working_loss_scale for reading in window.overflows)
-        return self._bad_batches.examine() if surprising else None
+        return self._bad_batches.examine(window, always=False)
 
     def accepted(self, window: Window) -> None:
         good = self._good
         self._bad_in_a_row = 0
-        self._bad_batches.accepted()
-        if window.readings and not window.overflows:
-            self._working_loss_scale = window.readings[-1].loss_scale or 0.0
+        self._bad_batches.accepted(window)
         new_concern = good.observe(window.readings)
         review = good.review_due
         if not review and not new_concern:

@@ -10,12 +10,15 @@ from lightning.pytorch import Trainer
 from lightning_stability.reporting.incident import Detail, Incident
 from lightning_stability.reporting.sinks import Console, IncidentFile, say
 from lightning_stability.step import seam
+from lightning_stability.step.ranks import Ranks
 
 
 class Reporter:
     """Reports for all guards of one Trainer. No failure in here ends a run."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
+        self._ranks = ranks
+        ranks.subscribers["incident"] = self._receive
         self._trainer = trainer
         # Read once: `log_dir` is a collective when there are several ranks.
         self.directory = posixpath.join(str(trainer.log_dir or trainer.default_root_dir), "stability")
@@ -42,6 +45,7 @@ class Reporter:
     def report(
         self, kind: str, action: str, message: str, details: Mapping[str, Detail], *, step: int | None = None
     ) -> Incident:
+        """Report what all ranks have decided together. Only the first one publishes it."""
         step = self.step if step is None else step
         incident = Incident(
             step=step,
@@ -52,21 +56,35 @@ class Reporter:
             time=time.time(),
             details=details,
         )
+        self.counts[action] = self.counts.get(action, 0) + 1
+        if self._ranks.rank == 0:
+            self._publish(incident)
+        return incident
+
+    def report_own(self, kind: str, action: str, message: str, details: Mapping[str, Detail]) -> None:
+        """Report what only this rank knows. With several ranks, it reaches the one log at the next step."""
+        self._ranks.post("incident", (kind, action, message, details, self.step))
+
+    def _receive(self, rank: int, letter: tuple[str, str, str, Mapping[str, Detail], int]) -> None:
+        kind, action, message, details, step = letter
+        if self._ranks.several:
+            message, details = f"on rank {rank}, {message}", {**details, "rank": rank}
+        self.report(kind, action, message, details, step=step)
+
+    def _publish(self, incident: Incident) -> None:
         with self._surviving("print to the console"):
             self._console.write(incident)
         with self._surviving(f"write {self._file.path}"):
             self._file.write(incident)
-        self.counts[action] = self.counts.get(action, 0) + 1
-        self.log_metrics({f"{action}s": self.counts[action]})
+        self.log_metrics({f"{incident.action}s": self.counts[incident.action]})
         for handler in self.handlers:
             with self._surviving("run the on_incident handler"):
                 handler(incident)
-        return incident
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
         """Log under ``stability/``, straight to the loggers, so that the module's logged values stay as they are."""
         named = {f"stability/{name}": float(value) for name, value in metrics.items()}
-        for logger in self._trainer.loggers:
+        for logger in self._trainer.loggers if self._ranks.rank == 0 else ():
             with self._surviving(f"log to {type(logger).__name__}"):
                 logger.log_metrics(dict(named), step=seam.logger_step(self._trainer))
 

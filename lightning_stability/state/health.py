@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from lightning_stability.state.inventory import Role, Slot, buffer_slots, parameter_slots, with_inner
 from lightning_stability.step.measure import host_norms, stored_values
+from lightning_stability.step.ranks import Ranks
+from lightning_stability.step.sharding import local
 
 _NAN, _PLUS, _MINUS = "NaN", "inf", "-inf"
 
@@ -39,6 +41,7 @@ class Health:
 
     def __init__(self) -> None:
         self._by_design: dict[str, frozenset[str]] = {}
+        self.ranks = Ranks()
 
     def learn_design(self, module: nn.Module) -> None:
         """Note the buffers as the module made them, before a checkpoint is loaded over them."""
@@ -58,8 +61,6 @@ class Health:
             scan.norms[slot.name] = norm
             if math.isfinite(norm):
                 self._by_design.setdefault(slot.name, frozenset())
-                if slot.role is Role.PARAMETER and tensor.requires_grad and tensor.numel():
-                    scan.sizes[slot.name] = norm / math.sqrt(tensor.numel())
             elif unexpected := self._unexpected(slot, tensor, trusted=not resumed):
                 scan.broken[slot.name] = f"the {slot.role.value} {slot.name} holds {unexpected}"
                 if slot.role is Role.BUFFER and not _learned(slot, tensor):
@@ -67,7 +68,25 @@ class Health:
         for (name, tensor), norm in zip(moments, norms[len(held) :], strict=True):
             if not math.isfinite(norm):
                 scan.broken[name] = f"{name} holds {_list(_kinds(tensor))}"
+        self._agree(scan, {slot.name: t for slot, t in held if slot.role is Role.PARAMETER and t.requires_grad})
         return scan
+
+    def _agree(self, scan: Scan, trainable: dict[str, Tensor]) -> None:
+        """Work out the sizes, and make them and what is broken the same on all ranks. The norms stay local."""
+        values = [float(len(scan.broken))]
+        for name, tensor in trainable.items():
+            values += [scan.norms[name] * scan.norms[name], local(tensor).numel()]
+        broken, *totals = self.ranks.sum(values) if self.ranks.several else values
+        for name, squares, count in zip(trainable, totals[::2], totals[1::2], strict=True):
+            if count and math.isfinite(squares):
+                scan.sizes[name] = math.sqrt(squares / count)
+        if broken and self.ranks.several:
+            findings = self.ranks.gather((scan.broken, scan.bystanders))
+            scan.broken, scan.bystanders = {}, set()
+            for rank, (phrases, bystanders) in enumerate(findings):
+                scan.bystanders |= bystanders
+                for name, phrase in phrases.items():
+                    scan.broken.setdefault(name, phrase + self.ranks.naming(rank))
 
     def tolerate(self, names: Iterable[str]) -> None:
         self._by_design.update(dict.fromkeys(names, frozenset({_NAN, _PLUS, _MINUS})))

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric, MetricCollection
 
 from lightning_stability.step import seam
+from lightning_stability.step.sharding import local
 
 _LONGEST_SEARCHED = 64  # a longer list is data, not a place where someone keeps a metric or a model
 _LONGEST_COPY = 5000  # tensors
@@ -116,7 +117,7 @@ def _module_slots(module: nn.Module, table: str, role: Role, prefix: str = "") -
 
 def _address(tensor: Tensor) -> int:
     try:
-        return tensor.data_ptr()
+        return local(tensor).data_ptr() or id(tensor)
     except (RuntimeError, ValueError):  # sparse, lazy
         return id(tensor)
 

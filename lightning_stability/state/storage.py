@@ -12,6 +12,7 @@ from fsspec.core import split_protocol
 from torch import Tensor
 
 from lightning_stability.memory.limits import host_room
+from lightning_stability.step.sharding import local
 
 Place = Literal["auto", "host", "disk"]
 
@@ -31,6 +32,7 @@ class Storage:
         """Copy ``tensors``. The ``spare`` copies are no longer needed, and may be written over."""
         if not tensors:
             return []
+        tensors = [local(tensor) for tensor in tensors]
         pool: defaultdict[tuple[torch.Size, torch.dtype], list[Tensor]] = defaultdict(list)
         if not self.used_disk:  # writing over a mapped file would pull it into memory
             for copy in filter(_plain, spare):

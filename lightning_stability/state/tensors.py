@@ -6,10 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_stability.step.sharding import local
+
 
 def overwrite(target: object, saved: Tensor) -> bool:
     """Copy ``saved`` into ``target``, and return whether that could be done."""
-    if not isinstance(target, Tensor) or target.shape != saved.shape or target.layout != saved.layout:
+    if not isinstance(target, Tensor):
+        return False
+    target, saved = local(target), local(saved)
+    if target.shape != saved.shape or target.layout != saved.layout:
         return False
     try:
         with torch.no_grad():

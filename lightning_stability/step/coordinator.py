@@ -11,7 +11,8 @@ The methods that ``seam.install`` routes Lightning's loop to get the original as
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,21 +22,23 @@ from torch.optim import Optimizer
 
 from lightning_stability.diagnosis.batch import describe
 from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local, release_frames
-from lightning_stability.diagnosis.replay import Batch, Outcome, TorchRandomState, replay
+from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.reporting.reporter import Reporter
 from lightning_stability.state.optimizers import StepUndo
 from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
+from lightning_stability.step.agreement import measure_together
+from lightning_stability.step.forward import ForwardShield
 from lightning_stability.step.guard import Fault, Guard
-from lightning_stability.step.measure import Reading, add_loss, host_norms, measure
+from lightning_stability.step.measure import add_loss, host_norms, measure
+from lightning_stability.step.ranks import Ranks
 from lightning_stability.step.rates import RateScale
+from lightning_stability.step.replayer import Replayer
+from lightning_stability.step.sharding import Sharding
 from lightning_stability.step.stopping import Stopper
 from lightning_stability.step.window import StepHabits, Window
 
 _SURVEY_EVERY = 100  # windows
-
-LOWEST_LOSS_SCALE = 2.0**-10
-"""Gradients that are non-finite at this loss scale are not so because of the scale. Replays use it."""
 
 
 class _Veto(BaseException):
@@ -48,12 +51,15 @@ class GuardedStep:
     def __init__(self, trainer: Trainer, founder: object) -> None:
         self.trainer = trainer
         self.guards: list[Guard] = []
-        self.reporter = Reporter(trainer)
-        self.stopper = Stopper(trainer, self.reporter)
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        self.sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
+        self.sharding.reshard()
+        self.reporter = Reporter(trainer, self.ranks)
+        self.stopper = Stopper(trainer, self.reporter, self.ranks)
+        self._forward = ForwardShield(trainer, self.sharding, self._excuse_on_this_rank)
+        self.replayer = Replayer(trainer, self.ranks, lambda: self._forward.self_contained)
         self.rates = RateScale(trainer)
         self.undo = Undo(trainer)
-        self.batch: Batch | None = None
-        self.lowest_loss_scale = LOWEST_LOSS_SCALE
         self._founder = founder
         self._automatic = trainer.lightning_module.automatic_optimization
         self._habits = StepHabits(trainer.optimizers)
@@ -64,7 +70,6 @@ class GuardedStep:
         self._held = False  # this batch made no update, so step schedulers wait
         self._held_this_epoch = 0
         self._in_optimizer_step = False
-        self._replaying = False
         self._patches = ExitStack()
         self._hook_patch = self._patches.enter_context(ExitStack())
         seam.install(trainer, self, self._patches)
@@ -75,7 +80,12 @@ class GuardedStep:
     @property
     def active(self) -> bool:
         """False in a replay, and while a Tuner callback has swapped the Trainer's callbacks for its own."""
-        return not self._replaying and self._founder in seam.callbacks(self.trainer)
+        return not self.replayer.busy and self._founder in seam.callbacks(self.trainer)
+
+    @property
+    def batch(self) -> Batch | None:
+        """The batch in hand; ``None`` between batches."""
+        return self.replayer.batch
 
     def add(self, guard: Guard) -> None:
         self.guards = sorted([*self.guards, guard], key=lambda member: member.order)
@@ -111,29 +121,34 @@ class GuardedStep:
         if self._undoing and not self._marked:
             self.undo.mark_model()
             self._marked = True
-        self.batch = Batch(args[-1], TorchRandomState(trainer.strategy.root_device))
+        self.replayer.begin(args[-1])
         try:
             with self.reporter.at_this_step():
                 outputs = self._run_surviving(window, original, args)
                 if steps_now or seam.refreshing_batch_norm(trainer) or self._ends_manual_window(window):
                     self._close_window(window)
         finally:
-            self.batch = None
+            self.replayer.end(window_is_open=self.window is not None)
             self.rates.lower()
-        if window.discarded:
+        if window.discarded or outputs is None:
             self._shield_batch_end(has_outputs=outputs is not None)
+        elif window.held and not self._automatic:  # the module may step its schedulers there
+            seam.wrap_batch_end_hooks(trainer, lambda hook: self._holding(hook, window.held), self._hook_patch)
         return {"loss": torch.tensor(math.nan)} if outputs is None else outputs
 
     def _run_surviving(self, window: Window, original: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         try:
-            return original(*args)
+            outputs = original(*args)
+            return None if self._forward.stood_in else outputs
         except _Veto:
             seam.leave_batch(self.trainer)
         except Exception as error:
             seam.leave_batch(self.trainer)
-            window.fault = self._excuse(error, window)
+            window.fault = None if self.ranks.several else self._excuse(error, window)
             if window.fault is None:
-                error.add_note(f"Raised in {self.where()}: {describe(args[-1].get('batch'))}")
+                error.add_note(f"Raised in {self.where()}: {describe(self.batch and self.batch.data)}")
+                if self.ranks.several:
+                    error.add_note(self._forward.explain())
                 raise
         seam.count_abandoned_step(self.trainer)
         return None
@@ -152,6 +167,21 @@ class GuardedStep:
             release_frames(error)
         return fault and (window.fault or fault)
 
+    def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Only with several ranks, where an exception must be caught further in."""
+        return self._forward.training_step(original, *args, **kwargs) if self._undoing else original(*args, **kwargs)
+
+    def _excuse_on_this_rank(self, error: Exception) -> bool:
+        assert self.window is not None
+        try:
+            with self.ranks.solo():
+                self.undo.buffers.restore()
+                fault = next(filter(None, (guard.excuse(error) for guard in self.guards)), None)
+        except Exception:
+            return False
+        self.window.own_fault = self.window.own_fault or fault
+        return fault is not None
+
     # 2 and 3. The update.
 
     def backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -169,6 +199,8 @@ class GuardedStep:
         try:
             result = original(optimizer, self._begin_update(window, optimizer, closure), *args, **kwargs)
             window.unfinished = False
+            while window.stateless:  # fused SGD leaves its momentum uninitialised if its first step overflows
+                optimizer.state.get(window.stateless.pop(), {}).pop("momentum_buffer", None)
         except _Veto:
             result = None  # the rest of the batch runs as usual, but makes no update
         finally:
@@ -205,11 +237,21 @@ class GuardedStep:
             return
         optimizers = self.trainer.optimizers
         index = optimizers.index(optimizer) if optimizer in optimizers else 0
-        reading = measure(index, optimizer, window.loss, self.undo.buffers.checked(), seam.loss_scale(self.trainer))
-        window.fault = next(filter(None, (guard.judge(reading) for guard in self.guards)), None)
+        subject = index, optimizer, window.loss, self.undo.buffers.checked(), seam.loss_scale(self.trainer)
+        if self.ranks.several:
+            own = window.own_fault
+            reading, raised = measure_together(self.ranks, self.sharding, *subject, raised=own is not None)
+            if raised and (first := self.ranks.first(own and replace(own, error=None))):
+                window.fault = replace(first[1], rank=first[0], error=own.error if own else None)
+        else:
+            reading = measure(*subject)
+        window.fault = window.fault or next(filter(None, (guard.judge(reading) for guard in self.guards)), None)
         if window.fault is None:
-            if not reading.finite and reading.loss_scale is not None and window.restore_scaler is None:
-                window.restore_scaler = seam.mark_scaler(self.trainer)
+            self._forward.logs.release()
+            self._forward.used = reading.parameters or self._forward.used
+            if optimizer is not None and not reading.finite and reading.loss_scale is not None:
+                window.restore_scaler = window.restore_scaler or seam.mark_scaler(self.trainer)
+                window.stateless = [p for p in reading.parameters if not optimizer.state.get(p)]
             for guard in self.guards:
                 guard.adjust(reading)
             if record:
@@ -273,13 +315,15 @@ class GuardedStep:
         if window.vetoed:
             self._discard(window)
         if (fault := window.fault) is not None:
+            if fault.numerical:
+                self.replayer.be_watchful()
             if not any(guard.repair(window, fault) for guard in self.guards):
                 any(guard.rejected(window, fault) for guard in self.guards)
         else:
             for guard in self.guards:
                 if not window.discarded:
                     guard.accepted(window)
-        window.fault = None  # an exception's traceback leads back to the window, and holds the batch
+        window.fault = window.own_fault = None  # an exception's traceback leads back to the window, and holds the batch
         self.window, self._marked = None, False
         if window.discarded:
             seam.hold_weight_averaging(self.trainer)
@@ -290,6 +334,7 @@ class GuardedStep:
     def _discard(self, window: Window) -> None:
         """Take back all that the window has done so far."""
         window.discarded = True
+        self._forward.logs.waiting.clear()
         while window.undos:
             window.undos.pop().restore()
             window.undone += 1
@@ -303,21 +348,30 @@ class GuardedStep:
 
     def _restore_records(self) -> None:
         self.undo.restore_records()
+        self._restore_schedulers(self.trainer.optimizers)
+
+    def _restore_schedulers(self, optimizers: Sequence[Optimizer]) -> None:
         with self.rates.lifted():
-            self.undo.restore_schedulers(self.trainer.optimizers)
+            self.undo.restore_schedulers(optimizers)
+
+    def _holding(self, hook: Callable[[], Any], optimizers: Sequence[Optimizer]) -> None:
+        hook()
+        self._restore_schedulers(optimizers)
 
     def _shield_batch_end(self, *, has_outputs: bool) -> None:
         """``on_train_batch_end`` still runs for a discarded batch, but what it records is taken back too."""
 
         def around(hook: Callable[[], Any]) -> None:
             try:
-                hook()
+                with seam.SyncedLogs(self.trainer).held():  # the hook may fail on one rank only
+                    hook()
             except Exception as error:
                 # A bug that hides behind either of these will raise on the next good batch.
                 missing_outputs = not has_outputs and isinstance(error, KeyError)
                 if not missing_outputs and not (could_be_numerical(error) and nonfinite_local(error)):
                     raise
-            self._restore_records()
+            if self.window is None or self.window.discarded:  # else it follows when the ranks have agreed
+                self._restore_records()
 
         seam.wrap_batch_end_hooks(self.trainer, around, self._hook_patch)
 
@@ -341,6 +395,7 @@ class GuardedStep:
 
     def settle(self) -> None:
         """Make the state fit to be validated or saved, even in the middle of an accumulation window."""
+        self.sharding.reshard()
         window = self.window
         if window is not None and self.batch is None and self._marked:
             self._judge(window, None, record=False)
@@ -355,6 +410,11 @@ class GuardedStep:
         self._marked = False
         if epoch_ends and self.window is not None and self.window.vetoed:
             self._close_window(self.window)
+
+    def finish(self) -> None:
+        self.ranks.deliver()
+        for guard in self.guards:
+            guard.finish()
 
     def close(self) -> None:
         self.rates.lower()
@@ -372,28 +432,11 @@ class GuardedStep:
         yield
         self.undo.buffers.mark()
 
-    def replay(self, watch: AbstractContextManager[Any] | None = None) -> Outcome | None:
-        """Run the batch in hand again and leave no trace; ``None`` if that cannot be done."""
-        if self.batch is None or not self.batch.replayable:
-            return None
-        self._replaying = True
-        try:
-            return replay(self.trainer, self.batch, self.lowest_loss_scale, watch)
-        finally:
-            self._replaying = False
-
-    def replay_unchanged(self) -> Outcome | None:
-        """A replay with nothing altered, made only once however many guards ask."""
-        if self.batch is not None and self.batch.outcome is None:
-            self.batch.outcome = self.replay()
-        return None if self.batch is None else self.batch.outcome
-
-    def hold_schedulers(self, skipped: Sequence[Reading]) -> None:
-        """Keep step schedulers from counting these steps of the window in progress, which made no update."""
-        assert self.window is not None
-        self.window.held = True
-        with self.rates.lifted():
-            self.undo.restore_schedulers([self.trainer.optimizers[reading.optimizer] for reading in skipped])
+    def hold_schedulers(self, window: Window) -> None:
+        """Keep step schedulers from counting the window, for the optimizers that overflowed and made no update."""
+        updated = {reading.optimizer for reading in window.readings if reading.finite}
+        window.held = [self.trainer.optimizers[r.optimizer] for r in window.overflows if r.optimizer not in updated]
+        self._restore_schedulers(window.held)
 
     def where(self) -> str:
         """The batches of the window in progress, in words."""

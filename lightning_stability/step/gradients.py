@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_stability.step.measure import read
+from lightning_stability.step.sharding import local
 
 
 def scale_gradients(parameters: Sequence[Tensor], factors: float | Sequence[float]) -> None:
@@ -19,7 +20,7 @@ def scale_gradients(parameters: Sequence[Tensor], factors: float | Sequence[floa
             if gradient is None or factor == 1.0:
                 continue
             if gradient.layout is torch.strided:
-                dense.append(gradient)
+                dense.append(local(gradient))
                 dense_factors.append(factor)
             else:
                 gradient.mul_(factor)

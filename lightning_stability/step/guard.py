@@ -16,12 +16,14 @@ class Fault:
     Attributes:
         kind: Becomes the incident's kind.
         what: A sentence for the incident's message.
-        error: The exception, if it was one.
+        error: The exception, if it was one, and was raised on this rank.
+        rank: Of several ranks, the one on which it began, if that is known.
     """
 
     kind: str
     what: str
     error: Exception | None = None
+    rank: int | None = None
 
     @property
     def numerical(self) -> bool:
@@ -30,7 +32,10 @@ class Fault:
 
 
 class Guard:
-    """One participant in the guarded step, alive for one fit. The methods are listed in the order they are called."""
+    """One participant in the guarded step, alive for one fit. The methods are listed in the order they are called.
+
+    With several ranks, all but ``excuse`` are called on every rank with the same numbers, and must decide alike.
+    """
 
     order = 0
     """Guards are asked in this order, whatever the order of the callbacks."""

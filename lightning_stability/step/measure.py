@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stability.step.sharding import local, summed
+
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -24,6 +26,7 @@ class Reading:
         norm: The norm of all those gradients together. It is finite exactly when they all are.
         loss_scale: The GradScaler's scale, if there is one.
         buffers_finite: False if some buffer needs a closer look.
+        rank: Of several ranks, the first whose own loss was not finite.
     """
 
     optimizer: int
@@ -33,6 +36,7 @@ class Reading:
     norm: float
     loss_scale: float | None
     buffers_finite: bool
+    rank: int | None = None
 
     @property
     def loss_finite(self) -> bool:
@@ -62,7 +66,7 @@ def measure(
 
 def add_loss(total: Tensor | None, loss: Tensor) -> Tensor:
     """Add a loss to a running sum, on the device. The sum is non-finite if any part was."""
-    value = loss.detach().real.sum(dtype=torch.float32 if loss.dtype in _HALF else None)
+    value = local(summed(loss.detach())).real.sum(dtype=torch.float32 if loss.dtype in _HALF else None)
     return value if total is None else total + value.to(total.device)
 
 
@@ -104,7 +108,8 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """The tensor itself, or the values of a sparse one."""
+    """The tensor itself, this rank's part of a distributed one, or the values of a sparse one."""
+    tensor = local(tensor)
     if tensor.layout is torch.strided:
         return tensor
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
@@ -44,6 +45,8 @@ def install(trainer: Trainer, step: "GuardedStep", patches: ExitStack) -> None:
         (loop, "update_lr_schedulers", step.step_schedulers),
         (trainer._checkpoint_connector, "dump_checkpoint", step.dump_checkpoint),
     ]
+    if trainer.world_size > 1:
+        routes.append((trainer.strategy, "training_step", step.training_step))
 
     def route(original: Callable[..., Any], guarded: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return guarded(original, *args, **kwargs) if step.active else original(*args, **kwargs)
@@ -56,16 +59,13 @@ def unsupported(trainer: Trainer) -> str | None:
     """Why the guarded step would not protect this Trainer, if it would not."""
     strategy = trainer.strategy
     family = {cls.__name__ for cls in type(strategy).__mro__}
-    if trainer.world_size > 1:
-        return f"it runs on {trainer.world_size} ranks, and only one is supported"
-    if family & {
-        "DeepSpeedStrategy",
-        "FSDPStrategy",
-        "ModelParallelStrategy",
-        "SingleDeviceXLAStrategy",
-        "XLAStrategy",
-    }:
-        return f"{type(strategy).__name__} is not supported"
+    name = type(strategy).__name__
+    if "DeepSpeedStrategy" in family:
+        return f"{name} keeps gradients and optimizer state to itself, and makes the update inside its own engine"
+    if any("XLA" in relative for relative in family):
+        return f"{name} compiles the step lazily, and a guard must read the gradient norm in the middle of it"
+    if trainer.world_size > 1 and not family & {"DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}:
+        return f"{name} is none of the DDP, FSDP and model-parallel strategies, so its gradients cannot be measured"
     return None
 
 
@@ -157,10 +157,42 @@ def count_abandoned_step(trainer: Trainer) -> None:
         manual._on_after_step()
 
 
+def at_global_step(trainer: Trainer, step: int) -> AbstractContextManager[None]:
+    """Have ``global_step`` read ``step`` for a while."""
+    loop = trainer.fit_loop.epoch_loop
+    automatic = loop.automatic_optimization.optim_progress.optimizer.step
+    progress = (
+        automatic if trainer.lightning_module.automatic_optimization else loop.manual_optimization.optim_step_progress
+    )
+    return replaced(progress.total, "completed", step)
+
+
 def call_training_step(trainer: Trainer, arguments: Mapping[str, Any]) -> Any:
-    """Run ``training_step`` in the Trainer's precision, outside the loop and its counters."""
-    with replaced(trainer.lightning_module, "_current_fx_name", "training_step"):
-        return trainer.strategy.training_step(*arguments.values())
+    """Run ``training_step`` in the Trainer's precision: outside the loop, its counters, and any DDP wrapper."""
+    module = trainer.lightning_module
+    precision = trainer.precision_plugin.train_step_context()
+    with replaced(module, "_current_fx_name", "training_step"), SyncedLogs(trainer).held(), precision:
+        return module.training_step(*arguments.values())
+
+
+def collectives_made() -> int:
+    """How many collectives this rank has issued so far, in all process groups."""
+    total = 0
+    for group in torch.distributed.distributed_c10d._world.pg_map:
+        with suppress(RuntimeError):  # a back end that does not count
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return total
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    return trainer._checkpoint_connector.dump_checkpoint(False)
+
+
+def end_fit(trainer: Trainer, patches: ExitStack) -> None:
+    """End the fit after this batch, whatever ``min_epochs`` and ``min_steps`` say."""
+    patches.enter_context(replaced(trainer.fit_loop, "min_epochs", 0))
+    patches.enter_context(replaced(trainer.fit_loop.epoch_loop, "min_steps", None))
+    trainer.should_stop = True
 
 
 @contextmanager
@@ -211,6 +243,34 @@ def wrap_batch_end_hooks(trainer: Trainer, around: Callable[[Callable[[], Any]],
         patches.enter_context(replaced(owner, "on_train_batch_end", once))
 
     wrap_next()
+
+
+class SyncedLogs:
+    """Holds back each ``self.log(sync_dist=True, on_step=True)``, a collective that a rank which raised would miss."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._results = trainer.fit_loop.epoch_loop._results
+        self.waiting: list[Callable[[], None]] = []
+
+    def held(self) -> AbstractContextManager[None]:
+        results = self._results
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def log(fx: str, name: str, value: Any, **options: Any) -> None:
+            call = partial(type(results).log, results, fx, name, value, **options)
+            if not (options["sync_dist"] and options["on_step"] and isinstance(value, Tensor)):
+                call()
+                return
+            if options["on_epoch"] and options["batch_size"] is None and results.batch is not None:
+                call = partial(call, batch_size=extract_batch_size(results.batch))
+            self.waiting.append(call)
+
+        return replaced(results, "log", log)
+
+    def release(self) -> None:
+        waiting, self.waiting = self.waiting, []
+        for call in waiting:
+            call()
 
 
 class LoggedValues:

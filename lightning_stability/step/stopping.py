@@ -2,12 +2,15 @@
 
 import posixpath
 from dataclasses import dataclass
+from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_stability.errors import StabilityError
 from lightning_stability.reporting.incident import compose
 from lightning_stability.reporting.reporter import Reporter
+from lightning_stability.step import seam
+from lightning_stability.step.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class _Request:
 class Stopper:
     """A stop is asked for at any time, and carried out at the next point from which Lightning can resume."""
 
-    def __init__(self, trainer: Trainer, reporter: Reporter) -> None:
+    def __init__(self, trainer: Trainer, reporter: Reporter, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._trainer = trainer
         self._reporter = reporter
         self._request: _Request | None = None
@@ -49,18 +53,31 @@ class Stopper:
         )
         self.request("invalid_learning_rate", problem, advice, save=save)
 
+    def save(self, name: str, what: str) -> tuple[str | None, str]:
+        """Save a checkpoint from all ranks; return its path if that worked, and a phrase for the message."""
+        path = posixpath.join(self._reporter.directory, name)
+        # In two stages, and without `Trainer.save_checkpoint`'s barrier: either may fail on the first rank alone.
+        checkpoint: dict[str, Any] = {}
+        stages = (
+            lambda: checkpoint.update(seam.dump_checkpoint(self._trainer)),
+            lambda: self._trainer.strategy.save_checkpoint(checkpoint, path),
+        )
+        for stage in stages:
+            failure = None
+            try:
+                stage()
+            except Exception as error:
+                failure = repr(error)
+            if problem := self._ranks.first_text(failure):
+                return None, f"nothing: {problem}. The module still holds {what}."
+        return path, f"{what}; resume with ckpt_path={path!r}"
+
     def raise_if_requested(self) -> None:
         if self._request is None:
             return
         request, self._request = self._request, None
-        path, saved = None, None
-        if request.save:
-            path = posixpath.join(self._reporter.directory, "last_good.ckpt")
-            try:
-                self._trainer.save_checkpoint(path, weights_only=False)
-                saved = f"the last good state; resume with ckpt_path={path!r}"
-            except Exception as failure:
-                path, saved = None, f"nothing: {failure!r}. The module still holds the last good state."
+        path, saved = self.save("last_good.ckpt", "the last good state") if request.save else (None, None)
         message = compose(f"stopped training. {request.why}", cause=request.cause, saved=saved, try_=request.advice)
         incident = self._reporter.report(request.kind, "stop", message, {"checkpoint": path}, step=request.step)
+        self._ranks.gather(None)  # a launcher kills all ranks when one exits, so wait until the incident is written
         raise StabilityError(incident.message, path) from request.error

@@ -25,10 +25,12 @@ class Window:
         undone: How many steps were taken back that way.
         undoable: The step in progress has an entry in ``undos``.
         unfinished: An update has begun that has neither ended nor such an entry.
+        stateless: Parameters that had no optimizer state before the step in progress, if it has overflowed.
+        own_fault: An exception on this rank that the others have not heard of yet.
         suspect: The gradients were non-finite after backward, and the module may yet mend them.
         gradients_nonfinite: They were non-finite, and not for a loss scale, when an exception was raised.
         restore_scaler: Takes back what a GradScaler made of the window's first overflow.
-        held: No update was made, so step schedulers wait.
+        held: The optimizers whose step schedulers wait, though the window is accepted.
         discarded: The window's effects are taken back, for a fault or a rollback.
     """
 
@@ -41,10 +43,12 @@ class Window:
     undoable: bool = False
     unfinished: bool = False
     fault: Fault | None = None
+    stateless: list[Tensor] = field(default_factory=list)
+    own_fault: Fault | None = None
     suspect: bool = False
     gradients_nonfinite: bool = False
     restore_scaler: Callable[[], None] | None = None
-    held: bool = False
+    held: list[Optimizer] = field(default_factory=list)
     discarded: bool = False
 
     @property

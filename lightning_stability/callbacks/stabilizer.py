@@ -1,0 +1,81 @@
+"""The ``Stabilizer`` callback."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_stability.callbacks.amp_overflow import AMPOverflowGuard
+from lightning_stability.callbacks.base import GuardCallback, GuardGroup
+from lightning_stability.callbacks.gradient_clipping import AdaptiveGradientClipping
+from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
+from lightning_stability.callbacks.nan_rollback import NaNRollback
+from lightning_stability.reporting.incident import Incident
+
+
+class Stabilizer(GuardGroup):
+    """All four guards as one callback, with defaults that need no tuning.
+
+    Each part is ``True`` for its defaults, ``False`` for off, or an instance with options of your choice.
+
+    Example::
+
+        trainer = Trainer(callbacks=[Stabilizer()])
+        trainer = Trainer(callbacks=[Stabilizer(clipping=False, rollback=NaNRollback(lower_lr=False))])
+
+    Args:
+        rollback: Skips bad batches, rolls back broken state, and stops a hopeless run.
+        clipping: Clips gradients against the run's own history.
+        amp: Keeps fp16 training learning.
+        memory: Reports growing memory, and survives a rare out-of-memory batch.
+        on_incident: Called with each ``Incident``.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+    """
+
+    def __init__(
+        self,
+        *,
+        rollback: bool | NaNRollback = True,
+        clipping: bool | AdaptiveGradientClipping = True,
+        amp: bool | AMPOverflowGuard = True,
+        memory: bool | MemoryGrowthMonitor = True,
+        on_incident: Callable[[Incident], object] | None = None,
+    ) -> None:
+        choices: list[tuple[str, object, Any]] = [
+            ("rollback", rollback, NaNRollback),
+            ("clipping", clipping, AdaptiveGradientClipping),
+            ("amp", amp, AMPOverflowGuard),
+            ("memory", memory, MemoryGrowthMonitor),
+        ]
+        self.parts = []
+        for name, choice, kind in choices:
+            if not isinstance(choice, (bool, kind)):
+                raise TypeError(f"`{name}` must be True, False or an instance of {kind.__name__}, not {choice!r}.")
+            if choice is not False:
+                self.parts.append(choice if isinstance(choice, GuardCallback) else kind())
+        for part in self.parts:
+            part.add_handler(on_incident)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {part.state_key: state for part in self.parts if (state := part.state_dict())}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for part in self.parts:
+            part.load_state_dict(state_dict.get(part.state_key, {}))
+
+
+def _forward(hook: str) -> Callable[..., None]:
+    def forwarded(self: Stabilizer, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        for part in self.parts:
+            getattr(part, hook)(trainer, pl_module, *args, **kwargs)
+
+    return forwarded
+
+
+# Every hook that any part implements goes to all parts.
+for _hook in vars(Callback):
+    _kinds = (NaNRollback, AdaptiveGradientClipping, AMPOverflowGuard, MemoryGrowthMonitor)
+    if _hook.startswith(("on_", "setup")) and any(getattr(k, _hook) is not getattr(Callback, _hook) for k in _kinds):
+        setattr(Stabilizer, _hook, _forward(_hook))

@@ -1,0 +1,72 @@
+"""Agreeing with the other ranks. With one rank, nothing here communicates."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Every method is a collective: all ranks must call it at the same point, so branch only on what it returns."""
+
+    def __init__(self, rank: int = 0, size: int = 1, device: torch.device | None = None) -> None:
+        self.rank = rank
+        self.size = size
+        self.device = device or torch.device("cpu")
+        self.several = size > 1
+        self.outbox: list[tuple[str, Any]] = []
+        self.subscribers: dict[str, Callable[[int, Any], None]] = {}
+
+    @contextmanager
+    def solo(self) -> Iterator[None]:
+        """For work that only this rank does: inside, every question gets this rank's own answer."""
+        several, self.several = self.several, False
+        try:
+            yield
+        finally:
+            self.several = several
+
+    def sum(self, values: Tensor | list[float]) -> list[float]:
+        """One all-reduce on the strategy's device, as NCCL requires, and one read to the host."""
+        tensor = torch.as_tensor(values, dtype=torch.float64, device=self.device)
+        if self.several:
+            dist.all_reduce(tensor)
+        return tensor.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value. It pickles, so it belongs on the fault path."""
+        values = [value] * (self.size if self.several else 1)
+        if self.several:
+            dist.all_gather_object(values, value)
+        return values
+
+    def first(self, value: T | None) -> tuple[int, T] | None:
+        """The lowest rank that has a value, and that value."""
+        found = [(rank, item) for rank, item in enumerate(self.gather(value)) if item is not None]
+        return None if not found else found[0] if self.several else (self.rank, found[0][1])
+
+    def first_text(self, text: str | None) -> str | None:
+        found = self.first(text)
+        return found and f"{found[1]}{self.naming(found[0])}"
+
+    def naming(self, rank: int | None) -> str:
+        """For messages: `` on rank 1``, or nothing where there is nothing to tell apart."""
+        return f" on rank {rank}" if self.several and rank is not None else ""
+
+    def post(self, topic: str, payload: Any) -> None:
+        """Not a collective. Hands something that only this rank knows to every rank's subscriber, at the next step."""
+        if self.size > 1:
+            self.outbox.append((topic, payload))
+        else:
+            self.subscribers[topic](self.rank, payload)
+
+    def deliver(self) -> None:
+        outbox, self.outbox = self.outbox, []
+        for rank, letters in enumerate(self.gather(outbox)):
+            for topic, payload in letters:
+                self.subscribers[topic](rank, payload)

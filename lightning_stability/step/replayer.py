@@ -1,0 +1,73 @@
+"""The batches that can be run again, and doing so on all ranks."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.diagnosis.replay import Batch, Outcome, replay
+from lightning_stability.step.ranks import Ranks
+
+LOWEST_LOSS_SCALE = 2.0**-10
+"""Gradients that are non-finite at this loss scale are not so because of the scale."""
+
+_WATCHFUL_WINDOWS = 100
+
+
+class Replayer:
+    """Holds the batch in hand. The earlier ones of an accumulation window are kept only for a while after trouble."""
+
+    def __init__(self, trainer: Trainer, ranks: Ranks, self_contained: Callable[[], bool]) -> None:
+        self._trainer = trainer
+        self._ranks = ranks
+        self._self_contained = self_contained
+        self._earlier: list[Batch] = []
+        self._unchanged: Outcome | None = None
+        self._watchful_for = 0
+        self.batch: Batch | None = None
+        self.busy = False
+        self.lowest_loss_scale = LOWEST_LOSS_SCALE
+
+    def begin(self, arguments: Mapping[str, Any]) -> None:
+        self.batch, self._unchanged = Batch(self._trainer, arguments), None
+
+    def end(self, *, window_is_open: bool) -> None:
+        if not window_is_open:
+            self._earlier, self._watchful_for = [], max(0, self._watchful_for - 1)
+        elif self._watchful_for and self.batch is not None and self.batch.replayable:
+            self._earlier.append(self.batch.parked())
+        self.batch = None
+
+    def be_watchful(self) -> None:
+        self._watchful_for = _WATCHFUL_WINDOWS
+
+    def last_batch(
+        self, watch: AbstractContextManager[Any] | None = None, *, loss_scale: float | None = None
+    ) -> Outcome | None:
+        """Run the batch in hand again and leave no trace; ``None`` if that cannot be done."""
+        return self._replay(self.batch, watch, loss_scale)
+
+    def window(self, watch: AbstractContextManager[Any] | None = None) -> Outcome | None:
+        """Likewise for each batch of the window that is still known, up to the first that is unsound."""
+        for batch in self._earlier:
+            if (outcome := self._replay(batch, watch, None)) is None or not outcome.sound:
+                return outcome
+        return self.last_batch(watch)
+
+    def window_unchanged(self) -> Outcome | None:
+        """A replay with nothing altered, made only once however many guards ask."""
+        self._unchanged = self._unchanged or self.window()
+        return self._unchanged
+
+    def _replay(
+        self, batch: Batch | None, watch: AbstractContextManager[Any] | None, loss_scale: float | None
+    ) -> Outcome | None:
+        if batch is None or not batch.replayable or not self._self_contained():
+            return None
+        self.busy = True
+        try:
+            outcome = replay(self._trainer, batch, loss_scale or self.lowest_loss_scale, watch)
+        finally:
+            self.busy = False
+        return outcome.agreed(self._ranks)

@@ -1,0 +1,57 @@
+"""How parameters are spread over ranks, under FSDP and tensor parallelism. torch's private FSDP API is used here."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def summed(gradient: Any) -> Tensor:
+    """A gradient whose parts are still to be added up, as under sequence parallelism, has no norm until they are."""
+    placements = getattr(gradient, "placements", ())
+    if any(placement.is_partial() for placement in placements):
+        from torch.distributed.tensor import Replicate
+
+        gradient = gradient.redistribute(placements=[Replicate() if p.is_partial() else p for p in placements])
+    return gradient  # type: ignore[no-any-return]
+
+
+class Sharding:
+    def __init__(self, model: nn.Module, world_size: int) -> None:
+        self._world_size = world_size
+        self._shards: dict[Tensor, int] = {}  # for FSDP1, whose shards look like any tensor
+        self._fully_sharded: list[Any] = []
+        self.flattened = False  # the optimizer sees FSDP1's flat parameters, not the module's own
+        self.fsdp1 = False
+        for module in model.modules():
+            family = {cls.__name__ for cls in type(module).__mro__}
+            if "FSDPModule" in family:
+                self._fully_sharded.append(module)
+            elif "FullyShardedDataParallel" in family:
+                self._note_fsdp1(getattr(module, "_handle", None))
+        self.sharded = self.fsdp1 or any(local(parameter) is not parameter for parameter in model.parameters())
+
+    def share(self, parameter: Tensor, gradient: Any) -> float:
+        """One over the number of ranks that hold the same part of this gradient."""
+        shards = self._shards.get(parameter, 1)
+        if hasattr(gradient, "placements"):
+            sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+            shards = math.prod(size for size, placement in sizes if not placement.is_replicate())
+        return shards / self._world_size
+
+    def reshard(self) -> None:
+        """FSDP2 keeps the root's parameters gathered after a forward pass with no backward, as in validation."""
+        for module in self._fully_sharded:
+            module.reshard()
+
+    def _note_fsdp1(self, handle: Any) -> None:
+        self.fsdp1 = True
+        if handle is not None:
+            self.flattened = self.flattened or not handle._use_orig_params
+            for parameter in (handle.flat_param, *(handle.flat_param._params or ())):
+                self._shards[parameter] = handle.world_size if handle.uses_sharded_strategy else 1
