@@ -83,7 +83,7 @@ def test_default_is_not_swayed_by_frequent_outliers():
     assert max(run(MedianClip(), norms)) < 6
 
 
-@pytest.mark.parametrize("rule", [MedianClip, AutoClip])
+@pytest.mark.parametrize("rule", [MedianClip, AutoClip, ZClip])
 def test_zero_gradients_do_not_freeze_a_run(rule):
     assert run(rule(), [0.0] * 200 + [1.0] * 3)[-3:] == [1.0] * 3
 

@@ -103,7 +103,9 @@ class ClippingGuard(Guard):
                 )
                 self._step.reporter.report("nonfinite_gradient", "alert", message, {})
             self._was_finite = reading.finite
-        self._clips = []
+
+    def figures(self) -> dict[str, float]:
+        return {"grad_threshold": self._clips[0].threshold} if self._clips else {}
 
     def _clip_parts(self, method: ClippingMethod, reading: Reading) -> tuple[float, float]:
         """Clip tensor by tensor or unit by unit; return the norm of all the limits, and of the gradients now."""

@@ -135,6 +135,8 @@ class ZClip(ClippingRule):
         return self.mean + self.z_threshold * (self.deviation + 1e-6)
 
     def learn(self, norm: float) -> None:
+        if norm == 0:  # a mean and deviation of zero would clip all that follows to zero
+            return
         if self.mean is None:
             self.first.append(norm)
             if len(self.first) >= self.warmup_steps:

@@ -88,6 +88,10 @@ class Guard:
     def rewind(self, state: dict[str, Any]) -> None:
         """The run was rolled back to where ``state_dict`` returned this. Take back what describes the model."""
 
+    def figures(self) -> dict[str, float]:
+        """Its latest numbers for the run's trace, by name."""
+        return {}
+
     def host_bytes(self) -> int:
         """How much host memory it holds on purpose."""
         return 0
