@@ -161,7 +161,9 @@ def test_real_bug_raises_and_names_the_batch(name):
     with pytest.raises(kind) as caught:
         fit(module(), spoiled(batches(6), [4], 7.0, part=1), callback)
     assert type(caught.value) is kind and not incidents
-    assert caught.value.__notes__ == ["Raised in batch 4 of epoch 0: batch[0]: (16, 8), batch[1]: (16,)"]
+    assert caught.value.__notes__ == [
+        "Raised in batch 4 of epoch 0: dataset item 4; batch[0]: (16, 8), batch[1]: (16,)"
+    ]
     assert "loss" in [frame.name for frame in traceback.extract_tb(caught.value.__traceback__)]
 
 

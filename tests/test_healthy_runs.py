@@ -48,7 +48,7 @@ def assert_untouched(make_module, data, options=dict, others=list):
     assert not incidents
     assert_identical(results[1][:2], results[0][:2])
     assert results[1][2] == results[0][2]
-    assert not list(Path("logs").rglob("stability"))
+    assert not list(Path("logs").rglob("incidents*"))
 
 
 class Noisy(Net):

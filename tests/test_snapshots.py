@@ -91,7 +91,7 @@ def test_snapshot_that_cannot_be_written_is_an_alert():
         signal.signal(signal.SIGXFSZ, handler)
     assert actions(incidents) == ["alert", "rollback"] and incidents[1].details["restored_step"] == 5
     assert finite(module.state_dict())
-    assert [path.name for path in Path("stability").iterdir()] == ["incidents.jsonl"]
+    assert not list(Path("stability").glob("snapshot*"))
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,9 @@ class NaNRollback(GuardCallback):
         snapshot_every: Steps between snapshots.
         max_snapshots: How many snapshots are kept.
         snapshot_storage: ``"host"`` memory, ``"disk"``, or ``"auto"``: host memory while it has room.
+        replay: Whether ``training_step`` may be run again on a bad batch, to find the cause. Turn it off if the step
+            has effects outside the module.
+        save_batches: Whether to save the first few bad batches, with the weights, under ``stability/faults``.
         on_incident: Called with each ``Incident``.
 
     Raises:
@@ -52,6 +55,8 @@ class NaNRollback(GuardCallback):
         snapshot_every: int = 50,
         max_snapshots: int = 3,
         snapshot_storage: Literal["auto", "host", "disk"] = "auto",
+        replay: bool = True,
+        save_batches: bool = True,
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
         super().__init__(on_incident)
@@ -65,6 +70,8 @@ class NaNRollback(GuardCallback):
             snapshot_every=options.count("snapshot_every", snapshot_every, 1),
             max_snapshots=options.count("max_snapshots", max_snapshots, 2),
             snapshot_storage=snapshot_storage,
+            replay=options.flag("replay", replay),
+            save_batches=options.flag("save_batches", save_batches),
         )
         if max_skips >= budget_window:
             raise ValueError(

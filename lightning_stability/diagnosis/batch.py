@@ -1,9 +1,10 @@
 """Looking inside a batch, or any other nest of containers."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -56,16 +57,54 @@ def _first(items: list[str], count: int) -> list[str]:
 
 
 def _walk(value: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
-    children: Iterator[tuple[str, object]]
-    if isinstance(value, Mapping):
-        children = ((f"{path}[{key!r}]", item) for key, item in value.items())
-    elif isinstance(value, list | tuple):
-        children = ((f"{path}[{index}]", item) for index, item in enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        children = ((f"{path}.{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
-    else:
+    if not isinstance(value, Mapping | list | tuple) and not _is_record(value):
         yield path, value
-        return
-    if depth:
-        for child_path, child in children:
+    elif depth:
+        for child_path, child in _children(value, path):
             yield from _walk(child, child_path, depth - 1)
+
+
+def _children(value: Any, path: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping):
+        yield from ((f"{path}[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
+    elif _is_record(value):
+        yield from ((f"{path}.{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def row_count(batch: object, indices: object) -> int | None:
+    """How many samples the batch holds: as many as were drawn, or else as its first part has."""
+    if isinstance(indices, list):
+        return len(indices)
+    part = batch if isinstance(batch, Tensor) else next((leaf for _, leaf in _children(batch, "")), None)
+    while isinstance(part, Mapping) and part:
+        part = next(iter(part.values()))
+    sized = isinstance(part, list | tuple) or (_regular(part) and part.ndim)
+    return len(part) if sized else None  # type: ignore[arg-type]
+
+
+def nonfinite_rows(values: Tensor, count: int | None) -> tuple[int, ...]:
+    """The rows with a non-finite value, if it is clear which dimension counts the samples."""
+    matches = [dimension for dimension, size in enumerate(values.shape) if size == count]
+    if not matches or (matches[0] and len(matches) > 1) or values.layout is not torch.strided:
+        return ()
+    flags = (~values.isfinite()).movedim(matches[0], 0).reshape(count or 0, -1).any(1)
+    return tuple(flags.nonzero().flatten().tolist())
+
+
+def row_labels(batch: object, rows: Sequence[int]) -> list[str]:
+    """The strings that belong to these rows, which are often file names."""
+    wanted = [re.compile(rf"^batch.+?\[{row}\](\[\D[^]]*\]|\.\w+)*$") for row in rows]
+    strings = ((path, leaf) for path, leaf in leaves(batch) if isinstance(leaf, str))
+    return _first([f"{path}={leaf[-80:]!r}" for path, leaf in strings if any(w.match(path) for w in wanted)], 8)
+
+
+def name_indices(indices: object) -> str:
+    if not isinstance(indices, list):
+        return "" if indices is None else f"dataset item {indices}"
+    return f"dataset {'index' if len(indices) == 1 else 'indices'} {', '.join(_first([str(i) for i in indices], 32))}"

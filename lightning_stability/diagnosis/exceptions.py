@@ -41,6 +41,8 @@ _TORCH_MISUSE = re.compile(
 )
 _BAD_INDEX = re.compile(r"out of bounds|out of range")
 _FINITENESS_TESTS = frozenset({"isnan", "isinf", "isfinite"})
+# The first argument of these may be fresh memory, with anything in it.
+OVERWRITES = frozenset({"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "exponential_"})
 _LOOP_MODULES = ("lightning.", "pytorch_lightning.", "lightning_stability.")
 
 
@@ -102,8 +104,6 @@ class LastOperations(TorchDispatchMode):
     )
 
     _SCALAR_CHECKS = frozenset({"_local_scalar_dense", "isnan", "isinf", "eq", "ne"})
-    # The first argument of these may be fresh memory, with anything in it.
-    _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "exponential_"})
 
     def __init__(self) -> None:
         super().__init__()
@@ -114,7 +114,7 @@ class LastOperations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
-        self._recent.append((name, args[1:] if name in self._OVERWRITES else args))
+        self._recent.append((name, args[1:] if name in OVERWRITES else args))
         self._raised = True
         result = func(*args, **(kwargs or {}))
         self._raised = False

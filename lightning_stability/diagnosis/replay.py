@@ -28,19 +28,21 @@ class TorchRandomState:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._host = torch.get_rng_state()
-        self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        self.host = torch.get_rng_state()
+        self.on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
     def restore(self) -> None:
-        torch.set_rng_state(self._host)
-        if self._on_device is not None:
-            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+        torch.set_rng_state(self.host)
+        if self.on_device is not None:
+            torch.get_device_module(self._device).set_rng_state(self.on_device, self._device)
 
 
 class Batch:
     """What it takes to run a batch again: the arguments of ``training_step``, and the state that it began in."""
 
-    def __init__(self, trainer: Trainer, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, trainer: Trainer, arguments: Mapping[str, Any], indices: object) -> None:
+        self.index = seam.batch_index(trainer)
+        self.indices = indices  # in the dataset, if known
         self.replayable = "batch" in arguments  # a step that takes `dataloader_iter` would draw new data
         self.arguments = _own_containers(dict(arguments))
         self.on_host = False
@@ -116,6 +118,7 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
     """
     outcome, strategy = Outcome(), trainer.strategy
     real_backward = strategy.backward
+    inspect = getattr(watch, "inspect", lambda tensors: None)  # a watch may want to see the losses and gradients
     loss: Tensor | None = None
     scale = seam.loss_scale(trainer)
     replay_scale = None if scale is None else torch.full_like(scale, loss_scale)
@@ -123,6 +126,7 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
 
     def backward(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         nonlocal loss
+        inspect([tensor])
         loss = add_loss(loss, tensor)
         if trainer.world_size == 1:
             return real_backward(tensor * loss_factor, *args, **kwargs)
@@ -133,6 +137,7 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
         nonlocal loss
         result = closure()
         index = trainer.optimizers.index(optimizer)
+        inspect(p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
         outcome.readings.append(measure(index, optimizer, loss, undo.buffers.checked(), replay_scale))
         loss = None
         return result

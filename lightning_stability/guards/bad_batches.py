@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from lightning_stability.diagnosis.batch import describe, nonfinite_input
 from lightning_stability.diagnosis.exceptions import LastOperations, about_indices, could_be_numerical, nonfinite_local
+from lightning_stability.diagnosis.investigator import Diagnosis, Investigator
 from lightning_stability.policies.budget import Budget
 from lightning_stability.reporting.incident import compose
 from lightning_stability.state.health import Health
@@ -13,11 +14,13 @@ from lightning_stability.step.measure import Reading
 from lightning_stability.step.window import Window
 
 _BAD_GRADIENTS = Fault("nonfinite_gradient", "The loss was finite, but its gradients were not.")
+_GENERAL_ADVICE = "check the data from this point on, and the loss for a log, root or division that can meet zero."
 _NEVER_TRAINED = 10  # a run that ends with this many skips and no update has failed, whatever its budget
 
 
 class BadBatches:
-    def __init__(self, step: GuardedStep, health: Health, budget: Budget) -> None:
+    def __init__(self, step: GuardedStep, health: Health, budget: Budget, *, save_batches: bool = False) -> None:
+        self._investigator = Investigator(step, save_batches=save_batches)
         self._step = step
         self._health = health
         health.ranks = step.ranks
@@ -95,24 +98,35 @@ class BadBatches:
         path = nonfinite_input(self._step.batch.data)
         return None if path is None else f"{path} held non-finite values"
 
-    def skip(self, window: Window, fault: Fault, now: int, cause: str | None = None) -> None:
+    def skip(self, window: Window, fault: Fault, now: int, diagnosis: Diagnosis | None = None) -> None:
         """Report a window that was taken back, and stop the run if that is one too many."""
-        step, cause = self._step, cause or self.nonfinite_input()
+        step = self._step
+        diagnosis = diagnosis or self._investigator.diagnose(
+            fault, inputs_may_be_nonfinite=self._inputs_may_be_nonfinite
+        )
+        cause, remedy, saved = (diagnosis.text, diagnosis.remedy, diagnosis.saved) if diagnosis else (None, None, None)
         self._skipped += 1
         origin = self._origin(fault)
         batch = step.ranks.gather(None if step.batch is None else describe(step.batch.data))[origin or 0]
         began = "" if origin is None else f" It began on rank {origin}."
         kept = " An update made earlier in the batch was finite, and stands." if window.updates_kept else ""
-        message = compose(f"skipped {step.where()}. {fault.what}{began}{kept}", cause=cause, batch=batch)
-        details = {"first_batch": window.first_batch} | ({} if origin is None else {"rank": origin})
+        message = compose(
+            f"skipped {step.where()}. {fault.what}{began}{kept}", cause=cause, batch=batch, saved=saved, try_=remedy
+        )
+        known = {
+            "first_batch": window.first_batch,
+            "rank": origin,
+            "cause": diagnosis and diagnosis.cause,
+            "saved": saved,
+        }
+        details = {key: value for key, value in known.items() if isinstance(value, int | str)}
         step.reporter.report(fault.kind, "skip", message, details)
         if not self.budget.spend(now):
             self.budget.recent = []  # or a run resumed from the checkpoint would stop at its first fault
             step.stopper.request(
                 "skip_budget",
                 f"More than {self.budget.limit} of the last {self.budget.window} steps were skipped.",
-                "check the data from this point on, and the loss for a log, root or division that can meet zero. "
-                "If this much bad data is expected, raise NaNRollback's max_skips.",
+                f"{remedy or _GENERAL_ADVICE} If this much bad data is expected, raise NaNRollback's max_skips.",
                 cause=" ".join(filter(None, [fault.what, cause])),
                 error=fault.error,
             )

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -31,6 +31,7 @@ class GoodState:
         self._last_good = 0  # the state at this time went on to make a good step
         self._calm_until = 0  # no loss had begun to climb by this time
         self._outlier_at = -math.inf
+        self._recent: deque[tuple[int, float, float]] = deque(maxlen=12)  # optimizer, loss, gradient norm
         self._block_began = 0
         self._block_left = block_length(0)
         self._snapshot_left = snapshot_every
@@ -57,6 +58,7 @@ class GoodState:
         self._block_left -= 1
         self._snapshot_left -= 1
         concerns = [self._trends[r.optimizer].observe(r.loss) for r in readings if r.loss is not None]
+        self._recent += ((r.optimizer, r.loss, r.norm) for r in readings if r.loss is not None)
         return any(concerns)
 
     @property
@@ -94,6 +96,14 @@ class GoodState:
         trend = max(self._trends.values(), key=lambda trend: trend.streak)
         return f"The loss rose from about {trend.level:.3g} to {(trend.level or 0) + trend.peak:.3g}"
 
+    def describe_recent(self) -> str | None:
+        """How the loss and the gradient norm moved in the last steps, for the optimizer with the largest norm."""
+        if not self._recent:
+            return None
+        worst = max(self._recent, key=lambda entry: entry[2])[0]
+        _, losses, norms = zip(*[entry for entry in self._recent if entry[0] == worst][-6:], strict=True)
+        return f"losses {', '.join(f'{x:.3g}' for x in losses)}; gradient norms {', '.join(f'{x:.3g}' for x in norms)}"
+
     def blame(self, scan: Scan) -> Blame:
         """Run the batch in hand on these weights, and on those that a rollback would restore."""
         if not self._snapshots.kept:
@@ -110,6 +120,7 @@ class GoodState:
         index = choose_target(self._snapshots.clocks, good_until, further_back=further_back)
         with self._step.rewinding():
             snapshot = self._snapshots.rewind(index, scan)
+        self._recent.clear()
         trends, others = snapshot.extras
         for guard, state in others.items():
             guard.rewind(state)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from lightning_stability.diagnosis.investigator import Diagnosis
 from lightning_stability.diagnosis.precision import (
     FirstOverflow,
     doubtful_setting,
@@ -213,7 +214,7 @@ class OverflowGuard(Guard):
 
     def _forward_overflow(self, window: Window, fault: Fault, place: str) -> None:
         cause = f"values outgrew fp16 in {place}; no loss scale can help"
-        self._bad_batches.skip(window, replace(fault, kind="forward_overflow"), self._clock, cause)
+        self._bad_batches.skip(window, replace(fault, kind="forward_overflow"), self._clock, Diagnosis(cause))
         if self._fallback.overflowed(self._clock) and self._may_fall_back:
             self._fallback.stay_wide(self._clock)
             self._widened.enter_context(seam.autocasting_to(self._trainer, self._wider))

@@ -18,6 +18,11 @@ from lightning_stability.step.guard import Fault, Guard
 from lightning_stability.step.measure import Reading
 from lightning_stability.step.window import Window
 
+_ADVICE = {
+    Trouble.DIVERGENCE: "the learning rate is probably too high. Configure a lower one, or a longer warm-up.",
+    Trouble.ACCIDENT: "if it happens again, look for extreme batches, and for code that writes to that tensor.",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class RollbackOptions:
@@ -29,6 +34,8 @@ class RollbackOptions:
     snapshot_every: int
     max_snapshots: int
     snapshot_storage: Place
+    replay: bool
+    save_batches: bool
 
 
 class RollbackGuard(Guard):
@@ -43,7 +50,9 @@ class RollbackGuard(Guard):
         storage = Storage(options.snapshot_storage, step.reporter.directory)
         self._snapshots = Snapshots(step.trainer, storage, options.max_snapshots)
         self._good = GoodState(step, self._snapshots, options.snapshot_every)
-        self._bad_batches = BadBatches(step, health, Budget(options.max_skips, options.budget_window))
+        skips = Budget(options.max_skips, options.budget_window)
+        self._bad_batches = BadBatches(step, health, skips, save_batches=options.save_batches)
+        step.replayer.allowed = options.replay
         self._rollbacks = Budget(options.max_rollbacks, options.budget_window)
         self._probation = Probation()
         self._bad_in_a_row = 0
@@ -182,6 +191,7 @@ class RollbackGuard(Guard):
             why = f"{what} There is no snapshot to go back to."
             step.stopper.request(kind, why, "make room for snapshots, and resume from a checkpoint.", save=False)
             return
+        before = self._good.describe_recent()
         returned = self._probation.covers(now, trouble)
         snapshot = self._good.restore(scan, before_the_climb=kind == "divergence", further_back=returned)
         self._probation.record(now, trouble, steps_lost=now - snapshot.clock)
@@ -194,15 +204,19 @@ class RollbackGuard(Guard):
         elif not within_budget:
             self._give_up(what, snapshot.global_step)
         else:
-            self._report_rollback(kind, what, snapshot.global_step, lower=returned and self._options.lower_lr)
+            self._report_rollback(
+                kind, what, before, trouble, snapshot.global_step, lower=returned and self._options.lower_lr
+            )
 
-    def _report_rollback(self, kind: str, what: str, restored_step: int, *, lower: bool) -> None:
-        rates, advice = self._step.rates, None
+    def _report_rollback(
+        self, kind: str, what: str, before: str | None, trouble: Trouble, restored_step: int, *, lower: bool
+    ) -> None:
+        rates, advice = self._step.rates, _ADVICE[trouble]
         if lower:
             rates.rescale(rates.scale * RATE_CUT)
             what += f" The trouble has returned, so the learning rate is now {rates.scale:.3g}x the scheduled one."
-            advice = "configure a lower learning rate, or a longer warm-up, next time."
-        message = compose(f"rolled back to step {restored_step}. {what}", try_=advice)
+            advice = _ADVICE[Trouble.DIVERGENCE]
+        message = compose(f"rolled back to step {restored_step}. {what}", before=before, try_=advice)
         self._step.reporter.report(kind, "rollback", message, {"restored_step": restored_step, "lr_scale": rates.scale})
         self._step.reporter.log_metrics({"lr_scale": rates.scale})
 

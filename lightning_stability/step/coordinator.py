@@ -20,7 +20,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.diagnosis.batch import describe
+from lightning_stability.diagnosis.batch import describe, name_indices
 from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local, release_frames
 from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.reporting.reporter import Reporter
@@ -93,6 +93,11 @@ class GuardedStep:
 
     # 1. The batch.
 
+    def start_epoch(self, original: Callable[..., None], fetcher: Any) -> None:
+        self.replayer.follow(None)  # or the last epoch's workers would outlive their iterator's replacement
+        original(fetcher)
+        self.replayer.follow(seam.loader_iterator(fetcher))
+
     def start_batch(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         if not self.trainer.training:
@@ -146,7 +151,9 @@ class GuardedStep:
             seam.leave_batch(self.trainer)
             window.fault = None if self.ranks.several else self._excuse(error, window)
             if window.fault is None:
-                error.add_note(f"Raised in {self.where()}: {describe(self.batch and self.batch.data)}")
+                assert self.batch is not None
+                contents = filter(None, [name_indices(self.batch.indices), describe(self.batch.data)])
+                error.add_note(f"Raised in {self.where()}: {'; '.join(contents)}")
                 if self.ranks.several:
                     error.add_note(self._forward.explain())
                 raise
@@ -418,6 +425,7 @@ class GuardedStep:
 
     def close(self) -> None:
         self.rates.lower()
+        self.replayer.follow(None)
         self._patches.close()
         for guard in self.guards:
             guard.close()

@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_stability.diagnosis.replay import Batch, Outcome, replay
 from lightning_stability.step.ranks import Ranks
+from lightning_stability.step.samples import SampleLog
 
 LOWEST_LOSS_SCALE = 2.0**-10
 """Gradients that are non-finite at this loss scale are not so because of the scale."""
@@ -26,11 +27,24 @@ class Replayer:
         self._unchanged: Outcome | None = None
         self._watchful_for = 0
         self.batch: Batch | None = None
+        self._samples: SampleLog | None = None
+        self.allowed = True
         self.busy = False
         self.lowest_loss_scale = LOWEST_LOSS_SCALE
 
     def begin(self, arguments: Mapping[str, Any]) -> None:
-        self.batch, self._unchanged = Batch(self._trainer, arguments), None
+        indices = None if self._samples is None else self._samples.current()
+        self.batch, self._unchanged = Batch(self._trainer, arguments, indices), None
+
+    def follow(self, loader_iterator: object) -> None:
+        """Note the dataset indices of the batches that this iterator gives from now on; ``None`` for no more."""
+        if self._samples is not None:
+            self._samples.detach()
+        self._samples = SampleLog.attach(loader_iterator)
+
+    @property
+    def known_batches(self) -> list[Batch]:
+        return [*self._earlier, *filter(None, [self.batch])]
 
     def end(self, *, window_is_open: bool) -> None:
         if not window_is_open:
@@ -46,12 +60,12 @@ class Replayer:
         self, watch: AbstractContextManager[Any] | None = None, *, loss_scale: float | None = None
     ) -> Outcome | None:
         """Run the batch in hand again and leave no trace; ``None`` if that cannot be done."""
-        return self._replay(self.batch, watch, loss_scale)
+        return self.replay(self.batch, watch, loss_scale)
 
     def window(self, watch: AbstractContextManager[Any] | None = None) -> Outcome | None:
         """Likewise for each batch of the window that is still known, up to the first that is unsound."""
         for batch in self._earlier:
-            if (outcome := self._replay(batch, watch, None)) is None or not outcome.sound:
+            if (outcome := self.replay(batch, watch)) is None or not outcome.sound:
                 return outcome
         return self.last_batch(watch)
 
@@ -60,10 +74,10 @@ class Replayer:
         self._unchanged = self._unchanged or self.window()
         return self._unchanged
 
-    def _replay(
-        self, batch: Batch | None, watch: AbstractContextManager[Any] | None, loss_scale: float | None
+    def replay(
+        self, batch: Batch | None, watch: AbstractContextManager[Any] | None, loss_scale: float | None = None
     ) -> Outcome | None:
-        if batch is None or not batch.replayable or not self._self_contained():
+        if batch is None or not (self.allowed and batch.replayable) or not self._self_contained():
             return None
         self.busy = True
         try:

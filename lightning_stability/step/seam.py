@@ -36,6 +36,7 @@ def install(trainer: Trainer, step: "GuardedStep", patches: ExitStack) -> None:
     """Route the training loop through ``step`` until ``patches`` is closed. The module itself is never patched."""
     loop = trainer.fit_loop.epoch_loop
     routes: list[tuple[object, str, Callable[..., Any]]] = [
+        (loop, "on_run_start", step.start_epoch),
         (trainer._logger_connector, "on_batch_start", step.start_batch),
         (loop.automatic_optimization, "run", step.run_batch),
         (loop.manual_optimization, "run", step.run_batch),
@@ -85,6 +86,13 @@ def logs_this_step(trainer: Trainer) -> bool:
 
 def batch_index(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_idx
+
+
+def loader_iterator(fetcher: Any) -> object:
+    """The iterator of the one training loader, unless there are several, or Lightning reads ahead of the step."""
+    iterators: list[object] = getattr(getattr(fetcher.iterator, "_iterator", None), "iterators", [])
+    in_step = fetcher.length is not None and type(fetcher).__name__ == "_PrefetchDataFetcher"
+    return iterators[0] if len(iterators) == 1 and in_step else None
 
 
 def accumulating(trainer: Trainer) -> bool:

@@ -96,6 +96,7 @@ def skip_on_one_rank(rank, name):
     if rank == 0:
         assert actions(incidents) == ["skip"] * len(faults) == [line["action"] for line in read_incidents()]
         assert [i.details["rank"] for i in incidents] == [faults[index][0] for index in sorted(faults)]
+        assert "sqrt of 0 in the backward pass" in incidents[-1].message or name == "accumulation"
         assert all(f"on rank {incident.details['rank']}" in incident.message for incident in incidents)
     return dict(guarded.lightning_module.named_parameters()), len(incidents)
 
@@ -205,7 +206,7 @@ def hopeless(rank):
     options = {"default_root_dir": "logs"}
     with pytest.raises(StabilityError, match="steps were skipped") as caught:
         fit_ddp(Net(), spoiled(batches(30, rank), range(5, 30 * rank)), NaNRollback(max_skips=6), **options)
-    written = sorted(path.name for path in Path().rglob("*.*"))
+    written = sorted(path.name for path in Path().glob("logs/stability/[!t]*"))
     os.chdir("../node0")
     resumed = fit_ddp(Net(), batches(30, rank), NaNRollback(), ckpt_path=caught.value.checkpoint_path, **options)
     os.chdir("..")
@@ -213,7 +214,7 @@ def hopeless(rank):
 
 
 def test_stop_is_raised_on_every_rank_and_resumes():
-    assert on_ranks(hopeless) == [(["incidents.jsonl", "last_good.ckpt"], 30), ([], 30)]
+    assert on_ranks(hopeless) == [(["incidents.jsonl", "last_good.ckpt"], 30), (["faults"], 30)]
 
 
 def leak_on_one_rank(rank, near_limit):

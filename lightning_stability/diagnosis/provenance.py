@@ -1,0 +1,193 @@
+"""Following non-finite values through a replay, back to the operation that made the one that mattered.
+
+The first infinity is often innocent (a mask), and the first NaN often comes long after the guilty infinity. So each
+non-finite tensor carries its origin, and the one that reaches the loss or a gradient is asked for it.
+"""
+
+import math
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_stability.diagnosis.batch import as_floating, leaves, nonfinite_rows
+from lightning_stability.diagnosis.exceptions import OVERWRITES
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "contextlib")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a non-finite value came from.
+
+    Attributes:
+        operation: Its name; for the backward pass, that of the forward operation.
+        operand: What it was given there: ``"zero"``, ``"negative"``, ``"masked"``, ``"large"`` or ``""``.
+        place: The user's ``file.py:line``.
+        deliberate: A constant, a buffer or an input: it was not computed in this step.
+    """
+
+    operation: str
+    made: str = ""
+    operand: str = ""
+    backward: bool = False
+    place: str = ""
+    module: str = ""
+    rows: tuple[int, ...] = ()
+    deliberate: bool = False
+
+
+_GIVEN = Origin("a constant, a buffer or an input", deliberate=True)
+
+
+class Provenance(TorchDispatchMode):
+    """A watch for a replay. Afterwards ``culprit`` is the answer, if there is one."""
+
+    def __init__(self, root: nn.Module, batch_size: int | None) -> None:
+        super().__init__()
+        self._names = {id(module): name for name, module in root.named_modules() if name}
+        self._batch_size = batch_size
+        self._open: list[str] = []
+        self._origins = WeakIdKeyDictionary()  # by storage, so that views share theirs
+        self._sites: dict[int, tuple[str, str]] = {}  # by the autograd node's sequence number
+        self._hooks = ExitStack()
+        self._reached: Origin | None = None
+        self._last_used: Origin | None = None
+        self._paused = False
+
+    @property
+    def culprit(self) -> Origin | None:
+        """What reached the loss or a gradient; or, if the step raised first, what it was last working on."""
+        return self._reached or self._last_used
+
+    def inspect(self, tensors: Iterable[Tensor]) -> None:
+        """Called by the replay with each loss, and with the gradients."""
+        self._paused = True
+        for tensor in tensors if self._reached is None else ():
+            if _kinds(tensor):
+                self._reached = self._origins.get(_storage(tensor), _GIVEN)
+                break
+        self._paused = False
+
+    def __enter__(self) -> "Provenance":
+        self._hooks.enter_context(register_module_forward_pre_hook(self._enter_module))
+        self._hooks.enter_context(register_module_forward_hook(self._leave_module))
+        super().__enter__()
+        return self
+
+    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
+        self._hooks.close()
+        self._open.clear()
+        super().__exit__(exc_type, exc_val, exc_tb)
+
+    def _enter_module(self, module: nn.Module, _: Any) -> None:
+        if id(module) in self._names:
+            self._open.append(f"{self._names[id(module)]} ({type(module).__name__})")
+
+    def _leave_module(self, module: nn.Module, *_: Any) -> None:
+        if id(module) in self._names and self._open:
+            self._open.pop()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if self._paused or "empty" in name:
+            return func(*args, **(kwargs or {}))
+        node = torch._C._current_autograd_node()
+        if node is None:
+            site = (user_line(), self._open[-1] if self._open else "")
+            self._sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)  # its node is made just before
+        else:
+            site = self._sites.get(node._sequence_nr(), ("", ""))
+        given = [leaf for _, leaf in leaves((args[1:] if name in OVERWRITES else args, kwargs))]
+        parents = [
+            (kinds, self._origins.get(_storage(leaf), _GIVEN) if isinstance(leaf, Tensor) else _GIVEN)
+            for leaf in given
+            if (kinds := _kinds(leaf))
+        ]
+        self._last_used = next((origin for _, origin in parents if not origin.deliberate), self._last_used)
+        result = func(*args, **(kwargs or {}))
+        for _, output in leaves(result):
+            if isinstance(output, Tensor) and (kinds := _kinds(output)):
+                self._origins[_storage(output)] = _inherited(kinds, parents) or Origin(
+                    operation=name.strip("_") if node is None else _forward_name(node.name()),
+                    made="NaN" if "NaN" in kinds else min(kinds),
+                    operand="masked" if parents else _operand(output, given),
+                    backward=node is not None,
+                    place=site[0],
+                    module=site[1],
+                    rows=nonfinite_rows(output, self._batch_size),
+                )
+        return result
+
+
+def is_users(path: str) -> bool:
+    return not path.startswith((_OURS, *_LIBRARIES))
+
+
+def user_line() -> str:
+    """The innermost line of the user's own code; failing that, of a library other than torch."""
+    frame, fallback = sys._getframe(1), ""
+    while frame.f_back is not None and frame.f_code.co_name != "call_training_step":
+        path = frame.f_code.co_filename
+        if not path.startswith(_OURS) and frame.f_globals.get("__name__", "").split(".")[0] not in _FRAMEWORKS:
+            line = f"{os.path.basename(path)}:{frame.f_lineno}"
+            if is_users(path):
+                return line
+            fallback = fallback or line
+        frame = frame.f_back
+    return fallback
+
+
+def _inherited(kinds: set[str], parents: list[tuple[set[str], Origin]]) -> Origin | None:
+    """The origin that an operation only passed on; ``None`` if it is to blame itself."""
+    with_nan = [origin for parent_kinds, origin in parents if "NaN" in parent_kinds]
+    computed = [origin for origin in (*with_nan, *(origin for _, origin in parents)) if not origin.deliberate]
+    if computed:
+        return computed[0]
+    return _GIVEN if kinds <= set().union(*(parent_kinds for parent_kinds, _ in parents)) else None
+
+
+def _kinds(value: object) -> set[str]:
+    if isinstance(value, float):
+        return set() if math.isfinite(value) else {"NaN" if math.isnan(value) else str(value)}
+    values = as_floating(value)
+    if values is None or values.isfinite().all():
+        return set()
+    tests = {"NaN": values.isnan(), "inf": values.abs() == math.inf, "-inf": values.real == -math.inf}
+    tests["inf"] &= ~tests["-inf"]
+    return {kind for kind, found in tests.items() if found.any()}
+
+
+def _operand(output: Tensor, given: list[object]) -> str:
+    """What the operation's last tensor operand held where the result is not finite."""
+    for operand in reversed(given):
+        if isinstance(operand, Tensor) and operand is not output and output.layout is torch.strided:
+            try:
+                values = operand.expand_as(output)[~output.isfinite()]
+            except RuntimeError:  # not elementwise
+                continue
+            if (values == 0).all():
+                return "zero"
+            if not values.is_complex():
+                return "negative" if (values < 0).all() else "large" if (values.abs() > 10).all() else ""
+    return "zero" if any(isinstance(operand, int | float) and operand == 0 for operand in given[1:2]) else ""
+
+
+def _forward_name(node: str) -> str:
+    name = node.partition("Backward")[0].rpartition("::")[2]
+    return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name).strip("_")
+
+
+def _storage(tensor: Tensor) -> object:
+    return tensor.untyped_storage() if tensor.layout is torch.strided else tensor

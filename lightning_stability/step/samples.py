@@ -1,0 +1,51 @@
+"""Which dataset indices the batch in hand was drawn from. This reaches into torch's DataLoader iterators."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler
+
+_PLAIN_ITERATORS = ("_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter")
+
+
+class SampleLog(Iterator[Any]):
+    """Stands between a DataLoader's iterator and its sampler, and remembers the latest draws."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+        self._source = iterator._sampler_iter
+        self._drawn = getattr(iterator, "_send_idx", iterator._num_yielded)  # workers have already been given some
+        ahead = getattr(iterator, "_prefetch_factor", 0) * iterator._num_workers
+        self._recent: deque[Any] = deque(maxlen=ahead + 2)
+        iterator._sampler_iter = self
+
+    @classmethod
+    def attach(cls, iterator: Any) -> "SampleLog | None":
+        """``None`` where the draws do not tell a batch's samples, or someone else's code may need the sampler."""
+        plain = type(iterator).__name__ in _PLAIN_ITERATORS and type(iterator).__module__.startswith("torch.")
+        if not plain or isinstance(iterator._dataset, IterableDataset) or not getattr(iterator, "_in_order", True):
+            return None
+        return cls(iterator)
+
+    def __next__(self) -> Any:
+        draw = next(self._source)
+        self._drawn += 1
+        self._recent.append(draw)
+        return draw
+
+    def current(self) -> Any:
+        """The indices of the batch that the loader gave last: a list, or one index where it does no batching."""
+        position = self._iterator._num_yielded - 1
+        if 0 < self._drawn - position <= len(self._recent):
+            return self._recent[position - self._drawn]
+        # Drawn before the log began. A sampler that gives the same order each time can be asked again.
+        sampler = self._iterator._index_sampler
+        inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+        repeatable = type(inner) in (SequentialSampler, DistributedSampler)
+        return next(islice(sampler, position, None), None) if repeatable and position >= 0 else None
+
+    def detach(self) -> None:
+        if self._iterator._sampler_iter is self:
+            self._iterator._sampler_iter = self._source
