@@ -46,7 +46,7 @@ def test_file_handler_and_metrics_agree():
 def test_console_is_not_flooded(caplog):
     fit(Net(), spoiled(batches(240), range(0, 240, 2)), NaNRollback())
     shown = [record.message for record in caplog.records if record.name == "lightning_stability"]
-    assert len(shown) == 5 and "100 like this so far" in shown[-1]
+    assert len(shown) == 6 and "100 like this so far" in shown[-2] and "This fit had 120 incidents" in shown[-1]
     assert len(read_incidents()) == 120
 
 

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_stability.errors import StabilityError
 from lightning_stability.reporting.incident import Incident
 from lightning_stability.reporting.sinks import say
+from lightning_stability.reporting.tracing import TraceGuard
 from lightning_stability.step import seam
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Guard
@@ -76,6 +77,8 @@ class GuardCallback(Callback):
         if step is None:
             listed = next(listed for listed, member in _members(trainer) if member is self)
             step = self._founded = GuardedStep(trainer, listed)
+            if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+                step.add(TraceGuard(step))
         self._step = step
         step.reporter.handlers += [handler for handler in self._handlers if handler not in step.reporter.handlers]
         if self._state:
@@ -164,5 +167,6 @@ class GuardCallback(Callback):
     def _leave(self) -> None:
         if self._founded is not None:
             self._founded.close()
+            self._founded.reporter.sum_up()
         self._state = self.state_dict()
         self._step = self._guard = self._founded = None

@@ -1,1 +1,1 @@
-"""Incidents, and the places they go."""
+"""Incidents and the trace, and the places they go."""

@@ -45,5 +45,5 @@ def to_json(incident: Incident) -> str:
 
 def compose(headline: str, **lines: str | None) -> str:
     """A message in the house style: a headline, then labelled lines such as ``cause`` and ``try_``."""
-    labelled = (f"  {label.rstrip('_') + ':':<7}{text}" for label, text in lines.items() if text)
+    labelled = (f"  {label.rstrip('_') + ':':<6} {text}" for label, text in lines.items() if text)
     return "\n".join([headline, *labelled])

@@ -7,8 +7,10 @@ from contextlib import contextmanager, suppress
 
 from lightning.pytorch import Trainer
 
+from lightning_stability.reporting.causes import Causes
 from lightning_stability.reporting.incident import Detail, Incident
 from lightning_stability.reporting.sinks import Console, IncidentFile, say
+from lightning_stability.reporting.summary import summarise
 from lightning_stability.step import seam
 from lightning_stability.step.ranks import Ranks
 
@@ -24,6 +26,8 @@ class Reporter:
         self.directory = posixpath.join(str(trainer.log_dir or trainer.default_root_dir), "stability")
         self.handlers: list[Callable[[Incident], object]] = []
         self.counts: dict[str, int] = {}  # by action
+        self.published = 0  # in this fit, on this rank
+        self._causes = Causes(most=100)
         self._file = IncidentFile(self.directory)
         self._console = Console(self._file.path)
         self._failed: set[str] = set()
@@ -72,28 +76,40 @@ class Reporter:
         self.report(kind, action, message, details, step=step)
 
     def _publish(self, incident: Incident) -> None:
-        with self._surviving("print to the console"):
+        self.published += 1
+        with self.surviving("count the incident"):
+            self._causes.add(incident)
+        with self.surviving("print to the console"):
             self._console.write(incident)
-        with self._surviving(f"write {self._file.path}"):
+        with self.surviving(f"write {self._file.path}"):
             self._file.write(incident)
         self.log_metrics({f"{incident.action}s": self.counts[incident.action]})
         for handler in self.handlers:
-            with self._surviving("run the on_incident handler"):
+            with self.surviving("run the on_incident handler"):
                 handler(incident)
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
         """Log under ``stability/``, straight to the loggers, so that the module's logged values stay as they are."""
         named = {f"stability/{name}": float(value) for name, value in metrics.items()}
         for logger in self._trainer.loggers if self._ranks.rank == 0 else ():
-            with self._surviving(f"log to {type(logger).__name__}"):
+            with self.surviving(f"log to {type(logger).__name__}"):
                 logger.log_metrics(dict(named), step=seam.logger_step(self._trainer))
 
+    def sum_up(self) -> None:
+        """The fit is over, one way or another. Only the first rank has published anything to sum up."""
+        with self.surviving("print the summary"):
+            if causes := self._causes.ranked():
+                say(summarise(causes, posixpath.dirname(self.directory)))
+
     @contextmanager
-    def _surviving(self, task: str) -> Iterator[None]:
+    def surviving(self, task: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if task not in self._failed:
-                self._failed.add(task)
-                with suppress(Exception):
-                    say(f"[stability] Could not {task}: {error!r}. Training goes on; this is said only once.")
+            self.mention_failure(task, error)
+
+    def mention_failure(self, task: str, error: Exception) -> None:
+        if task not in self._failed:
+            self._failed.add(task)
+            with suppress(Exception):
+                say(f"[stability] Could not {task}: {error!r}. Training goes on; this is said only once.")

@@ -8,6 +8,7 @@ from collections import Counter
 import fsspec
 from tqdm import tqdm
 
+from lightning_stability.reporting import lines
 from lightning_stability.reporting.incident import Incident, to_json
 
 _log = logging.getLogger("lightning_stability")
@@ -22,22 +23,19 @@ def say(text: str) -> None:
 class IncidentFile:
     """Appends to ``incidents.jsonl``, which is created by the first incident."""
 
+    NAME = "incidents.jsonl"
+    OLD_NAME = "incidents.old.jsonl"
     MAX_BYTES = 32 * 2**20
 
     def __init__(self, directory: str) -> None:
-        self.path = posixpath.join(directory, "incidents.jsonl")
+        self.path = posixpath.join(directory, self.NAME)
 
     def write(self, incident: Incident) -> None:
-        filesystem, path = fsspec.url_to_fs(self.path)
-        filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
         line = to_json(incident).encode() + b"\n"
-        size = filesystem.size(path) if filesystem.exists(path) else 0
-        if size + len(line) > self.MAX_BYTES:
-            filesystem.mv(path, path.removesuffix("jsonl") + "old.jsonl")
-        elif size and filesystem.cat_file(path, start=size - 1) != b"\n":
-            line = b"\n" + line  # a full disk or a kill cut the last line short; do not let it spoil this one
-        with filesystem.open(path, "ab") as file:
-            file.write(line)
+        if (size := lines.size_of(self.path)) and size + len(line) >= self.MAX_BYTES:
+            filesystem, path = fsspec.url_to_fs(self.path)
+            filesystem.mv(path, posixpath.join(posixpath.dirname(path), self.OLD_NAME))
+        lines.append(self.path, line)
 
 
 class Console:

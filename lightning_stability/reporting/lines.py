@@ -1,0 +1,70 @@
+"""Files of one JSON object a line, on any filesystem, which a kill or a full disk may cut short at any byte."""
+
+import json
+import posixpath
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import fsspec
+
+T = TypeVar("T")
+
+
+def size_of(url: str) -> int:
+    filesystem, path = fsspec.url_to_fs(url)
+    return int(filesystem.size(path)) if filesystem.exists(path) else 0
+
+
+def append(url: str, lines: bytes) -> None:
+    filesystem, path = fsspec.url_to_fs(url)
+    filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+    if (size := size_of(url)) and filesystem.cat_file(path, start=size - 1) != b"\n":
+        lines = b"\n" + lines  # do not let a line that was cut short spoil the next
+    with filesystem.open(path, "ab") as file:
+        file.write(lines)
+
+
+def replace(url: str, lines: bytes) -> None:
+    """A reader, or a kill, finds either the old file or the new one."""
+    filesystem, path = fsspec.url_to_fs(url)
+    draft = f"{path}.part"
+    try:
+        filesystem.pipe_file(draft, lines)
+        filesystem.mv(draft, path)
+    finally:
+        if filesystem.exists(draft):
+            filesystem.rm(draft)
+
+
+@dataclass
+class Unread:
+    """The lines that a reader passed over: how many made no sense, the first of those, and how many are too new."""
+
+    damaged: int = 0
+    first_damaged: int = 0
+    newer: int = 0
+
+
+def read(url: str, format_: int, parse: Callable[[dict[str, Any]], T], unread: Unread) -> Iterator[T]:
+    """Parse each line that can be, and count the others in ``unread``. A missing file has no lines."""
+    filesystem, path = fsspec.url_to_fs(url)
+    try:
+        with filesystem.open(path, "rb") as file:
+            content = file.read(size_of(url))
+    except FileNotFoundError:
+        return
+    # A file that went through an editor or a Windows shell may have a byte order mark, or be UTF-16.
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+            if record["format"] > format_:
+                unread.newer += 1
+            else:
+                yield parse(record)
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            unread.damaged += 1
+            unread.first_damaged = unread.first_damaged or number

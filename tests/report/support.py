@@ -1,0 +1,38 @@
+"""Runs written by the product's own writers, and the command as a user calls it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from lightning_stability.report.command import main
+from lightning_stability.reporting.incident import Incident
+from lightning_stability.reporting.sinks import IncidentFile
+from lightning_stability.reporting.trace import SERIES, TraceFile
+
+
+def write_incident(step, kind="nonfinite_loss", action="skip", message="text", folder="stability", **details):
+    incident = Incident(step=step, epoch=0, kind=kind, action=action, message=message, time=0.0, details=details)
+    IncidentFile(folder).write(incident)
+
+
+def write_trace(steps, folder="stability", **series):
+    """Each series is a number, or an array with one for each step."""
+    samples = np.full((len(steps), 1 + len(SERIES)), np.nan)
+    samples[:, 0] = steps
+    for name, values in series.items():
+        samples[:, 1 + SERIES.index(name)] = values
+    for start in range(0, len(samples), 2048):
+        TraceFile(folder).write(samples[start : start + 2048])
+
+
+def read_trace(directory="."):
+    return [json.loads(line) for line in Path(directory, "stability/trace.jsonl").read_text().splitlines()]
+
+
+def report(capsys, *arguments, status=0):
+    """What the command printed: its output, or its error."""
+    capsys.readouterr()
+    assert main(["report", *map(str, arguments)]) == status
+    printed = capsys.readouterr()
+    return printed.err if status else printed.out
