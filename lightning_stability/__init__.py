@@ -1,10 +1,15 @@
 """PyTorch Lightning callbacks that keep a training run alive and say what went wrong."""
 
-from lightning_stability.callbacks.amp_overflow import AMPOverflowGuard
-from lightning_stability.callbacks.gradient_clipping import AdaptiveGradientClipping
-from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
-from lightning_stability.callbacks.nan_rollback import NaNRollback
-from lightning_stability.callbacks.stabilizer import Stabilizer
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_stability.callbacks.amp_overflow import AMPOverflowGuard
+    from lightning_stability.callbacks.gradient_clipping import AdaptiveGradientClipping
+    from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
+    from lightning_stability.callbacks.nan_rollback import NaNRollback
+    from lightning_stability.callbacks.stabilizer import Stabilizer
+
 from lightning_stability.errors import StabilityError
 from lightning_stability.reporting.incident import Incident
 
@@ -17,3 +22,14 @@ __all__ = [
     "StabilityError",
     "Stabilizer",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The callbacks are imported on first use: torch takes seconds, and the report command does not need it.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("lightning_stability.callbacks.stabilizer"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -56,7 +56,7 @@ class Batch:
     def parked(self) -> "Batch":
         """A copy that takes no memory on the accelerator."""
         other = copy.copy(self)
-        other.arguments = move_data_to_device(self.arguments, "cpu")
+        other.arguments = move_data_to_device(self.arguments, "cpu") if self.replayable else {}
         other.on_host = True
         return other
 
@@ -86,6 +86,7 @@ class Outcome:
     readings: list[Reading] = field(default_factory=list)
     error: type[Exception] | None = None  # not the exception itself, whose traceback holds the activations
     unsound_rank: int | None = None
+    impossible: bool = False  # the replay itself failed, and says nothing about the batch
 
     @property
     def sound(self) -> bool:
@@ -172,6 +173,7 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
             pass
         except Exception as error:
             outcome.error = type(error)
+            outcome.impossible = "use_reentrant=True" in str(error)  # such checkpointing refuses `autograd.grad`
     return outcome
 
 

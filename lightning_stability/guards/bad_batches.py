@@ -93,9 +93,8 @@ class BadBatches:
         return self._step.ranks.first_text(self._own_nonfinite_input())
 
     def _own_nonfinite_input(self) -> str | None:
-        if self._step.batch is None or self._inputs_may_be_nonfinite:
-            return None
-        path = nonfinite_input(self._step.batch.data)
+        batches = () if self._inputs_may_be_nonfinite else self._step.replayer.known_batches
+        path = next(filter(None, (nonfinite_input(batch.data) for batch in batches)), None)
         return None if path is None else f"{path} held non-finite values"
 
     def skip(self, window: Window, fault: Fault, now: int, diagnosis: Diagnosis | None = None) -> None:

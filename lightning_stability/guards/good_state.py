@@ -8,13 +8,21 @@ from dataclasses import asdict
 from typing import Any
 
 from lightning_stability.diagnosis.comparison import Blame, compare
-from lightning_stability.policies.divergence import LossTrend, block_length, growth_is_damage, largest_growth
+from lightning_stability.policies.divergence import (
+    GROWTH_WITH_A_HIGH_LOSS,
+    LossTrend,
+    block_length,
+    growth_is_damage,
+    largest_growth,
+)
 from lightning_stability.policies.escalation import choose_target
 from lightning_stability.reporting.incident import compose
 from lightning_stability.state.health import Scan
 from lightning_stability.state.snapshots import Snapshot, Snapshots
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.measure import Reading
+
+_TRIAL = range(16, 300)  # steps after the rollback
 
 
 class GoodState:
@@ -32,6 +40,7 @@ class GoodState:
         self._calm_until = 0  # no loss had begun to climb by this time
         self._outlier_at = -math.inf
         self._recent: deque[tuple[int, float, float]] = deque(maxlen=12)  # optimizer, loss, gradient norm
+        self._on_trial: tuple[int, dict[str, float], defaultdict[int, LossTrend]] | None = None
         self._block_began = 0
         self._block_left = block_length(0)
         self._snapshot_left = snapshot_every
@@ -71,7 +80,7 @@ class GoodState:
 
     def review(self, scan: Scan) -> None:
         """Move on with a state in which ``scan`` found nothing wrong."""
-        if self.updates == 1 and scan.norms.keys() - self._reference.norms.keys():
+        if self.updates == 1 and any(self._step.ranks.gather(bool(scan.norms.keys() - self._reference.norms.keys()))):
             self._snapshots.kept.clear()  # lazy layers had no values before the first batch
             self.begin_from(scan)
         if self._block_left <= 0:
@@ -91,6 +100,20 @@ class GoodState:
         growth, name = self.growth(scan)
         damaged = growth_is_damage(growth, self.updates, self._trends.values())
         return f"the parameter {name} had grown {growth:.3g}x" if damaged else None
+
+    def thrashing(self, scan: Scan) -> str | None:
+        """Soon after a divergence: weights that have run away again, for a loss that has not halved.
+
+        A rate just below the one that explodes can look calm and learn nothing.
+        """
+        if self._on_trial is None or self._block_left > 0 or self.clock - self._on_trial[0] not in _TRIAL:
+            return None
+        _, sizes, trends = self._on_trial
+        growth, name = largest_growth(sizes, scan.sizes)
+        learning = any(trend.halved_since(trends[index]) for index, trend in self._trends.items())
+        if growth < GROWTH_WITH_A_HIGH_LOSS or learning:
+            return None
+        return f"Since the last rollback {name} has grown {growth:.3g}x again, and the loss has not halved."
 
     def describe_climb(self) -> str:
         trend = max(self._trends.values(), key=lambda trend: trend.streak)
@@ -115,13 +138,14 @@ class GoodState:
         # The harm that an outlier did may take a step or two to show.
         return blame | Blame.OUTLIER if self.clock - self._outlier_at <= 2 else blame
 
-    def restore(self, scan: Scan, *, before_the_climb: bool, further_back: bool) -> Snapshot:
+    def restore(self, scan: Scan, *, before_the_climb: bool, further_back: bool, on_trial: bool) -> Snapshot:
         good_until = self._calm_until if before_the_climb or self.concerned else self._last_good
         index = choose_target(self._snapshots.clocks, good_until, further_back=further_back)
         with self._step.rewinding():
             snapshot = self._snapshots.rewind(index, scan)
         self._recent.clear()
         trends, others = snapshot.extras
+        self._on_trial = (self.clock, snapshot.scan.sizes, copy.deepcopy(trends)) if on_trial else None
         for guard, state in others.items():
             guard.rewind(state)
         self._trends, self._reference = copy.deepcopy(trends), snapshot.scan

@@ -139,6 +139,9 @@ class MemoryGuard(Guard):
 
     def _tell(self, finding: Finding, *, in_validation: bool) -> None:
         finding.details["in_validation"] = in_validation
+        if in_validation and self._step.ranks.several:  # the ranks next agree at a training step, which may never come
+            with suppress(Exception):
+                say(f"[stability] On rank {self._step.ranks.rank}, {compose(finding.headline, **finding.lines)}")
         if finding.kind == "memory_near_limit" and self._options.near_limit != "alert":
             self._step.ranks.post("near_limit", finding)
             return

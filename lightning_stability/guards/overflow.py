@@ -139,7 +139,7 @@ class OverflowGuard(Guard):
             why = f"{fault.what} The state is broken: {damage}."
             advice = "add NaNRollback, which restores earlier weights, and resume from a checkpoint."
             self._step.stopper.request("nonfinite_state", why, advice, error=fault.error, save=False)
-        elif place := self._overflow_place():
+        elif place := self._overflow_place(window):
             self._forward_overflow(window, fault, place)
         elif self._alone:
             self._bad_batches.skip(window, fault, self._clock)
@@ -194,16 +194,16 @@ class OverflowGuard(Guard):
 
     # The precision.
 
-    def _overflow_place(self) -> str | None:
+    def _overflow_place(self, window: Window) -> str | None:
         """Where the batch in hand outgrew fp16, if that is what happened."""
         if not self._mixed or self._fallback.wide:
             return None
         with seam.autocasting_to(self._trainer, self._wider):
             wide = self._replayer.window()
         if wide is None:
-            return (
-                None if self._bad_batches.nonfinite_input() else "a step that cannot be replayed, or its batch was bad"
-            )
+            all_seen = len(self._replayer.known_batches) > seam.batch_index(self._trainer) - window.first_batch
+            unexplained = not self._bad_batches.nonfinite_input() and all_seen
+            return "a step that cannot be replayed, or its batch was bad" if unexplained else None
         if not wide.sound:
             return None
         watch = FirstOverflow(self._trainer.lightning_module)

@@ -16,6 +16,7 @@ from lightning_stability.state.storage import Place, Storage
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Fault, Guard
 from lightning_stability.step.measure import Reading
+from lightning_stability.step.ranks import Ranks
 from lightning_stability.step.window import Window
 
 _ADVICE = {
@@ -114,6 +115,8 @@ class RollbackGuard(Guard):
         growth, name = good.growth(scan)
         if good.concerned and growth >= GROWTH_WITH_A_HIGH_LOSS and (trouble := self._trouble(scan, growth)):
             self._roll_back("divergence", f"{good.describe_climb()}, and {name} grew {growth:.3g}x.", scan, trouble)
+        elif review and (what := good.thrashing(scan)):
+            self._roll_back("divergence", what, scan, Trouble.DIVERGENCE)
         elif review:
             good.review(scan)
 
@@ -154,6 +157,7 @@ class RollbackGuard(Guard):
 
     def close(self) -> None:
         self._snapshots.close()
+        self._health.ranks = Ranks()
 
     def _scan(self) -> Scan:
         return self._health.scan(self._trainer)
@@ -193,7 +197,12 @@ class RollbackGuard(Guard):
             return
         before = self._good.describe_recent()
         returned = self._probation.covers(now, trouble)
-        snapshot = self._good.restore(scan, before_the_climb=kind == "divergence", further_back=returned)
+        snapshot = self._good.restore(
+            scan,
+            before_the_climb=kind == "divergence",
+            further_back=returned,
+            on_trial=trouble is Trouble.DIVERGENCE and self._options.lower_lr,
+        )
         self._probation.record(now, trouble, steps_lost=now - snapshot.clock)
         self._bad_in_a_row = 0
         within_budget = self._rollbacks.spend(now) and self._probation.returns < self._rollbacks.limit

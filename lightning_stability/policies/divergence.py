@@ -28,6 +28,7 @@ class LossTrend:
     again as soon as a block is no higher than the one before, which is how a new loss term becomes the norm.
     """
 
+    first: float | None = None
     level: float | None = None
     scale: float = 0.0
     block: list[float] = field(default_factory=list)
@@ -39,7 +40,7 @@ class LossTrend:
         """Take in the finite loss of an accepted step, and return whether it raises a new concern."""
         self.block.append(loss)
         if self.level is None:
-            self.level, self.scale = loss, abs(loss)
+            self.first, self.level, self.scale = loss, loss, abs(loss)
         excess = loss - self.level
         # A spike is over only once the loss is back down: a network that it killed stays a little above its level.
         if excess <= (_WORSE if self.streak else _HIGH) * self.scale:
@@ -58,6 +59,11 @@ class LossTrend:
     def improved(self) -> bool:
         """Whether the latest loss is well below the level."""
         return self.level is not None and bool(self.block) and self.block[-1] < self.level - 0.5 * self.scale
+
+    def halved_since(self, earlier: "LossTrend") -> bool:
+        """Whether the present block's losses are well below the level of an earlier time, or the first loss seen."""
+        start = self.first if earlier.level is None else earlier.level
+        return not self.block or start is None or statistics.median(self.block) < start - 0.5 * abs(start)
 
     def close_block(self) -> bool:
         """End a block of steps, and return whether it was calm. Only a calm block moves the level."""

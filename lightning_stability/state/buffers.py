@@ -1,6 +1,7 @@
 """Taking back what a forward pass did to buffers, such as BatchNorm statistics."""
 
 import math
+import operator
 from collections import defaultdict
 
 import torch
@@ -31,6 +32,7 @@ class BufferUndo:
         self._copies: list[Tensor | None] = []
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
         self._held: list[Slot] = []
+        self._replaced = False
         self._empty: set[Slot] = set()  # hold None, as opposed to a lazy tensor
 
     def survey(self) -> None:
@@ -64,6 +66,7 @@ class BufferUndo:
                 for copies, sources in self._groups:
                     torch._foreach_copy_(copies, sources)
             return
+        self._replaced = not surveyed or self._replaced
         self._live = live
         self._empty = {slot for slot in self.slots if slot.key in slot.holder and slot.holder[slot.key] is None}
         self._copies = [None if tensor is None else tensor.detach().clone() for tensor in live]
@@ -74,6 +77,11 @@ class BufferUndo:
                 copies.append(copy)
                 sources.append(tensor)
         self._groups = list(groups.values())
+
+    def release(self) -> None:
+        """The mark is no longer needed. Where buffers are replaced as training goes, its copies cannot be reused."""
+        if self._replaced and not all(map(operator.is_, (slot.get() for slot in self._held), self._live)):
+            self._held, self._live, self._copies, self._groups = [], [], [], []
 
     def restore(self) -> None:
         for slot, tensor, copy in zip(self._held, self._live, self._copies, strict=True):

@@ -43,6 +43,9 @@ class Health:
         self._by_design: dict[str, frozenset[str]] = {}
         self.ranks = Ranks()
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "ranks": Ranks()}  # those of a fit lead to its Trainer
+
     def learn_design(self, module: nn.Module) -> None:
         """Note the buffers as the module made them, before a checkpoint is loaded over them."""
         for slot in buffer_slots(module):

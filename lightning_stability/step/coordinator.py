@@ -11,7 +11,7 @@ The methods that ``seam.install`` routes Lightning's loop to get the original as
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -72,6 +72,9 @@ class GuardedStep:
         self._in_optimizer_step = False
         self._patches = ExitStack()
         self._hook_patch = self._patches.enter_context(ExitStack())
+        self._synced_logs = seam.SyncedLogs(trainer)
+        if self.ranks.several and self._automatic and not self.sharding.sharded:
+            self._patches.enter_context(self._synced_logs.held(self._one_rank_may_have_raised))
         seam.install(trainer, self, self._patches)
         for optimizer in trainer.optimizers:
             self._patches.enter_context(optimizer.register_step_pre_hook(self._before_raw_step))
@@ -144,7 +147,7 @@ class GuardedStep:
     def _run_surviving(self, window: Window, original: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         try:
             outputs = original(*args)
-            return None if self._forward.stood_in else outputs
+            return None if self._forward.stood_in or window.raised_somewhere else outputs
         except _Veto:
             seam.leave_batch(self.trainer)
         except Exception as error:
@@ -177,6 +180,10 @@ class GuardedStep:
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Only with several ranks, where an exception must be caught further in."""
         return self._forward.training_step(original, *args, **kwargs) if self._undoing else original(*args, **kwargs)
+
+    def _one_rank_may_have_raised(self) -> bool:
+        """From the first forward pass of a window until the ranks have agreed on it."""
+        return self._undoing and self.active and self.window is not None and not self.window.readings
 
     def _excuse_on_this_rank(self, error: Exception) -> bool:
         assert self.window is not None
@@ -249,13 +256,15 @@ class GuardedStep:
             own = window.own_fault
             reading, raised = measure_together(self.ranks, self.sharding, *subject, raised=own is not None)
             if raised and (first := self.ranks.first(own and replace(own, error=None))):
+                window.raised_somewhere = True  # all ranks go without outputs, so that their hooks fail alike
                 window.fault = replace(first[1], rank=first[0], error=own.error if own else None)
         else:
             reading = measure(*subject)
         window.fault = window.fault or next(filter(None, (guard.judge(reading) for guard in self.guards)), None)
         if window.fault is None:
-            self._forward.logs.release()
-            self._forward.used = reading.parameters or self._forward.used
+            self._synced_logs.release()
+            if optimizer is not None:
+                self._forward.note_gradients()
             if optimizer is not None and not reading.finite and reading.loss_scale is not None:
                 window.restore_scaler = window.restore_scaler or seam.mark_scaler(self.trainer)
                 window.stateless = [p for p in reading.parameters if not optimizer.state.get(p)]
@@ -332,6 +341,7 @@ class GuardedStep:
                     guard.accepted(window)
         window.fault = window.own_fault = None  # an exception's traceback leads back to the window, and holds the batch
         self.window, self._marked = None, False
+        self.undo.buffers.release()
         if window.discarded:
             seam.hold_weight_averaging(self.trainer)
         if window.discarded or window.held:
@@ -341,7 +351,7 @@ class GuardedStep:
     def _discard(self, window: Window) -> None:
         """Take back all that the window has done so far."""
         window.discarded = True
-        self._forward.logs.waiting.clear()
+        self._synced_logs.waiting.clear()
         while window.undos:
             window.undos.pop().restore()
             window.undone += 1
@@ -368,16 +378,21 @@ class GuardedStep:
     def _shield_batch_end(self, *, has_outputs: bool) -> None:
         """``on_train_batch_end`` still runs for a discarded batch, but what it records is taken back too."""
 
+        agreed = self.window is None or self.window.discarded  # otherwise the other ranks know of no fault yet
+
         def around(hook: Callable[[], Any]) -> None:
             try:
-                with seam.SyncedLogs(self.trainer).held():  # the hook may fail on one rank only
+                with seam.SyncedLogs(self.trainer).held() if agreed else nullcontext():  # it may fail on one rank only
                     hook()
             except Exception as error:
                 # A bug that hides behind either of these will raise on the next good batch.
                 missing_outputs = not has_outputs and isinstance(error, KeyError)
                 if not missing_outputs and not (could_be_numerical(error) and nonfinite_local(error)):
                     raise
-            if self.window is None or self.window.discarded:  # else it follows when the ranks have agreed
+                if not agreed and self._forward.code_has_collectives:
+                    error.add_note("This rank's step raised, and the others may be waiting in this hook's collective.")
+                    raise
+            if agreed:
                 self._restore_records()
 
         seam.wrap_batch_end_hooks(self.trainer, around, self._hook_patch)

@@ -4,8 +4,9 @@ The other ranks are on their way to the gradient all-reduce, so this one must ge
 inside DDP's forward, a zero loss stands in, and the step is vetoed on all ranks when they next agree.
 """
 
+import inspect
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,6 +20,8 @@ from lightning_stability.step import seam
 from lightning_stability.step.sharding import Sharding
 
 _TRACEBACKS_SHOWN = 3
+_WARY_STEPS = 1000
+_COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "broadcast_object", "barrier")
 _OUTSIDE_FORWARD = "it came after the forward pass, when the ranks may be exchanging gradients"
 
 
@@ -29,20 +32,24 @@ class ForwardShield:
         self._trainer = trainer
         self._sharding = sharding
         self._excuse = excuse
-        self.logs = seam.SyncedLogs(trainer)
-        self.used: Sequence[Tensor] = []  # the parameters that had gradients in the last good step
-        self._synced_norm = trainer.world_size > 1 and any(
-            isinstance(m, nn.SyncBatchNorm) for m in trainer.lightning_module.modules()
-        )
-        self._collectives: int | None = None  # the most that a forward pass has made
-        self._survived = 0
+        self._used: list[Tensor] = []  # of a static graph, the parameters that get gradients
+        modules = list(trainer.lightning_module.modules()) if trainer.world_size > 1 else []
+        self._synced_norm = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+        self.code_has_collectives = bool(modules) and _mention_collectives([*modules, *seam.callbacks(trainer)])
+        self._wary_for = int(self.code_has_collectives)  # steps for which the forward pass is taken to make some
+        self._calls = self._survived = 0
         self.stood_in = False
         self._refusal: str | None = None
 
     @property
     def self_contained(self) -> bool:
-        """Whether a forward pass is known to need no other rank, as far as can be told."""
-        return not (self._sharding.sharded or self._synced_norm or self._collectives)
+        """Whether a forward pass needs no other rank, as far as can be told."""
+        return not (self._sharding.sharded or self._synced_norm or self._wary_for)
+
+    def note_gradients(self) -> None:
+        """Called when a step is found good."""
+        if not self._used and getattr(self._trainer.strategy.model, "static_graph", False):
+            self._used = [p for p in self._trainer.lightning_module.parameters() if p.grad is not None]
 
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         module = self._trainer.lightning_module
@@ -55,20 +62,21 @@ class ForwardShield:
             try:
                 output = real(*args, **kwargs)
             except Exception as error:
-                self._refusal = self._why_fatal(seam.collectives_made() - before)
+                self._refusal = self._why_fatal(seam.collectives_made() > before)
                 shown = traceback.format_exc()
                 if self._refusal is not None or not self._excuse(error):
                     raise
                 self._show(shown)
                 release_frames(error)
-                self._refusal = _OUTSIDE_FORWARD
-                return self._stand_in()
-            self._collectives = max(self._collectives or 0, seam.collectives_made() - before)
+                output, self._refusal = self._stand_in(), _OUTSIDE_FORWARD
+            # What only the first step does, such as reading `trainer.log_dir`, is set-up.
+            self._wary_for = max(0, self._wary_for - 1)
+            if seam.collectives_made() > before:
+                self._wary_for = _WARY_STEPS if self._calls else 1
+            self._calls += 1
             return output
 
-        with ExitStack() as patch, ExitStack() as holding:
-            if module.automatic_optimization and not self._sharding.sharded:
-                holding.enter_context(self.logs.held())
+        with ExitStack() as patch:
             patch.enter_context(seam.replaced(module, "training_step", once))
             return original(*args, **kwargs)
 
@@ -77,14 +85,13 @@ class ForwardShield:
         where = f"This is rank {self._trainer.global_rank}."
         return where if self._refusal is None else f"{where} No exception can be survived here, since {self._refusal}."
 
-    def _why_fatal(self, collectives: int) -> str | None:
+    def _why_fatal(self, made_collectives: bool) -> str | None:
         if self._sharding.sharded:
             return "the model is sharded, and the other ranks are waiting for this one's part"
         if not self._trainer.lightning_module.automatic_optimization:
             return "under manual optimization the other ranks' backward passes cannot be matched"
-        unknown = self._collectives is None and (collectives or self._synced_norm)
-        if unknown or collectives < (self._collectives or 0):
-            return "the other ranks are waiting in a collective of the forward pass, such as SyncBatchNorm's"
+        if made_collectives or not self.self_contained:
+            return "the other ranks may be waiting in a collective of the forward pass, or in its backward pass"
         return None
 
     def _show(self, text: str) -> None:
@@ -97,11 +104,19 @@ class ForwardShield:
         module = self._trainer.lightning_module
         sparse = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
         # A static graph must be walked exactly as before. Otherwise DDP is content with all parameters.
-        static = self.used and getattr(self._trainer.strategy.model, "static_graph", False)
         total = torch.zeros((), device=self._trainer.strategy.root_device)
-        for parameter in self.used if static else module.parameters():
+        for parameter in self._used or module.parameters():
             if parameter.requires_grad:
                 first = torch.zeros(1, dtype=torch.long, device=parameter.device)
                 part = nn.functional.embedding(first, parameter, sparse=True) if id(parameter) in sparse else parameter
                 total = total + 0 * part.sum().real
         return total
+
+
+def _mention_collectives(objects: list[object]) -> bool:
+    """Whether the user's own classes name a collective. It is all there is to go by before any step has run."""
+    classes = {cls for item in objects for cls in type(item).__mro__}
+    own = (cls for cls in classes if not cls.__module__.startswith(("torch", "lightning", "pytorch_lightning")))
+    methods = (inspect.unwrap(value) for cls in own for value in vars(cls).values() if inspect.isfunction(value))
+    codes = (getattr(method, "__code__", None) for method in methods)
+    return any(name.startswith(_COLLECTIVES) for code in codes if code is not None for name in code.co_names)

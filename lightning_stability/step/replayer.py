@@ -49,7 +49,7 @@ class Replayer:
     def end(self, *, window_is_open: bool) -> None:
         if not window_is_open:
             self._earlier, self._watchful_for = [], max(0, self._watchful_for - 1)
-        elif self._watchful_for and self.batch is not None and self.batch.replayable:
+        elif self._watchful_for and self.batch is not None:
             self._earlier.append(self.batch.parked())
         self.batch = None
 
@@ -84,4 +84,4 @@ class Replayer:
             outcome = replay(self._trainer, batch, loss_scale or self.lowest_loss_scale, watch)
         finally:
             self.busy = False
-        return outcome.agreed(self._ranks)
+        return None if any(self._ranks.gather(outcome.impossible)) else outcome.agreed(self._ranks)

@@ -257,21 +257,24 @@ class SyncedLogs:
     """Holds back each ``self.log(sync_dist=True, on_step=True)``, a collective that a rank which raised would miss."""
 
     def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
         self._results = trainer.fit_loop.epoch_loop._results
         self.waiting: list[Callable[[], None]] = []
 
-    def held(self) -> AbstractContextManager[None]:
+    def held(self, when: Callable[[], bool] = lambda: True) -> AbstractContextManager[None]:
         results = self._results
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def log(fx: str, name: str, value: Any, **options: Any) -> None:
             call = partial(type(results).log, results, fx, name, value, **options)
-            if not (options["sync_dist"] and options["on_step"] and isinstance(value, Tensor)):
+            if not (options["sync_dist"] and options["on_step"] and isinstance(value, Tensor) and when()):
                 call()
                 return
             if options["on_epoch"] and options["batch_size"] is None and results.batch is not None:
                 call = partial(call, batch_size=extract_batch_size(results.batch))
             self.waiting.append(call)
+            for key in (name, f"{name}_step") if options["on_epoch"] else (name,):  # meanwhile, this rank's own value
+                self._trainer._logger_connector._callback_metrics[key] = value
 
         return replaced(results, "log", log)
 

@@ -27,6 +27,7 @@ class Window:
         unfinished: An update has begun that has neither ended nor such an entry.
         stateless: Parameters that had no optimizer state before the step in progress, if it has overflowed.
         own_fault: An exception on this rank that the others have not heard of yet.
+        raised_somewhere: They have heard of one, on any rank.
         suspect: The gradients were non-finite after backward, and the module may yet mend them.
         gradients_nonfinite: They were non-finite, and not for a loss scale, when an exception was raised.
         restore_scaler: Takes back what a GradScaler made of the window's first overflow.
@@ -45,6 +46,7 @@ class Window:
     fault: Fault | None = None
     stateless: list[Tensor] = field(default_factory=list)
     own_fault: Fault | None = None
+    raised_somewhere: bool = False
     suspect: bool = False
     gradients_nonfinite: bool = False
     restore_scaler: Callable[[], None] | None = None

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_stability import AdaptiveGradientClipping, MemoryGrowthMonitor, NaNRollback, StabilityError, Stabilizer
 from tests.helpers import (
@@ -217,6 +218,60 @@ def test_stop_is_raised_on_every_rank_and_resumes():
     assert on_ranks(hopeless) == [(["incidents.jsonl", "last_good.ckpt"], 30), (["faults"], 30)]
 
 
+class SyncedInHook(Fragile):
+    def on_train_batch_end(self, outputs, *_):
+        self.log("late", outputs["prediction"].mean(), sync_dist=True)
+        assert self.trainer.callback_metrics["synced"].isfinite()
+
+
+class GatheredInHook(Fragile):
+    def on_train_batch_end(self, outputs, *_):
+        self.all_gather(outputs["prediction"])
+
+
+class SetUpInFirstStep(Fragile):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("example", None)
+
+    def loss(self, prediction, target):
+        if self.global_step == 0:
+            self.folder = self.trainer.log_dir  # a broadcast
+            self.example = prediction.detach() if self.global_rank == 0 else None
+        return super().loss(prediction, target)
+
+
+class PartlyOptimized(Fragile):
+    def configure_optimizers(self):
+        return sgd()(self.net[3].parameters())
+
+
+class Reentrant(Fragile):
+    def training_step(self, batch, batch_idx):
+        hidden = checkpoint(self.net[1:], self.net[0](batch[0]), use_reentrant=True)
+        return self.loss(hidden.squeeze(1), batch[1])
+
+
+def awkward_modules(rank):
+    cases = [
+        (SyncedInHook, {"accumulate_grad_batches": 3}, RAISES),
+        (GatheredInHook, {}, RAISES),
+        (SetUpInFirstStep, {"ddp": {"broadcast_buffers": False}}, RAISES),
+        (PartlyOptimized, {"ddp": {"static_graph": True}}, RAISES),
+        (Reentrant, {}, NAN_GRADIENTS),
+    ]
+    found = []
+    for module, options, value in cases:
+        callback, incidents = stabilizer()
+        fit_ddp(module(), spoiled(batches(9, rank), [4] * rank, value, part=1), callback, **options)
+        found.append([(incident.action, incident.details.get("rank")) for incident in incidents])
+    return found
+
+
+def test_modules_that_communicate_or_differ_between_ranks():
+    assert on_ranks(awkward_modules, timeout=60)[0] == [[("skip", 1)]] * 4 + [[("skip", None)]]
+
+
 def leak_on_one_rank(rank, near_limit):
     class Leaky(Net):
         def on_train_start(self):
@@ -251,10 +306,19 @@ def fatal(rank, case):
         def check(self, loss):
             assert loss.isfinite()
 
-    module = {"bug": Fragile, "collective": Gathering, "manual": Checking}[case]()
-    value = {"bug": BUG, "collective": RAISES, "manual": math.nan}[case]
+    class GatheringFirst(Fragile):
+        def loss(self, prediction, target):
+            return 0 * self.all_gather(prediction, sync_grads=True).sum() + super().loss(prediction, target)
+
+    module = {"bug": Fragile, "past one": GatheringFirst, "manual": Checking}.get(case, Gathering)()
+    value = {"bug": BUG, "manual": math.nan}.get(case, RAISES)
     options = {"ddp": {"find_unused_parameters": case == "manual"}}
-    fit_ddp(module, spoiled(batches(8, rank), [3] * rank, value, part=1), Stabilizer(), **options)
+    fit_ddp(
+        module,
+        spoiled(batches(8, rank), [0 if case == "first step" else 3] * rank, value, part=1),
+        Stabilizer(),
+        **options,
+    )
 
 
 @pytest.mark.parametrize(
@@ -262,13 +326,15 @@ def fatal(rank, case):
     [
         ("bug", "KeyError: 'label'", "This is rank 1.\n"),
         ("collective", "ValueError: bad waveform", "waiting in a collective of the forward pass"),
+        ("past one", "ValueError: bad waveform", "waiting in a collective of the forward pass"),
+        ("first step", "ValueError: bad waveform", "waiting in a collective of the forward pass"),
         ("manual", "AssertionError", "under manual optimization"),
     ],
 )
 def test_what_cannot_be_survived_raises_promptly_and_says_why(case, error, reason):
     (first, _), (second, text) = launch(fatal, case)
     assert first == second == "raised"
-    assert error in text and reason in text and "batch 3 of epoch 0" in text
+    assert error in text and reason in text and "Raised in batch" in text
 
 
 def soak(rank):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
@@ -13,9 +13,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from lightning_stability import AdaptiveGradientClipping, NaNRollback, StabilityError, Stabilizer
 from lightning_stability.clipping import AdaGC
-from tests.helpers import After, actions, adamw, assert_identical, batches, fit, logged, spoiled, without
+from tests.helpers import After, actions, adamw, assert_identical, batches, fit, fp16, logged, spoiled, without
 from tests.ranks import launch as ranks
 from tests.ranks.launch import launch, on_ranks
+from tests.test_amp import in_large_units
 from tests.test_clipping import with_outliers
 
 
@@ -147,6 +148,30 @@ def faults(rank, name):
 @pytest.mark.parametrize("name", SHARDED)
 def test_skip_rollback_and_stop(name):
     assert on_ranks(faults, name, size=size_of(name))[0] == ["skip", "skip", "rollback", "rollback"]
+
+
+def overflow_and_leak(rank):
+    class Leak(Callback):
+        def on_train_start(self, *_):
+            self.kept = []
+
+        def on_train_batch_end(self, *_):
+            self.kept += [torch.ones(2**19)] * rank
+
+    incidents = []
+    stabilizer = Stabilizer(clipping=False, on_incident=incidents.append)
+    data = in_large_units(batches(10), range(4, 10 * rank))
+    assert all(
+        shard.isfinite().all() for shard in shards(fit_on("fsdp2", data, stabilizer, plugins=fp16(init_scale=64.0)))
+    )
+    fit_on("fsdp2", batches(350), stabilizer, Leak())
+    return [(incident.kind, incident.action, incident.details.get("rank")) for incident in incidents]
+
+
+def test_overflow_and_leak_on_one_rank():
+    found = on_ranks(overflow_and_leak)[0]
+    assert found[:4] == [("forward_overflow", "skip", 1)] * 3 + [("forward_overflow", "fallback", None)]
+    assert set(found[4:]) == {("memory_growth", "alert", 1)}
 
 
 def raising(rank):
