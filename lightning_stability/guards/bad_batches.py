@@ -35,7 +35,7 @@ class BadBatches:
         if not reading.loss_finite:
             return Fault("nonfinite_loss", f"The loss was {reading.loss}.", rank=reading.rank)
         if not reading.buffers_finite and (
-            broken := self._step.ranks.first(self._health.broken_buffer(self._step.undo.buffers.slots))
+            broken := self._step.ranks.first(self._health.broken_buffer(self._step.take_back.buffers.slots))
         ):
             return Fault(
                 "nonfinite_buffer", f"The loss was finite, but after the forward pass {broken[1]}.", rank=broken[0]

@@ -112,7 +112,7 @@ class OverflowGuard(Guard):
     def examine(self, window: Window) -> Fault | None:
         fault = self._bad_batches.examine(window, always=True)
         if window.overflows and fault is None:
-            self._step.hold_schedulers(window)
+            self._step.take_back.hold_schedulers(window)
         return fault
 
     def accepted(self, window: Window) -> None:

@@ -10,8 +10,8 @@ The methods that ``seam.install`` routes Lightning's loop to get the original as
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +21,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stability.diagnosis.batch import describe, name_indices
-from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local, release_frames
+from lightning_stability.diagnosis.exceptions import release_frames
 from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.reporting.reporter import Reporter
 from lightning_stability.state.optimizers import StepUndo
-from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
 from lightning_stability.step.agreement import measure_together
 from lightning_stability.step.forward import ForwardShield
@@ -36,9 +35,8 @@ from lightning_stability.step.rates import RateScale
 from lightning_stability.step.replayer import Replayer
 from lightning_stability.step.sharding import Sharding
 from lightning_stability.step.stopping import Stopper
+from lightning_stability.step.take_back import TakeBack, optimized_parameters
 from lightning_stability.step.window import StepHabits, Window
-
-_SURVEY_EVERY = 100  # windows
 
 
 class _Veto(BaseException):
@@ -59,22 +57,18 @@ class GuardedStep:
         self._forward = ForwardShield(trainer, self.sharding, self._excuse_on_this_rank)
         self.replayer = Replayer(trainer, self.ranks, lambda: self._forward.self_contained)
         self.rates = RateScale(trainer)
-        self.undo = Undo(trainer)
+        self._patches = ExitStack()
+        self.take_back = TakeBack(trainer, self.rates, self._patches)
         self._founder = founder
         self._automatic = trainer.lightning_module.automatic_optimization
         self._habits = StepHabits(trainer.optimizers)
         self.window: Window | None = None
         self._windows = 0
-        self._undoing = False
-        self._marked = False
         self._held = False  # this batch made no update, so step schedulers wait
         self._held_this_epoch = 0
         self._in_optimizer_step = False
-        self._patches = ExitStack()
-        self._hook_patch = self._patches.enter_context(ExitStack())
-        self._synced_logs = seam.SyncedLogs(trainer)
         if self.ranks.several and self._automatic and not self.sharding.sharded:
-            self._patches.enter_context(self._synced_logs.held(self._one_rank_may_have_raised))
+            self._patches.enter_context(self.take_back.synced_logs.held(self._one_rank_may_have_raised))
         seam.install(trainer, self, self._patches)
         for optimizer in trainer.optimizers:
             self._patches.enter_context(optimizer.register_step_pre_hook(self._before_raw_step))
@@ -92,7 +86,7 @@ class GuardedStep:
 
     def add(self, guard: Guard) -> None:
         self.guards = sorted([*self.guards, guard], key=lambda member: member.order)
-        self._undoing = self._undoing or guard.vetoes
+        self.take_back.enabled |= guard.vetoes
 
     # 1. The batch.
 
@@ -106,14 +100,9 @@ class GuardedStep:
         if not self.trainer.training:
             return
         self._held = False
-        if new_epoch := seam.batch_index(self.trainer) == 0:
+        if seam.batch_index(self.trainer) == 0:
             self._held_this_epoch = 0
-        if not self._undoing:
-            return
-        if self.window is None and (new_epoch or self._windows == 2 or self._windows % _SURVEY_EVERY == 0):
-            self.undo.survey()
-        if not self._marked:
-            self.undo.mark_records()
+        self.take_back.mark_records(self._windows if self.window is None else None)
 
     def run_batch(self, original: Callable[..., Any], *args: Any) -> Any:
         trainer = self.trainer
@@ -126,9 +115,7 @@ class GuardedStep:
         steps_now = self._automatic and not seam.accumulating(trainer)
         if steps_now or not self._automatic:
             self.rates.lift()  # the module may set a rate, or step a scheduler
-        if self._undoing and not self._marked:
-            self.undo.mark_model()
-            self._marked = True
+        self.take_back.mark_model()
         self.replayer.begin(args[-1])
         try:
             with self.reporter.at_this_step():
@@ -139,9 +126,12 @@ class GuardedStep:
             self.replayer.end(window_is_open=self.window is not None)
             self.rates.lower()
         if window.discarded or outputs is None:
-            self._shield_batch_end(has_outputs=outputs is not None)
-        elif window.held and not self._automatic:  # the module may step its schedulers there
-            seam.wrap_batch_end_hooks(trainer, lambda hook: self._holding(hook, window.held), self._hook_patch)
+            communicates = self._forward.code_has_collectives
+            self.take_back.shield_hooks(
+                has_outputs=outputs is not None, agreed=window.discarded, may_communicate=communicates
+            )
+        elif window.held and not self._automatic:
+            self.take_back.hold_schedulers_in_hooks(window)
         return {"loss": torch.tensor(math.nan)} if outputs is None else outputs
 
     def _run_surviving(self, window: Window, original: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -165,11 +155,11 @@ class GuardedStep:
 
     def _excuse(self, error: Exception, window: Window) -> Fault | None:
         try:
-            gradients = [p.grad for p in self._parameters() if p.grad is not None]
+            gradients = [p.grad for p in optimized_parameters(self.trainer) if p.grad is not None]
             unscaled = seam.scaler(self.trainer) is None
             window.gradients_nonfinite = unscaled and not math.isfinite(sum(host_norms(gradients)))
             del gradients
-            self._discard(window)
+            self.take_back.discard(window)
             fault = next(filter(None, (guard.excuse(error) for guard in self.guards)), None)
         except Exception:  # the device may be gone; the user's own error says more than ours would
             return None
@@ -179,17 +169,21 @@ class GuardedStep:
 
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Only with several ranks, where an exception must be caught further in."""
-        return self._forward.training_step(original, *args, **kwargs) if self._undoing else original(*args, **kwargs)
+        return (
+            self._forward.training_step(original, *args, **kwargs)
+            if self.take_back.enabled
+            else original(*args, **kwargs)
+        )
 
     def _one_rank_may_have_raised(self) -> bool:
         """From the first forward pass of a window until the ranks have agreed on it."""
-        return self._undoing and self.active and self.window is not None and not self.window.readings
+        return self.take_back.enabled and self.active and self.window is not None and not self.window.readings
 
     def _excuse_on_this_rank(self, error: Exception) -> bool:
         assert self.window is not None
         try:
             with self.ranks.solo():
-                self.undo.buffers.restore()
+                self.take_back.buffers.restore()
                 fault = next(filter(None, (guard.excuse(error) for guard in self.guards)), None)
         except Exception:
             return False
@@ -226,7 +220,9 @@ class GuardedStep:
         """Prepare for an update, and return the closure that may veto it."""
         window.steps += 1
         self.rates.lower()
-        window.undoable = self._undoing and self._habits.needs_undo(optimizer, window.steps) and not window.vetoed
+        window.undoable = (
+            self.take_back.enabled and self._habits.needs_undo(optimizer, window.steps) and not window.vetoed
+        )
         if window.undoable:
             window.undos.append(StepUndo(optimizer))
         evaluations = 0
@@ -251,7 +247,7 @@ class GuardedStep:
             return
         optimizers = self.trainer.optimizers
         index = optimizers.index(optimizer) if optimizer in optimizers else 0
-        subject = index, optimizer, window.loss, self.undo.buffers.checked(), seam.loss_scale(self.trainer)
+        subject = index, optimizer, window.loss, self.take_back.buffers.checked(), seam.loss_scale(self.trainer)
         if self.ranks.several:
             own = window.own_fault
             reading, raised = measure_together(self.ranks, self.sharding, *subject, raised=own is not None)
@@ -262,7 +258,7 @@ class GuardedStep:
             reading = measure(*subject)
         window.fault = window.fault or next(filter(None, (guard.judge(reading) for guard in self.guards)), None)
         if window.fault is None:
-            self._synced_logs.release()
+            self.take_back.synced_logs.release()
             if optimizer is not None:
                 self._forward.note_gradients()
             if optimizer is not None and not reading.finite and reading.loss_scale is not None:
@@ -321,7 +317,7 @@ class GuardedStep:
         """A module that optimizes by hand is accumulating if it has left gradients behind without a step."""
         if self._automatic:
             return False
-        return bool(window.steps or window.vetoed) or all(p.grad is None for p in self._parameters())
+        return bool(window.steps or window.vetoed) or all(p.grad is None for p in optimized_parameters(self.trainer))
 
     def _close_window(self, window: Window) -> None:
         if not window.steps:
@@ -329,7 +325,7 @@ class GuardedStep:
         if not window.vetoed:
             window.fault = next(filter(None, (guard.examine(window) for guard in self.guards)), None)
         if window.vetoed:
-            self._discard(window)
+            self.take_back.discard(window)
         if (fault := window.fault) is not None:
             if fault.numerical:
                 self.replayer.be_watchful()
@@ -340,62 +336,13 @@ class GuardedStep:
                 if not window.discarded:
                     guard.accepted(window)
         window.fault = window.own_fault = None  # an exception's traceback leads back to the window, and holds the batch
-        self.window, self._marked = None, False
-        self.undo.buffers.release()
+        self.window = None
+        self.take_back.unmark()
         if window.discarded:
             seam.hold_weight_averaging(self.trainer)
         if window.discarded or window.held:
             self._held = True
             self._held_this_epoch += seam.batch_index(self.trainer) - window.first_batch + 1
-
-    def _discard(self, window: Window) -> None:
-        """Take back all that the window has done so far."""
-        window.discarded = True
-        self._synced_logs.waiting.clear()
-        while window.undos:
-            window.undos.pop().restore()
-            window.undone += 1
-        for parameter in self._parameters():
-            parameter.grad = None
-        if window.restore_scaler is not None:
-            window.restore_scaler()
-        if self._marked:
-            self.undo.buffers.restore()
-            self._restore_records()
-
-    def _restore_records(self) -> None:
-        self.undo.restore_records()
-        self._restore_schedulers(self.trainer.optimizers)
-
-    def _restore_schedulers(self, optimizers: Sequence[Optimizer]) -> None:
-        with self.rates.lifted():
-            self.undo.restore_schedulers(optimizers)
-
-    def _holding(self, hook: Callable[[], Any], optimizers: Sequence[Optimizer]) -> None:
-        hook()
-        self._restore_schedulers(optimizers)
-
-    def _shield_batch_end(self, *, has_outputs: bool) -> None:
-        """``on_train_batch_end`` still runs for a discarded batch, but what it records is taken back too."""
-
-        agreed = self.window is None or self.window.discarded  # otherwise the other ranks know of no fault yet
-
-        def around(hook: Callable[[], Any]) -> None:
-            try:
-                with seam.SyncedLogs(self.trainer).held() if agreed else nullcontext():  # it may fail on one rank only
-                    hook()
-            except Exception as error:
-                # A bug that hides behind either of these will raise on the next good batch.
-                missing_outputs = not has_outputs and isinstance(error, KeyError)
-                if not missing_outputs and not (could_be_numerical(error) and nonfinite_local(error)):
-                    raise
-                if not agreed and self._forward.code_has_collectives:
-                    error.add_note("This rank's step raised, and the others may be waiting in this hook's collective.")
-                    raise
-            if agreed:
-                self._restore_records()
-
-        seam.wrap_batch_end_hooks(self.trainer, around, self._hook_patch)
 
     # 5. The schedule.
 
@@ -419,17 +366,17 @@ class GuardedStep:
         """Make the state fit to be validated or saved, even in the middle of an accumulation window."""
         self.sharding.reshard()
         window = self.window
-        if window is not None and self.batch is None and self._marked:
+        if window is not None and self.batch is None and self.take_back.marked:
             self._judge(window, None, record=False)
             if window.vetoed:
-                self._discard(window)
+                self.take_back.discard(window)
         for guard in self.guards:
             guard.settle()
 
     def interrupt(self, *, epoch_ends: bool) -> None:
         """Validation or an epoch's end comes between batches. What those record must outlast any later undo."""
         self.settle()
-        self._marked = False
+        self.take_back.unmark()
         if epoch_ends and self.window is not None and self.window.vetoed:
             self._close_window(self.window)
 
@@ -451,15 +398,9 @@ class GuardedStep:
     def rewinding(self) -> Iterator[None]:
         """Around a rollback. The window in progress, if there is one, belongs to the state that is given up."""
         if self.window is not None:
-            self._discard(self.window)
+            self.take_back.discard(self.window)
         yield
-        self.undo.buffers.mark()
-
-    def hold_schedulers(self, window: Window) -> None:
-        """Keep step schedulers from counting the window, for the optimizers that overflowed and made no update."""
-        updated = {reading.optimizer for reading in window.readings if reading.finite}
-        window.held = [self.trainer.optimizers[r.optimizer] for r in window.overflows if r.optimizer not in updated]
-        self._restore_schedulers(window.held)
+        self.take_back.buffers.mark()
 
     def where(self) -> str:
         """The batches of the window in progress, in words."""
@@ -467,6 +408,3 @@ class GuardedStep:
         first = last if self.window is None else min(last, self.window.first_batch)
         batches = f"batch {last}" if first == last else f"batches {first} to {last}"
         return f"{batches} of epoch {self.trainer.current_epoch}"
-
-    def _parameters(self) -> Iterator[Tensor]:
-        return (p for optimizer in self.trainer.optimizers for group in optimizer.param_groups for p in group["params"])

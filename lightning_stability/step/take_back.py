@@ -1,0 +1,115 @@
+"""Making a window as if unseen: the marks set before it, and going back to them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local
+from lightning_stability.state.undo import Undo
+from lightning_stability.step import seam
+from lightning_stability.step.rates import RateScale
+from lightning_stability.step.window import Window
+
+_SURVEY_EVERY = 100  # windows
+
+
+def optimized_parameters(trainer: Trainer) -> Iterator[Tensor]:
+    return (p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"])
+
+
+class TakeBack:
+    """Spends nothing until it is ``enabled``, by a guard that may veto a step."""
+
+    def __init__(self, trainer: Trainer, rates: RateScale, patches: ExitStack) -> None:
+        self._trainer = trainer
+        self._rates = rates
+        self._undo = Undo(trainer)
+        self._hook_patch = patches.enter_context(ExitStack())
+        self.buffers = self._undo.buffers
+        self.synced_logs = seam.SyncedLogs(trainer)
+        self.enabled = False
+        self.marked = False
+
+    def mark_records(self, next_window: int | None) -> None:
+        """Ahead of the batch's first hook. ``next_window`` is the number of the window it opens, if it opens one."""
+        if not self.enabled or self.marked:
+            return
+        new_epoch = seam.batch_index(self._trainer) == 0
+        if next_window is not None and (new_epoch or next_window == 2 or next_window % _SURVEY_EVERY == 0):
+            self._undo.survey()
+        self._undo.mark_records()
+
+    def mark_model(self) -> None:
+        if self.enabled and not self.marked:
+            self._undo.mark_model()
+            self.marked = True
+
+    def unmark(self) -> None:
+        """What has happened so far is to stay. The next batch sets new marks."""
+        self.marked = False
+        self.buffers.release()
+
+    def discard(self, window: Window) -> None:
+        """Take back all that the window has done so far."""
+        window.discarded = True
+        self.synced_logs.waiting.clear()
+        while window.undos:
+            window.undos.pop().restore()
+            window.undone += 1
+        for parameter in optimized_parameters(self._trainer):
+            parameter.grad = None
+        if window.restore_scaler is not None:
+            window.restore_scaler()
+        if self.marked:
+            self.buffers.restore()
+            self._restore_records()
+
+    def hold_schedulers(self, window: Window) -> None:
+        """Keep step schedulers from counting the window, for the optimizers that overflowed and made no update."""
+        updated = {reading.optimizer for reading in window.readings if reading.finite}
+        window.held = [self._trainer.optimizers[r.optimizer] for r in window.overflows if r.optimizer not in updated]
+        self._restore_schedulers(window.held)
+
+    def hold_schedulers_in_hooks(self, window: Window) -> None:
+        """A module that optimizes by hand may step its schedulers in ``on_train_batch_end``."""
+
+        def around(hook: Callable[[], Any]) -> None:
+            hook()
+            self._restore_schedulers(window.held)
+
+        seam.wrap_batch_end_hooks(self._trainer, around, self._hook_patch)
+
+    def shield_hooks(self, *, has_outputs: bool, agreed: bool, may_communicate: bool) -> None:
+        """``on_train_batch_end`` still runs for a bad batch, but what it records is taken back too.
+
+        Unless the ranks have ``agreed``, the others know of no fault yet, and run their hooks as usual.
+        """
+
+        def around(hook: Callable[[], Any]) -> None:
+            try:
+                with seam.SyncedLogs(self._trainer).held() if agreed else nullcontext():  # it may fail on one rank only
+                    hook()
+            except Exception as error:
+                # A bug that hides behind either of these will raise on the next good batch.
+                missing_outputs = not has_outputs and isinstance(error, KeyError)
+                if not missing_outputs and not (could_be_numerical(error) and nonfinite_local(error)):
+                    raise
+                if not agreed and may_communicate:
+                    error.add_note("This rank's step raised, and the others may be waiting in this hook's collective.")
+                    raise
+            if agreed and self.enabled:
+                self._restore_records()
+
+        seam.wrap_batch_end_hooks(self._trainer, around, self._hook_patch)
+
+    def _restore_records(self) -> None:
+        self._undo.restore_records()
+        self._restore_schedulers(self._trainer.optimizers)
+
+    def _restore_schedulers(self, optimizers: Sequence[Optimizer]) -> None:
+        with self._rates.lifted():
+            self._undo.restore_schedulers(optimizers)
