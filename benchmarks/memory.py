@@ -72,10 +72,10 @@ def run_example(name: str, data: Path | None, arguments: list[str], cap: int | N
 
 
 def quiet(data: Path | None) -> None:
-    """Twenty epochs of each example, with NaNRollback's snapshots beside the monitor."""
+    """Twenty epochs of each example, with all four guards."""
     for name, (batches, _) in EXAMPLES.items():
         options = {
-            "callbacks": json.dumps([{"class_path": "lightning_stability.NaNRollback"}, {"class_path": MONITOR}]),
+            "callbacks": json.dumps([{"class_path": "lightning_stability.Stabilizer"}]),
             "max_epochs": 20,
             "max_steps": -1,
             "limit_train_batches": batches,

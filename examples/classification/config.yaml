@@ -6,7 +6,7 @@ trainer:
   max_epochs: 6
   log_every_n_steps: 10
   callbacks:  # --trainer.callbacks=[] gives the unguarded run
-    - class_path: lightning_stability.MemoryGrowthMonitor
+    - class_path: lightning_stability.Stabilizer
 model:
   lr: 0.003
   leak: false  # true keeps every batch's feature maps

@@ -6,7 +6,7 @@ trainer:
   log_every_n_steps: 10
   num_sanity_val_steps: 0
   callbacks:
-    - class_path: lightning_stability.NaNRollback
+    - class_path: lightning_stability.Stabilizer
 model:
   lr: 0.02
   backbone: resnet18

@@ -7,7 +7,7 @@ trainer:
   check_val_every_n_epoch: null
   num_sanity_val_steps: 0
   callbacks:
-    - class_path: lightning_stability.NaNRollback
+    - class_path: lightning_stability.Stabilizer
 model:
   lr: 0.6
   model_size: 64

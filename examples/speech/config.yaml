@@ -6,7 +6,7 @@ trainer:
   max_epochs: 4  # of 100 batches each
   log_every_n_steps: 10
   callbacks:  # --trainer.callbacks=[] gives the unguarded run
-    - class_path: lightning_stability.NaNRollback
+    - class_path: lightning_stability.Stabilizer
 model:
   lr: 0.002
 data:

@@ -50,6 +50,16 @@ def split_noise(clips: Sequence[Waveform]) -> dict[str, list[Waveform]]:
     return {split: [part[i] for part in parts] for i, split in enumerate(SPLITS)}
 
 
+def length_shard(clips: Sequence[Waveform], rank: int, ranks: int) -> Sequence[Waveform]:
+    """One rank's share of the clips, as length bucketing gives it: rank 0 has the longest, the last the shortest."""
+    if ranks == 1:
+        return clips
+    if len(clips) < ranks:
+        raise ValueError(f"shard_by_length needs a training clip for each of {ranks} ranks, but has {len(clips)}.")
+    order = sorted(clips, key=len, reverse=True)
+    return order[len(order) * rank // ranks : len(order) * (rank + 1) // ranks]
+
+
 def stand_in_speech(sample_rate: int) -> dict[Path, Waveform]:
     """Sung vowels: a gliding pitch under two formants, about as long as spoken digits."""
     rng = np.random.default_rng(0)
@@ -136,8 +146,10 @@ class SpeechData(LightningDataModule):
         seed: Fixes the training mixtures. By default it is torch's, as set by ``seed_everything``.
         sample_rate: The rate that all audio is resampled to.
         batch_size: Mixtures in a batch.
-        batches_per_epoch: Training batches in an epoch.
+        batches_per_epoch: Training batches in an epoch, over all ranks.
         eval_size: Mixtures in the validation set, and in the test set.
+        shard_by_length: With several ranks, give each its own training clips, of similar length. The short ones, and
+            so the silent crops, then reach only the last.
     """
 
     def __init__(
@@ -150,6 +162,7 @@ class SpeechData(LightningDataModule):
         batch_size: int = 16,
         batches_per_epoch: int = 100,
         eval_size: int = 320,
+        shard_by_length: bool = False,
     ) -> None:
         super().__init__()
         self.speech_dir = speech_dir
@@ -160,6 +173,7 @@ class SpeechData(LightningDataModule):
         self.batch_size = batch_size
         self.batches_per_epoch = batches_per_epoch
         self.eval_size = eval_size
+        self.shard_by_length = shard_by_length
         self._speech: Mapping[str, Sequence[Waveform]] = {}
         self._noise: Mapping[str, Sequence[Waveform]] = {}
 
@@ -179,7 +193,10 @@ class SpeechData(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Pair]:
         sampler = FreshIndices(self.batches_per_epoch * self.batch_size)
-        return DataLoader(self._mixtures("train", self.seed, self.redraw_silent), self.batch_size, sampler=sampler)
+        mixtures = self._mixtures("train", self.seed, self.redraw_silent)
+        if self.shard_by_length and self.trainer is not None:
+            mixtures.speech = length_shard(mixtures.speech, self.trainer.global_rank, self.trainer.world_size)
+        return DataLoader(mixtures, self.batch_size, sampler=sampler)
 
     def val_dataloader(self) -> DataLoader[Pair]:
         return DataLoader(self._mixtures("val", 0, True), self.batch_size, sampler=range(self.eval_size))

@@ -1,4 +1,4 @@
-"""Trains one speech enhancer with and without ``NaNRollback`` and prints the outcomes side by side."""
+"""Trains one speech enhancer with and without ``Stabilizer`` and prints the outcomes side by side."""
 
 import argparse
 import logging
@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer, seed_everything
 
 from examples.speech.data import SpeechData
 from examples.speech.model import SpeechEnhancer
-from lightning_stability import Incident, NaNRollback, StabilityError
+from lightning_stability import Incident, StabilityError, Stabilizer
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def train(data: SpeechData, steps: int, *, guarded: bool) -> Outcome:
     model = SpeechEnhancer()
     incidents: list[Incident] = []
     trainer = Trainer(
-        callbacks=[NaNRollback(on_incident=incidents.append)] if guarded else [],
+        callbacks=[Stabilizer(on_incident=incidents.append)] if guarded else [],
         max_steps=steps,
         accelerator="cpu",
         default_root_dir="runs/demo",

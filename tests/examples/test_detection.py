@@ -71,8 +71,10 @@ def test_too_high_a_rate_destroys_the_unguarded_run(root):
     assert not is_finite(cli.model)
 
 
-def test_too_high_a_rate_is_rolled_back(root):
-    cli = fit(f"--data.root={root}", "--model.lr=3", "--trainer.max_steps=60")
+@pytest.mark.parametrize("guard", ["Stabilizer", "NaNRollback"])
+def test_too_high_a_rate_is_rolled_back(root, guard):
+    callbacks = f"--trainer.callbacks=lightning_stability.{guard}"
+    cli = fit(f"--data.root={root}", "--model.lr=3", "--trainer.max_steps=60", callbacks)
     assert cli.trainer.global_step == 60
     assert is_finite(cli.model)
     assert "rollback" in {incident["action"] for incident in incidents()}
@@ -91,7 +93,7 @@ def test_a_kept_empty_box_raises_and_the_guard_names_its_file(flawed, guarded):
 
 
 def test_a_kept_empty_box_is_skipped_on_request(flawed):
-    skip = "--trainer.callbacks.skip_exceptions=[AssertionError]"
+    skip = "--trainer.callbacks.rollback={class_path: NaNRollback, init_args: {skip_exceptions: [AssertionError]}}"
     cli = fit(f"--data.root={flawed}", "--data.keep_empty_boxes=true", "--trainer.max_epochs=2", skip)
     assert is_finite(cli.model)
     assert [incident["action"] for incident in incidents()] == ["skip", "skip"]

@@ -1,7 +1,11 @@
 import json
 import math
+import os
+import signal
+import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +17,9 @@ from lightning.pytorch import Trainer, seed_everything
 from examples.audio import find_audio, read_audio, read_folder
 from examples.speech import demo
 from examples.speech.__main__ import main
-from examples.speech.data import SpeechData, split_speech
+from examples.speech.data import SpeechData, length_shard, split_speech
 from examples.speech.model import EnhancementLoss, SpeechEnhancer
-from lightning_stability import NaNRollback
+from lightning_stability import Stabilizer
 
 ROOT = Path(__file__).parents[2]
 FIT = ["fit", "--config", str(ROOT / "examples/speech/config.yaml"), "--trainer.max_steps=60", "--data.eval_size=32"]
@@ -133,6 +137,14 @@ def test_silence_strikes_only_training_data_and_can_be_redrawn(folders):
     assert not silent_batches(ready(*folders, seed=0, batches_per_epoch=10, redraw_silent=True).train_dataloader())
 
 
+def test_length_shards_share_out_every_clip_and_leave_one_process_alone():
+    clips = [np.zeros(length) for length in (2, 5, 1, 4, 3)]
+    assert [[len(clip) for clip in length_shard(clips, rank, 2)] for rank in (0, 1)] == [[5, 4], [3, 2, 1]]
+    assert length_shard(clips, 0, 1) is clips
+    with pytest.raises(ValueError, match="each of 6 ranks"):
+        length_shard(clips, 0, 6)
+
+
 def test_wholly_silent_speech_is_an_error_not_an_endless_redraw(tmp_path):
     for i in range(3):
         soundfile.write(f"{i}.wav", np.zeros(800), 8000)
@@ -166,7 +178,7 @@ def test_the_module_and_its_data_do_not_import_the_library():
 def test_exactly_the_silent_batches_are_skipped_and_they_are_rare():
     seed_everything(0)
     incidents = []
-    trainer = Trainer(max_epochs=2, callbacks=[NaNRollback(on_incident=incidents.append)], **QUIET)
+    trainer = Trainer(max_epochs=2, callbacks=[Stabilizer(on_incident=incidents.append)], **QUIET)
     trainer.fit(SpeechEnhancer(), datamodule=SpeechData(eval_size=16))
     silent = silent_batches(ready(batches_per_epoch=200).train_dataloader())
     assert 0 < len(silent) <= 10
@@ -185,6 +197,42 @@ def test_the_cli_finishes_guarded():
     assert trainer.callback_metrics["test/si_sdr_improvement"] > 3
     [log] = Path("runs").rglob("incidents.jsonl")
     assert {json.loads(line)["action"] for line in log.read_text().splitlines()} == {"skip"}
+
+
+def fit_on_two_ranks(*options):
+    """The exit status and the output of the command line, which starts its second rank itself."""
+    ranks = [
+        "--trainer.strategy=ddp",
+        "--trainer.devices=2",
+        "--trainer.accelerator=cpu",
+        "--data.shard_by_length=true",
+    ]
+    command = [sys.executable, "-m", "examples.speech", *FIT, *ranks, "--trainer.enable_progress_bar=false", *options]
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
+    env = {**os.environ, **loopback, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=180)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # both ranks, if they hang
+    return process.returncode, output
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="ends the ranks through their process group")
+def test_silence_on_one_of_two_ranks_is_fatal_only_unguarded():
+    status, output = fit_on_two_ranks("--trainer.callbacks=[]")
+    assert status != 0
+    assert "ValueError: The waveforms contain NaN" in output
+    status, output = fit_on_two_ranks()
+    assert status == 0, output
+    assert "`max_steps=60` reached" in output
+    [log] = Path("runs").rglob("incidents.jsonl")
+    incidents = [json.loads(line) for line in log.read_text().splitlines()]
+    assert {(incident["action"], incident["details"]["rank"]) for incident in incidents} == {("skip", 1)}
+    assert all("It began on rank 1." in incident["message"] for incident in incidents)
 
 
 def test_the_cli_trains_on_the_users_folders(folders):
