@@ -84,7 +84,7 @@ def _load_sequence(root: Path | None) -> PronunciationDataModule:
 
 def _leave_as_integers(batch: Any) -> None:
     """16-bit samples that were never divided down to [-1, 1]."""
-    for waveforms in batch.values():
+    for waveforms in (batch["noisy"], batch["clean"]):
         waveforms.mul_(32768)
 
 

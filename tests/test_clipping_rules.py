@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_stability.clipping import AdaGC, AutoClip, MedianClip, ZClip
+from lightning_stability.policies.clipping import SpikeWatch
 
 norm_lists = st.lists(st.floats(1e-6, 1e6), min_size=1, max_size=150)
 
@@ -142,3 +143,9 @@ def test_asking_for_a_threshold_changes_nothing(norms, make):
     run(rule, norms)
     before = rule.state_dict()
     assert rule.threshold(1e9) > 0 and rule.state_dict() == before
+
+
+def test_hard_batches_are_no_severe_spikes_once_the_loss_is_near_zero():
+    watch = SpikeWatch()
+    norms = [1.0] * 30 + [2.0 if step % 20 == 19 else 1e-3 for step in range(500)] + [1e-3, 50.0]
+    assert [step for step, norm in enumerate(norms) if watch.observe(norm, False)] == [531]

@@ -12,7 +12,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from lightning_stability.diagnosis import reproduction
 from tests.helpers import After, Net, actions, adamw, batches, fit, guard, poison_weight, sgd, spoiled
@@ -26,9 +26,10 @@ CASES = {
     "a fractional or negative power of 0 in the backward pass of": lambda p, gate: (p * gate).abs() ** 0.3,
     "sqrt of a negative number at": lambda p, gate: p * (gate - 0.5).sqrt(),
     "log of 0 at": lambda p, gate: (p.sigmoid() * gate).log() * 0,
+    "log of a negative number at": lambda p, gate: p * (gate - 0.5).log_(),
     "division by zero at": lambda p, gate: p / gate,
     "exp overflowed at": lambda p, gate: (e := (p + 200 * (1 - gate)).exp()) / (1 + e),
-    "a softmax over a fully masked row at": lambda p, gate: p.masked_fill(gate == 0, -math.inf)[:, None].softmax(1),
+    "a softmax over a fully masked row at": lambda p, gate: (p + gate.log())[:, None].softmax(1),
     "acos at or beyond ±1 in the backward pass of": lambda p, gate: (1 - gate * p.sigmoid()).acos(),
 }  # fmt: skip
 
@@ -189,10 +190,44 @@ def test_input_is_named_with_its_row_dataset_index_and_file(path, loading):
     fit(AnyBatch(features), DataLoader(Samples(bad), 4, collate_fn=collate, **loading), callback, max_epochs=3)
     assert len(incidents) == 3 * len(bad)
     for incident, index in zip(incidents, bad * 3, strict=True):
-        pattern = (
-            rf" held non-finite values, for row \d of the batch \(dataset index {index}, batch[^,]*'clip{index}.wav'\)"
-        )
+        pattern = rf" held non-finite values, for row \d of the batch \(dataset index {index}[a-z_ ]*, "
+        pattern += rf"batch[^,]*'clip{index}.wav'\)"
         assert re.search(re.escape(path) + pattern, incident.message), incident.message
+
+
+def test_sample_list_whose_length_is_also_a_tensors_first_dimension():
+    def as_images(samples):
+        return [sample["features"].expand(3, 8) for sample in samples], [sample["names"] for sample in samples]
+
+    data = DataLoader(Subset(Samples([37]), range(30, 42)), 3, collate_fn=as_images)
+    message = only_incident(AnyBatch(lambda batch: torch.cat(batch[0])), data).message
+    assert "batch[0][i] held non-finite values, for row 1 of the batch (dataset index 37 if collate_fn" in message
+
+
+def test_collate_that_drops_samples_gets_no_false_row():
+    data = DataLoader(Samples([37]), 8, collate_fn=lambda samples: default_collate(samples[2:]))
+    message = only_incident(AnyBatch(lambda batch: batch["features"]), data).message
+    assert "held non-finite values, in the batch of dataset indices 32, 33" in message
+
+
+def test_harmless_nan_input_is_not_blamed():
+    class MissingLabels(Rooted):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch[1], batch[2] + 0 * batch[0].nan_to_num()), batch_idx)
+
+    data = spoiled(spoiled(batches(8), [3]), [6], 0.0, part=1)
+    callback, incidents = guard()
+    fit(MissingLabels(), [(torch.full((16,), math.nan), x, y) for x, y in data], callback)
+    assert [incident.details["cause"][:21] for incident in incidents] == [
+        "batch[1] held non-fin",
+        "sqrt of 0 in the back",
+    ]
+
+
+def test_bad_inputs_do_not_use_up_the_search_for_an_operation():
+    callback, incidents = guard()
+    fit(with_term(lambda p, gate: p / gate), spoiled(spoiled(batches(9), range(1, 6)), [7], 0.0, part=1), callback)
+    assert incidents[-1].details["cause"].startswith("division by zero")
 
 
 def test_listed_exception_names_its_line_and_samples():

@@ -24,7 +24,8 @@ SNR_DB = (-5.0, 5.0)
 _FSDD_NAME = re.compile(r"\d_[a-z]+_(\d+)")
 _MAX_DRAWS = 1000
 
-Pair = dict[str, Tensor]
+Pair = dict[str, Tensor | str]
+Clip = tuple[str, Waveform]  # its file's name, and its samples
 
 
 def split_speech(paths: Sequence[Path]) -> dict[str, list[Path]]:
@@ -50,13 +51,13 @@ def split_noise(clips: Sequence[Waveform]) -> dict[str, list[Waveform]]:
     return {split: [part[i] for part in parts] for i, split in enumerate(SPLITS)}
 
 
-def length_shard(clips: Sequence[Waveform], rank: int, ranks: int) -> Sequence[Waveform]:
+def length_shard(clips: Sequence[Clip], rank: int, ranks: int) -> Sequence[Clip]:
     """One rank's share of the clips, as length bucketing gives it: rank 0 has the longest, the last the shortest."""
     if ranks == 1:
         return clips
     if len(clips) < ranks:
         raise ValueError(f"shard_by_length needs a training clip for each of {ranks} ranks, but has {len(clips)}.")
-    order = sorted(clips, key=len, reverse=True)
+    order = sorted(clips, key=lambda clip: len(clip[1]), reverse=True)
     return order[len(order) * rank // ranks : len(order) * (rank + 1) // ranks]
 
 
@@ -88,7 +89,7 @@ class Mixtures(Dataset[Pair]):
     A crop that lands wholly in a short clip's padding is silent, and so is noise scaled to match it.
     """
 
-    speech: Sequence[Waveform]
+    speech: Sequence[Clip]
     noise: Sequence[Waveform]
     sample_rate: int
     seed: Sequence[int]
@@ -97,14 +98,14 @@ class Mixtures(Dataset[Pair]):
     def __getitem__(self, index: int) -> Pair:
         rng = np.random.default_rng([*self.seed, index])
         for _ in range(_MAX_DRAWS):
-            noisy, clean = self._draw(rng)
+            name, noisy, clean = self._draw(rng)
             if not (self.redraw_silent and _has_silence(noisy)):
-                return {"noisy": torch.from_numpy(noisy), "clean": torch.from_numpy(clean)}
+                return {"noisy": torch.from_numpy(noisy), "clean": torch.from_numpy(clean), "clip": name}
         raise ValueError(f"{_MAX_DRAWS} mixtures in a row held digital silence. Check the speech and noise files.")
 
-    def _draw(self, rng: np.random.Generator) -> tuple[Waveform, Waveform]:
+    def _draw(self, rng: np.random.Generator) -> tuple[str, Waveform, Waveform]:
         samples = round(CROP_SECONDS * self.sample_rate)
-        clip = self.speech[int(rng.integers(len(self.speech)))]
+        name, clip = self.speech[int(rng.integers(len(self.speech)))]
         start = rng.integers(max(len(clip), round(PADDED_SECONDS * self.sample_rate)) - samples + 1)
         crop = clip[start : start + samples]
         clean = np.zeros(samples, dtype=np.float32)
@@ -114,7 +115,7 @@ class Mixtures(Dataset[Pair]):
         start = rng.integers(max(1, len(recording) - samples + 1))
         noise = np.resize(recording[start : start + samples], samples)  # loops a recording that is too short
         gain = _rms(clean) / max(_rms(noise), 1e-8) * 10 ** (-rng.uniform(*SNR_DB) / 20)
-        return (clean + gain * noise).astype(np.float32), clean
+        return name, (clean + gain * noise).astype(np.float32), clean
 
 
 class FreshIndices(Sampler[int]):
@@ -135,7 +136,7 @@ class FreshIndices(Sampler[int]):
 
 
 class SpeechData(LightningDataModule):
-    """Batches of ``{"noisy", "clean"}`` waveforms. All audio is held in memory.
+    """Batches of ``{"noisy", "clean"}`` waveforms, with each ``"clip"``'s file name. All audio is held in memory.
 
     Validation and test mixtures are the same for every seed, and never silent.
 
@@ -174,7 +175,7 @@ class SpeechData(LightningDataModule):
         self.batches_per_epoch = batches_per_epoch
         self.eval_size = eval_size
         self.shard_by_length = shard_by_length
-        self._speech: Mapping[str, Sequence[Waveform]] = {}
+        self._speech: Mapping[str, Sequence[Clip]] = {}
         self._noise: Mapping[str, Sequence[Waveform]] = {}
 
     def setup(self, stage: str) -> None:
@@ -188,7 +189,8 @@ class SpeechData(LightningDataModule):
         noise = stand_in_noise(rate) if self.noise_dir is None else read_folder(self.noise_dir, rate)
         self._noise = split_noise(list(noise.values()))
         self._speech = {
-            split: [_normalise(speech[path]) for path in paths] for split, paths in split_speech(list(speech)).items()
+            split: [(path.name, _normalise(speech[path])) for path in paths]
+            for split, paths in split_speech(list(speech)).items()
         }
 
     def train_dataloader(self) -> DataLoader[Pair]:

@@ -78,14 +78,29 @@ def _is_record(value: object) -> bool:
 
 
 def row_count(batch: object, indices: object) -> int | None:
-    """How many samples the batch holds: as many as were drawn, or else as its first part has."""
-    if isinstance(indices, list):
-        return len(indices)
+    """How many samples the batch holds: as many as its first part has, if that agrees with how many were drawn."""
     part = batch if isinstance(batch, Tensor) else next((leaf for _, leaf in _children(batch, "")), None)
     while isinstance(part, Mapping) and part:
         part = next(iter(part.values()))
-    sized = isinstance(part, list | tuple) or (_regular(part) and part.ndim)
-    return len(part) if sized else None  # type: ignore[arg-type]
+    count = _length(part)
+    if not isinstance(indices, list):
+        return count
+    return len(indices) if len(indices) in (count, _length(batch) if isinstance(batch, list) else None) else None
+
+
+def sample_lists(value: object, count: int | None, path: str = "batch") -> Iterator[str]:
+    """The paths of the lists that have one entry for each sample, as detection batches do."""
+    items = value if isinstance(value, list | tuple) and len(value) == count else ()
+    stacked = path == "batch" and all(_length(item) == count for item in items)  # `(x, y)` for two samples
+    if len(set(map(type, items))) == 1 and not stacked:
+        yield path
+        return
+    for child_path, child in islice(_children(value, path), 64):
+        yield from sample_lists(child, count, child_path)
+
+
+def _length(value: object) -> int | None:
+    return len(value) if isinstance(value, list | tuple) or (_regular(value) and value.ndim) else None
 
 
 def nonfinite_rows(values: Tensor, count: int | None) -> tuple[int, ...]:

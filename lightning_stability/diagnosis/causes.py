@@ -3,7 +3,7 @@
 from lightning_stability.diagnosis.provenance import Origin
 
 _ROOTS = ("sqrt", "rsqrt")
-_LOGS = ("log", "log2", "log10", "xlogy")
+_LOGS = ("log", "log2", "log10", "log1p", "xlogy")
 _DIVISIONS = ("div", "reciprocal")
 _EXPONENTIALS = ("exp", "exp2", "expm1", "cosh", "sinh")
 
@@ -26,7 +26,7 @@ def _known(origin: Origin) -> tuple[str, str] | None:
         return f"{name} of {of}", "use x.clamp_min(1e-8).log(), or log_softmax and logsigmoid in place of two steps."
     if name == "pow" and of:
         return f"a fractional or negative power of {of}", "keep the base above zero, as in (x + 1e-8) ** p."
-    if name in _DIVISIONS and operand == "zero":
+    if origin.step in _DIVISIONS and operand == "zero":
         return "division by zero", "add a small epsilon to the divisor, or clamp it; it may be a count or a norm of 0."
     if name in _EXPONENTIALS:
         return f"{name} overflowed", "clamp its argument, or use logsumexp, softplus or softmax, which do not overflow."
@@ -40,7 +40,7 @@ def _known(origin: Origin) -> tuple[str, str] | None:
         return "an impossible CTC alignment (a target too long for its input)", remedy
     if name in ("acos", "asin", "atanh"):
         return f"{name} at or beyond ±1", "clamp its argument to (-1 + 1e-6, 1 - 1e-6)."
-    if name in ("mean", "nll_loss_forward") and origin.made == "NaN" and operand != "masked":
+    if operand == "empty" or (name.startswith("nll_loss") and origin.made == "NaN" and operand != "masked"):
         return f"a mean over nothing ({name} made NaN)", "handle a batch in which no element or label is selected."
     return None
 
@@ -48,6 +48,6 @@ def _known(origin: Origin) -> tuple[str, str] | None:
 def _general_remedy(origin: Origin) -> str | None:
     if origin.operand == "masked":
         return "an infinity that is meant as a mask took part in arithmetic. Select with torch.where, or mask later."
-    if origin.made != "NaN" and origin.operand != "zero":
+    if origin.operand == "large" or (origin.made != "NaN" and not origin.backward and origin.operand == ""):
         return "its operands are too large. Normalise the inputs and targets, or lower the learning rate."
     return None

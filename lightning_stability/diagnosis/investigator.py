@@ -1,20 +1,32 @@
 """Saying why a batch was bad: the input or the operation, the rows, and the samples."""
 
+import math
 import os
-import re
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
+from itertools import chain
 
-from lightning_stability.diagnosis.batch import as_floating, leaves, name_indices, nonfinite_rows, row_count, row_labels
+from torch import Tensor
+
+from lightning_stability.diagnosis.batch import (
+    as_floating,
+    leaves,
+    name_indices,
+    nonfinite_rows,
+    row_count,
+    row_labels,
+    sample_lists,
+)
 from lightning_stability.diagnosis.causes import explain
 from lightning_stability.diagnosis.provenance import Provenance, is_users
 from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.diagnosis.reproduction import save_fault
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Fault
+from lightning_stability.step.samples import Collated
 
 _FIRST = 3  # of each kind are investigated; then the 10th, the 100th and so on, in case the cause has changed
 
@@ -27,12 +39,14 @@ class Diagnosis:
         cause: One line that is the same each time this cause strikes.
         where: The rows and samples this time.
         saved: The path of the file that reproduces it.
+        presumed: It was not looked into, and is the last cause found for its kind.
     """
 
     cause: str
     where: str = ""
     remedy: str | None = None
     saved: str | None = None
+    presumed: bool = False
 
     @property
     def text(self) -> str:
@@ -43,79 +57,87 @@ class Investigator:
     def __init__(self, step: GuardedStep, *, save_batches: bool) -> None:
         self._step = step
         self._save_batches = save_batches
-        self._counts: Counter[str] = Counter()
-        self._latest: dict[str, Diagnosis] = {}
+        self._counts: Counter[tuple[str, bool]] = Counter()
+        self._latest: dict[tuple[str, bool], str] = {}
 
     def diagnose(self, fault: Fault, *, inputs_may_be_nonfinite: bool) -> Diagnosis | None:
         """On all ranks together. A diagnosis that fails is no diagnosis, and nothing worse."""
         ranks, found = self._step.ranks, None
-        self._counts[fault.kind] += 1
-        count = self._counts[fault.kind]
-        in_depth = count <= _FIRST or str(count).rstrip("0") == "1"
         if fault.rank in (None, ranks.rank):
             with suppress(Exception), ranks.solo():
-                found = self._look(fault, in_depth=in_depth, inputs_may_be_nonfinite=inputs_may_be_nonfinite)
-        if (first := ranks.first(found)) is not None:
-            self._latest[fault.kind] = first[1]
-            return first[1]
-        if not in_depth and (earlier := self._latest.get(fault.kind)):
-            return Diagnosis(earlier.cause, f"presumably: this is number {count} of its kind, and was not investigated")
+                found = self._look(fault, inputs_may_be_nonfinite)
+        found_anywhere = [diagnosis for diagnosis in ranks.gather(found) if diagnosis is not None]
+        return min(found_anywhere, key=lambda diagnosis: diagnosis.presumed, default=None)
+
+    def _look(self, fault: Fault, inputs_may_be_nonfinite: bool) -> Diagnosis | None:
+        batches = self._step.replayer.known_batches
+        plain: list[tuple[Batch, Diagnosis]]
+        if fault.kind == "listed_exception":
+            plain, doubtful = [(batch, found) for batch in batches[-1:] if (found := _raised_at(fault, batch))], False
+        else:
+            plain = [(batch, found) for batch in batches for found in _bad_inputs(batch).values()]
+            # A non-finite input may be harmless, like a missing label. Then only a replay can tell.
+            doubtful = len(plain) != 1 or inputs_may_be_nonfinite or fault.kind == "nonfinite_gradient"
+        sort = (fault.kind, bool(plain))
+        self._counts[sort] += 1
+        count = self._counts[sort]
+        if count > _FIRST and str(count).rstrip("0") != "1":
+            earlier = self._latest.get(sort)
+            again = next(
+                (found for _, found in plain if not doubtful or earlier is None or found.cause == earlier), None
+            )
+            note = f"presumably: this is number {count} of its kind, and was not investigated"
+            return again or (Diagnosis(earlier, note, presumed=True) if earlier else None)
+        replayed = ((batch, found) for batch in batches if doubtful and (found := self._bad_operation(batch)))
+        for batch, found in chain(replayed, () if inputs_may_be_nonfinite and doubtful else plain):
+            self._latest[sort] = found.cause
+            return replace(found, saved=self._save(batch))
         return None
 
-    def _look(self, fault: Fault, *, in_depth: bool, inputs_may_be_nonfinite: bool) -> Diagnosis | None:
-        batches = self._step.replayer.known_batches
-        if fault.kind == "listed_exception":
-            findings = ((batch, _raised_at(fault, batch)) for batch in batches[-1:])
-        else:
-            inputs = ((batch, None if inputs_may_be_nonfinite else _bad_input(batch)) for batch in batches)
-            replays = ((batch, self._bad_operation(batch)) for batch in (batches if in_depth else ()))
-            findings = (finding for source in (inputs, replays) for finding in source)
-        batch, found = next(((batch, found) for batch, found in findings if found is not None), (None, None))
-        if batch is not None and found is not None and in_depth and self._save_batches:
+    def _save(self, batch: Batch) -> str | None:
+        step = self._step
+        if self._save_batches:
             with suppress(Exception):  # a full disk, or a batch that cannot be saved
-                step = self._step
-                whole = not step.sharding.sharded
-                return replace(
-                    found, saved=save_fault(step.trainer, batch, step.reporter.directory, with_weights=whole)
-                )
-        return found
+                return save_fault(step.trainer, batch, step.reporter.directory, with_weights=not step.sharding.sharded)
+        return None
 
     def _bad_operation(self, batch: Batch) -> Diagnosis | None:
-        watch = Provenance(self._step.trainer.lightning_module, row_count(batch.data, batch.indices))
+        watch = Provenance(self._step.trainer.lightning_module, row_count(_data(batch), batch.indices), _data(batch))
         outcome = self._step.replayer.replay(batch, watch)
         if outcome is None or outcome.sound:
             return None
         if watch.culprit is None:
             return _huge_input(batch)
         if watch.culprit.deliberate:
-            return _bad_input(batch, masks_too=True) or Diagnosis("a non-finite constant or buffer reached the loss")
+            unknown = Diagnosis("a non-finite constant, buffer or input reached the loss")
+            return _bad_inputs(batch, masks_too=True).get(watch.culprit.operation, unknown)
         cause, remedy = explain(watch.culprit)
         return Diagnosis(cause, _samples(batch, watch.culprit.rows), remedy)
 
 
-def _bad_input(batch: Batch, *, masks_too: bool = False) -> Diagnosis | None:
-    size = row_count(batch.data, batch.indices)
-    for path, leaf in leaves(batch.data):
+def _data(batch: Batch) -> object:
+    """A batch of the user's own class is looked at as its attributes."""
+    data = batch.data
+    known = isinstance(data, Tensor | Mapping | list | tuple) or is_dataclass(data)
+    return data if known else getattr(data, "__dict__", data)
+
+
+def _bad_inputs(batch: Batch, *, masks_too: bool = False) -> dict[str, Diagnosis]:
+    """By path. Unless ``masks_too``, an input whose only such values are -inf is passed over."""
+    data, found = _data(batch), {}
+    size = row_count(data, batch.indices)
+    lists = list(sample_lists(data, size))
+    for path, leaf in leaves(data):
         values = as_floating(leaf)
-        if values is None or values.isfinite().all():
+        if values is None or (values.isfinite() | ((values.real == -math.inf) & (not masks_too))).all():
             continue
-        if not masks_too and (values.isfinite() | (values.real == -float("inf"))).all():
-            continue  # -inf alone may be a mask; a replay will tell
-        # In a list with one entry for each sample, as in detection, the position in that list is the row.
-        places = [(start, part) for start, part in _indices_in(path) if start > len("batch")]
-        rows: tuple[int, ...]
-        if places and values.shape[:1] != (size,) and size and int(places[0][1]) < size:
-            start, row = places[0]
-            path, rows = f"{path[:start]}[i]{path[start + len(row) + 2 :]}", (int(row),)
-        else:
-            rows = nonfinite_rows(values, size)
+        name, rows = path, nonfinite_rows(values, size)
+        if prefix := next((prefix for prefix in lists if path.startswith(f"{prefix}[")), None):
+            row, _, rest = path[len(prefix) + 1 :].partition("]")
+            name, rows = f"{prefix}[i]{rest}", (int(row),)
         remedy = "mend or drop those samples, or look at the transform that makes this input."
-        return Diagnosis(f"{path} held non-finite values", _samples(batch, rows), remedy)
-    return None
-
-
-def _indices_in(path: str) -> list[tuple[int, str]]:
-    return [(match.start(), match[1]) for match in re.finditer(r"\[(\d+)\]", path)]
+        found[path] = Diagnosis(f"{name} held non-finite values", _samples(batch, rows), remedy)
+    return found
 
 
 def _huge_input(batch: Batch) -> Diagnosis | None:
@@ -142,7 +164,8 @@ def _samples(batch: Batch, rows: Sequence[int]) -> str:
     indices, shown = batch.indices, rows[:8]
     if isinstance(indices, list) and rows:
         indices = [indices[row] for row in shown if row < len(indices)]
-    known = ", ".join(filter(None, [name_indices(indices), *row_labels(batch.data, shown)]))
+    hedge = " if collate_fn keeps the order" if rows and isinstance(batch.indices, Collated) else ""
+    known = ", ".join(filter(None, [name_indices(indices) + hedge, *row_labels(batch.data, shown)]))
     if not rows:
         return known and f"in the batch of {known}"
     more = f" and {len(rows) - len(shown)} more" if len(rows) > len(shown) else ""

@@ -33,12 +33,14 @@ class Origin:
 
     Attributes:
         operation: Its name; for the backward pass, that of the forward operation.
-        operand: What it was given there: ``"zero"``, ``"negative"``, ``"masked"``, ``"large"`` or ``""``.
+        step: The operation that really ran, such as the division inside the backward pass of a square root.
+        operand: What it was given there: ``"zero"``, ``"negative"``, ``"masked"``, ``"large"``, ``"empty"`` or ``""``.
         place: The user's ``file.py:line``.
-        deliberate: A constant, a buffer or an input: it was not computed in this step.
+        deliberate: A constant, a buffer or an input, whose path is then the ``operation``: not computed in this step.
     """
 
     operation: str
+    step: str = ""
     made: str = ""
     operand: str = ""
     backward: bool = False
@@ -54,12 +56,15 @@ _GIVEN = Origin("a constant, a buffer or an input", deliberate=True)
 class Provenance(TorchDispatchMode):
     """A watch for a replay. Afterwards ``culprit`` is the answer, if there is one."""
 
-    def __init__(self, root: nn.Module, batch_size: int | None) -> None:
+    def __init__(self, root: nn.Module, batch_size: int | None, batch: object) -> None:
         super().__init__()
         self._names = {id(module): name for name, module in root.named_modules() if name}
         self._batch_size = batch_size
         self._open: list[str] = []
         self._origins = WeakIdKeyDictionary()  # by storage, so that views share theirs
+        for path, leaf in leaves(batch):
+            if isinstance(leaf, Tensor) and _kinds(leaf):
+                self._origins[_storage(leaf)] = Origin(path, deliberate=True)
         self._sites: dict[int, tuple[str, str]] = {}  # by the autograd node's sequence number
         self._hooks = ExitStack()
         self._reached: Origin | None = None
@@ -116,13 +121,16 @@ class Provenance(TorchDispatchMode):
             if (kinds := _kinds(leaf))
         ]
         self._last_used = next((origin for _, origin in parents if not origin.deliberate), self._last_used)
+        if name.endswith("_") and given and isinstance(given[0], Tensor):  # it is about to be written over
+            given[0] = given[0].clone()
         result = func(*args, **(kwargs or {}))
         for _, output in leaves(result):
             if isinstance(output, Tensor) and (kinds := _kinds(output)):
-                self._origins[_storage(output)] = _inherited(kinds, parents) or Origin(
+                self._origins[_storage(output)] = _inherited(name, kinds, parents) or Origin(
                     operation=name.strip("_") if node is None else _forward_name(node.name()),
                     made="NaN" if "NaN" in kinds else min(kinds),
                     operand="masked" if parents else _operand(output, given),
+                    step=name.strip("_"),
                     backward=node is not None,
                     place=site[0],
                     module=site[1],
@@ -149,13 +157,15 @@ def user_line() -> str:
     return fallback
 
 
-def _inherited(kinds: set[str], parents: list[tuple[set[str], Origin]]) -> Origin | None:
+def _inherited(name: str, kinds: set[str], parents: list[tuple[set[str], Origin]]) -> Origin | None:
     """The origin that an operation only passed on; ``None`` if it is to blame itself."""
-    with_nan = [origin for parent_kinds, origin in parents if "NaN" in parent_kinds]
-    computed = [origin for origin in (*with_nan, *(origin for _, origin in parents)) if not origin.deliberate]
-    if computed:
-        return computed[0]
-    return _GIVEN if kinds <= set().union(*(parent_kinds for parent_kinds, _ in parents)) else None
+    given: set[str] = set().union(*(parent_kinds for parent_kinds, _ in parents))
+    if given == {"-inf"} and (("NaN" in kinds and "softmax" in name) or ("inf" in kinds and "exp" in name)):
+        return None  # however the mask was made, as by the log of zero
+    ranked = sorted(parents, key=lambda pair: ("NaN" not in pair[0], "inf" not in pair[0], pair[1] is _GIVEN))
+    if not ranked or ("NaN" not in given and not kinds <= given and all(origin.deliberate for _, origin in ranked)):
+        return None
+    return next(origin for _, origin in ranked if kinds <= given or "NaN" in given or not origin.deliberate)
 
 
 def _kinds(value: object) -> set[str]:
@@ -171,6 +181,8 @@ def _kinds(value: object) -> set[str]:
 
 def _operand(output: Tensor, given: list[object]) -> str:
     """What the operation's last tensor operand held where the result is not finite."""
+    if any(isinstance(operand, Tensor) and not operand.numel() for operand in given):
+        return "empty"
     for operand in reversed(given):
         if isinstance(operand, Tensor) and operand is not output and output.layout is torch.strided:
             try:
@@ -180,7 +192,8 @@ def _operand(output: Tensor, given: list[object]) -> str:
             if (values == 0).all():
                 return "zero"
             if not values.is_complex():
-                return "negative" if (values < 0).all() else "large" if (values.abs() > 10).all() else ""
+                large = (values.abs() > 10).all() and not output.isnan().any()
+                return "large" if large else "negative" if (values <= 0).all() else ""
     return "zero" if any(isinstance(operand, int | float) and operand == 0 for operand in given[1:2]) else ""
 
 

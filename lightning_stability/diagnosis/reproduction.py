@@ -27,6 +27,8 @@ def save_fault(trainer: Trainer, batch: Batch, directory: str, *, with_weights: 
     filesystem, bare = fsspec.url_to_fs(folder)
     room = MAX_BYTES - (filesystem.du(bare) if filesystem.exists(bare) else 0) - _ALLOWANCE
     data = _plain(batch.data)
+    if isinstance(data, str) and hasattr(batch.data, "__dict__"):
+        data = _plain(vars(batch.data))
     room -= sum(_size(leaf) for _, leaf in leaves(data))
     if room < 0:
         return None
@@ -58,20 +60,23 @@ def save_fault(trainer: Trainer, batch: Batch, directory: str, *, with_weights: 
 def _size(value: object) -> int:
     if isinstance(value, Tensor):
         return value.numel() * value.element_size() + 512
-    return len(value) if isinstance(value, str | bytes) else 8
+    return len(value) if isinstance(value, str) else 8
 
 
 def _plain(value: Any) -> Any:
     """What ``torch.load(weights_only=True)`` accepts. A view is copied, or the whole data set might go with it."""
     if isinstance(value, Tensor):
-        return value.detach().as_subclass(Tensor).to("cpu", copy=True)
+        plain = value.detach() if value.is_sparse else value.detach().as_subclass(Tensor)
+        return plain.to("cpu", copy=True)
     if isinstance(value, np.ndarray | np.generic):
         numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-        return torch.tensor(np.ascontiguousarray(value)) if numeric else _plain(value.tolist())
+        return torch.tensor(value.copy()) if numeric else _plain(value.tolist())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: _plain(getattr(value, field.name, None)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, bytes):
+        return list(value)
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_plain, value))
-    return value if type(value) in (type(None), bool, int, float, str, bytes) else repr(value)
+    return value if type(value) in (type(None), bool, int, float, str) else repr(value)

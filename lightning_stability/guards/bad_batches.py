@@ -107,6 +107,7 @@ class BadBatches:
         self._skipped += 1
         origin = self._origin(fault)
         batch = step.ranks.gather(None if step.batch is None else describe(step.batch.data))[origin or 0]
+        batch = None if diagnosis and diagnosis.where.startswith("for row") else batch  # no need to list them all
         began = "" if origin is None else f" It began on rank {origin}."
         kept = " An update made earlier in the batch was finite, and stands." if window.updates_kept else ""
         message = compose(

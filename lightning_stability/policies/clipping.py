@@ -208,12 +208,15 @@ class SpikeWatch(ClippingMethod):
     def __init__(self) -> None:
         self.norms: deque[float] = deque(maxlen=25)
         self.clipped: deque[bool] = deque(maxlen=100)
+        self.highest_usual = 0.0
         self.in_spike = False
 
     def observe(self, norm: float, clipped: bool) -> float | None:
         """Take in a step. If it begins a severe spike, return the usual norm."""
         usual = statistics.median_low(self.norms) if len(self.norms) >= 3 else math.inf
-        was_in_spike, self.in_spike = self.in_spike, norm > self.SEVERE * usual
+        # Once a loss is near zero, any hard batch is many times the usual norm, yet no larger than earlier ones were.
+        self.highest_usual = max(0.9995 * self.highest_usual, usual) if usual < math.inf else 0.0
+        was_in_spike, self.in_spike = self.in_spike, norm > max(self.SEVERE * usual, 5 * self.highest_usual)
         self.clipped.append(clipped)
         if norm > 0:
             self.norms.append(norm)

@@ -5,9 +5,21 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+    Subset,
+    default_collate,
+    default_convert,
+)
 
 _PLAIN_ITERATORS = ("_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter")
+
+
+class Collated(list[Any]):
+    """Indices that went through the user's own ``collate_fn``, which may have sorted or dropped samples."""
 
 
 class SampleLog(Iterator[Any]):
@@ -37,13 +49,24 @@ class SampleLog(Iterator[Any]):
 
     def current(self) -> Any:
         """The indices of the batch that the loader gave last: a list, or one index where it does no batching."""
+        draw, dataset = self._latest_draw(), self._iterator._dataset
+        draw = draw.tolist() if hasattr(draw, "tolist") else draw
+        if not isinstance(draw, list):
+            return draw
+        while type(dataset) is Subset:  # as `random_split` makes; its own positions would mean nothing to the user
+            draw, dataset = [dataset.indices[index] for index in draw], dataset.dataset
+        if draw and hasattr(draw[0], "item"):
+            draw = [index.tolist() for index in draw]
+        return draw if self._iterator._collate_fn in (default_collate, default_convert) else Collated(draw)
+
+    def _latest_draw(self) -> Any:
         position = self._iterator._num_yielded - 1
         if 0 < self._drawn - position <= len(self._recent):
             return self._recent[position - self._drawn]
         # Drawn before the log began. A sampler that gives the same order each time can be asked again.
         sampler = self._iterator._index_sampler
         inner = sampler.sampler if type(sampler) is BatchSampler else sampler
-        repeatable = type(inner) in (SequentialSampler, DistributedSampler)
+        repeatable = type(inner) is SequentialSampler or (type(inner) is DistributedSampler and not inner.shuffle)
         return next(islice(sampler, position, None), None) if repeatable and position >= 0 else None
 
     def detach(self) -> None:

@@ -138,8 +138,8 @@ def test_silence_strikes_only_training_data_and_can_be_redrawn(folders):
 
 
 def test_length_shards_share_out_every_clip_and_leave_one_process_alone():
-    clips = [np.zeros(length) for length in (2, 5, 1, 4, 3)]
-    assert [[len(clip) for clip in length_shard(clips, rank, 2)] for rank in (0, 1)] == [[5, 4], [3, 2, 1]]
+    clips = [("name", np.zeros(length)) for length in (2, 5, 1, 4, 3)]
+    assert [[len(clip) for _, clip in length_shard(clips, rank, 2)] for rank in (0, 1)] == [[5, 4], [3, 2, 1]]
     assert length_shard(clips, 0, 1) is clips
     with pytest.raises(ValueError, match="each of 6 ranks"):
         length_shard(clips, 0, 6)
@@ -184,6 +184,14 @@ def test_exactly_the_silent_batches_are_skipped_and_they_are_rare():
     assert 0 < len(silent) <= 10
     assert [incident.epoch for incident in incidents] == [batch // 100 for batch in silent]
     assert [incident.step for incident in incidents] == silent
+    batch = list(ready(batches_per_epoch=200).train_dataloader())[silent[0]]
+    row = int(batch["noisy"].any(dim=1).int().argmin())
+    lines = (ROOT / "examples/speech/model.py").read_text().splitlines()
+    line = lines.index("        return magnitude**0.3") + 1
+    assert f"power of 0 in the backward pass of model.py:{line}, in loss" in incidents[0].message
+    assert (
+        f"(dataset index {16 * silent[0] + row}, batch['clip'][{row}]={batch['clip'][row]!r})" in incidents[0].message
+    )
 
 
 def test_the_cli_dies_unguarded():

@@ -40,7 +40,7 @@ def test_a_healthy_run_is_bit_identical(make, options):
         outcome(fit(make(), batches(20), callback, **options)), outcome(fit(make(), batches(20), **options))
     )
     assert not incidents
-    assert not Path("stability").exists()
+    assert not Path("stability/incidents.jsonl").exists()
 
 
 def test_metrics():
