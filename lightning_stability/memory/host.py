@@ -51,18 +51,8 @@ class Workers:
         self.count = 0
         self._shared: dict[int, int] = {}  # by process id: what to take off its resident size
         self._exact_due = 0.0
-        self._total = self._reads_until_fresh = 0
 
     def read(self) -> int:
-        """The more workers there are, the more often the last total is repeated, so that the cost stays level."""
-        if self._reads_until_fresh:
-            self._reads_until_fresh -= 1
-        else:
-            self._total = self._read_afresh()
-            self._reads_until_fresh = min(self.count, 8) if self.count > 2 else 0
-        return self._total
-
-    def _read_afresh(self) -> int:
         # A DataLoader starts daemons through multiprocessing. So does a Pool, under another name.
         pids = [p.pid for p in multiprocessing.active_children() if p.pid and p.daemon and "PoolWorker" not in p.name]
         if not pids:
