@@ -24,11 +24,10 @@ from lightning_stability.diagnosis.causes import explain
 from lightning_stability.diagnosis.provenance import Provenance, is_users
 from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.diagnosis.reproduction import save_fault
+from lightning_stability.policies.budget import is_milestone
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Fault
 from lightning_stability.step.samples import Collated
-
-_FIRST = 3  # of each kind are investigated; then the 10th, the 100th and so on, in case the cause has changed
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class Investigator:
         sort = (fault.kind, bool(plain))
         self._counts[sort] += 1
         count = self._counts[sort]
-        if count > _FIRST and str(count).rstrip("0") != "1":
+        if not is_milestone(count):  # later milestones are looked into in case the cause has changed
             earlier = self._latest.get(sort)
             again = next(
                 (found for _, found in plain if not doubtful or earlier is None or found.cause == earlier), None

@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_stability.diagnosis.batch import as_floating, leaves, nonfinite_rows
 from lightning_stability.diagnosis.exceptions import OVERWRITES
+from lightning_stability.state.health import nonfinite_kinds
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -172,11 +173,7 @@ def _kinds(value: object) -> set[str]:
     if isinstance(value, float):
         return set() if math.isfinite(value) else {"NaN" if math.isnan(value) else str(value)}
     values = as_floating(value)
-    if values is None or values.isfinite().all():
-        return set()
-    tests = {"NaN": values.isnan(), "inf": values.abs() == math.inf, "-inf": values.real == -math.inf}
-    tests["inf"] &= ~tests["-inf"]
-    return {kind for kind, found in tests.items() if found.any()}
+    return set() if values is None or values.isfinite().all() else set(nonfinite_kinds(values))
 
 
 def _operand(output: Tensor, given: list[object]) -> str:

@@ -16,3 +16,8 @@ class Budget:
         self.recent = [step for step in self.recent if step > now - self.window]
         self.recent.append(now)
         return len(self.recent) <= self.limit
+
+
+def is_milestone(count: int) -> bool:
+    """Whether this occurrence of an event deserves attention: the first three, the 10th, the 100th and so on."""
+    return count <= 3 or str(count).rstrip("0") == "1"

@@ -8,6 +8,7 @@ from collections import Counter
 import fsspec
 from tqdm import tqdm
 
+from lightning_stability.policies.budget import is_milestone
 from lightning_stability.reporting import lines
 from lightning_stability.reporting.incident import Incident, to_json
 
@@ -41,7 +42,7 @@ class IncidentFile:
 class Console:
     """Shows the first few incidents of each sort, then the 10th, the 100th and so on, and one after a long silence."""
 
-    _FIRST = 3
+    _TALLY_FROM = 3
     _SILENCE_SECONDS = 600.0
 
     def __init__(self, path: str) -> None:
@@ -56,9 +57,8 @@ class Console:
         self._counts[sort] += 1
         count = self._counts[sort]
         # Rollbacks are few, by their budget, and each one may change the learning rate.
-        always = count < self._FIRST or incident.action == "rollback"
-        milestone = count == self._FIRST or str(count).rstrip("0") == "1"
-        if always or milestone or incident.time - self._last_shown[sort] > self._SILENCE_SECONDS:
+        always = count < self._TALLY_FROM or incident.action == "rollback"
+        if always or is_milestone(count) or incident.time - self._last_shown[sort] > self._SILENCE_SECONDS:
             self._last_shown[sort] = incident.time
             tally = "" if always else f"\n  ({count} like this so far; few more are shown, all are in {self._path})"
             say(f"[stability] {incident.message}{tally}")

@@ -70,7 +70,7 @@ class Health:
                     scan.bystanders.add(slot.name)
         for (name, tensor), norm in zip(moments, norms[len(held) :], strict=True):
             if not math.isfinite(norm):
-                scan.broken[name] = f"{name} holds {_list(_kinds(tensor))}"
+                scan.broken[name] = f"{name} holds {_list(nonfinite_kinds(tensor))}"
         self._agree(scan, {slot.name: t for slot, t in held if slot.role is Role.PARAMETER and t.requires_grad})
         return scan
 
@@ -103,7 +103,7 @@ class Health:
         return None
 
     def _unexpected(self, slot: Slot, tensor: Tensor, *, trusted: bool) -> str:
-        kinds = _kinds(tensor)
+        kinds = nonfinite_kinds(tensor)
         learned = _learned(slot, tensor)
         designed = self._by_design.setdefault(slot.name, kinds if trusted and not learned else kinds & {_MINUS})
         # A mask may be filled with -inf at any time.
@@ -118,7 +118,8 @@ def is_floating(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _kinds(tensor: Tensor) -> frozenset[str]:
+def nonfinite_kinds(tensor: Tensor) -> frozenset[str]:
+    """Which of ``"NaN"``, ``"inf"`` and ``"-inf"`` the tensor holds."""
     values = stored_values(tensor.detach())
     if values.dtype.itemsize == 1:
         values = values.float()
