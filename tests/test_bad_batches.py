@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.optim import lr_scheduler
@@ -30,6 +30,7 @@ from tests.helpers import (
     spoiled,
     without,
 )
+from tests.versions import EMAWeightAveraging
 
 
 class Rooted(Net):

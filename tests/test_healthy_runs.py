@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import EMAWeightAveraging, LearningRateFinder, StochasticWeightAveraging
+from lightning.pytorch.callbacks import LearningRateFinder, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from torch import nn
@@ -31,6 +31,7 @@ from tests.helpers import (
     sgd,
     spoiled,
 )
+from tests.versions import EMAWeightAveraging
 
 
 def assert_untouched(make_module, data, options=dict, others=list):

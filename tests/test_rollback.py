@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import nn
 
 from tests.helpers import (
@@ -28,6 +28,7 @@ from tests.helpers import (
     sgd,
     spoiled,
 )
+from tests.versions import EMAWeightAveraging
 
 
 def poison_buffer(trainer, module):

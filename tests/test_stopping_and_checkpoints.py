@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_stability import NaNRollback, StabilityError
 from tests.helpers import (
@@ -30,6 +30,7 @@ from tests.helpers import (
 )
 from tests.test_bad_batches import Rooted
 from tests.test_rollback import inflate, poison_buffer, poison_moment
+from tests.versions import EMAWeightAveraging
 
 pytestmark = pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
 
