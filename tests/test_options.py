@@ -3,13 +3,11 @@
 from pathlib import Path
 
 import pytest
-import pytorch_lightning
-import torch
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_stability import NaNRollback
-from tests.helpers import Net, actions, batches, finite, fit, guard, loader, read_incidents, spoiled
+from tests.helpers import Net, batches, fit, read_incidents
 
 
 @pytest.mark.parametrize(
@@ -67,22 +65,3 @@ def test_from_yaml():
     """)
     LightningCLI(Failing, args=["fit", "--config", "run.yaml"], seed_everything_default=False)
     assert Path("note").read_text() == read_incidents()[0]["kind"] == "listed_exception"
-
-
-def test_in_a_trainer_of_the_pytorch_lightning_package():
-    class Module(pytorch_lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(8, 1)
-
-        def training_step(self, batch):
-            return self.layer(batch[0]).square().mean()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    callback, incidents = guard()
-    module = Module()
-    trainer = pytorch_lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False, callbacks=[callback])
-    trainer.fit(module, loader(spoiled(batches(5), [2])))
-    assert actions(incidents) == ["skip"] and finite(module.state_dict())

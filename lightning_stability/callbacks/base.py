@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_stability.callbacks.namespaces import EitherCallback, release_of
 from lightning_stability.errors import StabilityError
 from lightning_stability.reporting.incident import Incident
 from lightning_stability.reporting.sinks import say
@@ -19,7 +20,7 @@ from lightning_stability.step.rates import impossible_rate
 _FORMAT = 1
 
 
-class GuardGroup(Callback):
+class GuardGroup(EitherCallback):
     """A callback that hands its hooks on to several of ours."""
 
     parts: list["GuardCallback"]
@@ -32,7 +33,7 @@ def _members(trainer: Trainer) -> Iterator[tuple[Callback, "GuardCallback"]]:
             yield from ((listed, part) for part in (listed.parts if isinstance(listed, GuardGroup) else [listed]))
 
 
-class GuardCallback(Callback):
+class GuardCallback(EitherCallback):
     """Adds one guard to the Trainer's guarded step. The first such callback founds that step, and drives it."""
 
     def __init__(self, on_incident: Callable[[Incident], object] | None) -> None:
@@ -67,7 +68,14 @@ class GuardCallback(Callback):
                 f"The Trainer has {name} twice; Stabilizer includes one. Give yours to Stabilizer as an argument, or "
                 "turn that part of Stabilizer off."
             )
-        if self._applies_to(trainer) and (reason := seam.unsupported(trainer)) is not None:
+        if not self._applies_to(trainer):
+            return
+        if absent := seam.missing(trainer):
+            raise RuntimeError(
+                f"{name} cannot work with {release_of(trainer)}, which lacks {', '.join(absent)}. Install a release "
+                "of Lightning from 2.4 to 2.6, or upgrade lightning-stability."
+            )
+        if (reason := seam.unsupported(trainer)) is not None:
             raise ValueError(f"{name} cannot guard this Trainer: {reason}.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

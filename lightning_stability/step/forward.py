@@ -22,6 +22,7 @@ from lightning_stability.step.sharding import Sharding
 _TRACEBACKS_SHOWN = 3
 _WARY_STEPS = 1000
 _COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "broadcast_object", "barrier")
+_FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_stability")
 _OUTSIDE_FORWARD = "it came after the forward pass, when the ranks may be exchanging gradients"
 
 
@@ -116,7 +117,7 @@ class ForwardShield:
 def _mention_collectives(objects: list[object]) -> bool:
     """Whether the user's own classes name a collective. It is all there is to go by before any step has run."""
     classes = {cls for item in objects for cls in type(item).__mro__}
-    own = (cls for cls in classes if not cls.__module__.startswith(("torch", "lightning", "pytorch_lightning")))
+    own = (cls for cls in classes if cls.__module__.partition(".")[0] not in _FRAMEWORKS)
     methods = (inspect.unwrap(value) for cls in own for value in vars(cls).values() if inspect.isfunction(value))
     codes = (getattr(method, "__code__", None) for method in methods)
     return any(name.startswith(_COLLECTIVES) for code in codes if code is not None for name in code.co_names)

@@ -1,4 +1,4 @@
-"""Which dataset indices the batch in hand was drawn from. This reaches into torch's DataLoader iterators."""
+"""Which dataset indices the batch in hand was drawn from."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from torch.utils.data import (
     default_convert,
 )
 
-_PLAIN_ITERATORS = ("_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter")
+from lightning_stability.step.seam import LoaderInternals
 
 
 class Collated(list[Any]):
@@ -25,21 +25,20 @@ class Collated(list[Any]):
 class SampleLog(Iterator[Any]):
     """Stands between a DataLoader's iterator and its sampler, and remembers the latest draws."""
 
-    def __init__(self, iterator: Any) -> None:
-        self._iterator = iterator
-        self._source = iterator._sampler_iter
-        self._drawn = getattr(iterator, "_send_idx", iterator._num_yielded)  # workers have already been given some
-        ahead = getattr(iterator, "_prefetch_factor", 0) * iterator._num_workers
-        self._recent: deque[Any] = deque(maxlen=ahead + 2)
-        iterator._sampler_iter = self
+    def __init__(self, loader: LoaderInternals) -> None:
+        self._loader = loader
+        self._source = loader.draws
+        self._drawn = loader.already_drawn
+        self._recent: deque[Any] = deque(maxlen=loader.most_ahead + 2)
+        loader.swap_draws(self._source, self)
 
     @classmethod
-    def attach(cls, iterator: Any) -> "SampleLog | None":
+    def attach(cls, iterator: object) -> "SampleLog | None":
         """``None`` where the draws do not tell a batch's samples, or someone else's code may need the sampler."""
-        plain = type(iterator).__name__ in _PLAIN_ITERATORS and type(iterator).__module__.startswith("torch.")
-        if not plain or isinstance(iterator._dataset, IterableDataset) or not getattr(iterator, "_in_order", True):
+        loader = LoaderInternals.of(iterator)
+        if loader is None or isinstance(loader.dataset, IterableDataset) or not loader.in_order:
             return None
-        return cls(iterator)
+        return cls(loader)
 
     def __next__(self) -> Any:
         draw = next(self._source)
@@ -49,7 +48,7 @@ class SampleLog(Iterator[Any]):
 
     def current(self) -> Any:
         """The indices of the batch that the loader gave last: a list, or one index where it does no batching."""
-        draw, dataset = self._latest_draw(), self._iterator._dataset
+        draw, dataset = self._latest_draw(), self._loader.dataset
         draw = draw.tolist() if hasattr(draw, "tolist") else draw
         if not isinstance(draw, list):
             return draw
@@ -57,18 +56,17 @@ class SampleLog(Iterator[Any]):
             draw, dataset = [dataset.indices[index] for index in draw], dataset.dataset
         if draw and hasattr(draw[0], "item"):
             draw = [index.tolist() for index in draw]
-        return draw if self._iterator._collate_fn in (default_collate, default_convert) else Collated(draw)
+        return draw if self._loader.collate_fn in (default_collate, default_convert) else Collated(draw)
 
     def _latest_draw(self) -> Any:
-        position = self._iterator._num_yielded - 1
+        position = self._loader.batches_given - 1
         if 0 < self._drawn - position <= len(self._recent):
             return self._recent[position - self._drawn]
         # Drawn before the log began. A sampler that gives the same order each time can be asked again.
-        sampler = self._iterator._index_sampler
+        sampler = self._loader.sampler
         inner = sampler.sampler if type(sampler) is BatchSampler else sampler
         repeatable = type(inner) is SequentialSampler or (type(inner) is DistributedSampler and not inner.shuffle)
         return next(islice(sampler, position, None), None) if repeatable and position >= 0 else None
 
     def detach(self) -> None:
-        if self._iterator._sampler_iter is self:
-            self._iterator._sampler_iter = self._source
+        self._loader.swap_draws(self, self._source)

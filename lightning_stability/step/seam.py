@@ -1,21 +1,49 @@
-"""Every use of Lightning's private API. ``tests/test_seam.py`` pins the facts that these functions rely on."""
+"""Every use of the private API of Lightning, and of torch's DataLoader and FSDP.
+
+``tests/test_seam.py`` pins the facts that these functions rely on, and ``missing`` checks an installed release.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
 if TYPE_CHECKING:
     from lightning_stability.step.coordinator import GuardedStep
 
 _ABSENT = object()
+_LOOP = "fit_loop.epoch_loop"
+_RELIED_ON = {  # by their owner's path from the Trainer
+    "fit_loop": "_should_accumulate min_epochs",
+    _LOOP: "_batches_that_stepped _results batch_idx min_steps on_run_start update_lr_schedulers",
+    f"{_LOOP}._results": "batch log",
+    f"{_LOOP}.automatic_optimization": "run optim_progress.optimizer.step.total.completed",
+    f"{_LOOP}.manual_optimization": "_on_after_step on_run_end run optim_step_progress.total.completed",
+    "_checkpoint_connector": "dump_checkpoint",
+    "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics on_batch_start should_update_logs",
+    "lightning_module": "_current_fx_name _param_requires_grad_state",
+    "precision_plugin": "_after_closure forward_context train_step_context",
+    "strategy": "backward optimizer_step training_step",
+}
+
+
+def missing(trainer: Trainer) -> list[str]:
+    """What this module relies on, and the Trainer's release of Lightning lacks."""
+    absent = []
+    for path in (f"{owner}.{name}" for owner, names in _RELIED_ON.items() for name in names.split()):
+        try:
+            attrgetter(path)(trainer)
+        except AttributeError as error:
+            absent.append(f"{type(error.obj).__name__}.{error.name}" if error.name else f"Trainer.{path}")
+    return list(dict.fromkeys(absent))
 
 
 @contextmanager
@@ -312,3 +340,55 @@ class LoggedValues:
         """Keep the previous step's values from being logged again as this step's."""
         for result in self._results.values():
             result._forward_cache = None
+
+
+# torch's DataLoader.
+
+
+class LoaderInternals:
+    """The inside of an iterator over a DataLoader."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+        self.dataset = iterator._dataset
+        self.collate_fn = iterator._collate_fn
+        self.sampler = iterator._index_sampler
+        self.draws = iterator._sampler_iter
+        self.in_order: bool = getattr(iterator, "_in_order", True)
+        self.already_drawn: int = getattr(iterator, "_send_idx", self.batches_given)  # workers are given some at once
+        self.most_ahead: int = getattr(iterator, "_prefetch_factor", 0) * iterator._num_workers
+
+    @classmethod
+    def of(cls, iterator: object) -> "LoaderInternals | None":
+        """``None`` for anyone else's iterator, or one of a torch release that has changed inside."""
+        kind = type(iterator)
+        plain = kind.__name__ in ("_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter")
+        with suppress(AttributeError):
+            return cls(iterator) if plain and kind.__module__.startswith("torch.") else None
+        return None
+
+    @property
+    def batches_given(self) -> int:
+        return self._iterator._num_yielded  # type: ignore[no-any-return]
+
+    def swap_draws(self, old: object, new: object) -> None:
+        """Take indices from ``new``, unless the loader has been reset and no longer takes them from ``old``."""
+        if self._iterator._sampler_iter is old:
+            self._iterator._sampler_iter = new
+
+
+# torch's FSDP and DTensor.
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def fsdp1_shards(wrapper: nn.Module) -> tuple[dict[Tensor, int], bool]:
+    """How many shards each parameter of an FSDP1 unit is cut into, and whether the optimizer sees only the flat one."""
+    handle: Any = getattr(wrapper, "_handle", None)
+    if handle is None:
+        return {}, False
+    shards = handle.world_size if handle.uses_sharded_strategy else 1
+    return dict.fromkeys((handle.flat_param, *(handle.flat_param._params or ())), shards), not handle._use_orig_params

@@ -1,14 +1,11 @@
-"""How parameters are spread over ranks, under FSDP and tensor parallelism. torch's private FSDP API is used here."""
+"""How parameters are spread over ranks, under FSDP and tensor parallelism."""
 
 import math
 from typing import Any
 
 from torch import Tensor, nn
 
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
-    return getattr(tensor, "_local_tensor", tensor)
+from lightning_stability.step.seam import fsdp1_shards, local
 
 
 def summed(gradient: Any) -> Tensor:
@@ -33,7 +30,9 @@ class Sharding:
             if "FSDPModule" in family:
                 self._fully_sharded.append(module)
             elif "FullyShardedDataParallel" in family:
-                self._note_fsdp1(getattr(module, "_handle", None))
+                shards, flattened = fsdp1_shards(module)
+                self._shards.update(shards)
+                self.fsdp1, self.flattened = True, self.flattened or flattened
         self.sharded = self.fsdp1 or any(local(parameter) is not parameter for parameter in model.parameters())
 
     def share(self, parameter: Tensor, gradient: Any) -> float:
@@ -48,10 +47,3 @@ class Sharding:
         """FSDP2 keeps the root's parameters gathered after a forward pass with no backward, as in validation."""
         for module in self._fully_sharded:
             module.reshard()
-
-    def _note_fsdp1(self, handle: Any) -> None:
-        self.fsdp1 = True
-        if handle is not None:
-            self.flattened = self.flattened or not handle._use_orig_params
-            for parameter in (handle.flat_param, *(handle.flat_param._params or ())):
-                self._shards[parameter] = handle.world_size if handle.uses_sharded_strategy else 1
