@@ -1,4 +1,7 @@
 import logging
+import multiprocessing
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +12,11 @@ settings.load_profile("seeded")
 
 torch.set_num_threads(1)
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+
+# Child processes import this tree, whichever is installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+# Most are forked from a server that has made these imports once, which takes far longer than any of their runs.
+multiprocessing.set_forkserver_preload(["tests.helpers", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,8 @@ import importlib
 import inspect
 import sys
 import typing
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -60,11 +62,12 @@ def with_every_option(cls, **given):
 
 
 def cases():
+    """The package whose LightningCLI is used, and a function that gives the entry and the object."""
     for cls in CALLBACKS:
-        yield pytest.param(lambda cls=cls: (entry(cls, {}), cls()), id=f"{cls.__name__}-defaults")
-        yield pytest.param(lambda cls=cls: with_every_option(cls), id=cls.__name__)
-    for method in METHODS:
-        yield pytest.param(lambda method=method: stabilizer_with(method), id=f"Stabilizer-{method.__name__}")
+        yield pytest.param(PACKAGES[0], partial(with_every_option, cls), id=cls.__name__)
+        yield pytest.param(PACKAGES[1], lambda cls=cls: (entry(cls, {}), cls()), id=f"{cls.__name__}-defaults")
+    for method, package in zip(METHODS, cycle(PACKAGES)):
+        yield pytest.param(package, partial(stabilizer_with, method), id=f"Stabilizer-{method.__name__}")
 
 
 def stabilizer_with(method):
@@ -97,7 +100,7 @@ def run_cli(request, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("case", list(cases()))
+@pytest.mark.parametrize(("run_cli", "case"), list(cases()), indirect=["run_cli"])
 def test_printed_config_round_trips(case, run_cli, capsys):
     def printed(file):
         capsys.readouterr()

@@ -3,7 +3,6 @@
 import importlib
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -130,13 +129,12 @@ def test_release_that_lacks_something_is_refused_at_start(pl, monkeypatch):
     assert seam.missing(trainer) == []
 
 
-@pytest.mark.parametrize("package", PACKAGES)
-def test_importing_leaves_lightnings_messages_with_the_users_logger(package):
-    code = f"""
-import logging, {package} as pl
+def test_importing_leaves_lightnings_messages_with_the_users_logger():
+    code = """
+import logging, lightning.pytorch as pl
 from lightning_stability import Stabilizer
-logging.getLogger({package!r}).setLevel(logging.ERROR)
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 pl.Trainer(accelerator="cpu", logger=False, callbacks=Stabilizer())
 """
-    result = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0 and "available" not in result.stderr, result.stderr

@@ -56,7 +56,7 @@ def test_message_gets_a_line_of_its_own_beside_the_progress_bar(bar):
         f"from lightning.pytorch.callbacks import {bar}; from tests.helpers import *;"
         f"fit(Net(), spoiled(batches(9), [4]), NaNRollback(), {bar}(), enable_progress_bar=True)"
     )
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "FORCE_COLOR": "1", "TERM": "xterm"}
+    environment = {**os.environ, "FORCE_COLOR": "1", "TERM": "xterm"}
     run = subprocess.run(
         [sys.executable, "-uc", script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment
     )

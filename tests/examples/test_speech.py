@@ -217,7 +217,7 @@ def fit_on_two_ranks(*options):
     ]
     command = [sys.executable, "-m", "examples.speech", *FIT, *ranks, "--trainer.enable_progress_bar=false", *options]
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
-    env = {**os.environ, **loopback, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    env = {**os.environ, **loopback, "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(
         command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
     ) as process:

@@ -12,9 +12,7 @@ from multiprocessing.connection import wait
 import pytest
 import torch
 
-# Forked from a server that has imported Lightning once, which takes far longer than any of these runs.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["lightning_stability", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+CONTEXT = multiprocessing.get_context("forkserver")  # conftest.py says what the server imports
 
 world_size = 1  # of this process
 

@@ -386,10 +386,8 @@ if __name__ == "__main__":
 )
 def test_launchers(command):
     Path("train.py").write_text(SCRIPT)
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
-    run = subprocess.run(
-        [sys.executable, *command.split()], env=environment, capture_output=True, text=True, timeout=240
-    )
+
+    run = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True, timeout=240)
     assert run.returncode == 0, run.stderr
     assert run.stderr.index("Traceback") < run.stderr.index("step 3: skipped")
     assert [(line["kind"], line["details"]["rank"]) for line in read_incidents()] == [("numerical_exception", 1)]
