@@ -96,10 +96,12 @@ def fit_chemprop(callbacks: list[Any]) -> None:
 
 
 def fit_scvi(callbacks: list[Any]) -> None:
+    import anndata
     import scvi
 
-    cells = scvi.data.synthetic_iid(batch_size=100)
-    scvi.model.SCVI.setup_anndata(cells, batch_key="batch")
+    cells = anndata.AnnData(np.random.poisson(3, (200, 50)).astype(np.float32))
+    scvi.settings.seed = 0
+    scvi.model.SCVI.setup_anndata(cells)
     options = {"accelerator": "cpu", "enable_progress_bar": False, "check_val_every_n_epoch": 1}
     scvi.model.SCVI(cells).train(max_epochs=2, batch_size=16, callbacks=callbacks, **options)
 
@@ -112,7 +114,7 @@ class Library:
 
 LIBRARIES = {
     "pytorch-forecasting": Library(fit_pytorch_forecasting, lambda batch: batch[0]["encoder_cont"]),
-    "darts": Library(fit_darts, lambda batch: batch[0]),
+    "darts": Library(fit_darts, lambda batch: batch.past_target),
     "neuralforecast": Library(fit_neuralforecast, lambda batch: batch["temporal"][:, 0]),
     "torchgeo": Library(fit_torchgeo, lambda batch: batch["image"]),
     "chemprop": Library(fit_chemprop, lambda batch: batch.bmg.V),
@@ -155,7 +157,7 @@ def train(library: Library, fault: str | None, guard: dict[str, Any] | None) -> 
             run.state = {name: value.clone() for name, value in state.items() if isinstance(value, Tensor)}
 
     seed_everything(0, verbose=False)
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(sys.stderr):
         try:
             library.fit([Probe(), *([] if guard is None else [Stabilizer(**guard, on_incident=note)])])
         except Exception as error:
