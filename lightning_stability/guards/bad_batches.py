@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
-from lightning_stability.diagnosis.batch import describe, nonfinite_input
+import torch
+from torch import Tensor
+
+from lightning_stability.diagnosis.batch import as_floating, describe, leaves, nonfinite_input
 from lightning_stability.diagnosis.exceptions import LastOperations, about_indices, could_be_numerical, nonfinite_local
 from lightning_stability.diagnosis.investigator import Diagnosis, Investigator
 from lightning_stability.policies.budget import Budget
@@ -25,7 +28,7 @@ class BadBatches:
         self._health = health
         health.ranks = step.ranks
         self.budget = budget
-        self._inputs_may_be_nonfinite = False  # missing labels, additive masks
+        self._good_inputs_finite: dict[torch.device, Tensor] = {}  # not with missing labels, or additive masks
         self._working_loss_scale = 0.0
         self._accepted = 0
         self._skipped = 0
@@ -49,9 +52,9 @@ class BadBatches:
 
         An overflow at a scale that has never worked is the scaler feeling its way, and is looked into only ``always``.
         """
-        scales = [reading.loss_scale or 0.0 for reading in window.overflows]
-        if not scales:
+        if not window.overflows:
             return None
+        scales = [reading.loss_scale or 0.0 for reading in window.overflows]
         if min(scales) <= max(1.0, self._working_loss_scale):
             self._step.replayer.be_watchful()
         elif not always:
@@ -81,12 +84,19 @@ class BadBatches:
         return name and f"{name} held non-finite values"
 
     def accepted(self, window: Window) -> None:
-        """Learn what good batches look like. Reading one waits for the device, so few are read."""
+        """Learn what good batches look like. Few are looked at, and the answer stays on the device until a fault."""
         self._accepted += 1
         if window.readings and not window.overflows:
             self._working_loss_scale = window.readings[-1].loss_scale or 0.0
-        if (self._accepted <= 32 or self._accepted % 25 == 0) and self._own_nonfinite_input() is not None:
-            self._inputs_may_be_nonfinite = True
+        if self._accepted <= 32 or self._accepted % 25 == 0:
+            known = self._good_inputs_finite
+            for _, leaf in (found for batch in self._step.replayer.known_batches for found in leaves(batch.data)):
+                if (values := as_floating(leaf)) is not None:
+                    known[values.device] = values.isfinite().all() & known.get(values.device, True)
+
+    @property
+    def _inputs_may_be_nonfinite(self) -> bool:
+        return not all(self._good_inputs_finite.values())
 
     def nonfinite_input(self) -> str | None:
         """Name a non-finite part of the batch in hand, unless good batches have such parts too."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from lightning_stability.policies.clipping import AGC, AdaGC, ClippingMethod, ClippingRule, SpikeWatch
+from lightning_stability.policies.clipping import AGC, AdaGC, ClippingRule, SpikeWatch
 from lightning_stability.reporting.incident import compose
 from lightning_stability.state.inventory import ParameterNames
 from lightning_stability.step import seam
@@ -17,8 +17,10 @@ from lightning_stability.step.guard import Guard
 from lightning_stability.step.measure import Reading
 from lightning_stability.step.window import Window
 
+_BY_PARTS = (AGC, AdaGC)
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class _Clip:
     reading: Reading
     threshold: float
@@ -32,12 +34,12 @@ class ClippingGuard(Guard):
     order = 0  # learns before a snapshot is taken of what it has learned
     vetoes = False
 
-    def __init__(self, step: GuardedStep, method: ClippingMethod, max_norm: float) -> None:
+    def __init__(self, step: GuardedStep, method: ClippingRule | AGC | AdaGC, max_norm: float) -> None:
         self._step = step
         self._prototype = method
         self._max_norm = max_norm
-        self._methods: defaultdict[int, ClippingMethod] = defaultdict(lambda: copy.deepcopy(method))  # by optimizer
-        self._watches: defaultdict[int, SpikeWatch] = defaultdict(SpikeWatch)
+        self._methods: defaultdict[int, ClippingRule | AGC | AdaGC] = defaultdict(lambda: copy.deepcopy(method))
+        self._watches: defaultdict[int, SpikeWatch] = defaultdict(SpikeWatch)  # both by optimizer
         if isinstance(method, AGC) and step.sharding.sharded:
             raise ValueError("AGC needs whole output units, and this model's are sharded. Use another method.")
         if isinstance(method, AdaGC) and step.sharding.flattened:
@@ -76,7 +78,7 @@ class ClippingGuard(Guard):
         if not reading.finite or not reading.parameters:
             return
         method = self._methods[reading.optimizer]
-        if isinstance(method, ClippingRule):
+        if whole := not isinstance(method, _BY_PARTS):
             threshold = method.threshold(reading.norm)
             if not threshold >= 0:
                 raise ValueError(f"{type(method).__name__}.threshold() returned {threshold}; it must be 0 or more.")
@@ -84,7 +86,7 @@ class ClippingGuard(Guard):
         else:
             threshold, norm = self._clip_parts(method, reading)
         threshold = min(threshold, self._max_norm)
-        limit = threshold if isinstance(method, ClippingRule) else self._max_norm
+        limit = threshold if whole else self._max_norm
         if norm > limit:
             scale_gradients(reading.parameters, limit / norm)
         after = min(norm, limit)
@@ -93,10 +95,11 @@ class ClippingGuard(Guard):
     def accepted(self, window: Window) -> None:
         for reading in window.readings:
             # An optimizer that evaluates several times in a step has a clip for each, and a reading for the first.
-            clip = next((clip for clip in self._clips if clip.reading is reading), None)
-            if clip is not None:
-                self._learn(clip)
-            elif not reading.finite and reading.loss_scale is None and self._was_finite:
+            for clip in self._clips:
+                if clip.reading is reading:
+                    self._learn(clip)
+                    break
+            if not reading.finite and reading.loss_scale is None and self._was_finite:
                 message = compose(
                     "the loss or its gradients were not finite. Clipping cannot mend that, and left them as they were.",
                     try_="add NaNRollback, which skips such a step.",
@@ -107,14 +110,13 @@ class ClippingGuard(Guard):
     def figures(self) -> dict[str, float]:
         return {"grad_threshold": self._clips[0].threshold} if self._clips else {}
 
-    def _clip_parts(self, method: ClippingMethod, reading: Reading) -> tuple[float, float]:
+    def _clip_parts(self, method: AGC | AdaGC, reading: Reading) -> tuple[float, float]:
         """Clip tensor by tensor or unit by unit; return the norm of all the limits, and of the gradients now."""
         norms = self._by_name(reading)
         if isinstance(method, AdaGC):
             pairs = list(zip(norms.values(), method.thresholds(norms).values(), strict=True))
             scale_gradients(reading.parameters, [limit / norm if norm > limit else 1.0 for norm, limit in pairs])
             return math.hypot(*(limit for _, limit in pairs)), math.hypot(*map(min, pairs))
-        assert isinstance(method, AGC)
         clipped = [p for p, name in zip(reading.parameters, norms, strict=True) if not self._is_excluded(name)]
         after, limits = clip_units(clipped, method.ratio, method.eps, reading.loss_scale or 1.0)
         return math.hypot(*limits), math.hypot(*after, *(n for name, n in norms.items() if self._is_excluded(name)))
@@ -122,7 +124,7 @@ class ClippingGuard(Guard):
     def _learn(self, clip: _Clip) -> None:
         reading = clip.reading
         method, watch = self._methods[reading.optimizer], self._watches[reading.optimizer]
-        if isinstance(method, ClippingRule):
+        if not isinstance(method, _BY_PARTS):
             method.learn(reading.norm)
         elif isinstance(method, AdaGC):
             method.learn(self._by_name(reading))

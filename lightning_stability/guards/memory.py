@@ -191,8 +191,7 @@ class MemoryGuard(Guard):
             self._step.reporter.log_metrics({f"memory/{name}_mib": size / 2**20 for name, size in figures.items()})
 
     def figures(self) -> dict[str, float]:
-        figures = self._pools.figures()
-        return {f"{name}_bytes": figures[name] for name in ("host", "workers", "device_allocated") if name in figures}
+        return self._pools.in_use
 
     # Out-of-memory batches.
 

@@ -127,12 +127,12 @@ class OverflowGuard(Guard):
         elif scaled:
             self._set_scale(self._climb.succeeded(scaled[0].loss_scale or 0.0, max(r.norm for r in scaled)))
             self._sample_underflow(scaled)
-        self._count(skipped=bool(window.overflows))
+        self._count(window, skipped=bool(window.overflows))
 
     def rejected(self, window: Window, fault: Fault) -> bool:
         if not fault.numerical:
             return False
-        self._count(skipped=True)
+        self._count(window, skipped=True)
         if self._scaler is not None and (scale := self._scaler.get_scale()) <= self._floor:
             self._climb.overflowed(scale, at_floor=True)
         if self._alone and (damage := "an update was cut short" if window.unfinished else self._damage()):
@@ -240,7 +240,7 @@ class OverflowGuard(Guard):
 
     # The books.
 
-    def _count(self, *, skipped: bool) -> None:
+    def _count(self, window: Window, *, skipped: bool) -> None:
         self._clock += 1
         reporter = self._step.reporter
         if self._share.observe(skipped):
@@ -250,7 +250,10 @@ class OverflowGuard(Guard):
             )
             reporter.report("frequent_overflows", "alert", message, {"share": self._share.share})
         if seam.logs_this_step(self._trainer):
-            scale = {} if self._scaler is None else {"loss_scale": self._scaler.get_scale()}
+            scale = {}
+            if self._scaler is not None:  # asking the scaler would wait for the device, so a good step gives its own
+                used = window.readings[-1].loss_scale if window.readings and not skipped else None
+                scale["loss_scale"] = used or self._scaler.get_scale()
             reporter.log_metrics(
                 {**scale, "overflow_rate": self._share.share, "precision_fallback": self._fallback.wide}
             )

@@ -24,7 +24,7 @@ class Inputs:
         for part in islice(parts, _MOST_PARTS):
             if isinstance(part, Tensor):
                 sizes.append(part.numel())
-            elif isinstance(part, list | tuple):
+            elif isinstance(part, (list, tuple)):
                 parts += islice(part, _MOST_PARTS)
             else:
                 fields = part if isinstance(part, dict) else getattr(part, "__dict__", {})

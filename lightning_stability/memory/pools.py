@@ -34,6 +34,7 @@ class Pools:
         self.peaks: dict[Pool, Peaks] = {"host": Peaks(), "device": Peaks()}
         self.host = read_process()
         self.on_device = DeviceReading(0, 0, 0, 0)
+        self.in_use: dict[str, float] = {}  # at the last sample, under the trace's names
         self._in_workers = 0
         self._host_limit, self._device_limit = host_limit, device_limit
         self._limits_due = 0.0
@@ -58,9 +59,12 @@ class Pools:
         samples: dict[Pool, Sample] = {
             "host": Sample(host.own - own_bytes, Limit(process.room - taken, process.size, process.name))
         }
+        self.in_use = {"host_bytes": host.own}
         if self.workers.count:
+            self.in_use["workers_bytes"] = self._in_workers
             samples["workers"] = Sample(self._in_workers, Limit(shared.room - taken, shared.size, shared.name))
         if self.device is not None:
+            self.in_use["device_allocated_bytes"] = self.on_device.allocated
             peaks = self.peaks["device"]
             peaks.observe(self.on_device.allocated, self.on_device.peak, input_size)
             samples |= device_samples(self.on_device, peaks.extra, *self._capacity)

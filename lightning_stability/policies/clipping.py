@@ -1,17 +1,18 @@
 """Rules that choose how far to clip a step's gradients. Users import them from ``lightning_stability.clipping``."""
 
 import copy
+import functools
 import inspect
 import math
 import numbers
 import statistics
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lightning_stability import options
-from lightning_stability.policies.quantiles import QuantileSketch
+from lightning_stability.policies.quantiles import QuantileSketch, Recent
 
 
 class ClippingMethod:
@@ -19,14 +20,16 @@ class ClippingMethod:
 
     def state_dict(self) -> dict[str, Any]:
         """Every attribute that is not named after an argument of ``__init__``, as plain values."""
-        arguments = inspect.signature(type(self).__init__).parameters
+        arguments = _arguments(type(self).__init__)
         kept = {name: value for name, value in vars(self).items() if name.lstrip("_") not in arguments}
         return {name: _plain(value, f"{type(self).__name__}.{name}") for name, value in kept.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, value in copy.deepcopy(dict(state)).items():
             current = getattr(self, name, None)
-            setattr(self, name, deque(value, current.maxlen) if isinstance(current, deque) else value)
+            if isinstance(current, deque | Recent):
+                value = (deque if isinstance(current, deque) else Recent)(value, current.maxlen)
+            setattr(self, name, value)
 
 
 class ClippingRule(ClippingMethod, ABC):
@@ -62,15 +65,15 @@ class MedianClip(ClippingRule):
 
     def __init__(self, *, window: int = 256) -> None:
         self.window = options.count("window", window, 2)
-        self.recent: deque[float] = deque(maxlen=window)
-        self.unclipped: deque[float] = deque(maxlen=window)
+        self.recent = Recent((), window)
+        self.unclipped = Recent((), window)
 
     def threshold(self, norm: float) -> float:
-        if not self.recent:
+        if not (ordered := self.recent.ordered):
             return math.inf
-        ordered, last = sorted(self.recent), len(self.recent) - 1
+        last = len(ordered) - 1
         median, upper_quartile = ordered[last // 2], ordered[3 * len(ordered) // 4]
-        usual = max(median, sorted(self.unclipped)[last // 4])
+        usual = max(median, self.unclipped.ordered[last // 4])
         # For log-normal norms, the upper quartile's ratio to the fourth power lies 2.7 standard deviations out.
         spread = math.inf if len(ordered) < self.FEW else min(2.0, upper_quartile / median) ** 4
         limit = usual * min(4.0, max(2.0, spread))
@@ -206,14 +209,15 @@ class SpikeWatch(ClippingMethod):
     SEVERE = 30.0
 
     def __init__(self) -> None:
-        self.norms: deque[float] = deque(maxlen=25)
+        self.norms = Recent((), 25)
         self.clipped: deque[bool] = deque(maxlen=100)
         self.highest_usual = 0.0
         self.in_spike = False
 
     def observe(self, norm: float, clipped: bool) -> float | None:
         """Take in a step. If it begins a severe spike, return the usual norm."""
-        usual = statistics.median_low(self.norms) if len(self.norms) >= 3 else math.inf
+        ordered = self.norms.ordered
+        usual = ordered[(len(ordered) - 1) // 2] if len(ordered) >= 3 else math.inf
         # Once a loss is near zero, any hard batch is many times the usual norm, yet no larger than earlier ones were.
         self.highest_usual = max(0.9995 * self.highest_usual, usual) if usual < math.inf else 0.0
         was_in_spike, self.in_spike = self.in_spike, norm > max(self.SEVERE * usual, 5 * self.highest_usual)
@@ -221,6 +225,11 @@ class SpikeWatch(ClippingMethod):
         if norm > 0:
             self.norms.append(norm)
         return usual if self.in_spike and not was_in_spike else None
+
+
+@functools.lru_cache(maxsize=32)
+def _arguments(function: Callable[..., None]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def _plain(value: Any, name: str) -> Any:
@@ -231,7 +240,9 @@ def _plain(value: Any, name: str) -> Any:
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, dict):
         return {_plain(key, name): _plain(item, name) for key, item in value.items()}
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, list | tuple | deque | Recent):
+        if type(value) is not tuple and set(map(type, value)) <= {bool, int, float}:
+            return list(value)
         return (tuple if isinstance(value, tuple) else list)(_plain(item, name) for item in value)
     raise TypeError(
         f"{name} holds a {type(value).__name__}, which cannot go into a checkpoint. Use numbers, lists, dicts and "

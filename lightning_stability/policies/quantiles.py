@@ -1,12 +1,31 @@
 """Quantiles of an endless stream of positive numbers, in bounded memory and time."""
 
 import math
-from bisect import bisect_left, bisect_right
-from collections import Counter
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 _CAPACITY = 1024
+
+
+class Recent:
+    """The last ``maxlen`` numbers, also kept ``ordered``, so that no step has to sort them."""
+
+    def __init__(self, values: Iterable[float], maxlen: int | None) -> None:
+        self.maxlen = maxlen
+        self._values = deque(values, maxlen)
+        self.ordered = sorted(self._values)
+
+    def __iter__(self) -> Iterator[float]:
+        return iter(self._values)
+
+    def append(self, value: float) -> None:
+        if len(self._values) == self.maxlen:
+            del self.ordered[bisect_left(self.ordered, self._values[0])]
+        self._values.append(value)
+        insort(self.ordered, value)
 
 
 @dataclass

@@ -31,20 +31,11 @@ class Reporter:
         self._file = IncidentFile(self.directory)
         self._console = Console(self._file.path)
         self._failed: set[str] = set()
-        self._pinned_step: int | None = None
+        self.pinned_step: int | None = None  # the incidents of a batch are dated by the step that it began with
 
     @property
     def step(self) -> int:
-        return self._trainer.global_step if self._pinned_step is None else self._pinned_step
-
-    @contextmanager
-    def at_this_step(self) -> Iterator[None]:
-        """Date the incidents of a batch by the ``global_step`` that it began with."""
-        self._pinned_step = self._trainer.global_step
-        try:
-            yield
-        finally:
-            self._pinned_step = None
+        return self._trainer.global_step if self.pinned_step is None else self.pinned_step
 
     def report(
         self, kind: str, action: str, message: str, details: Mapping[str, Detail], *, step: int | None = None

@@ -94,5 +94,7 @@ class TraceGuard(Guard):
 
 def _on_host(rate: Any) -> float:
     """NaN for a rate on the device: reading it would make the host wait."""
-    readable = isinstance(rate, float | numbers.Real) or (isinstance(rate, Tensor) and rate.is_cpu)
+    if type(rate) is float:
+        return rate
+    readable = isinstance(rate, numbers.Real) or (isinstance(rate, Tensor) and rate.is_cpu)
     return float(rate.detach() if isinstance(rate, Tensor) else rate) if readable else math.nan

@@ -13,6 +13,30 @@ from lightning_stability.state.tensors import overwrite
 from lightning_stability.step.measure import host_norms
 
 _LARGE = 2**16  # elements
+_SHAPE = operator.attrgetter("shape")
+_GONE = object()
+
+
+class _Contents:
+    """What some slots hold now, in a form that can be compared on each step without a loop in Python."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self._holders, self._keys = [slot.holder for slot in slots], [slot.key for slot in slots]
+        self._values = list(map(_value, slots))
+        self._tensors = [tensor for slot in slots if (tensor := slot.get()) is not None]
+        self._shapes = list(map(_SHAPE, self._tensors))
+        # A lazy tensor gets its values without being replaced.
+        self._unready = [slot for slot, x in zip(slots, self._values, strict=True) if x is not slot.get()]
+
+    def same_tensors(self) -> bool:
+        try:
+            same = all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._values))
+        except LookupError:
+            return False
+        return same and not (self._unready and any(slot.get() is not None for slot in self._unready))
+
+    def same_shapes(self) -> bool:
+        return list(map(_SHAPE, self._tensors)) == self._shapes
 
 
 class BufferUndo:
@@ -34,6 +58,8 @@ class BufferUndo:
         self._held: list[Slot] = []
         self._replaced = False
         self._empty: set[Slot] = set()  # hold None, as opposed to a lazy tensor
+        self._as_marked = _Contents([])
+        self._as_checked: tuple[_Contents, list[Tensor]] | None = None
 
     def survey(self) -> None:
         """Look again at which buffers there are, and at which of them change."""
@@ -53,19 +79,27 @@ class BufferUndo:
                     continue
             self.slots.append(slot)
         self._checked = [slot for slot in self.slots if norms.get(slot, math.nan) < math.inf]
+        self._as_checked = None
 
     def checked(self) -> list[Tensor]:
         """The buffers that a forward pass may poison: those that are copied, and were finite at the last survey."""
-        return [tensor for slot in self._checked if (tensor := slot.get()) is not None and is_floating(tensor)]
+        if not self._checked:
+            return []
+        if self._as_checked is None or not self._as_checked[0].same_tensors():
+            tensors = [tensor for slot in self._checked if (tensor := slot.get()) is not None and is_floating(tensor)]
+            self._as_checked = _Contents(self._checked), tensors
+        return self._as_checked[1]
 
     def mark(self) -> None:
         surveyed, self._held = self._held is not self.slots, self.slots
-        live = [slot.get() for slot in self.slots]
-        if not surveyed and all(map(_fits, live, self._live, self._copies)):
-            with torch.no_grad():
+        if not surveyed and not self._held:
+            return
+        if not surveyed and self._as_marked.same_tensors() and self._as_marked.same_shapes():
+            with torch.set_grad_enabled(False):
                 for copies, sources in self._groups:
                     torch._foreach_copy_(copies, sources)
             return
+        live, self._as_marked = [slot.get() for slot in self.slots], _Contents(self.slots)
         self._replaced = not surveyed or self._replaced
         self._live = live
         self._empty = {slot for slot in self.slots if slot.key in slot.holder and slot.holder[slot.key] is None}
@@ -80,8 +114,9 @@ class BufferUndo:
 
     def release(self) -> None:
         """The mark is no longer needed. Where buffers are replaced as training goes, its copies cannot be reused."""
-        if self._replaced and not all(map(operator.is_, (slot.get() for slot in self._held), self._live)):
+        if self._replaced and not self._as_marked.same_tensors():
             self._held, self._live, self._copies, self._groups = [], [], [], []
+            self._as_marked, self._as_checked = _Contents([]), None
 
     def restore(self) -> None:
         for slot, tensor, copy in zip(self._held, self._live, self._copies, strict=True):
@@ -104,5 +139,8 @@ def is_rebuilt_cache(current: Tensor | None, saved: Tensor | None) -> bool:
     return not (is_floating(current) and (current.isnan() | (current == math.inf)).any())
 
 
-def _fits(tensor: Tensor | None, previous: Tensor | None, copy: Tensor | None) -> bool:
-    return tensor is previous and (tensor is None or copy is None or tensor.shape == copy.shape)
+def _value(slot: Slot) -> object:
+    try:
+        return slot.holder[slot.key]
+    except LookupError:
+        return _GONE

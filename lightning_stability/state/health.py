@@ -1,18 +1,20 @@
 """Checking that weights, buffers and optimizer state are sound."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from lightning_stability.state.inventory import Role, Slot, buffer_slots, parameter_slots, with_inner
+from lightning_stability.state.inventory import PLAIN, Role, Slot, buffer_slots, parameter_slots, with_inner
 from lightning_stability.step.measure import host_norms, stored_values
 from lightning_stability.step.ranks import Ranks
 from lightning_stability.step.sharding import local
 
 _NAN, _PLUS, _MINUS = "NaN", "inf", "-inf"
+_NONE: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -57,20 +59,23 @@ class Health:
         """Read everything once. ``resumed`` means that tensors not seen before come from a checkpoint."""
         slots = parameter_slots(trainer) + buffer_slots(trainer.lightning_module)
         held = [(slot, tensor) for slot in slots if (tensor := slot.get()) is not None and is_floating(tensor)]
-        moments = list(_optimizer_tensors(trainer, {id(t): slot.name for slot, t in held})) if optimizers else []
-        norms = host_norms([tensor for _, tensor in (*held, *moments)])
+        moments = _optimizer_tensors(trainer) if optimizers else []
+        norms = host_norms([tensor for _, tensor in held] + [moment[-1] for moment in moments])
         scan = Scan()
         for (slot, tensor), norm in zip(held, norms, strict=False):
             scan.norms[slot.name] = norm
             if math.isfinite(norm):
-                self._by_design.setdefault(slot.name, frozenset())
+                self._by_design.setdefault(slot.name, _NONE)
             elif unexpected := self._unexpected(slot, tensor, trusted=not resumed):
                 scan.broken[slot.name] = f"the {slot.role.value} {slot.name} holds {unexpected}"
                 if slot.role is Role.BUFFER and not _learned(slot, tensor):
                     scan.bystanders.add(slot.name)
-        for (name, tensor), norm in zip(moments, norms[len(held) :], strict=True):
-            if not math.isfinite(norm):
-                scan.broken[name] = f"{name} holds {_list(nonfinite_kinds(tensor))}"
+        if not math.isfinite(sum(norms[len(held) :])):
+            names = {id(tensor): slot.name for slot, tensor in held}
+            for (optimizer, parameter, key, tensor), norm in zip(moments, norms[len(held) :], strict=True):
+                if not math.isfinite(norm):
+                    name = f"{type(optimizer).__name__}'s {key} for {names.get(id(parameter), 'a parameter')}"
+                    scan.broken[name] = f"{name} holds {_list(nonfinite_kinds(tensor))}"
         self._agree(scan, {slot.name: t for slot, t in held if slot.role is Role.PARAMETER and t.requires_grad})
         return scan
 
@@ -78,7 +83,10 @@ class Health:
         """Work out the sizes, and make them and what is broken the same on all ranks. The norms stay local."""
         values = [float(len(scan.broken))]
         for name, tensor in trainable.items():
-            values += [scan.norms[name] * scan.norms[name], local(tensor).numel()]
+            values += [
+                scan.norms[name] * scan.norms[name],
+                (tensor if type(tensor) in PLAIN else local(tensor)).numel(),
+            ]
         broken, *totals = self.ranks.sum(values) if self.ranks.several else values
         for name, squares, count in zip(trainable, totals[::2], totals[1::2], strict=True):
             if count and math.isfinite(squares):
@@ -133,11 +141,13 @@ def _list(kinds: frozenset[str]) -> str:
     return " and ".join(sorted(kinds))
 
 
-def _optimizer_tensors(trainer: Trainer, names: dict[int, str]) -> Iterator[tuple[str, Tensor]]:
+def _optimizer_tensors(trainer: Trainer) -> list[tuple[Optimizer, Tensor, str, Tensor]]:
+    """Each floating tensor of optimizer state, after its optimizer, its parameter and its key."""
+    found = []
     for optimizer in (inner for outer in trainer.optimizers for inner in with_inner(outer)):
         for parameter, state in optimizer.state.items():
-            owner = names.get(id(parameter), "a parameter")
             for key, value in state.items() if isinstance(state, dict) else [("state", state)]:
-                for tensor in value if isinstance(value, list | tuple) else [value]:
+                for tensor in value if isinstance(value, (list, tuple)) else (value,):
                     if isinstance(tensor, Tensor) and is_floating(tensor):
-                        yield f"{type(optimizer).__name__}'s {key} for {owner}", tensor
+                        found.append((optimizer, parameter, key, tensor))
+    return found

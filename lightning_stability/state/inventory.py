@@ -1,6 +1,7 @@
 """Where the state of a training run lives."""
 
 import enum
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -15,8 +16,13 @@ from torchmetrics import Metric, MetricCollection
 from lightning_stability.step import seam
 from lightning_stability.step.sharding import local
 
+PLAIN = (Tensor, nn.Parameter)
+"""The classes of tensors that are no more than they seem."""
+
 _LONGEST_SEARCHED = 64  # a longer list is data, not a place where someone keeps a metric or a model
 _LONGEST_COPY = 5000  # tensors
+_ATOMS = frozenset({type(None), bool, int, float, str})
+_CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
 
 
 class Role(enum.Enum):
@@ -25,7 +31,7 @@ class Role(enum.Enum):
     AVERAGE = "average"  # part of a copy of the model that is kept elsewhere: EMA, SWA
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Slot:
     """A named place that holds a tensor. Code may write into that tensor, or put another in its place."""
 
@@ -40,24 +46,35 @@ class Slot:
             tensor = self.holder[self.key]
         except LookupError:
             return None
-        return tensor if isinstance(tensor, Tensor) and not tensor.is_meta and not is_lazy(tensor) else None
+        usable = type(tensor) in PLAIN or (isinstance(tensor, Tensor) and not is_lazy(tensor))
+        return tensor if usable and not tensor.is_meta else None
+
+
+def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
+    parameters = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            parameters += group["params"]
+    return parameters
 
 
 def buffer_slots(module: nn.Module) -> list[Slot]:
-    return list(_module_slots(module, "_buffers", Role.BUFFER))
+    return _module_slots(module, "_buffers", Role.BUFFER)
 
 
 def parameter_slots(trainer: Trainer) -> list[Slot]:
     """Each parameter once, with those that only an optimizer knows of."""
-    slots = list(_module_slots(trainer.lightning_module, "_parameters", Role.PARAMETER))
+    unique: dict[int, Slot] = {}
+    for slot in _module_slots(trainer.lightning_module, "_parameters", Role.PARAMETER):
+        unique.setdefault(id(slot.holder[slot.key]), slot)
     for i, optimizer in enumerate(trainer.optimizers):
         for j, group in enumerate(optimizer.param_groups):
-            name = f"optimizers[{i}].param_groups[{j}]"
-            slots += (Slot(f"{name}[{k}]", Role.PARAMETER, group["params"], k) for k in range(len(group["params"])))
-    unique: dict[int, Slot] = {}
-    for slot in slots:
-        unique.setdefault(id(slot.holder[slot.key]), slot)
-    return [slot for slot in unique.values() if slot.holder[slot.key] is not None]
+            for k, parameter in enumerate(group["params"]):
+                if id(parameter) not in unique:
+                    name = f"optimizers[{i}].param_groups[{j}][{k}]"
+                    unique[id(parameter)] = Slot(name, Role.PARAMETER, group["params"], k)
+    unique.pop(id(None), None)
+    return list(unique.values())
 
 
 class ParameterNames:
@@ -78,12 +95,14 @@ def average_slots(trainer: Trainer) -> list[tuple[Slot, Tensor | None]]:
 
     A copy is recognised by its shapes, in a module, a list or a dict, so that home-made EMA callbacks are found too.
     """
+    candidates = [pair for path, value in _attributes(trainer) if (pair := _candidate_slots(path, value))[0]]
+    if not candidates:
+        return []
     module = trainer.lightning_module
     seen = {_address(tensor) for tensor in (*module.parameters(), *module.buffers())}
     layouts = _layouts(module)
     found = []
-    for path, value in _attributes(trainer):
-        slots, buffers = _candidate_slots(path, value)
+    for slots, buffers in candidates:
         originals = layouts.get(tuple(getattr(slot.get(), "shape", None) for slot in slots))
         if originals is None:
             continue
@@ -108,11 +127,13 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
     return [optimizer, *inner]
 
 
-def _module_slots(module: nn.Module, table: str, role: Role, prefix: str = "") -> Iterator[Slot]:
+def _module_slots(module: nn.Module, table: str, role: Role, prefix: str = "") -> list[Slot]:
+    slots = []
     for path, owner in module.named_modules(prefix=prefix):
         holder = getattr(owner, table)
         for key in holder.keys():  # noqa: SIM118 (a scripted module's table cannot be iterated)
-            yield Slot(f"{path}.{key}" if path else key, role, holder, key)
+            slots.append(Slot(f"{path}.{key}" if path else key, role, holder, key))
+    return slots
 
 
 def _address(tensor: Tensor) -> int:
@@ -145,7 +166,7 @@ def _candidate_slots(path: str, value: object) -> tuple[list[Slot], list[Slot]]:
     if isinstance(value, nn.Module):
         parameters = _module_slots(value, "_parameters", Role.AVERAGE, path)
         unique = {id(tensor): slot for slot in parameters if (tensor := slot.get()) is not None}
-        return list(unique.values()), list(_module_slots(value, "_buffers", Role.AVERAGE, path))
+        return list(unique.values()), _module_slots(value, "_buffers", Role.AVERAGE, path)
     if isinstance(value, dict | list) and 0 < len(value) <= _LONGEST_COPY:
         keys = value.keys() if isinstance(value, dict) else range(len(value))
         if isinstance(value[next(iter(keys))], Tensor):
@@ -160,6 +181,8 @@ def _attributes(trainer: Trainer) -> Iterator[tuple[str, object]]:
             continue
         for name, value in vars(owner).items():
             if name in ("_modules", "_parameters", "_buffers") or value is trainer or value is trainer.lightning_module:
+                continue
+            if type(value) in _ATOMS or (type(value) in _CONTAINERS and not value):  # as most of a module's are
                 continue
             path = f"{type(owner).__name__}#{index}.{name}"
             yield path, value

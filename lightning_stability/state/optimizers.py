@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.state.inventory import with_inner
+from lightning_stability.state.inventory import parameters_of, with_inner
 from lightning_stability.state.tensors import map_leaves, overwrite
 
 # What schedulers and users set. Other entries of a group may be state: Prodigy and schedule-free optimizers do that.
@@ -21,7 +21,7 @@ _SETTINGS = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Stored:
     index: int
     device: torch.device
@@ -56,7 +56,7 @@ class StepUndo:
     """An optimizer's parameters and state just before a step, on their own device."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        self._parameters = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
         tensors = list(self._parameters)
         self._state = OptimizerState(optimizer, tensors)
         self._copies = [tensor.detach().clone() for tensor in tensors]

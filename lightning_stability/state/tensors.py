@@ -28,7 +28,8 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     """Rebuild nested dicts, lists and tuples with ``function`` applied to everything else."""
     if isinstance(value, dict):
         copy = value.copy()
-        copy.update((key, map_leaves(item, function)) for key, item in value.items())
+        for key, item in value.items():
+            copy[key] = map_leaves(item, function)
         return copy
     if type(value) in (list, tuple):
         return type(value)(map_leaves(item, function) for item in value)

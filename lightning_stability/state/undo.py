@@ -26,6 +26,7 @@ class Undo:
         self._schedulers: list[SchedulerMark] = []
         self._stepped_each_time: set[int] | None = None
         self._undone = False
+        self._by_hand = not trainer.lightning_module.automatic_optimization
 
     def survey(self) -> None:
         """Find the buffers and metrics anew. Too slow for every step, and to be followed by new marks."""
@@ -43,7 +44,8 @@ class Undo:
             moved = {id(mark.scheduler) for mark in self._schedulers if mark.moved()}
             known = self._stepped_each_time
             self._stepped_each_time = moved if known is None else moved & known
-        self._schedulers, self._undone = mark_schedulers(self._trainer), False
+        if self._by_hand:
+            self._schedulers, self._undone = mark_schedulers(self._trainer), False
 
     def restore_records(self, *, mute: bool = True) -> None:
         self._logged.restore()

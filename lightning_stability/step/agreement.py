@@ -7,64 +7,95 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stability.state.inventory import parameters_of
 from lightning_stability.step.measure import Reading, device_norms, host_norms
 from lightning_stability.step.ranks import Ranks
 from lightning_stability.step.sharding import Sharding, summed
 
 
-def measure_together(
-    ranks: Ranks,
-    sharding: Sharding,
-    index: int,
-    optimizer: Optimizer | None,
-    loss: Tensor | None,
-    buffers: Sequence[Tensor],
-    scale: Tensor | None,
-    *,
-    raised: bool,
-) -> tuple[Reading, bool]:
-    """As ``measure``; and whether any rank's forward pass ``raised``. Anything posted is delivered too."""
-    everyone = [p for group in (optimizer.param_groups if optimizer is not None else []) for p in group["params"]]
-    own = [(place, p, summed(p.grad)) for place, p in enumerate(everyone) if p.grad is not None]
-    gradients, count = [gradient for _, _, gradient in own], len(everyone)
+class Agreement:
+    """Builds the vector that is summed over the ranks, on the device, without waiting for it.
 
-    # For each parameter: this rank's share of its squared norm, then whether it has a gradient here. Then a loss for
-    # each rank, so that a bad one says where it came from; then the buffers' norms, the loss scale, and three counts.
-    layout = [0.0] * (2 * count + ranks.size + 2) + [float(loss is not None), float(raised), float(len(ranks.outbox))]
-    for place, parameter, gradient in own:
-        layout[place], layout[count + place] = sharding.share(parameter, gradient), 1.0
-    shares = layout[:count]
-    vector = torch.tensor(layout, dtype=torch.float64, device=ranks.device)
-    norms = [norm.to(ranks.device) for norm in device_norms([*gradients, *buffers])]
-    with torch.autocast(ranks.device.type, enabled=False):
-        if own:
-            vector[[place for place, _, _ in own]] *= torch.stack(norms[: len(own)]).double().square()
-        if buffers:
-            vector[-5] = torch.stack(norms[len(own) :]).sum()
-    if loss is not None:
-        vector[2 * count + ranks.rank] = loss
-    if scale is not None and ranks.rank == 0:
-        vector[-4] = scale
-    values = ranks.sum(vector)
+    The vector holds this rank's share of each parameter's squared norm; its buffers' norms, its loss and the loss
+    scale; then whether each parameter has a gradient here; and three counts.
+    """
 
-    squares, losses = values[:count], values[2 * count : -5]
-    buffer_sum, loss_scale, with_loss, raising, letters = values[-5:]
-    if math.inf in squares:  # perhaps only in single precision
-        for (place, _, _), norm in zip(own, host_norms(gradients), strict=True):
-            shares[place] *= norm * norm
-        squares = ranks.sum(shares)
-    if letters:
-        ranks.deliver()
-    present = [place for place in range(count) if values[count + place]]
-    true_norms = [math.sqrt(squares[place]) / (loss_scale or 1.0) for place in present]
-    reading = Reading(
-        optimizer=index,
-        loss=sum(losses) / with_loss if with_loss else None,
-        parameters=[everyone[place] for place in present],
-        norms=true_norms,
-        norm=math.hypot(*true_norms),
-        loss_scale=loss_scale or None,
-        buffers_finite=math.isfinite(buffer_sum),
-        rank=next((rank for rank, value in enumerate(losses) if not math.isfinite(value)), None),
-    )
-    return reading, bool(raising)
+    def __init__(self, ranks: Ranks, sharding: Sharding) -> None:
+        self._ranks = ranks
+        self._sharding = sharding
+        self._zero = torch.zeros((), device=ranks.device)
+        self._constants: dict[int, tuple[object, Tensor, Tensor]] = {}  # by optimizer
+
+    def measure(
+        self,
+        index: int,
+        optimizer: Optimizer | None,
+        loss: Tensor | None,
+        buffers: Sequence[Tensor],
+        scale: Tensor | None,
+        *,
+        raised: bool,
+    ) -> tuple[Reading, bool]:
+        """As ``measure.measure``; and whether any rank's forward pass ``raised``. Anything posted is delivered too."""
+        ranks = self._ranks
+        everyone = [] if optimizer is None else parameters_of(optimizer)
+        gradients, shares = self._own_gradients(everyone)
+        count = len(everyone)
+        own_scale = scale if ranks.rank == 0 else None
+        vector = self._stack(gradients, shares, buffers, loss, own_scale)
+        weights, flags = self._on_device(index, shares, [loss is not None, raised, len(ranks.outbox)])
+        vector[:count].square_().mul_(weights)
+        values = ranks.sum(torch.cat([vector, flags]))
+
+        squares, present = values[:count], values[count + 3 : -3]
+        buffer_sum, losses, loss_scale = values[count : count + 3]
+        with_loss, raising, letters = values[-3:]
+        if math.inf in squares:  # perhaps only in single precision
+            careful = iter(host_norms(gradients))
+            squares = ranks.sum([share and share * (norm := next(careful)) * norm for share in shares])
+        origin = None if math.isfinite(losses) else ranks.first(None if loss is None or loss.isfinite() else True)
+        if letters:
+            ranks.deliver()
+        norms = [math.sqrt(x) / (loss_scale or 1.0) for x, anywhere in zip(squares, present, strict=True) if anywhere]
+        reading = Reading(
+            optimizer=index,
+            loss=losses / with_loss if with_loss else None,
+            parameters=[parameter for parameter, anywhere in zip(everyone, present, strict=True) if anywhere],
+            norms=norms,
+            norm=math.hypot(*norms),
+            loss_scale=loss_scale or None,
+            buffers_finite=math.isfinite(buffer_sum),
+            rank=None if origin is None else origin[0],
+        )
+        return reading, bool(raising)
+
+    def _own_gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[float]]:
+        """The gradients that are here; and this rank's share in each parameter's, which is 0 where it has none."""
+        sharding, gradients, shares = self._sharding, [], []
+        sharded, even = sharding.sharded, 1 / self._ranks.size
+        for parameter in parameters:
+            if (gradient := parameter.grad) is None:
+                shares.append(0.0)
+            else:
+                gradients.append(summed(gradient) if sharded else gradient)
+                shares.append(sharding.share(parameter, gradients[-1]) if sharded else even)
+        return gradients, shares
+
+    def _stack(
+        self, gradients: list[Tensor], shares: list[float], buffers: Sequence[Tensor], *scalars: Tensor | None
+    ) -> Tensor:
+        device, zero = self._ranks.device, self._zero
+        measured = [*device_norms([*gradients, *buffers]), *(zero if x is None else x for x in scalars)]
+        found = iter([x if x.device == device else x.to(device) for x in measured])
+        norms = [next(found) if share else zero for share in shares]
+        buffer_sum = torch.stack([next(found) for _ in buffers]).sum() if buffers else zero
+        return torch.stack([*norms, buffer_sum, *found]).detach().double()
+
+    def _on_device(self, index: int, shares: list[float], counts: list[int]) -> tuple[Tensor, Tensor]:
+        """The shares, and the end of the vector. They are the same step after step, and are sent when they change."""
+        known = self._constants.get(index)
+        if known is None or known[0] != (shares, counts):
+            numbers = torch.tensor([*shares, *map(bool, shares), *counts], dtype=torch.float64, device="cpu")
+            numbers = numbers.to(self._ranks.device, non_blocking=True)
+            known = self._constants[index] = (shares, counts), numbers[: len(shares)], numbers[len(shares) :]
+        return known[1], known[2]

@@ -6,6 +6,7 @@
 4. ``_close_window`` takes a bad batch back, and tells the guards the outcome.
 5. ``step_schedulers`` counts real updates only.
 
+``survival.py`` deals with exceptions, and ``raw_steps.py`` with optimizers that are stepped past Lightning.
 The methods that ``seam.install`` routes Lightning's loop to get the original as their first argument.
 """
 
@@ -13,6 +14,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,22 +22,23 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.diagnosis.batch import describe, name_indices
-from lightning_stability.diagnosis.exceptions import release_frames
 from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.reporting.reporter import Reporter
+from lightning_stability.state.inventory import parameters_of
 from lightning_stability.state.optimizers import StepUndo
 from lightning_stability.step import seam
-from lightning_stability.step.agreement import measure_together
+from lightning_stability.step.agreement import Agreement
 from lightning_stability.step.forward import ForwardShield
 from lightning_stability.step.guard import Fault, Guard
-from lightning_stability.step.measure import add_loss, host_norms, measure
+from lightning_stability.step.measure import Reading, add_loss, measure
 from lightning_stability.step.ranks import Ranks
 from lightning_stability.step.rates import RateScale
+from lightning_stability.step.raw_steps import guard_raw_steps
 from lightning_stability.step.replayer import Replayer
 from lightning_stability.step.sharding import Sharding
 from lightning_stability.step.stopping import Stopper
-from lightning_stability.step.take_back import TakeBack, optimized_parameters
+from lightning_stability.step.survival import survives, survives_on_this_rank
+from lightning_stability.step.take_back import TakeBack
 from lightning_stability.step.window import StepHabits, Window
 
 
@@ -54,25 +57,24 @@ class GuardedStep:
         self.sharding.reshard()
         self.reporter = Reporter(trainer, self.ranks)
         self.stopper = Stopper(trainer, self.reporter, self.ranks)
-        self._forward = ForwardShield(trainer, self.sharding, self._excuse_on_this_rank)
-        self.replayer = Replayer(trainer, self.ranks, lambda: self._forward.self_contained)
+        self.forward = ForwardShield(trainer, self.sharding, partial(survives_on_this_rank, self))
+        self.replayer = Replayer(trainer, self.ranks, lambda: self.forward.self_contained)
         self.rates = RateScale(trainer)
         self._patches = ExitStack()
         self.take_back = TakeBack(trainer, self.rates, self._patches)
         self._founder = founder
         self._automatic = trainer.lightning_module.automatic_optimization
+        self._agreement = Agreement(self.ranks, self.sharding) if self.ranks.several else None
         self._habits = StepHabits(trainer.optimizers)
         self.window: Window | None = None
         self._windows = 0
         self._held = False  # this batch made no update, so step schedulers wait
         self._held_this_epoch = 0
-        self._in_optimizer_step = False
+        self.in_optimizer_step = False
         if self.ranks.several and self._automatic and not self.sharding.sharded:
             self._patches.enter_context(self.take_back.synced_logs.held(self._one_rank_may_have_raised))
         seam.install(trainer, self, self._patches)
-        for optimizer in trainer.optimizers:
-            self._patches.enter_context(optimizer.register_step_pre_hook(self._before_raw_step))
-            self._patches.enter_context(optimizer.register_step_post_hook(self._after_raw_step))
+        guard_raw_steps(self, self._patches)
 
     @property
     def active(self) -> bool:
@@ -100,9 +102,9 @@ class GuardedStep:
         if not self.trainer.training:
             return
         self._held = False
-        if seam.batch_index(self.trainer) == 0:
+        if new_epoch := seam.batch_index(self.trainer) == 0:
             self._held_this_epoch = 0
-        self.take_back.mark_records(self._windows if self.window is None else None)
+        self.take_back.mark_records(self._windows if self.window is None else None, new_epoch=new_epoch)
 
     def run_batch(self, original: Callable[..., Any], *args: Any) -> Any:
         trainer = self.trainer
@@ -117,16 +119,17 @@ class GuardedStep:
             self.rates.lift()  # the module may set a rate, or step a scheduler
         self.take_back.mark_model()
         self.replayer.begin(args[-1])
+        self.reporter.pinned_step = trainer.global_step
         try:
-            with self.reporter.at_this_step():
-                outputs = self._run_surviving(window, original, args)
-                if steps_now or seam.refreshing_batch_norm(trainer) or self._ends_manual_window(window):
-                    self._close_window(window)
+            outputs = self._run_surviving(window, original, args)
+            if steps_now or seam.refreshing_batch_norm(trainer) or self._ends_manual_window(window):
+                self._close_window(window)
         finally:
+            self.reporter.pinned_step = None
             self.replayer.end(window_is_open=self.window is not None)
             self.rates.lower()
         if window.discarded or outputs is None:
-            communicates = self._forward.code_has_collectives
+            communicates = self.forward.code_has_collectives
             self.take_back.shield_hooks(
                 has_outputs=outputs is not None, agreed=window.discarded, may_communicate=communicates
             )
@@ -137,86 +140,53 @@ class GuardedStep:
     def _run_surviving(self, window: Window, original: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         try:
             outputs = original(*args)
-            return None if self._forward.stood_in or window.raised_somewhere else outputs
+            return None if self.forward.stood_in or window.raised_somewhere else outputs
         except _Veto:
             seam.leave_batch(self.trainer)
         except Exception as error:
             seam.leave_batch(self.trainer)
-            window.fault = None if self.ranks.several else self._excuse(error, window)
-            if window.fault is None:
-                assert self.batch is not None
-                contents = filter(None, [name_indices(self.batch.indices), describe(self.batch.data)])
-                error.add_note(f"Raised in {self.where()}: {'; '.join(contents)}")
-                if self.ranks.several:
-                    error.add_note(self._forward.explain())
+            if not survives(self, window, error):
                 raise
         seam.count_abandoned_step(self.trainer)
         return None
 
-    def _excuse(self, error: Exception, window: Window) -> Fault | None:
-        try:
-            gradients = [p.grad for p in optimized_parameters(self.trainer) if p.grad is not None]
-            unscaled = seam.scaler(self.trainer) is None
-            window.gradients_nonfinite = unscaled and not math.isfinite(sum(host_norms(gradients)))
-            del gradients
-            self.take_back.discard(window)
-            fault = next(filter(None, (guard.excuse(error) for guard in self.guards)), None)
-        except Exception:  # the device may be gone; the user's own error says more than ours would
-            return None
-        if fault is not None:
-            release_frames(error)
-        return fault and (window.fault or fault)
-
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Only with several ranks, where an exception must be caught further in."""
-        return (
-            self._forward.training_step(original, *args, **kwargs)
-            if self.take_back.enabled
-            else original(*args, **kwargs)
-        )
+        if self.take_back.enabled:
+            return self.forward.training_step(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     def _one_rank_may_have_raised(self) -> bool:
         """From the first forward pass of a window until the ranks have agreed on it."""
         return self.take_back.enabled and self.active and self.window is not None and not self.window.readings
 
-    def _excuse_on_this_rank(self, error: Exception) -> bool:
-        assert self.window is not None
-        try:
-            with self.ranks.solo():
-                self.take_back.buffers.restore()
-                fault = next(filter(None, (guard.excuse(error) for guard in self.guards)), None)
-        except Exception:
-            return False
-        self.window.own_fault = self.window.own_fault or fault
-        return fault is not None
-
     # 2 and 3. The update.
 
     def backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.window is not None:
-            self.window.loss = add_loss(self.window.loss, loss)
+            self.window.loss = add_loss(self.window.loss, loss, constant=self._automatic)
         return original(loss, *args, **kwargs)
 
     def optimizer_step(
         self, original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
         window = self.window
-        if window is None or self.batch is None:
+        if window is None or self.replayer.batch is None:
             return original(optimizer, closure, *args, **kwargs)
-        self._in_optimizer_step = True
+        self.in_optimizer_step = True
         try:
-            result = original(optimizer, self._begin_update(window, optimizer, closure), *args, **kwargs)
+            result = original(optimizer, self.begin_update(window, optimizer, closure), *args, **kwargs)
             window.unfinished = False
             while window.stateless:  # fused SGD leaves its momentum uninitialised if its first step overflows
                 optimizer.state.get(window.stateless.pop(), {}).pop("momentum_buffer", None)
         except _Veto:
             result = None  # the rest of the batch runs as usual, but makes no update
         finally:
-            self._in_optimizer_step = False
+            self.in_optimizer_step = False
             self.rates.lift()
         return result
 
-    def _begin_update(self, window: Window, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def begin_update(self, window: Window, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         """Prepare for an update, and return the closure that may veto it."""
         window.steps += 1
         self.rates.lower()
@@ -237,7 +207,7 @@ class GuardedStep:
             if window.fault is not None and evaluations == 1 and self._module_may_mend(window, window.fault):
                 window.fault, window.suspect = None, True
                 return result
-            self._let_through(window, optimizer, final=not self._in_optimizer_step)
+            self._let_through(window, optimizer, final=not self.in_optimizer_step)
             return result
 
         return guarded_closure
@@ -245,40 +215,46 @@ class GuardedStep:
     def _judge(self, window: Window, optimizer: Optimizer | None, *, record: bool) -> None:
         if window.vetoed:
             return
+        reading = self._measure(window, optimizer)
+        for guard in self.guards:
+            window.fault = window.fault or guard.judge(reading)
+        if window.fault is not None:
+            return
+        if reading.loss_scale is not None and optimizer is not None and not reading.finite:
+            window.restore_scaler = window.restore_scaler or seam.mark_scaler(self.trainer)
+            window.stateless = [p for p in reading.parameters if not optimizer.state.get(p)]
+        if self._agreement is not None:
+            self.take_back.synced_logs.release()
+            if optimizer is not None:
+                self.forward.note_gradients()
+        for guard in self.guards:
+            guard.adjust(reading)
+        if record:
+            window.record(reading)
+
+    def _measure(self, window: Window, optimizer: Optimizer | None) -> Reading:
         optimizers = self.trainer.optimizers
         index = optimizers.index(optimizer) if optimizer in optimizers else 0
         subject = index, optimizer, window.loss, self.take_back.buffers.checked(), seam.loss_scale(self.trainer)
-        if self.ranks.several:
-            own = window.own_fault
-            reading, raised = measure_together(self.ranks, self.sharding, *subject, raised=own is not None)
-            if raised and (first := self.ranks.first(own and replace(own, error=None))):
-                window.raised_somewhere = True  # all ranks go without outputs, so that their hooks fail alike
-                window.fault = replace(first[1], rank=first[0], error=own.error if own else None)
-        else:
-            reading = measure(*subject)
-        window.fault = window.fault or next(filter(None, (guard.judge(reading) for guard in self.guards)), None)
-        if window.fault is None:
-            self.take_back.synced_logs.release()
-            if optimizer is not None:
-                self._forward.note_gradients()
-            if optimizer is not None and not reading.finite and reading.loss_scale is not None:
-                window.restore_scaler = window.restore_scaler or seam.mark_scaler(self.trainer)
-                window.stateless = [p for p in reading.parameters if not optimizer.state.get(p)]
-            for guard in self.guards:
-                guard.adjust(reading)
-            if record:
-                window.readings.append(reading)
+        if self._agreement is None:
+            return measure(*subject)
+        own = window.own_fault
+        reading, raised = self._agreement.measure(*subject, raised=own is not None)
+        if raised and (first := self.ranks.first(own and replace(own, error=None))):
+            window.raised_somewhere = True  # all ranks go without outputs, so that their hooks fail alike
+            window.fault = replace(first[1], rank=first[0], error=own.error if own else None)
+        return reading
 
     def _module_may_mend(self, window: Window, fault: Fault) -> bool:
         """Some modules zero their own NaN gradients before each update, and train well."""
-        own_step = self._in_optimizer_step and seam.scaler(self.trainer) is None and not window.discarded
+        own_step = self.in_optimizer_step and seam.scaler(self.trainer) is None and not window.discarded
         return fault.kind == "nonfinite_gradient" and own_step and seam.edits_gradients(self.trainer)
 
     def before_update(self, original: Callable[..., None], model: Any, optimizer: Optimizer) -> None:
         """``on_before_optimizer_step`` and Lightning's clipping: the last code that may set a rate or a gradient."""
         original(model, optimizer)
         window = self.window
-        if window is not None and self._in_optimizer_step:
+        if window is not None and self.in_optimizer_step:
             if window.suspect:
                 window.suspect = False
                 self._judge(window, optimizer, record=True)
@@ -294,36 +270,20 @@ class GuardedStep:
         if final:
             window.unfinished = not window.undoable
 
-    def _before_raw_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Guard an optimizer that was taken out of Lightning's wrapper. A veto then ends its batch at once."""
-        if (window := self._raw_step_window()) is None:
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            return self._begin_update(window, optimizer, lambda: None)()
-        return args[:1], {**kwargs, "closure": self._begin_update(window, optimizer, closure)}
-
-    def _after_raw_step(self, *_: Any) -> None:
-        if (window := self._raw_step_window()) is not None:
-            window.unfinished = False
-            self.rates.lift()
-
-    def _raw_step_window(self) -> Window | None:
-        return None if self._in_optimizer_step or self.batch is None or not self.active else self.window
-
     # 4. The outcome.
 
     def _ends_manual_window(self, window: Window) -> bool:
         """A module that optimizes by hand is accumulating if it has left gradients behind without a step."""
         if self._automatic:
             return False
-        return bool(window.steps or window.vetoed) or all(p.grad is None for p in optimized_parameters(self.trainer))
+        parameters = () if window.steps or window.vetoed else parameters_of(*self.trainer.optimizers)
+        return all(parameter.grad is None for parameter in parameters)
 
     def _close_window(self, window: Window) -> None:
         if not window.steps:
             self._judge(window, None, record=True)
-        if not window.vetoed:
-            window.fault = next(filter(None, (guard.examine(window) for guard in self.guards)), None)
+        for guard in () if window.discarded else self.guards:
+            window.fault = window.fault or guard.examine(window)
         if window.vetoed:
             self.take_back.discard(window)
         if (fault := window.fault) is not None:

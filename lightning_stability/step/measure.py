@@ -1,20 +1,26 @@
 """Norms of many tensors in one pass, read to the host at once. A norm is also a finiteness check."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stability.state.inventory import PLAIN, parameters_of
 from lightning_stability.step.sharding import local, summed
 
 _HALF = (torch.float16, torch.bfloat16)
+_FULL = (torch.float32, torch.float64)
+_KIND = operator.attrgetter("__class__", "layout", "dtype", "device")
+_DEVICE = operator.attrgetter("device")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reading:
     """What one optimizer step is judged on, as plain numbers.
 
@@ -44,67 +50,83 @@ class Reading:
 
     @property
     def finite(self) -> bool:
-        return self.loss_finite and math.isfinite(self.norm)
+        return (self.loss is None or math.isfinite(self.loss)) and math.isfinite(self.norm)
 
 
 def measure(
     index: int, optimizer: Optimizer | None, loss: Tensor | None, buffers: Sequence[Tensor], scale: Tensor | None
 ) -> Reading:
     """Measure a step with one pass over the gradients, no write to them, and one read to the host."""
-    groups = optimizer.param_groups if optimizer is not None else []
-    parameters = [p for group in groups for p in group["params"] if p.grad is not None]
-    gradients = [p.grad for p in parameters]
-    values = read([*device_norms([*gradients, *buffers]), *(t for t in (loss, scale) if t is not None)])
-    loss_scale = values.pop() if scale is not None else None
-    loss_value = values.pop() if loss is not None else None
-    norms = _repair_overflow(gradients, values[: len(gradients)])
+    parameters, tensors = [], []
+    for parameter in () if optimizer is None else parameters_of(optimizer):
+        if (gradient := parameter.grad) is not None:
+            parameters.append(parameter)
+            tensors.append(gradient)
+    count = len(tensors)
+    tensors += buffers
+    scalars = device_norms(tensors)
+    for scalar in (scale, loss):
+        if scalar is not None:
+            scalars.append(scalar)
+    values = read(scalars)
+    loss_value = None if loss is None else values.pop()
+    loss_scale = None if scale is None else values.pop()
+    norms, buffers_finite = values[:count], True
+    if not math.isfinite(sum(values)):
+        norms, buffers_finite = _repair_overflow(tensors[:count], norms), math.isfinite(sum(values[count:]))
     if loss_scale:
         norms = [norm / loss_scale for norm in norms]
-    buffers_finite = math.isfinite(sum(values[len(gradients) :]))
     return Reading(index, loss_value, parameters, norms, math.hypot(*norms), loss_scale, buffers_finite)
 
 
-def add_loss(total: Tensor | None, loss: Tensor) -> Tensor:
-    """Add a loss to a running sum, on the device. The sum is non-finite if any part was."""
-    value = local(summed(loss.detach())).real.sum(dtype=torch.float32 if loss.dtype in _HALF else None)
+def add_loss(total: Tensor | None, loss: Tensor, *, constant: bool = False) -> Tensor:
+    """Add a loss to a running sum, on the device. The sum is non-finite if any part was.
+
+    A ``constant`` loss is one that nobody will write to, so that it need not be copied.
+    """
+    value = loss.detach()
+    if not (constant and type(value) is Tensor and value.dtype in _FULL and not value.ndim):
+        value = local(summed(value)).real.sum(dtype=torch.float32 if loss.dtype in _HALF else None)
     return value if total is None else total + value.to(total.device)
 
 
 def host_norms(tensors: Sequence[Tensor]) -> list[float]:
     """The 2-norm of each floating or complex tensor; finite exactly when the tensor is."""
-    return _repair_overflow(tensors, read(device_norms(tensors)))
+    with torch.no_grad():
+        return _repair_overflow(tensors, read(device_norms(tensors)))
 
 
 def device_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The 2-norm of each tensor, left on its device, and in at least single precision."""
-    groups: defaultdict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        groups[tensor.device, tensor.dtype].append(index)
+    kinds = list(map(_KIND, tensors))
+    if kinds and kinds.count(kinds[0]) == len(kinds):
+        return _norms_of_a_kind(list(tensors), *kinds[0])
+    groups: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for index, kind in enumerate(kinds):
+        groups[kind].append(index)
     norms = list(tensors)
-    with torch.no_grad():
-        for (_, dtype), indices in groups.items():
-            members = [stored_values(tensors[index]) for index in indices]
-            if dtype.itemsize == 1:  # the 8-bit floats have no norm kernel
-                found = [torch.linalg.vector_norm(member.float()) for member in members]
-            else:
-                found = list(torch._foreach_norm(members, 2, dtype=torch.float32 if dtype in _HALF else None))
-            for index, norm in zip(indices, found, strict=True):
-                norms[index] = norm
+    for kind, indices in groups.items():
+        for index, norm in zip(indices, _norms_of_a_kind([tensors[index] for index in indices], *kind), strict=True):
+            norms[index] = norm
     return norms
 
 
+def _norms_of_a_kind(tensors: list[Tensor], *kind: Any) -> list[Tensor]:
+    cls, layout, dtype, _ = kind
+    if cls not in PLAIN or layout is not torch.strided:
+        tensors = [stored_values(tensor) for tensor in tensors]
+    if dtype.itemsize == 1:  # the 8-bit floats have no norm kernel
+        return [torch.linalg.vector_norm(tensor.float()) for tensor in tensors]
+    return list(torch._foreach_norm(tensors, 2, torch.float32 if dtype in _HALF else None))
+
+
 def read(scalars: Sequence[Tensor]) -> list[float]:
-    """Bring scalars to the host, with one transfer for each device they are on."""
-    groups: defaultdict[torch.device, list[int]] = defaultdict(list)
-    for index, scalar in enumerate(scalars):
-        groups[scalar.device].append(index)
-    values = [0.0] * len(scalars)
-    for device, indices in groups.items():
-        with torch.autocast(device.type, enabled=False):  # autocast refuses to stack the other half type
-            stacked = torch.stack([scalars[index] for index in indices])
-        for index, value in zip(indices, stacked.tolist(), strict=True):
-            values[index] = value
-    return values
+    """Bring scalars of at least single precision to the host, with one transfer for each device they are on."""
+    devices = list(map(_DEVICE, scalars))
+    if devices and devices.count(devices[0]) == len(devices):
+        return torch.stack(tuple(scalars)).tolist()
+    values = {device: iter(read([x for x in scalars if x.device == device])) for device in set(devices)}
+    return [next(values[device]) for device in devices]
 
 
 def stored_values(tensor: Tensor) -> Tensor:

@@ -1,24 +1,20 @@
 """Making a window as if unseen: the marks set before it, and going back to them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local
+from lightning_stability.state.inventory import parameters_of
 from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
 from lightning_stability.step.rates import RateScale
 from lightning_stability.step.window import Window
 
 _SURVEY_EVERY = 100  # windows
-
-
-def optimized_parameters(trainer: Trainer) -> Iterator[Tensor]:
-    return (p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"])
 
 
 class TakeBack:
@@ -34,11 +30,10 @@ class TakeBack:
         self.enabled = False
         self.marked = False
 
-    def mark_records(self, next_window: int | None) -> None:
+    def mark_records(self, next_window: int | None, *, new_epoch: bool) -> None:
         """Ahead of the batch's first hook. ``next_window`` is the number of the window it opens, if it opens one."""
         if not self.enabled or self.marked:
             return
-        new_epoch = seam.batch_index(self._trainer) == 0
         if next_window is not None and (new_epoch or next_window == 2 or next_window % _SURVEY_EVERY == 0):
             self._undo.survey()
         self._undo.mark_records()
@@ -60,7 +55,7 @@ class TakeBack:
         while window.undos:
             window.undos.pop().restore()
             window.undone += 1
-        for parameter in optimized_parameters(self._trainer):
+        for parameter in parameters_of(*self._trainer.optimizers):
             parameter.grad = None
         if window.restore_scaler is not None:
             window.restore_scaler()

@@ -12,7 +12,7 @@ from lightning_stability.step.guard import Fault
 from lightning_stability.step.measure import Reading
 
 
-@dataclass
+@dataclass(slots=True)
 class Window:
     """One batch, or several under gradient accumulation. It is accepted or taken back as a whole.
 
@@ -21,6 +21,7 @@ class Window:
         steps: How many optimizer steps were asked for.
         loss: The losses not yet measured, summed on the device.
         readings: One for each optimizer step that was allowed.
+        overflows: Those of them that a GradScaler skipped.
         undos: How to take back those steps that may yet turn out to belong to a bad batch.
         undone: How many steps were taken back that way.
         undoable: The step in progress has an entry in ``undos``.
@@ -39,6 +40,7 @@ class Window:
     steps: int = 0
     loss: Tensor | None = None
     readings: list[Reading] = field(default_factory=list)
+    overflows: list[Reading] = field(default_factory=list)
     undos: list[StepUndo] = field(default_factory=list)
     undone: int = 0
     undoable: bool = False
@@ -53,10 +55,10 @@ class Window:
     held: list[Optimizer] = field(default_factory=list)
     discarded: bool = False
 
-    @property
-    def overflows(self) -> list[Reading]:
-        """The steps that a GradScaler skipped."""
-        return [reading for reading in self.readings if reading.loss_scale is not None and not reading.finite]
+    def record(self, reading: Reading) -> None:
+        self.readings.append(reading)
+        if reading.loss_scale is not None and not reading.finite:
+            self.overflows.append(reading)
 
     @property
     def vetoed(self) -> bool:

@@ -1,0 +1,59 @@
+"""What becomes of an exception in a batch: a guard excuses it, and it is a fault; or it ends the run, with notes."""
+
+import math
+from typing import TYPE_CHECKING
+
+from lightning_stability.diagnosis.batch import describe, name_indices
+from lightning_stability.diagnosis.exceptions import release_frames
+from lightning_stability.state.inventory import parameters_of
+from lightning_stability.step import seam
+from lightning_stability.step.guard import Fault
+from lightning_stability.step.measure import host_norms
+from lightning_stability.step.window import Window
+
+if TYPE_CHECKING:
+    from lightning_stability.step.coordinator import GuardedStep
+
+
+def survives(step: "GuardedStep", window: Window, error: Exception) -> bool:
+    """For an exception that has cut the batch short. With several ranks that is too late, and none is survived."""
+    window.fault = None if step.ranks.several else _take_back_and_excuse(step, window, error)
+    if window.fault is None:
+        assert step.batch is not None
+        contents = filter(None, [name_indices(step.batch.indices), describe(step.batch.data)])
+        error.add_note(f"Raised in {step.where()}: {'; '.join(contents)}")
+        if step.ranks.several:
+            error.add_note(step.forward.explain())
+    return window.fault is not None
+
+
+def survives_on_this_rank(step: "GuardedStep", error: Exception) -> bool:
+    """For an exception that ``ForwardShield`` has caught. The other ranks hear of it when they next agree."""
+    assert step.window is not None
+    try:
+        with step.ranks.solo():
+            step.take_back.buffers.restore()
+            fault = _excuse(step, error)
+    except Exception:
+        return False
+    step.window.own_fault = step.window.own_fault or fault
+    return fault is not None
+
+
+def _take_back_and_excuse(step: "GuardedStep", window: Window, error: Exception) -> Fault | None:
+    try:
+        gradients = [p.grad for p in parameters_of(*step.trainer.optimizers) if p.grad is not None]
+        unscaled = seam.scaler(step.trainer) is None
+        window.gradients_nonfinite = unscaled and not math.isfinite(sum(host_norms(gradients)))
+        del gradients
+        step.take_back.discard(window)
+        fault = _excuse(step, error)
+    except Exception:  # the device may be gone; the user's own error says more than ours would
+        return None
+    if fault is not None:
+        release_frames(error)
+    return fault and (window.fault or fault)
+
+
+def _excuse(step: "GuardedStep", error: Exception) -> Fault | None:
+    return next(filter(None, (guard.excuse(error) for guard in step.guards)), None)
