@@ -1,0 +1,67 @@
+"""The ways to guard a run that the overhead benchmark compares, each as options for a Trainer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import SpikeDetection
+from lightning.pytorch.plugins import MixedPrecision
+
+from lightning_stability import AdaptiveGradientClipping, AMPOverflowGuard, MemoryGrowthMonitor, NaNRollback, Stabilizer
+
+
+class ScalerOnly(MixedPrecision):
+    """``16-mixed`` with its GradScaler, but fp32 arithmetic: a CPU's fp16 is so slow that it would hide any cost."""
+
+    def __init__(self) -> None:
+        super().__init__("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+
+    def autocast_context_manager(self) -> torch.autocast:
+        return torch.autocast("cpu", enabled=False)
+
+
+class StabilityGuard(Callback):
+    """Its ``GuardedOptimizer`` reads the gradients before it calls a closure, so Lightning's is called for it."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        from stabilityguard import GuardedOptimizer  # type: ignore[import-not-found]
+
+        options = {"nan_action": "rollback", "log_dir": trainer.default_root_dir, "verbose": False}
+        guarded = GuardedOptimizer(trainer.optimizers[0], pl_module, spike_threshold=1e30, **options)
+
+        def optimizer_step(epoch: int, batch_idx: int, optimizer: object, closure: Callable[[], object]) -> None:
+            closure()
+            guarded.step()
+
+        vars(pl_module)["optimizer_step"] = optimizer_step
+
+
+def _zclip() -> Callback:
+    from zclip import ZClipLightningCallback  # type: ignore[import-untyped]
+
+    callback: Callback = ZClipLightningCallback()
+    return callback
+
+
+# Thresholds are out of reach where crossing one would end the run or leave out an update.
+ARMS: dict[str, Callable[[], dict[str, Any]]] = {
+    "bare": dict,
+    "bare again": dict,
+    "gradient_clip_val": lambda: {"gradient_clip_val": 1.0},
+    "Stabilizer": lambda: {"callbacks": [Stabilizer()]},
+    "NaNRollback": lambda: {"callbacks": [NaNRollback()]},
+    "AdaptiveGradientClipping": lambda: {"callbacks": [AdaptiveGradientClipping()]},
+    "MemoryGrowthMonitor": lambda: {"callbacks": [MemoryGrowthMonitor()]},
+    "scaler": lambda: {"plugins": [ScalerOnly()]},
+    "scaler + AMPOverflowGuard": lambda: {"plugins": [ScalerOnly()], "callbacks": [AMPOverflowGuard()]},
+    "scaler + Stabilizer": lambda: {"plugins": [ScalerOnly()], "callbacks": [Stabilizer()]},
+    "zclip": lambda: {"callbacks": [_zclip()]},
+    "SpikeDetection": lambda: {"callbacks": [SpikeDetection(rtol=None, atol=1e30)]},
+    "stabilityguard": lambda: {"callbacks": [StabilityGuard()]},
+}
+
+
+def baseline(arm: str) -> str:
+    """The arm that this one's time is divided by."""
+    return "scaler" if arm.startswith("scaler + ") else "bare"

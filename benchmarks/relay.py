@@ -1,0 +1,125 @@
+"""Times several Trainers against each other. Each has its own processes, and they take turns of a few steps.
+
+Whatever slows the machine for a second slows all arms alike, which whole runs one after another cannot achieve.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import random
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch.strategies import DDPStrategy
+
+from benchmarks.arms import ARMS
+from benchmarks.workloads import Run, Workload
+
+CLOCKS: dict[str, Callable[[], float]] = {"wall": time.perf_counter, "cpu": time.process_time}
+QUIET: dict[str, Any] = {
+    "accelerator": "cpu",
+    "limit_val_batches": 0,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+_FORK = multiprocessing.get_context("fork")  # all arms start from the same weights, data and heap
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class _Baton(Callback):
+    """A turn runs from the start of one batch to the start of a later one, so nothing in between is missed."""
+
+    def __init__(self, pipe: Connection, clock: Callable[[], float]) -> None:
+        self._pipe, self._clock = pipe, clock
+        self._left, self._began = 0, clock()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if not self._left:
+            self._pipe.send(self._clock() - self._began)
+            self._left = self._pipe.recv()
+            self._began = self._clock()
+        self._left -= 1
+
+
+def _train(run: Run, arm: str, pipe: Connection, clock: str, rank: int, ranks: int, port: int, folder: str) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[rank % len(cores)]})
+    # By luck, glibc gives the gradients' pages back after each step in some processes and not in others. Keep them.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+    seed_everything(0, verbose=False)
+    try:
+        options = {**QUIET, **ARMS[arm](), "max_epochs": -1, "default_root_dir": folder, "devices": ranks}
+        options["callbacks"] = [_Baton(pipe, CLOCKS[clock]), *options.get("callbacks", [])]
+        if ranks > 1:
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+            os.environ.update(WORLD_SIZE=str(ranks), RANK=str(rank), LOCAL_RANK=str(rank), NODE_RANK="0")
+            options["strategy"] = DDPStrategy(process_group_backend="gloo")
+        Trainer(**options).fit(run[0], datamodule=run[1])
+    except Exception as error:
+        pipe.send(f"{type(error).__name__}: {str(error).partition('.')[0]}")
+
+
+class _Runner:
+    """One arm's ranks. An arm that raises is out of the race, and ``failure`` says why."""
+
+    def __init__(self, run: Run, arm: str, ranks: int, clock: str, cleanup: ExitStack) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        self.failure = ""
+        self._pipes = []
+        for rank in range(ranks):
+            ours, theirs = _FORK.Pipe()
+            process = _FORK.Process(target=_train, args=(run, arm, theirs, clock, rank, ranks, port, folder))
+            process.start()
+            theirs.close()
+            cleanup.callback(process.join)
+            cleanup.callback(process.kill)
+            self._pipes.append(ours)
+        self._wait()
+
+    def take_turn(self, steps: int) -> float:
+        """The seconds that the slowest rank took."""
+        if not self.failure:
+            for pipe in self._pipes:
+                pipe.send(steps)
+        return self._wait()
+
+    def _wait(self) -> float:
+        seconds = 0.0
+        for pipe in self._pipes:
+            answer = self.failure or pipe.recv()
+            if isinstance(answer, str):
+                self.failure = answer
+            else:
+                seconds = max(seconds, answer)
+        return seconds
+
+
+def race(
+    run: Run, workload: Workload, arms: Sequence[str], ranks: int, clock: str
+) -> tuple[dict[str, list[float]], dict[str, str]]:
+    """The seconds of each arm's timed turns, in rounds of a new order each; and why any arm could not run."""
+    turns: dict[str, list[float]] = {arm: [] for arm in arms}
+    for _ in range(workload.repeats):
+        with ExitStack() as cleanup:
+            runners = {arm: _Runner(run, arm, ranks, clock, cleanup) for arm in arms}
+            for runner in runners.values():
+                runner.take_turn(workload.warm_up)
+            for _ in range(workload.steps // workload.turn):
+                for arm in random.sample(arms, len(arms)):
+                    turns[arm].append(runners[arm].take_turn(workload.turn))
+    failures = {arm: runner.failure for arm, runner in runners.items() if runner.failure}
+    return {arm: seconds for arm, seconds in turns.items() if arm not in failures}, failures

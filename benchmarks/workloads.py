@@ -1,0 +1,133 @@
+"""What the overhead benchmark trains: from a model that is all framework to one that is all arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, mse_loss
+from torch.utils.data import DataLoader, Dataset
+
+from benchmarks.tasks import TASKS
+from examples.classification.data import ClipData
+from examples.classification.model import AudioClassifier
+
+Run = tuple[LightningModule, LightningDataModule]
+
+_VOCABULARY = 2048
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model with its data, and how to time it.
+
+    Attributes:
+        build: Makes both, given the root of the real data or ``None``.
+        turn: The steps that an arm makes before the next arm's turn.
+        steps: The timed steps of each arm; a multiple of 50, the period of snapshots.
+        warm_up: The steps before those.
+        repeats: How often it is all done, each time in new processes.
+        example: Whether it is one of the examples, which have a target of their own.
+    """
+
+    build: Callable[[Path | None], Run]
+    turn: int
+    steps: int
+    warm_up: int = 50
+    repeats: int = 1
+    example: bool = False
+
+
+class Batches(LightningDataModule, Dataset[Any]):
+    """One long epoch over batches that are ready-made, so that loading hides nothing."""
+
+    def __init__(self, batches: list[Any], length: int = 1_000_000) -> None:
+        super().__init__()
+        self._batches, self._length = batches, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        return self._batches[index % len(self._batches)]
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return DataLoader(self, batch_size=None)
+
+
+class Perceptron(LightningModule):
+    def __init__(self, *widths: int) -> None:
+        super().__init__()
+        layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+        self.net = nn.Sequential(*layers[:-1])
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        loss = mse_loss(self.net(batch[0]), batch[1])
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-4)
+
+
+class LanguageModel(LightningModule):
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(_VOCABULARY, width)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True, norm_first=True)
+            for _ in range(depth)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _VOCABULARY))
+
+    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+        hidden = self.embed(batch[:, :-1])
+        mask = nn.Transformer.generate_square_subsequent_mask(hidden.shape[1])
+        for block in self.blocks:
+            hidden = block(hidden, mask, is_causal=True)
+        loss = cross_entropy(self.head(hidden).flatten(0, 1), batch[:, 1:].flatten())
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
+
+
+def regression(rows: int, *widths: int) -> Run:
+    teacher = torch.randn(widths[0], widths[-1]) / widths[0] ** 0.5
+    inputs = torch.randn(256, rows, widths[0])
+    targets = inputs @ teacher + 0.3 * torch.randn(256, rows, widths[-1])
+    return Perceptron(*widths), Batches(list(zip(inputs, targets, strict=True)))
+
+
+def _language(tokens: int, width: int, depth: int) -> Run:
+    return LanguageModel(width, depth), Batches(list(torch.randint(_VOCABULARY, (1024, 1, tokens + 1))))
+
+
+def _example(name: str, root: Path | None) -> Run:
+    task = TASKS[name]
+    data = task.load(root)
+    return task.build(data, task.lr), data
+
+
+def _classification(root: Path | None) -> Run:
+    data = ClipData(root and root / "fsdd")
+    data.setup("fit")
+    return AudioClassifier(), data
+
+
+WORKLOADS = {
+    "toy": Workload(lambda _: regression(32, 32, 64, 64, 1), turn=25, steps=1000, warm_up=300, repeats=3),
+    "mlp-2M": Workload(lambda _: regression(64, *[512] * 9), turn=5, steps=200),
+    "speech": Workload(partial(_example, "speech"), turn=2, steps=100, example=True),
+    "sequence": Workload(partial(_example, "sequence"), turn=2, steps=100, example=True),
+    "classification": Workload(_classification, turn=2, steps=100, example=True),
+    "detection": Workload(partial(_example, "detection"), turn=1, steps=50, example=True),
+    "transformer-10M": Workload(lambda _: _language(64, 320, 7), turn=2, steps=100),
+    "transformer-100M": Workload(lambda _: _language(32, 1024, 8), turn=1, steps=50),
+}
