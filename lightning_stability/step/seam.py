@@ -4,6 +4,7 @@
 """
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
@@ -15,6 +16,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
 
 if TYPE_CHECKING:
     from lightning_stability.step.coordinator import GuardedStep
@@ -209,6 +211,20 @@ def call_training_step(trainer: Trainer, arguments: Mapping[str, Any]) -> Any:
     precision = trainer.precision_plugin.train_step_context()
     with replaced(module, "_current_fx_name", "training_step"), SyncedLogs(trainer).held(), precision:
         return module.training_step(*arguments.values())
+
+
+def call_hooks_before_update(trainer: Trainer, optimizer: Optimizer) -> None:
+    """``on_before_optimizer_step``, and Lightning's clipping."""
+    trainer.precision_plugin._after_closure(trainer.lightning_module, optimizer)
+
+
+@contextmanager
+def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    with (
+        replaced(optimizer, "_optimizer_step_pre_hooks", OrderedDict()),
+        replaced(optimizer, "_optimizer_step_post_hooks", OrderedDict()),
+    ):
+        yield
 
 
 def collectives_made() -> int:
