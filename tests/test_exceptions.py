@@ -133,6 +133,75 @@ def test_exception_caused_by_broken_weights_is_a_rollback():
     assert actions(incidents) == ["rollback"] and finite(module.state_dict())
 
 
+GIVING_UP = {
+    "on the loss": lambda errors: not torch.isfinite(errors.sum()),
+    "in Python": lambda errors: not math.isfinite(errors.detach().sum().item()),
+    "on all errors": lambda errors: not errors.isfinite().all(),
+}
+
+
+def replacing_its_loss(gives_up=GIVING_UP["on the loss"], source=lambda target: target):
+    class Replacing(Net):
+        """As pytorch-forecasting's models do."""
+
+        def loss(self, prediction, target):
+            errors = (prediction - source(target)).square()
+            return torch.tensor(1e9) if gives_up(errors) else errors.mean()
+
+    return Replacing
+
+
+@pytest.mark.parametrize("source", ["nan", "-inf"])
+@pytest.mark.parametrize("check", GIVING_UP)
+def test_constant_in_place_of_a_nonfinite_loss(check, source):
+    module = replacing_its_loss(GIVING_UP[check], SOURCES[source])
+    incidents = assert_as_if_unseen(module, spoiled(batches(6), [0, 3], -1000.0, part=1), [0, 3])
+    assert [(incident.kind, incident.step) for incident in incidents] == [("numerical_exception", s) for s in (0, 3)]
+    assert "the loss was a constant" in incidents[0].message
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_constant_loss_on_a_nonfinite_input(replay):
+    [incident] = assert_as_if_unseen(replacing_its_loss(), spoiled(batches(6), [3]), [3], replay=replay)
+    assert "cause: batch[0] held non-finite values, for row 0" in incident.message
+
+
+def test_constant_loss_from_broken_weights_is_a_rollback():
+    callback, incidents = guard()
+    fit(module := replacing_its_loss()(), batches(12), callback, After([6], poison_weight))
+    assert actions(incidents) == ["rollback"] and finite(module.state_dict())
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("first", [0, 3])
+@pytest.mark.parametrize("missing_labels", [(), range(6)], ids=["finite", "missing labels"])
+def test_detached_loss_is_a_real_bug(missing_labels, first, replay):
+    class Detaching(Net):
+        def training_step(self, batch, batch_idx):
+            x, y = batch
+            known = ~y.isnan()
+            loss = self.loss(self.net(x).squeeze(1)[known], y[known])
+            assert loss.isfinite()
+            return loss.detach() if batch_idx >= first else loss
+
+    callback, incidents = guard(replay=replay)
+    with pytest.raises(RuntimeError, match="does not require grad") as caught:
+        fit(Detaching(), spoiled(batches(6), missing_labels, part=1), callback)
+    assert not incidents and caught.value.__notes__[0].startswith(f"Raised in batch {first} ")
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"), [("Bad values:\ntensor([nan,\n        1.])\n", ": Bad values: tensor([nan, 1.])."), ("", ".")]
+)
+def test_text_of_an_exception_stays_on_the_first_line(text, shown):
+    def check(prediction, target):
+        if target.isnan().any():
+            raise OwnError(text)
+
+    [incident] = assert_as_if_unseen(running(check), spoiled(batches(4), [2], part=1), [2])
+    assert f"The step raised OwnError{shown} At the time" in incident.message.splitlines()[0]
+
+
 def masked_attention_then_bug(prediction):
     scores = torch.outer(prediction, prediction).masked_fill(torch.ones(16, 16).triu(1).bool(), -math.inf)
     best = math.inf

@@ -36,7 +36,7 @@ _TORCH_MISUSE = re.compile(
     r"shapes cannot be multiplied|must match the size of tensor|Sizes of tensors must match|invalid for input of size"
     r"|size mismatch|to be equal size|Dimension out of range|to have \d+ channels|must match the existing size"
     r"|doesn't match the broadcast shape|to match target batch_size|must be the same as input size"
-    r"|must have the same dtype|expected scalar type|Expected all tensors to be on|does not require grad"
+    r"|must have the same dtype|expected scalar type|Expected all tensors to be on"
     r"|modified by an inplace operation|backward through the graph a second time|can't allocate memory|CUDA error"
 )
 _BAD_INDEX = re.compile(r"out of bounds|out of range")
@@ -54,6 +54,11 @@ def could_be_numerical(error: Exception) -> bool:
 
 def about_indices(error: Exception) -> bool:
     return isinstance(error, IndexError) or (type(error) is RuntimeError and bool(_BAD_INDEX.search(str(error))))
+
+
+def about_constant_loss(error: Exception) -> bool:
+    """Whether backward was given a loss without a graph: a stand-in for a non-finite one, or a detached one."""
+    return type(error) is RuntimeError and "does not require grad" in str(error)
 
 
 def nonfinite_local(error: BaseException) -> str | None:
@@ -102,14 +107,14 @@ class LastOperations(TorchDispatchMode):
         {"isnan", "isinf", "isposinf", "isneginf", "isfinite", "eq", "ne", "lt", "le", "gt", "ge"}
         | {"_local_scalar_dense", "linalg_cholesky_ex", "linalg_inv_ex", "_linalg_solve_ex"}
     )
-
-    _SCALAR_CHECKS = frozenset({"_local_scalar_dense", "isnan", "isinf", "eq", "ne"})
+    _CHECKS = frozenset({"_local_scalar_dense", "isnan", "isinf", "eq", "ne"})
 
     def __init__(self) -> None:
         super().__init__()
         self._recent: deque[tuple[str, Any]] = deque(maxlen=8)
         self._raised = False
         self._scalar: str | None = None
+        self._output: str | None = None
         self.cast_to_integer: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -118,11 +123,17 @@ class LastOperations(TorchDispatchMode):
         self._raised = True
         result = func(*args, **(kwargs or {}))
         self._raised = False
-        if name in self._SCALAR_CHECKS and args[0].numel() == 1 and _nonfinite(args[0]):
+        if name in self._CHECKS and args[0].numel() == 1 and _nonfinite(args[0]):
             self._scalar = "a number that the step checked or read"  # however long ago
+        if name in self._CHECKS and args[0].requires_grad and _nonfinite(args[0]):
+            self._output = "a result that the step checked"
         if name == "_to_copy" and not is_floating(result) and _nonfinite(args[0]):
             self.cast_to_integer = "a tensor that was cast to integers"
         return result
+
+    def failed_check(self) -> str | None:
+        """What the step found non-finite at any point, and may have replaced. A test for missing labels is not that."""
+        return self._scalar or self._output
 
     def nonfinite_operand(self) -> str | None:
         """One of the last operations, if it was given a NaN, or inspected or failed on an infinity."""

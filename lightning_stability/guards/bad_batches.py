@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from lightning_stability.diagnosis.batch import as_floating, describe, leaves, nonfinite_input
-from lightning_stability.diagnosis.exceptions import LastOperations, about_indices, could_be_numerical, nonfinite_local
+from lightning_stability.diagnosis.exceptions import (
+    LastOperations,
+    about_constant_loss,
+    about_indices,
+    could_be_numerical,
+    nonfinite_local,
+)
 from lightning_stability.diagnosis.investigator import Diagnosis, Investigator
 from lightning_stability.policies.budget import Budget
 from lightning_stability.reporting.incident import compose
@@ -68,6 +74,8 @@ class BadBatches:
         return Fault("numerical_exception", f"{raised(error)} At the time, {evidence}.", error) if evidence else None
 
     def _evidence(self, error: Exception, window: Window) -> str | None:
+        if about_constant_loss(error):
+            return self._replaced_loss(error)
         # A bad index is a bug of its own unless it was made from a NaN, which only the replay can show.
         if not about_indices(error):
             if window.gradients_nonfinite:
@@ -82,6 +90,15 @@ class BadBatches:
             return None
         name = watch.cast_to_integer if about_indices(error) else watch.nonfinite_operand()
         return name and f"{name} held non-finite values"
+
+    def _replaced_loss(self, error: Exception) -> str | None:
+        """Some modules put a constant in place of a non-finite loss. A replay shows the check that led to it."""
+        watch = LastOperations()
+        outcome = self._step.replayer.last_batch(watch)
+        if outcome is None:  # a loss that is always detached has failed before any step was good
+            return self.nonfinite_input() if self._accepted else None
+        name = watch.failed_check() if outcome.error is type(error) else None
+        return name and f"{name} held non-finite values, and the loss was a constant"
 
     def accepted(self, window: Window) -> None:
         """Learn what good batches look like. Few are looked at, and the answer stays on the device until a fault."""
@@ -157,4 +174,5 @@ class BadBatches:
 
 
 def raised(error: Exception) -> str:
-    return f"The step raised {type(error).__name__}: {str(error).strip()[:300].rstrip('.')}."
+    words = " ".join(str(error).split())[:300].rstrip(".")
+    return f"The step raised {type(error).__name__}{': ' if words else ''}{words}."
