@@ -1,6 +1,9 @@
 """Facts about Lightning and torch that the guarded step relies on, so that a new release fails here, by name."""
 
+import ast
+import re
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,3 +90,33 @@ def test_no_patch_outlives_the_fit(fails):
     for part in (*parts, trainer._logger_connector, trainer._checkpoint_connector):
         assert not [name for name in vars(part) if callable(getattr(type(part), name, None))]
     assert not trainer.optimizers[0]._optimizer_step_pre_hooks
+
+
+def foreign_private_names(source):
+    """Names with a leading underscore that this code uses, as attributes, imports or strings, and does not define."""
+    used, defined, nodes = set(), set(), list(ast.walk(ast.parse(source)))
+    fragments = {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}  # of f-strings
+    for node in set(nodes) - fragments:
+        match node:
+            case ast.Attribute(value=ast.Name(id="self" | "cls")):
+                defined.add(node.attr)
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)) | ast.alias(name=name):
+                used.update(name.split("."))
+            case ast.ImportFrom(module=str(name)):
+                used.update(name.split("."))
+    return {name for name in used - defined if re.fullmatch(r"_[a-zA-Z]\w*", name)}
+
+
+def test_private_names_outside_the_seam_are_only_those_of_torch():
+    """Operators, dispatch modes and a module's tables may be used where they are needed."""
+    package = Path(seam.__file__).parents[2]
+    in_seam = set(Path(seam.__file__).parent.glob("*.py"))
+    of_torch = torch, torch.ops.aten, torch.utils, torch._C, torch._C._autograd, torch.Tensor, torch.nn.Module()
+    known = {"_io", "_getframe", "_sequence_nr"}  # Python's own, and an autograd node's
+
+    def suspects(paths):
+        found = ((path.name, name) for path in paths for name in foreign_private_names(path.read_text()) - known)
+        return {(file, name) for file, name in found if not any(hasattr(owner, name) for owner in of_torch)}
+
+    assert not suspects(set(package.rglob("*.py")) - in_seam)
+    assert suspects(in_seam) >= {("trainer.py", "_logger_connector"), ("logs.py", "_update_count")}

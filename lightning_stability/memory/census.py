@@ -17,6 +17,7 @@ from torchmetrics import Metric
 
 from lightning_stability.memory.tensors import NODE_BYTES, TENSOR_BYTES, Block, Graphs, block_of, graph_of
 from lightning_stability.policies.memory_cause import Holding
+from lightning_stability.step import seam
 
 _MOST_OBJECTS = 60_000
 _SAMPLE = 24  # items; a longer container is sampled
@@ -24,7 +25,6 @@ _NAMED = 1000  # but this many attributes, submodules or string keys are each lo
 _LEAVES = (str, bytes, bytearray, int, float, complex, type(None))
 _NOT_STATE = (type, types.ModuleType, types.CodeType, types.FrameType, types.GeneratorType)
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 _Child = tuple[str | None, object]  # how the path goes on, or None to count it as part of its parent
 
@@ -117,8 +117,7 @@ class _Walk:
             length += int(visit.nodes)
             for saved in blocks:
                 self._add_block(visit, saved, factor)
-        hooks = ("_backward_hooks", "_post_accumulate_grad_hooks")
-        return length, [(f".{name}", table) for name in hooks if (table := getattr(Tensor, name).__get__(tensor))]
+        return length, [(f".{name}", table) for name, table in seam.tensor_hooks(tensor).items()]
 
     def _enter_container(self, visit: _Visit, base: Any, value: Any) -> tuple[int, bool]:
         length = base.__len__(value)
@@ -143,7 +142,7 @@ class _Walk:
     def _add_child(self, parent: _Visit, suffix: str | None, value: object, stands_for: float = 1.0) -> None:
         named = parent.named and suffix is not None
         path = parent.path + suffix if named and suffix else parent.path
-        role = "hooks" if suffix and suffix.startswith("._") and suffix.endswith("_hooks") else parent.role
+        role = "hooks" if suffix and seam.holds_hooks(suffix.removeprefix(".")) else parent.role
         if value is not None and not (role == "hooks" and not named and type(value) is int):
             self.add(id(value), _Visit(value, path, parent, named, stands_for, role=role))
 
@@ -181,7 +180,7 @@ def _attributes(value: object) -> Iterator[_Child]:
         with suppress(AttributeError):
             attributes = dict(islice(object.__getattribute__(value, "__dict__").items(), _NAMED))
     if issubclass(kind, nn.Module):
-        for table in _MODULE_TABLES:
+        for table in seam.MODULE_TABLES:
             attributes.update(islice(attributes.pop(table, {}).items(), _NAMED))  # type: ignore[attr-defined]
     for base in kind.__mro__:
         if "__slots__" in vars(base):

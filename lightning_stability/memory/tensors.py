@@ -6,13 +6,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_stability.policies.memory_cause import Tally
+from lightning_stability.step import seam
 
 TENSOR_BYTES = 400  # about what a tensor costs on the host besides its values
 NODE_BYTES = 600  # and a node of a graph
@@ -30,8 +30,8 @@ class Block(NamedTuple):
 
 
 def block_of(tensor: Tensor) -> Block | None:
-    with suppress(Exception), torch._C.DisableTorchFunction():  # lazy, nested or wrapped tensors have no storage
-        values = tensor._values() if tensor.is_sparse else tensor
+    with suppress(Exception), seam.without_subclass_code():  # lazy, nested or wrapped tensors have no storage
+        values = seam.sparse_values(tensor) if tensor.is_sparse else tensor
         if not values.is_meta:
             storage = values.untyped_storage()
             return Block(storage.data_ptr(), storage.nbytes(), values.is_cpu)
@@ -39,7 +39,7 @@ def block_of(tensor: Tensor) -> Block | None:
 
 
 def graph_of(tensor: Tensor) -> Any:
-    with suppress(Exception), torch._C.DisableTorchFunction():
+    with suppress(Exception), seam.without_subclass_code():
         return tensor.grad_fn
     return None
 
@@ -54,16 +54,17 @@ class Graphs:
     def measure(self, head: Any) -> tuple[int, float, list[Block]]:
         """The nodes walked, the factor by which the whole graph is larger, and the storages that they keep."""
         blocks: list[Block] = []
-        queue, walked, oldest = [head], 0, head._sequence_nr()
+        newest = oldest = seam.node_number(head)
+        queue, walked = [head], 0
         for node in queue:
             if node in self._seen:
                 continue
             if walked >= _MOST_NODES or (walked > 200 and time.thread_time() > self._deadline):
                 # Nodes are numbered as they are made, so a chain too long to walk is taken to reach back to the first.
-                return walked, max(1.0, head._sequence_nr() / max(1, head._sequence_nr() - oldest)), blocks
+                return walked, max(1.0, newest / max(1, newest - oldest)), blocks
             self._seen.add(node)
             walked += 1
-            oldest = min(oldest, node._sequence_nr())
+            oldest = min(oldest, seam.node_number(node))
             blocks += filter(None, map(block_of, _kept_by(node)))
             queue += (following for following, _ in node.next_functions if following is not None)
         return walked, 1.0, blocks
@@ -71,18 +72,13 @@ class Graphs:
 
 def _kept_by(node: Any) -> Iterator[Tensor]:
     kept = list(getattr(node, "__dict__", {}).values())  # a custom Function's context
-    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+    for name in seam.saved_tensor_names(type(node)):  # type: ignore[arg-type]
         with suppress(Exception):  # freed by the backward pass
             saved = getattr(node, name)
             kept += (one.data for one in (saved if isinstance(saved, tuple) else (saved,)))
     if type(node).__name__ == "AccumulateGrad" and not isinstance(node.variable, torch.nn.Parameter):
         kept += (node.variable, node.variable.grad if node.variable.is_leaf else None)
     return (value for value in kept if issubclass(type(value), Tensor))
-
-
-@cache
-def _saved_names(node_type: type) -> tuple[str, ...]:
-    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
 
 
 def tally(deadline: float) -> Tally | None:

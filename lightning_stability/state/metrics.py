@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from lightning_stability.state.tensors import map_leaves, overwrite
+from lightning_stability.state.tensors import overwrite
+from lightning_stability.step import seam
 
 
 class MetricUndo:
@@ -20,11 +21,10 @@ class MetricUndo:
         before, now = self._attributes, vars(self._metric).copy()
         self._attributes = now
         if isinstance(self._metric, MetricCollection):
-            if not now["_groups_checked"]:  # its first update merges the metrics whose states come out equal
-                now["_groups"] = map_leaves(now["_groups"], lambda name: name)
+            seam.unshare_compute_groups(now)
             return
-        updated = now["_update_count"] != before.get("_update_count")
-        for name in now["_defaults"]:
+        updated = seam.metric_updated(before, now)
+        for name in seam.metric_states(now):
             state = now.get(name)
             if isinstance(state, list):
                 self._mark_list(name, state)

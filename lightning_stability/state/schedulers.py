@@ -6,6 +6,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.state.tensors import overwrite
+from lightning_stability.step import seam
 
 _SCHEDULED = ("lr", "momentum", "betas")
 
@@ -15,7 +16,7 @@ class SchedulerMark:
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
-        self._attributes = [(part, vars(part).copy()) for part in _with_parts(scheduler)]
+        self._attributes = [(part, vars(part).copy()) for part in seam.scheduler_parts(scheduler)]
         groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
         self._settings = [
             (group, key, group[key].clone() if isinstance(group[key], Tensor) else group[key])
@@ -40,7 +41,3 @@ def mark_schedulers(trainer: Trainer) -> list[SchedulerMark]:
     if trainer.lightning_module.automatic_optimization:
         return []
     return [SchedulerMark(config.scheduler) for config in trainer.lr_scheduler_configs]
-
-
-def _with_parts(scheduler: Any) -> list[Any]:
-    return [scheduler, *(part for inner in getattr(scheduler, "_schedulers", ()) for part in _with_parts(inner))]

@@ -1,27 +1,24 @@
-"""Every use of the private API of Lightning, and of torch's DataLoader and FSDP.
-
-``tests/test_seam.py`` pins the facts that these functions rely on, and ``missing`` checks an installed release.
-"""
+"""Lightning's training loop, its plugins and its own callbacks."""
 
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.data import extract_batch_size
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
+
+from lightning_stability.step.seam.logs import SyncedLogs
+from lightning_stability.step.seam.patching import replaced
 
 if TYPE_CHECKING:
     from lightning_stability.step.coordinator import GuardedStep
 
-_ABSENT = object()
 _LOOP = "fit_loop.epoch_loop"
 _RELIED_ON = {  # by their owner's path from the Trainer
     "fit_loop": "_should_accumulate min_epochs",
@@ -38,7 +35,7 @@ _RELIED_ON = {  # by their owner's path from the Trainer
 
 
 def missing(trainer: Trainer) -> list[str]:
-    """What this module relies on, and the Trainer's release of Lightning lacks."""
+    """What the seam relies on, and the Trainer's release of Lightning lacks."""
     absent = []
     for path in (f"{owner}.{name}" for owner, names in _RELIED_ON.items() for name in names.split()):
         try:
@@ -46,20 +43,6 @@ def missing(trainer: Trainer) -> list[str]:
         except AttributeError as error:
             absent.append(f"{type(error.obj).__name__}.{error.name}" if error.name else f"Trainer.{path}")
     return list(dict.fromkeys(absent))
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute on one instance for a while, and leave no trace of it."""
-    previous = vars(owner).get(name, _ABSENT)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if previous is _ABSENT:
-            vars(owner).pop(name, None)
-        else:
-            vars(owner)[name] = previous
 
 
 def install(trainer: Trainer, step: "GuardedStep", patches: ExitStack) -> None:
@@ -102,16 +85,6 @@ def unsupported(trainer: Trainer) -> str | None:
 
 def callbacks(trainer: Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
-
-
-def logger_step(trainer: Trainer) -> int:
-    """The x value that Lightning gives to logged metrics; ``global_step`` counts each optimizer separately."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
-
-
-def logs_this_step(trainer: Trainer) -> bool:
-    """Whether ``log_every_n_steps`` makes this a step whose metrics go to the loggers."""
-    return bool(trainer.loggers) and trainer._logger_connector.should_update_logs
 
 
 def batch_index(trainer: Trainer) -> int:
@@ -218,24 +191,6 @@ def call_hooks_before_update(trainer: Trainer, optimizer: Optimizer) -> None:
     trainer.precision_plugin._after_closure(trainer.lightning_module, optimizer)
 
 
-@contextmanager
-def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
-    with (
-        replaced(optimizer, "_optimizer_step_pre_hooks", OrderedDict()),
-        replaced(optimizer, "_optimizer_step_post_hooks", OrderedDict()),
-    ):
-        yield
-
-
-def collectives_made() -> int:
-    """How many collectives this rank has issued so far, in all process groups."""
-    total = 0
-    for group in torch.distributed.distributed_c10d._world.pg_map:
-        with suppress(RuntimeError):  # a back end that does not count
-            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    return total
-
-
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(False)
 
@@ -295,116 +250,3 @@ def wrap_batch_end_hooks(trainer: Trainer, around: Callable[[Callable[[], Any]],
         patches.enter_context(replaced(owner, "on_train_batch_end", once))
 
     wrap_next()
-
-
-class SyncedLogs:
-    """Holds back each ``self.log(sync_dist=True, on_step=True)``, a collective that a rank which raised would miss."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._results = trainer.fit_loop.epoch_loop._results
-        self.waiting: list[Callable[[], None]] = []
-
-    def held(self, when: Callable[[], bool] = lambda: True) -> AbstractContextManager[None]:
-        results = self._results
-
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def log(fx: str, name: str, value: Any, **options: Any) -> None:
-            call = partial(type(results).log, results, fx, name, value, **options)
-            if not (options["sync_dist"] and options["on_step"] and isinstance(value, Tensor) and when()):
-                call()
-                return
-            if options["on_epoch"] and options["batch_size"] is None and results.batch is not None:
-                call = partial(call, batch_size=extract_batch_size(results.batch))
-            self.waiting.append(call)
-            for key in (name, f"{name}_step") if options["on_epoch"] else (name,):  # meanwhile, this rank's own value
-                self._trainer._logger_connector._callback_metrics[key] = value
-
-        return replaced(results, "log", log)
-
-    def release(self) -> None:
-        waiting, self.waiting = self.waiting, []
-        for call in waiting:
-            call()
-
-
-class LoggedValues:
-    """A mark in what ``self.log`` has accumulated. Lightning replaces these tensors and never writes into them."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        connector = trainer._logger_connector
-        self._results = trainer.fit_loop.epoch_loop._results
-        self._saved = {key: vars(result).copy() for key, result in self._results.items()}
-        tables: list[dict[str, Any]] = [
-            connector._callback_metrics,
-            connector._logged_metrics,
-            connector._progress_bar_metrics,
-        ]
-        self._tables = [(table, table.copy()) for table in tables]
-
-    def restore(self) -> None:
-        for key in list(self._results):
-            if key in self._saved:
-                vars(self._results[key]).update(self._saved[key])
-            else:
-                del self._results[key]
-        for table, saved in self._tables:
-            table.clear()
-            table.update(saved)
-
-    def mute_step(self) -> None:
-        """Keep the previous step's values from being logged again as this step's."""
-        for result in self._results.values():
-            result._forward_cache = None
-
-
-# torch's DataLoader.
-
-
-class LoaderInternals:
-    """The inside of an iterator over a DataLoader."""
-
-    def __init__(self, iterator: Any) -> None:
-        self._iterator = iterator
-        self.dataset = iterator._dataset
-        self.collate_fn = iterator._collate_fn
-        self.sampler = iterator._index_sampler
-        self.draws = iterator._sampler_iter
-        self.in_order: bool = getattr(iterator, "_in_order", True)
-        self.already_drawn: int = getattr(iterator, "_send_idx", self.batches_given)  # workers are given some at once
-        self.most_ahead: int = getattr(iterator, "_prefetch_factor", 0) * iterator._num_workers
-
-    @classmethod
-    def of(cls, iterator: object) -> "LoaderInternals | None":
-        """``None`` for anyone else's iterator, or one of a torch release that has changed inside."""
-        kind = type(iterator)
-        plain = kind.__name__ in ("_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter")
-        with suppress(AttributeError):
-            return cls(iterator) if plain and kind.__module__.startswith("torch.") else None
-        return None
-
-    @property
-    def batches_given(self) -> int:
-        return self._iterator._num_yielded  # type: ignore[no-any-return]
-
-    def swap_draws(self, old: object, new: object) -> None:
-        """Take indices from ``new``, unless the loader has been reset and no longer takes them from ``old``."""
-        if self._iterator._sampler_iter is old:
-            self._iterator._sampler_iter = new
-
-
-# torch's FSDP and DTensor.
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def fsdp1_shards(wrapper: nn.Module) -> tuple[dict[Tensor, int], bool]:
-    """How many shards each parameter of an FSDP1 unit is cut into, and whether the optimizer sees only the flat one."""
-    handle: Any = getattr(wrapper, "_handle", None)
-    if handle is None:
-        return {}, False
-    shards = handle.world_size if handle.uses_sharded_strategy else 1
-    return dict.fromkeys((handle.flat_param, *(handle.flat_param._params or ())), shards), not handle._use_orig_params
