@@ -23,8 +23,7 @@ def isolated(test):
 
     @wraps(test)
     def run(*args, **kwargs):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["lightning_stability", "torch._dynamo", "pytest"])
+        context = multiprocessing.get_context("forkserver")  # conftest.py says what the server imports
         with ProcessPoolExecutor(1, mp_context=context) as pool:
             pool.submit(_call, run, args, kwargs).result()
 
