@@ -3,6 +3,7 @@
 import math
 import operator
 from collections import defaultdict
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,9 @@ from lightning_stability.step.measure import host_norms
 
 _LARGE = 2**16  # elements
 _SHAPE = operator.attrgetter("shape")
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _GONE = object()
+_AS_IT_IS = nullcontext()
 
 
 class _Contents:
@@ -37,6 +40,9 @@ class _Contents:
 
     def same_shapes(self) -> bool:
         return list(map(_SHAPE, self._tensors)) == self._shapes
+
+    def in_a_graph(self) -> bool:
+        return any(map(_REQUIRES_GRAD, self._tensors))
 
 
 class BufferUndo:
@@ -95,7 +101,8 @@ class BufferUndo:
         if not surveyed and not self._held:
             return
         if not surveyed and self._as_marked.same_tensors() and self._as_marked.same_shapes():
-            with torch.set_grad_enabled(False):
+            # Switching autograd off costs more than the copy, and few buffers are part of a graph.
+            with torch.no_grad() if self._as_marked.in_a_graph() else _AS_IT_IS:
                 for copies, sources in self._groups:
                     torch._foreach_copy_(copies, sources)
             return

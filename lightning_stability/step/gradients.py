@@ -1,5 +1,6 @@
 """Writing to gradients."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -8,9 +9,17 @@ from torch import Tensor
 from lightning_stability.step.measure import read
 from lightning_stability.step.sharding import local
 
+_NATURE = operator.attrgetter("__class__", "layout", "requires_grad")
+_ORDINARY = {(Tensor, torch.strided, False)}
+
 
 def scale_gradients(parameters: Sequence[Tensor], factors: float | Sequence[float]) -> None:
     """Multiply by one factor, or by one for each parameter. A gradient whose factor is 1 is not written to."""
+    if type(factors) is float and factors != 1.0:
+        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+        if set(map(_NATURE, gradients)) == _ORDINARY:
+            torch._foreach_mul_(gradients, factors)
+            return
     each = factors if isinstance(factors, Sequence) else [factors] * len(parameters)
     dense: list[Tensor] = []
     dense_factors: list[float] = []
