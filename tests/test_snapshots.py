@@ -2,14 +2,18 @@
 
 import resource
 import signal
+import weakref
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_stability.memory.limits import host_room
+from lightning_stability.state import storage as storage_module
+from lightning_stability.state.buffers import BufferUndo
 from lightning_stability.state.health import Health
 from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Storage
@@ -54,6 +58,44 @@ def test_host_buffers_are_reused(trainer):
     snapshots = Snapshots(trainer, Storage("host", "."), 2)
     taken = [take(snapshots, trainer, clock) for clock in range(6)]
     assert taken[5].keys() | taken[4].keys() == taken[0].keys() | taken[1].keys()
+
+
+def test_copies_off_a_device_do_not_wait_and_go_into_reused_pinned_buffers(trainer, monkeypatch):
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            kwargs = kwargs or {}
+            if func is torch.empty_like and kwargs.get("pin_memory"):
+                pinned[-1] += 1
+            if func is torch.Tensor.copy_ and kwargs.get("non_blocking"):
+                streamed[-1] += 1
+            return func(*args, **kwargs)
+
+    # The matrices count as on a device. The rest stays on the host, as Adam's step counts do.
+    monkeypatch.setattr(storage_module, "_streamed", lambda tensor: tensor.ndim == 2)
+    snapshots, pinned, streamed = Snapshots(trainer, Storage("host", "."), 2), [], []
+    for clock in range(5):
+        pinned.append(0)
+        streamed.append(0)
+        with Watch():
+            take(snapshots, trainer, clock)
+    moving, frozen = 2 * 3, 2  # two weights with Adam's two moments each
+    assert streamed == [moving + frozen, moving, moving, moving, moving]
+    assert pinned == [moving + frozen, moving, 0, 0, 0]
+
+
+def test_copies_of_buffers_keep_no_graph_alive():
+    module = nn.BatchNorm1d(4)
+    undo = BufferUndo(module)
+    undo.survey()
+    undo.mark()
+    factor = torch.ones(4)
+    module.running_mean.add_(module.weight * factor)  # a running statistic that was not detached
+    undo.mark()
+    alive = weakref.ref(factor)
+    del factor
+    assert alive() is not None
+    module.running_mean.detach_()
+    assert alive() is None
 
 
 def test_restoring_twice_gives_the_same_state(trainer):
