@@ -10,9 +10,9 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from lightning_stability import NaNRollback
+from lightning_stability import AMPOverflowGuard, NaNRollback, Stabilizer
 from lightning_stability.step import seam
-from tests.helpers import Net, batches, fit, fp16
+from tests.helpers import Net, batches, fit, fp16, loader, make_trainer
 
 
 class Tracer(Callback):
@@ -90,6 +90,17 @@ def test_no_patch_outlives_the_fit(fails):
     for part in (*parts, trainer._logger_connector, trainer._checkpoint_connector):
         assert not [name for name in vars(part) if callable(getattr(type(part), name, None))]
     assert not trainer.optimizers[0]._optimizer_step_pre_hooks
+
+
+@pytest.mark.parametrize("guard", [AMPOverflowGuard, Stabilizer])
+def test_evaluation_gets_the_guards_state_from_its_checkpoint(guard):
+    data = [(1e5 * x, y) for x, y in batches(6)]  # too large for fp16, so the fit ends in a wider precision
+    fitted = fit(Net(), data, guard(), val=data[:2], plugins=fp16())
+    fitted.save_checkpoint("wide.ckpt")
+    fresh = make_trainer(guard(), plugins=fp16())
+    [scores] = fresh.validate(Net(), loader(data[:2]), "wide.ckpt", verbose=False)
+    assert scores["val_loss"] == fitted.callback_metrics["val_loss"]
+    assert "resume_end" not in vars(fresh._checkpoint_connector)
 
 
 def foreign_private_names(source):

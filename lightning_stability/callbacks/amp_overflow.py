@@ -61,6 +61,12 @@ class AMPOverflowGuard(GuardCallback):
 
     # Weights that were left in a wider precision would overflow in a later `validate`, `test` or `predict` too.
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage != "fit" and trainer.precision == "16-mixed":
+            self._evaluation = ExitStack()
+            seam.restore_for_evaluation(trainer, self._as_listed(trainer), self._evaluation)
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_start(trainer, pl_module)
         self._widen(trainer)

@@ -57,6 +57,10 @@ class GuardCallback(EitherCallback):
     def _make_guard(self, step: GuardedStep) -> Guard:
         raise NotImplementedError
 
+    def _as_listed(self, trainer: Trainer) -> Callback:
+        """This callback, or the ``Stabilizer`` that it is part of."""
+        return next(listed for listed, member in _members(trainer) if member is self)
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
@@ -83,8 +87,7 @@ class GuardCallback(EitherCallback):
             return
         step = next(filter(None, (member._step for _, member in _members(trainer))), None)
         if step is None:
-            listed = next(listed for listed, member in _members(trainer) if member is self)
-            step = self._founded = GuardedStep(trainer, listed)
+            step = self._founded = GuardedStep(trainer, self._as_listed(trainer))
             if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 step.add(TraceGuard(step))
         self._step = step

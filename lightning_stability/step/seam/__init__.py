@@ -48,6 +48,7 @@ from lightning_stability.step.seam.trainer import (
     mark_scaler,
     missing,
     refreshing_batch_norm,
+    restore_for_evaluation,
     scaler,
     step_schedulers_counting,
     swa_counters,

@@ -26,7 +26,7 @@ _RELIED_ON = {  # by their owner's path from the Trainer
     f"{_LOOP}._results": "batch log",
     f"{_LOOP}.automatic_optimization": "run optim_progress.optimizer.step.total.completed",
     f"{_LOOP}.manual_optimization": "_on_after_step on_run_end run optim_step_progress.total.completed",
-    "_checkpoint_connector": "dump_checkpoint",
+    "_checkpoint_connector": "_loaded_checkpoint dump_checkpoint resume_end",
     "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics on_batch_start should_update_logs",
     "lightning_module": "_current_fx_name _param_requires_grad_state",
     "precision_plugin": "_after_closure forward_context train_step_context",
@@ -193,6 +193,19 @@ def call_hooks_before_update(trainer: Trainer, optimizer: Optimizer) -> None:
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(False)
+
+
+def restore_for_evaluation(trainer: Trainer, callback: Any, patches: ExitStack) -> None:
+    """Give ``callback`` its state from the checkpoint that is about to be loaded. Lightning 2.4 does only in a fit."""
+    connector = trainer._checkpoint_connector
+
+    def once() -> None:
+        patches.close()
+        if state := connector._loaded_checkpoint.get("callbacks", {}).get(callback.state_key):
+            callback.load_state_dict(state)
+        connector.resume_end()
+
+    patches.enter_context(replaced(connector, "resume_end", once))
 
 
 def end_fit(trainer: Trainer, patches: ExitStack) -> None:
