@@ -16,6 +16,7 @@ from tests.helpers import fit
 MIB = 2**20
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux counts memory")
+sees_into_graphs = pytest.mark.skipif(torch.__version__ < "2.7", reason="a saved tensor cannot be seen unless unpacked")
 
 
 def isolated(test):

@@ -12,7 +12,18 @@ from torchmetrics import CatMetric
 
 from lightning_stability import NaNRollback
 from tests.helpers import loader, make_trainer, read_incidents
-from tests.memory.support import MIB, Tiny, above_present_use, isolated, mebibytes, monitor, only, rows, watch
+from tests.memory.support import (
+    MIB,
+    Tiny,
+    above_present_use,
+    isolated,
+    mebibytes,
+    monitor,
+    only,
+    rows,
+    sees_into_graphs,
+    watch,
+)
 
 ELSEWHERE = []
 
@@ -32,6 +43,7 @@ def test_a_mebibyte_a_step_is_named_within_500_steps_and_only_once():
     assert read_incidents()[0]["message"] == incident.message
 
 
+@sees_into_graphs
 @isolated
 def test_outputs_with_graphs_in_a_nested_container():
     def leak(module, loss):
@@ -55,6 +67,7 @@ def test_a_leak_in_validation(steps, options):
     assert incident.details["bytes_per_step"] == pytest.approx(per_step, rel=0.2)
 
 
+@sees_into_graphs
 @isolated
 def test_a_running_sum_that_keeps_its_graph():
     def leak(module, loss):
@@ -77,7 +90,7 @@ def test_a_hidden_state_whose_graph_holds_only_nodes():
 @isolated
 def test_a_metric_that_is_never_reset():
     module = Tiny(lambda module, _: module.scores.update(mebibytes(0.5)))
-    module.scores = CatMetric(nan_strategy="disable")
+    module.scores = CatMetric(nan_strategy="ignore")
     assert_names(only(watch(module, 50, max_epochs=8)), "metric", "module.scores.value", "reset()")
 
 
