@@ -1,15 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint .ci/constraints.txt --editable
+OLDEST := $(VENV)/oldest-lightning
+# Few of the installed modules are ever imported, so Python compiles them on first use, and keeps the result.
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 demo: $(VENV)/.speech
 	$(BIN)/python -m examples.speech.demo
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4
+	$(PYTEST) --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# What depends on Lightning's private API, with its oldest supported release in front of the installed one.
+test-oldest: $(OLDEST)/.installed
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) tests/test_seam.py tests/test_namespaces.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -20,5 +28,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.speech $(VENV)/.dev: $(VENV)/.%: pyproject.toml .ci/constraints.txt | $(BIN)/python
-	$(INSTALL) '.[$*]'
+	$(PIP) --constraint .ci/constraints.txt --editable '.[$*]'
+	touch $@
+
+$(OLDEST)/.installed: .ci/oldest.txt | $(VENV)/.dev
+	rm -rf $(OLDEST)
+	$(PIP) --constraint .ci/oldest.txt --no-deps --target $(OLDEST) lightning pytorch-lightning
 	touch $@
