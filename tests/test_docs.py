@@ -1,25 +1,58 @@
-"""The manual's snippets run, and its links lead somewhere."""
+"""The manual's snippets run, its links lead somewhere, and the messages that it quotes are real."""
 
+import ast
+import importlib.util
 import re
+import sys
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
+from torch import nn
+
+from lightning_stability import Stabilizer
+from tests.helpers import Net, actions, batches, finite, fit, spoiled
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SNIPPETS = [
-    pytest.param(code, id=page.name)
-    for page in PAGES
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    if "from lightning_stability" in code
-]
+NEEDS_A_FAULT = "saved = torch.load(path"  # test_diagnosis.py saves one, and runs this snippet on it
 
 
-@pytest.mark.parametrize("code", SNIPPETS)
-def test_snippet_builds_a_trainer_or_a_callback(code):
+def snippets(language):
+    found = [(page, re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)) for page in PAGES]
+    return [pytest.param(code, id=page.name) for page, codes in found for code in codes if NEEDS_A_FAULT not in code]
+
+
+def ours(callbacks):
+    return [callback for callback in callbacks if type(callback).__module__.startswith("lightning_stability")]
+
+
+@pytest.mark.parametrize("code", snippets("python"))
+def test_python_snippet_builds_callbacks_that_train(code):
     names = {}
     exec(code, names)
-    assert names.keys() & {"trainer", "callback"}
+    callbacks = ours(names["trainer"].callbacks if "trainer" in names else [names["callback"]])
+    trainer = fit(module := Net(), batches(3), *callbacks)
+    assert callbacks and trainer.global_step == 3 and finite(module.state_dict())
+
+
+@pytest.mark.parametrize("code", snippets("yaml"))
+def test_yaml_snippet_is_a_config(code, monkeypatch):
+    Path("config.yaml").write_text(code)
+    monkeypatch.setattr(sys, "argv", ["train.py", "--config=config.yaml", "--trainer.accelerator=cpu"])
+    built = ours(LightningCLI(BoringModel, run=False, seed_everything_default=False).trainer.callbacks)
+    listed = [entry["class_path"] for entry in yaml.safe_load(code)["trainer"]["callbacks"]]
+    assert [f"lightning_stability.{type(callback).__name__}" for callback in built] == listed
+
+
+def test_commands_name_modules_and_targets_that_exist():
+    commands = "".join(snippet.values[0] for snippet in snippets("sh"))
+    modules, targets = (set(re.findall(rf"\b{program} ([\w.-]+)", commands)) for program in ("python -m", "make"))
+    assert modules and all(map(importlib.util.find_spec, modules))
+    assert targets and targets <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -30,3 +63,43 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def quoted_messages(section):
+    """The code spans in the first column of the tables in this part of errors.md."""
+    cells = re.findall(r"^\| (.*?) \|", section, re.MULTILINE)
+    return [words.strip() for cell in cells for _, words in re.findall(r"(`+)(.+?)\1", cell)]
+
+
+_, OF_TORCH, OF_OURS = (ROOT / "docs/errors.md").read_text().split("\n## ", 2)
+
+
+def test_our_quoted_messages_are_in_the_source():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "lightning_stability").rglob("*.py"))
+    text = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    quoted = set(quoted_messages(OF_OURS)) - {"Found more than one stateful callback"}  # which is Lightning's
+    assert quoted and not [words for words in quoted if words not in text]
+
+
+RAISERS = {
+    "to satisfy the constraint Real(), but found invalid values": lambda x: torch.distributions.Normal(x, 1.0, True),
+    "probability tensor contains either `inf`, `nan` or element < 0": lambda x: torch.multinomial(x.exp(), 1),
+    "all elements of input should be between 0 and 1": lambda x: nn.BCELoss()(x.sigmoid(), torch.ones(1)),
+    "The factorization could not be completed": lambda x: torch.linalg.cholesky(x.exp().diag()),
+    "input matrix contained non-finite values": lambda x: torch.linalg.svd(x.diag()),
+    "cannot convert float NaN to integer": lambda x: int(x.item()),
+    "does not require grad and does not have a grad_fn": lambda x: x.isnan() and torch.tensor(0.0).backward(),
+}
+
+
+@pytest.mark.parametrize("words", RAISERS)
+def test_quoted_error_of_torch_is_skipped(words):
+    class Raising(Net):
+        def loss(self, prediction, target):
+            RAISERS[words](target[3:4])
+            return super().loss(prediction, target)
+
+    incidents = []
+    fit(Raising(), spoiled(batches(3), [1], part=1), Stabilizer(on_incident=incidents.append))
+    assert words in quoted_messages(OF_TORCH)
+    assert actions(incidents) == ["skip"] and words in incidents[0].message
