@@ -25,15 +25,29 @@ from tests.helpers import (
 
 
 class Used(Callback):
-    """Records the rates that updates are really made with."""
+    """Records the rates that updates are really made with, by the position in the schedule."""
 
     def __init__(self):
-        self.rates = []
+        self.rates = {}
 
     def on_train_start(self, trainer, pl_module):
-        trainer.optimizers[-1].register_step_post_hook(
-            lambda optimizer, *_: self.rates.append([float(group["lr"]) for group in optimizer.param_groups])
-        )
+        def record(optimizer, *_):
+            position = (None, trainer.global_step)
+            for config in trainer.lr_scheduler_configs:
+                chained = isinstance(config.scheduler, schedules.ChainedScheduler)
+                scheduler = config.scheduler._schedulers[0] if chained else config.scheduler
+                position = type(scheduler), scheduler.last_epoch
+            self.rates[position] = [float(group["lr"]) for group in optimizer.param_groups]
+
+        trainer.optimizers[-1].register_step_post_hook(record)
+
+
+class Steep(Callback):
+    """Makes the rate of SGD a thousand times too high, in trials too, and leaves the schedule as it is."""
+
+    def on_train_start(self, trainer, pl_module):
+        for parameter in pl_module.parameters():
+            parameter.register_hook(lambda gradient: 1000 * gradient)
 
 
 def two_groups(parameters, make=float):
@@ -41,13 +55,16 @@ def two_groups(parameters, make=float):
     return torch.optim.SGD([{"params": [first], "lr": make(0.002)}, {"params": rest}], lr=make(0.02), momentum=0.9)
 
 
-def assert_cut(make_module, steps=(4, 8)):
-    """Two rollbacks early on; from then on the rates are an eighth of those of a run that only skips those steps."""
-    skipping, lowered = Used(), Used()
-    fit(make_module(), batches(15), NaNRollback(lower_lr=False), skipping, After(steps, poison_weight), max_epochs=4)
-    fit(make_module(), batches(15), NaNRollback(), lowered, After(steps, poison_weight), max_epochs=4)
-    assert lowered.rates[:7] == skipping.rates[:7]
-    assert lowered.rates[9:] == [[rate / 8 for rate in rates] for rates in skipping.rates[9:]]
+def assert_cut(make_module, trouble=Steep, others=list, epochs=4):
+    """From the last incident on, the rates are those of an unguarded run times the scale that it names."""
+    plain, lowered = Used(), Used()
+    callback, incidents = guard()
+    fit(make_module(), batches(15), plain, *others(), max_epochs=epochs)
+    fit(make_module(), batches(15), callback, lowered, trouble(), *others(), max_epochs=epochs)
+    scale, positions = incidents[-1].details["lr_scale"], list(lowered.rates)
+    assert scale <= 0.1
+    for position in positions[len(positions) // 2 :] if len(positions) > 10 else positions[-1:]:
+        assert lowered.rates[position] == pytest.approx([rate * scale for rate in plain.rates[position]], rel=1e-6)
 
 
 SCHEDULES = {
@@ -80,19 +97,7 @@ def test_rate_held_in_a_tensor():
 
 
 def test_swa_takes_over_the_schedule():
-    skipping, lowered = Used(), Used()
-    for used, lower_lr in ((skipping, False), (lowered, True)):
-        swa = StochasticWeightAveraging(0.004, 2, 2)
-        fit(
-            Net(sgd(), norm=False),
-            batches(15),
-            NaNRollback(lower_lr=lower_lr),
-            used,
-            swa,
-            After([4, 8], poison_weight),
-            max_epochs=6,
-        )
-    assert lowered.rates[-1] == pytest.approx([skipping.rates[-1][0] / 8])
+    assert_cut(lambda: Net(sgd(), norm=False), others=lambda: [StochasticWeightAveraging(0.004, 2, 2)], epochs=5)
 
 
 @pytest.mark.parametrize("hook", ["optimizer_step", "on_before_optimizer_step", "on_train_batch_start"])
@@ -110,7 +115,7 @@ def test_warm_up_written_by_hand(hook):
 
 
 def test_schedulers_stepped_by_hand():
-    assert_cut(TwoPlayers, steps=(14, 16))
+    assert_cut(TwoPlayers, lambda: After([4, 8], poison_weight), epochs=1)
 
 
 @pytest.mark.parametrize("name", ["step, by epoch", "lambda"])
@@ -133,17 +138,8 @@ def test_scheduler_stepped_by_hand_at_the_end_of_an_epoch(name):
 
 def test_rate_monitor_shows_the_lowered_rate():
     monitor, used = LearningRateMonitor("step"), Used()
-    fit(
-        Net(sgd()),
-        batches(20),
-        monitor,
-        used,
-        NaNRollback(),
-        After([4, 8], poison_weight),
-        logger=True,
-        log_every_n_steps=1,
-    )
-    assert monitor.lrs["lr-SGD"][-1] == used.rates[-1][0] < 0.005
+    fit(Net(sgd(5.0)), batches(20), monitor, used, NaNRollback(), logger=True, log_every_n_steps=1)
+    assert monitor.lrs["lr-SGD"][-1] == list(used.rates.values())[-1][0] < 0.1
 
 
 def test_noam_schedule_with_a_model_size_of_minus_one():

@@ -52,7 +52,7 @@ def test_a_long_calm_ends_probation(gaps, trouble):
 def concerns(losses):
     trend, found = LossTrend(), []
     for step, loss in enumerate(losses, 1):
-        found.append(trend.observe(loss))
+        found.append(trend.observe(loss, 1.0))
         if step % 25 == 0:
             trend.close_block()
     return found

@@ -79,10 +79,9 @@ def test_sgd_at_fifty_times_a_good_rate(seed, norm):
     callback, incidents = guard()
     module = Net(sgd(1.0), norm=norm, seed=seed)
     trainer = fit(module, data, callback)
-    assert set(actions(incidents)) == {"rollback"}
-    assert incidents[0].details == {"restored_step": 0, "lr_scale": 1.0}
-    assert trainer.optimizers[0].param_groups[0]["lr"] < 0.25
-    assert error_on(module) < 1
+    assert set(actions(incidents)) <= {"rollback", "rescale"} and incidents[0].details["restored_step"] == 0
+    assert trainer.optimizers[0].param_groups[0]["lr"] < 0.1
+    assert error_on(module) < 0.5
 
 
 def test_slow_climb_goes_back_to_before_it_began():
@@ -132,12 +131,13 @@ def test_outlier_batch_that_wrecks_the_weights_costs_no_rate():
 
 
 @pytest.mark.parametrize("lower_lr", [True, False])
-def test_returning_trouble_goes_further_back_and_lowers_the_rate(lower_lr):
-    callback, incidents = guard(lower_lr=lower_lr)
+def test_returning_trouble_goes_further_back_and_cuts_a_rate_that_cannot_be_measured(lower_lr):
+    callback, incidents = guard(lower_lr=lower_lr, replay=False)
     fit(Net(), batches(190), callback, After([160, 165, 170], poison_weight))
     restored = [incident.details["restored_step"] for incident in incidents]
     assert restored == [150, 100, 50]
-    assert [incident.details["lr_scale"] for incident in incidents] == ([1, 1 / 8, 1 / 64] if lower_lr else [1, 1, 1])
+    scales = [incident.details["lr_scale"] for incident in incidents]
+    assert scales == pytest.approx([1, 0.1, 0.01] if lower_lr else [1, 1, 1])
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from tests.helpers import (
     guard,
     outcome,
     poison_weight,
+    sgd,
     spoiled,
 )
 from tests.test_bad_batches import Rooted
@@ -119,8 +120,12 @@ def test_checkpoint_saved_on_an_exception():
     assert finite(load_state(path))
 
 
-@pytest.mark.parametrize(("module", "steps"), [(Net, [4, 8]), (TwoPlayers, [8, 16])])
-def test_resume_is_the_same_as_never_having_stopped(module, steps):
+@pytest.mark.parametrize(
+    ("module", "steps", "rollbacks"),
+    [(lambda: Net(sgd(5.0)), [], 1), (TwoPlayers, [8, 16], 2)],
+    ids=["measured", "cut and given back"],
+)
+def test_resume_is_the_same_as_never_having_stopped(module, steps, rollbacks):
     data = spoiled(batches(15), [12])
     whole_callback, callback = NaNRollback(), NaNRollback()
     saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
@@ -128,10 +133,10 @@ def test_resume_is_the_same_as_never_having_stopped(module, steps):
         module(), data, whole_callback, After(steps, poison_weight), saver, enable_checkpointing=True, max_epochs=3
     )
     resumed = fit(module(), data, callback, ckpt_path="saved/epoch=0.ckpt", max_epochs=3)
-    assert whole.optimizers[0].param_groups[0]["lr"] < 0.0025
+    assert torch.load("saved/epoch=0.ckpt")["callbacks"]["NaNRollback"]["rates"]["scale"] <= 0.1
     assert_identical(outcome(resumed), outcome(whole))
     assert callback.state_dict() == whole_callback.state_dict()
-    assert callback.state_dict()["counts"] == {"skip": 3, "rollback": 2}
+    assert callback.state_dict()["counts"] == {"skip": 3, "rollback": rollbacks, "rescale": 1}
 
 
 def test_checkpoint_is_small_and_opens_without_the_package():

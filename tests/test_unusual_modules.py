@@ -213,7 +213,7 @@ def test_optimizer_swapped_in_mid_fit():
     callback, incidents = guard()
     module = Net(norm=False)
     fit(module, batches(120), callback, Swap(), max_epochs=3)
-    assert set(actions(incidents)) == {"rollback"} and len(incidents) < 6 and error_on(module) < 1
+    assert set(actions(incidents)) == {"rollback", "rescale"} and len(incidents) < 6 and error_on(module) < 1
 
 
 def test_group_added_by_fine_tuning_is_lowered_once():
@@ -229,8 +229,9 @@ def test_group_added_by_fine_tuning_is_lowered_once():
         def configure_optimizers(self):
             return adamw()([parameter for parameter in self.parameters() if parameter.requires_grad])
 
-    trainer = fit(Frozen(), batches(12), Unfreeze(), guard()[0], After([4, 8], poison_weight), max_epochs=2)
-    assert outcome(trainer)["rates"] == pytest.approx([0.01 / 8, 0.001 / 8])
+    callback, _ = guard(replay=False)
+    trainer = fit(Frozen(), batches(12), Unfreeze(), callback, After([4, 8], poison_weight), max_epochs=2)
+    assert outcome(trainer)["rates"] == pytest.approx([0.01 / 10, 0.001 / 10])
 
 
 def test_fisher_matrix_is_not_taken_for_an_average():

@@ -147,13 +147,7 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
         only_measure(optimizer)
         raise _RawStep
 
-    with no_trace(trainer) as undo, ExitStack() as stack:
-        stack.enter_context(seam.replaced(trainer, "callbacks", []))
-        stack.enter_context(seam.replaced(strategy, "backward", backward))
-        stack.enter_context(seam.replaced(strategy, "optimizer_step", only_measure))
-        for optimizer in trainer.optimizers:
-            stack.enter_context(optimizer.register_step_pre_hook(refuse))
-        stack.enter_context(torch.enable_grad())
+    with rehearsal(trainer, backward, only_measure, refuse) as undo, ExitStack() as stack:
         if watch is not None:  # compiled code would hide its operations
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(seam.at_global_step(trainer, batch.global_step))
@@ -161,8 +155,7 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
         batch.random_state.restore()
         try:
             with watch or nullcontext():
-                output = seam.call_training_step(trainer, arguments)
-                returned = output.get("loss") if isinstance(output, Mapping) else output
+                returned = returned_loss(seam.call_training_step(trainer, arguments))
                 if trainer.lightning_module.automatic_optimization and returned is not None:
                     backward(returned, trainer.optimizers[0])
             if trainer.lightning_module.automatic_optimization:
@@ -175,6 +168,25 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
             outcome.error = type(error)
             outcome.impossible = "use_reentrant=True" in str(error)  # such checkpointing refuses `autograd.grad`
     return outcome
+
+
+def returned_loss(output: Any) -> Any:
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+@contextmanager
+def rehearsal(
+    trainer: Trainer, backward: Callable[..., Tensor], step: Callable[..., Any], before_raw_step: Callable[..., None]
+) -> Iterator[Undo]:
+    """Leave no trace, call no callbacks, and send the module's backward passes and optimizer steps elsewhere."""
+    with no_trace(trainer) as undo, ExitStack() as stack:
+        stack.enter_context(seam.replaced(trainer, "callbacks", []))
+        stack.enter_context(seam.replaced(trainer.strategy, "backward", backward))
+        stack.enter_context(seam.replaced(trainer.strategy, "optimizer_step", step))
+        for optimizer in trainer.optimizers:
+            stack.enter_context(optimizer.register_step_pre_hook(before_raw_step))
+        stack.enter_context(torch.enable_grad())
+        yield undo
 
 
 def backward_unseen_by_ddp(trainer: Trainer, loss: Tensor) -> None:
@@ -195,7 +207,7 @@ def no_trace(trainer: Trainer) -> Iterator[Undo]:
     undo.mark_records()
     undo.buffers.mark()
     schedulers = mark_schedulers(trainer)
-    attributes = [_Attributes(part) for part in module.modules()]
+    attributes = [Attributes(part) for part in module.modules()]
     parameters = [tensor for slot in parameter_slots(trainer) if (tensor := slot.get()) is not None]
     gradients = [(parameter, parameter.grad, parameter.requires_grad) for parameter in parameters]
     streams = TorchRandomState(trainer.strategy.root_device), random.getstate(), np.random.get_state()
@@ -217,10 +229,10 @@ def no_trace(trainer: Trainer) -> Iterator[Undo]:
         np.random.set_state(streams[2])
 
 
-class _Attributes:
+class Attributes:
     """A module's own attributes and the contents of its containers: counters, hidden states, lists of outputs."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module | Optimizer) -> None:
         containers = [vars(module), *(v for v in vars(module).values() if isinstance(v, list | dict | set | deque))]
         self._saved: list[tuple[Any, Any]] = [
             (container, dict(container) if isinstance(container, dict) else list(container)) for container in containers

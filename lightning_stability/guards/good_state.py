@@ -1,28 +1,58 @@
 """What the run looked like when it was last well: its losses, its weights' sizes, and snapshots to go back to."""
 
 import copy
+import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lightning_stability.diagnosis.comparison import Blame, compare
 from lightning_stability.policies.divergence import (
-    GROWTH_WITH_A_HIGH_LOSS,
     LossTrend,
     block_length,
+    grew_alone,
+    grew_together,
     growth_is_damage,
     largest_growth,
 )
-from lightning_stability.policies.escalation import choose_target
+from lightning_stability.policies.escalation import choose_target, coming_rate
 from lightning_stability.reporting.incident import compose
 from lightning_stability.state.health import Scan
 from lightning_stability.state.snapshots import Snapshot, Snapshots
 from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.step.guard import Guard
 from lightning_stability.step.measure import Reading
 
-_TRIAL = range(16, 300)  # steps after the rollback
+_RECENT = 300  # steps within which growth counts as fast
+_PROVING = 25  # calm steps that speak for a rate
+
+
+@dataclass
+class Extras:
+    """What goes with a snapshot. The step after it was made at ``scale`` times the ``scheduled`` rates."""
+
+    trends: defaultdict[int, LossTrend]
+    guards: dict[Guard, dict[str, Any]]
+    age: int
+    scheduled: list[float] = field(default_factory=list)
+    scale: float = 1.0
+
+    @property
+    def rates(self) -> list[float]:
+        return [rate * self.scale for rate in self.scheduled]
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """Weights have grown fast, while the loss has ``spiked`` along with the gradient norm, or ``stalled``."""
+
+    what: str
+    spiked: bool
+    stalled: bool
+    loss: float
+    growth: float
 
 
 class GoodState:
@@ -34,13 +64,17 @@ class GoodState:
         self._snapshot_every = snapshot_every
         self.clock = 0
         self.updates = 0
+        self._undone = 0  # of those, by rollbacks
         self._trends: defaultdict[int, LossTrend] = defaultdict(LossTrend)  # by optimizer
         self._reference = Scan()  # the weights when the losses were last calm
         self._last_good = 0  # the state at this time went on to make a good step
         self._calm_until = 0  # no loss had begun to climb by this time
-        self._outlier_at = -math.inf
+        self._outlier_at = self._leap_at = -math.inf
+        self._just_restored = False
+        self.data_is_extreme = False  # the weights of the last rollback did badly on the very next batch
         self._recent: deque[tuple[int, float, float]] = deque(maxlen=12)  # optimizer, loss, gradient norm
-        self._on_trial: tuple[int, dict[str, float], defaultdict[int, LossTrend]] | None = None
+        self._held: Snapshot | None = None
+        self._unrated: Extras | None = None  # of the snapshot that the next step starts from
         self._block_began = 0
         self._block_left = block_length(0)
         self._snapshot_left = snapshot_every
@@ -66,13 +100,40 @@ class GoodState:
         self.updates += 1
         self._block_left -= 1
         self._snapshot_left -= 1
-        concerns = [self._trends[r.optimizer].observe(r.loss) for r in readings if r.loss is not None]
+        if self._unrated is not None:
+            rates = self._step.rates
+            self._unrated.scheduled, self._unrated.scale = rates.scheduled(), rates.scale
+            self._unrated = None
+        concerns = [self._trends[r.optimizer].observe(r.loss, r.norm) for r in readings if r.loss is not None]
         self._recent += ((r.optimizer, r.loss, r.norm) for r in readings if r.loss is not None)
+        if any(concerns) and any(trend.leapt for trend in self._trends.values()):
+            self._leap_at = self.clock
+        if self._just_restored:
+            self._just_restored, self.data_is_extreme = False, self.concerned
         return any(concerns)
 
     @property
     def concerned(self) -> bool:
         return any(trend.streak for trend in self._trends.values())
+
+    @property
+    def _age(self) -> int:
+        """How many updates the present weights have had."""
+        return self.updates - self._undone
+
+    def stood_out(self, losses: Iterable[tuple[int, float | None]], snapshot: Snapshot) -> bool:
+        """Whether one of these optimizers' losses would have been high when the snapshot was taken."""
+        trends = self._trends_at(snapshot)
+        return any(trends[index].is_high(loss) for index, loss in losses if loss is not None)
+
+    def _trends_at(self, snapshot: Snapshot) -> defaultdict[int, LossTrend]:
+        restarted = {index: trend.restarted() for index, trend in self._trends.items()}
+        return defaultdict(LossTrend, restarted | copy.deepcopy(snapshot.extras.trends))
+
+    @property
+    def losses_are_from(self) -> list[int]:
+        """The optimizers that have had a loss."""
+        return list(self._trends)
 
     @property
     def review_due(self) -> bool:
@@ -86,8 +147,9 @@ class GoodState:
         if self._block_left <= 0:
             calm = [trend.close_block() for trend in self._trends.values()]
             if all(calm):
+                self._reference = scan
                 # A climb may begin late in a block and not yet move its median, so only its start is known to be calm.
-                self._reference, self._calm_until = scan, self._block_began
+                self._calm_until = self._calm_until if self._held else self._block_began
             self._block_began, self._block_left = self.clock, block_length(self.updates)
         if self._snapshot_left <= 0 and not self.concerned:
             self._take_snapshot(scan)
@@ -98,22 +160,57 @@ class GoodState:
     def runaway(self, scan: Scan) -> str | None:
         """Describe a weight that has grown so much that no other evidence is needed."""
         growth, name = self.growth(scan)
-        damaged = growth_is_damage(growth, self.updates, self._trends.values())
+        damaged = growth_is_damage(growth, self._age, self._trends.values())
         return f"the parameter {name} had grown {growth:.3g}x" if damaged else None
 
-    def thrashing(self, scan: Scan) -> str | None:
-        """Soon after a divergence: weights that have run away again, for a loss that has not halved.
+    def grew_alone(self, scan: Scan) -> bool:
+        return grew_alone(self._reference.sizes, scan.sizes)
 
-        A rate just below the one that explodes can look calm and learn nothing.
-        """
-        if self._on_trial is None or self._block_left > 0 or self.clock - self._on_trial[0] not in _TRIAL:
+    def suspicion(self, scan: Scan) -> Suspicion | None:
+        """At the end of a block: the signs of a divergence that is too quiet for a concern."""
+        if self._block_left > 0 or (target := self._target()) is None or self.clock - target.clock > _RECENT:
             return None
-        _, sizes, trends = self._on_trial
-        growth, name = largest_growth(sizes, scan.sizes)
-        learning = any(trend.halved_since(trends[index]) for index, trend in self._trends.items())
-        if growth < GROWTH_WITH_A_HIGH_LOSS or learning:
+        growth, name = largest_growth(target.scan.sizes, scan.sizes)
+        if not self._trends or not grew_together(target.scan.sizes, scan.sizes):
             return None
-        return f"Since the last rollback {name} has grown {growth:.3g}x again, and the loss has not halved."
+        earlier = target.extras.trends
+        jolt = max(trend.jolt for trend in self._trends.values())
+        stalled = all(trend.stalled_since(earlier.get(i, LossTrend()), growth) for i, trend in self._trends.items())
+        stalled &= self._leap_at < target.clock  # or an outlier has set the run back, and not the rate
+        if not jolt and not stalled:
+            return None
+        sign = f"leapt to {jolt[0]:.3g}, at {jolt[1]:.3g}x the usual gradient norm" if jolt else "did not fall much"
+        what = f"In {self.clock - target.clock} steps {name} grew {growth:.3g}x, and the loss {sign}."
+        return Suspicion(what, bool(jolt), stalled, max(trend.median for trend in self._trends.values()), growth)
+
+    def rate_is_proven(self) -> bool:
+        """Whether the run has been calm for a while, at about the present rate or a higher one."""
+        target, rates = self._target(), self._step.rates
+        if target is None or self._calm_until < _PROVING:
+            return False
+        pairs = zip(rates.scheduled(), target.extras.rates, strict=False)
+        return all(self._step.ranks.gather(all(now * rates.scale <= 2 * then for now, then in pairs)))
+
+    def coming_rates(self) -> list[float]:
+        """The scheduled rates that a new scale must suit."""
+        rates, target = self._step.rates, self._target()
+        earlier = itertools.chain(target.extras.scheduled if target else (), itertools.repeat(math.inf))
+        return list(map(coming_rate, earlier, rates.scheduled(), rates.configured()))
+
+    def hold_target(self) -> Snapshot | None:
+        """The snapshot from before any climb. It stays that, and is kept, until it is released or restored."""
+        self._held = self._target()
+        return self._held
+
+    def release_target(self) -> None:
+        self._held = None
+
+    def snapshot_now(self, scan: Scan) -> Snapshot | None:
+        return self._snapshots.kept[-1] if not scan.broken and self._take_snapshot(scan) else None
+
+    def _target(self) -> Snapshot | None:
+        kept = self._snapshots.kept
+        return kept[choose_target(self._snapshots.clocks, self._calm_until)] if kept else None
 
     def describe_climb(self) -> str:
         trend = max(self._trends.values(), key=lambda trend: trend.streak)
@@ -129,37 +226,37 @@ class GoodState:
 
     def blame(self, scan: Scan) -> Blame:
         """Run the batch in hand on these weights, and on those that a rollback would restore."""
-        if not self._snapshots.kept:
+        if (earlier := self._target()) is None:
             return Blame.UNKNOWN
-        earlier = self._snapshots.kept[choose_target(self._snapshots.clocks, self._calm_until)]
         blame = compare(self._step.replayer.last_batch, self._step.ranks, self._snapshots, earlier, scan, self._trends)
         if Blame.OUTLIER in blame:
             self._outlier_at = self.clock
         # The harm that an outlier did may take a step or two to show.
         return blame | Blame.OUTLIER if self.clock - self._outlier_at <= 2 else blame
 
-    def restore(self, scan: Scan, *, before_the_climb: bool, further_back: bool, on_trial: bool) -> Snapshot:
-        good_until = self._calm_until if before_the_climb or self.concerned else self._last_good
+    def restore(self, scan: Scan, *, before_the_climb: bool, further_back: bool) -> Snapshot:
+        good_until = self._calm_until if before_the_climb or self.concerned or self._held else self._last_good
         index = choose_target(self._snapshots.clocks, good_until, further_back=further_back)
         with self._step.rewinding():
             snapshot = self._snapshots.rewind(index, scan)
         self._recent.clear()
-        trends, others = snapshot.extras
-        self._on_trial = (self.clock, snapshot.scan.sizes, copy.deepcopy(trends)) if on_trial else None
-        for guard, state in others.items():
+        self._held, self._leap_at, self._just_restored = None, -math.inf, True
+        for guard, state in snapshot.extras.guards.items():
             guard.rewind(state)
-        self._trends, self._reference = copy.deepcopy(trends), snapshot.scan
+        self._trends, self._reference = self._trends_at(snapshot), snapshot.scan
         self._last_good = self._calm_until = snapshot.clock
+        self._undone = self.updates - snapshot.extras.age
         self._block_began, self._block_left = self.clock, block_length(0)
         self._snapshot_left = self._snapshot_every
         return snapshot
 
-    def _take_snapshot(self, scan: Scan) -> None:
+    def _take_snapshot(self, scan: Scan) -> bool:
         self._snapshot_left = self._snapshot_every
         others = {guard: guard.state_dict() for guard in self._step.guards if not guard.restores_state}
         ranks, failure = self._step.ranks, None
+        self._unrated = Extras(copy.deepcopy(self._trends), others, self._age)
         try:
-            self._snapshots.take(self.clock, scan, (copy.deepcopy(self._trends), others), self._calm_until)
+            self._snapshots.take(self.clock, scan, self._unrated, self._calm_until)
         except (OSError, RuntimeError, MemoryError) as error:
             failure = repr(error)
         if ranks.several and ranks.sum([float(failure is not None)])[0]:
@@ -176,3 +273,4 @@ class GoodState:
             )
             self._step.reporter.report("snapshot_failed", "alert", message, {})
         self._snapshot_failed = failure is not None
+        return failure is None

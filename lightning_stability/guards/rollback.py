@@ -6,10 +6,13 @@ from typing import Any
 from lightning_stability.diagnosis.comparison import Blame
 from lightning_stability.guards.bad_batches import BadBatches, raised
 from lightning_stability.guards.good_state import GoodState
+from lightning_stability.guards.quiet_divergence import Finding, QuietDivergence
+from lightning_stability.guards.rate_keeper import RateKeeper
+from lightning_stability.guards.rate_trials import RateTrials
 from lightning_stability.policies.budget import Budget
-from lightning_stability.policies.divergence import GROWTH_WITH_A_HIGH_LOSS, GROWTH_WITHOUT_ONE
-from lightning_stability.policies.escalation import RATE_CUT, Probation, Trouble
-from lightning_stability.reporting.incident import compose
+from lightning_stability.policies.divergence import SUSPICIOUS_GROWTH, TELLING_GROWTH
+from lightning_stability.policies.escalation import Probation, RatePlan, Trouble
+from lightning_stability.reporting.incident import Detail, compose
 from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Place, Storage
@@ -51,6 +54,9 @@ class RollbackGuard(Guard):
         storage = Storage(options.snapshot_storage, step.reporter.directory)
         self._snapshots = Snapshots(step.trainer, storage, options.max_snapshots)
         self._good = GoodState(step, self._snapshots, options.snapshot_every)
+        self._trials = RateTrials(step, health, self._good)
+        self._keeper = RateKeeper(step, self._good, self._trials, allowed=options.lower_lr)
+        self._quiet = QuietDivergence(step.rates, self._good, self._trials)
         skips = Budget(options.max_skips, options.budget_window)
         self._bad_batches = BadBatches(step, health, skips, save_batches=options.save_batches)
         step.replayer.allowed = options.replay
@@ -64,6 +70,7 @@ class RollbackGuard(Guard):
         if state is not None:
             self._bad_batches.budget.recent, self._rollbacks.recent = state["skips"], state["rollbacks"]
             self._probation = Probation(**state["probation"])
+            self._keeper.plan = RatePlan(**state["rate_plan"])
             self._good.load_state_dict(state["history"])
         source = self._trainer.ckpt_path
         scan = self._health.scan(self._trainer, resumed=source is not None)
@@ -80,6 +87,7 @@ class RollbackGuard(Guard):
             "skips": list(self._bad_batches.budget.recent),
             "rollbacks": list(self._rollbacks.recent),
             "probation": vars(self._probation).copy(),
+            "rate_plan": vars(self._keeper.plan).copy(),
             "history": self._good.state_dict(),
         }
 
@@ -106,19 +114,43 @@ class RollbackGuard(Guard):
         self._bad_in_a_row = 0
         self._bad_batches.accepted(window)
         new_concern = good.observe(window.readings)
-        review = good.review_due
-        if not review and not new_concern:
+        if (new_concern or good.review_due) and self._roll_back_if_diverging():
             return
+        if not self._quiet.busy:
+            self._keeper.accepted(window)
+        elif finding := self._quiet.accepted(window):
+            self._answer(finding)
+
+    def _roll_back_if_diverging(self) -> bool:
+        good, review = self._good, self._good.review_due
         scan = self._health.scan(self._trainer, optimizers=review)
         if self._roll_back_if_damaged(scan, harmless=True):
-            return
+            return True
         growth, name = good.growth(scan)
-        if good.concerned and growth >= GROWTH_WITH_A_HIGH_LOSS and (trouble := self._trouble(scan, growth)):
+        if good.concerned and growth >= SUSPICIOUS_GROWTH and (trouble := self._trouble(scan, growth)):
             self._roll_back("divergence", f"{good.describe_climb()}, and {name} grew {growth:.3g}x.", scan, trouble)
-        elif review and (what := good.thrashing(scan)):
-            self._roll_back("divergence", what, scan, Trouble.DIVERGENCE)
-        elif review:
+            return True
+        returned = self._probation.after_divergence(good.clock)
+        looking = review and not self._keeper.busy
+        untested = self._quiet.review(scan, may_keep_rate=not returned) if looking else None
+        if untested and untested.stalled and returned and self._keeper.allowed:
+            self._roll_back("divergence", untested.what, scan, Trouble.DIVERGENCE)
+            return True
+        if review:
             good.review(scan)
+        return False
+
+    def _answer(self, finding: Finding) -> None:
+        if self._keeper.allowed:
+            self._roll_back("divergence", finding.what, self._scan(), Trouble.DIVERGENCE, finding)
+            return
+        self._good.release_target()
+        self._trials.give_up()  # once is enough
+        what = f"the learning rate is too high, and lower_lr=False leaves it so. {finding.what}"
+        details = {"trial_steps": finding.trial_steps, **self._keeper.details(finding.scale)}
+        self._step.reporter.report(
+            "divergence", "alert", compose(what, try_=self._keeper.advice(finding.scale)), details
+        )
 
     def repair(self, window: Window, fault: Fault) -> bool:
         self._good.clock += 1
@@ -131,7 +163,7 @@ class RollbackGuard(Guard):
             self._roll_back("interrupted_update", what, scan, Trouble.ACCIDENT)
             return True
         growth, name = self._good.growth(scan)
-        grown = growth >= (GROWTH_WITH_A_HIGH_LOSS if self._good.concerned else GROWTH_WITHOUT_ONE)
+        grown = growth >= (SUSPICIOUS_GROWTH if self._good.concerned else TELLING_GROWTH)
         # A long run of bad batches may be the weights' doing even if they look normal: a variance gone negative.
         long_run = self._bad_in_a_row >= 8 and self._bad_in_a_row.bit_count() == 1
         if not (grown or long_run) or not fault.numerical or self._bad_batches.nonfinite_input():
@@ -149,7 +181,7 @@ class RollbackGuard(Guard):
         self._roll_back_if_damaged(self._scan(), harmless=True)
 
     def host_bytes(self) -> int:
-        return self._snapshots.host_bytes
+        return self._snapshots.host_bytes + self._trials.host_bytes
 
     def finish(self) -> None:
         if not self._good.updates:
@@ -169,7 +201,7 @@ class RollbackGuard(Guard):
     def _trouble(self, scan: Scan, growth: float) -> Trouble | None:
         """What to roll back for, if a replay puts the blame on the weights."""
         blame = self._good.blame(scan)
-        if Blame.WEIGHTS in blame or (Blame.UNKNOWN in blame and growth >= GROWTH_WITHOUT_ONE):
+        if Blame.WEIGHTS in blame or (Blame.UNKNOWN in blame and growth >= TELLING_GROWTH):
             return Trouble.ACCIDENT if Blame.OUTLIER in blame else Trouble.DIVERGENCE
         return None
 
@@ -185,24 +217,24 @@ class RollbackGuard(Guard):
         if damage is not None:
             self._mended_buffers |= scan.bystanders
             kind, trouble = ("nonfinite_state", Trouble.ACCIDENT) if scan.broken else ("divergence", Trouble.DIVERGENCE)
-            what = f"{symptom}{damage[0].upper()}{damage[1:]}."
+            what = symptom.strip() if damage in symptom else f"{symptom}{damage[0].upper()}{damage[1:]}."
             self._roll_back(kind, what, scan, Trouble.DIVERGENCE if self._good.concerned else trouble)
         return damage is not None
 
-    def _roll_back(self, kind: str, what: str, scan: Scan, trouble: Trouble) -> None:
+    def _roll_back(self, kind: str, what: str, scan: Scan, trouble: Trouble, finding: Finding | None = None) -> None:
         step, now = self._step, self._good.clock
         if not self._snapshots.kept:
             why = f"{what} There is no snapshot to go back to."
             step.stopper.request(kind, why, "make room for snapshots, and resume from a checkpoint.", save=False)
             return
         before = self._good.describe_recent()
-        returned = self._probation.covers(now, trouble)
-        snapshot = self._good.restore(
-            scan,
-            before_the_climb=kind == "divergence",
-            further_back=returned,
-            on_trial=trouble is Trouble.DIVERGENCE and self._options.lower_lr,
-        )
+        in_a_bad_stretch = self._good.data_is_extreme and self._probation.covers(now, Trouble.ACCIDENT)
+        if finding is None and (in_a_bad_stretch or (self._good.grew_alone(scan) and not scan.broken)):
+            trouble = Trouble.ACCIDENT
+        returned, proven = self._probation.covers(now, trouble), self._good.rate_is_proven()
+        self._quiet.drop()
+        further_back = returned and finding is None
+        snapshot = self._good.restore(scan, before_the_climb=kind == "divergence", further_back=further_back)
         self._probation.record(now, trouble, steps_lost=now - snapshot.clock)
         self._bad_in_a_row = 0
         within_budget = self._rollbacks.spend(now) and self._probation.returns < self._rollbacks.limit
@@ -213,21 +245,21 @@ class RollbackGuard(Guard):
         elif not within_budget:
             self._give_up(what, snapshot.global_step)
         else:
-            self._report_rollback(
-                kind, what, before, trouble, snapshot.global_step, lower=returned and self._options.lower_lr
-            )
-
-    def _report_rollback(
-        self, kind: str, what: str, before: str | None, trouble: Trouble, restored_step: int, *, lower: bool
-    ) -> None:
-        rates, advice = self._step.rates, _ADVICE[trouble]
-        if lower:
-            rates.rescale(rates.scale * RATE_CUT)
-            what += f" The trouble has returned, so the learning rate is now {rates.scale:.3g}x the scheduled one."
-            advice = _ADVICE[Trouble.DIVERGENCE]
-        message = compose(f"rolled back to step {restored_step}. {what}", before=before, try_=advice)
-        self._step.reporter.report(kind, "rollback", message, {"restored_step": restored_step, "lr_scale": rates.scale})
-        self._step.reporter.log_metrics({"lr_scale": rates.scale})
+            details: dict[str, Detail] = {"restored_step": snapshot.global_step}
+            advice, scale = _ADVICE[trouble], step.rates.scale
+            if finding is None:
+                change = self._keeper.after_rollback(trouble, returned=returned, proven=proven)
+            else:
+                self._keeper.adopt(finding.scale, returned=returned, proven=proven)
+                details["trial_steps"], before = finding.trial_steps, None
+                change, advice = "The learning rate did well in a trial, and stays.", _ADVICE[Trouble.ACCIDENT]
+                if finding.scale != scale:
+                    change = f"The learning rate is now {finding.scale:.3g}x the scheduled one."
+                    advice, details = self._keeper.advice(finding.scale), details | self._keeper.details(finding.scale)
+            headline = " ".join(filter(None, [f"rolled back to step {snapshot.global_step}.", what, change]))
+            details["lr_scale"] = step.rates.scale
+            step.reporter.report(kind, "rollback", compose(headline, before=before, try_=advice), details)
+            step.reporter.log_metrics({"lr_scale": step.rates.scale})
 
     def _give_up(self, what: str, restored_step: int) -> None:
         rates = self._step.rates
@@ -240,6 +272,6 @@ class RollbackGuard(Guard):
             advice += "; or lower the learning rate, or add warm-up or AdaptiveGradientClipping."
         # The checkpoint starts afresh, or a resumed run would barely learn, and stop at its first fault.
         rates.rescale(1.0)
-        self._rollbacks.recent, self._probation = [], Probation()
+        self._rollbacks.recent, self._probation, self._keeper.plan = [], Probation(), RatePlan()
         why = f"The state broke again after {self._rollbacks.limit} rollbacks, and is back at step {restored_step}."
         self._step.stopper.request("rollback_budget", why, advice, cause=what)

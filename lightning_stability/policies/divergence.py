@@ -3,21 +3,23 @@
 The loss alone cannot do it, so it only raises a concern. A concern is followed up when the weights have grown too.
 """
 
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 _HIGH = 10.0  # a loss is high at this many scales above its level
+_SUDDEN = 100.0  # and has leapt if it gets this far in one step
 _RISING = 0.1  # a block is rising at this many scales above the block before
+_JOLT, _JOLT_NORM = 0.5, 3.0  # scales above the level, with that many times the usual gradient norm
 _LOOKED_INTO = (1, 2, 3, 8)  # steps into a spike
 _WORSE = 1.5
 _WORSE_BESIDE_A_RIVAL = 100.0
 _SMALLEST_SIZE = 1e-3
 
-
-GROWTH_WITH_A_HIGH_LOSS = 3.0
-GROWTH_WITHOUT_ONE = 30.0
-"""How much some weight tensor must have grown for a high loss, or for a bad batch alone, to be worth a replay."""
+SUSPICIOUS_GROWTH = 3.0
+TELLING_GROWTH = 30.0
+"""How much some weight tensor must have grown for a bad loss, or for a bad batch alone, to be worth a replay."""
 
 
 @dataclass
@@ -26,6 +28,9 @@ class LossTrend:
 
     The level stands still while block after block rises, so that even a slow climb ends up far above it. It moves
     again as soon as a block is no higher than the one before, which is how a new loss term becomes the norm.
+
+    A jolt is a smaller rise of the loss that comes with a leap of the unclipped gradient norm: under clipping, it may
+    be all that shows of a divergence.
     """
 
     first: float | None = None
@@ -35,13 +40,21 @@ class LossTrend:
     previous_median: float | None = None
     streak: int = 0
     peak: float = 0.0
+    norms: list[float] = field(default_factory=list)
+    usual_norm: float = 0.0
+    jolt: list[float] = field(default_factory=list)  # the block's largest: its loss, and its norm over the usual one
 
-    def observe(self, loss: float) -> bool:
+    def observe(self, loss: float, norm: float) -> bool:
         """Take in the finite loss of an accepted step, and return whether it raises a new concern."""
         self.block.append(loss)
+        if norm < math.inf:
+            self.norms.append(norm)
+            self.usual_norm = self.usual_norm or norm
         if self.level is None:
             self.first, self.level, self.scale = loss, loss, abs(loss)
         excess = loss - self.level
+        if excess > _JOLT * self.scale and math.inf > norm > _JOLT_NORM * self.usual_norm:
+            self.jolt = max(self.jolt, [loss, norm / self.usual_norm])
         # A spike is over only once the loss is back down: a network that it killed stays a little above its level.
         if excess <= (_WORSE if self.streak else _HIGH) * self.scale:
             self.streak, self.peak = 0, 0.0
@@ -52,18 +65,31 @@ class LossTrend:
         self.peak = max(self.peak, excess)
         return True
 
+    def restarted(self) -> "LossTrend":
+        """The trend to go back to the first weights with."""
+        return LossTrend(first=self.first, level=self.first, scale=abs(self.first or 0.0))
+
     def is_high(self, loss: float) -> bool:
         return self.level is not None and loss - self.level > _HIGH * self.scale
+
+    @property
+    def median(self) -> float:
+        """Of the present block."""
+        return statistics.median(self.block or [-math.inf])
+
+    @property
+    def leapt(self) -> bool:
+        return self.streak == 1 and self.peak > _SUDDEN * self.scale
 
     @property
     def improved(self) -> bool:
         """Whether the latest loss is well below the level."""
         return self.level is not None and bool(self.block) and self.block[-1] < self.level - 0.5 * self.scale
 
-    def halved_since(self, earlier: "LossTrend") -> bool:
-        """Whether the present block's losses are well below the level of an earlier time, or the first loss seen."""
+    def stalled_since(self, earlier: "LossTrend", growth: float) -> bool:
+        """Whether the loss has hardly fallen from an earlier level, or the first loss, for that growth of a weight."""
         start = self.first if earlier.level is None else earlier.level
-        return not self.block or start is None or statistics.median(self.block) < start - 0.5 * abs(start)
+        return start is not None and self.median > start - due_gain(growth) * abs(start)
 
     def close_block(self) -> bool:
         """End a block of steps, and return whether it was calm. Only a calm block moves the level."""
@@ -74,12 +100,19 @@ class LossTrend:
         before = self.level if self.previous_median is None else self.previous_median
         rising = median > before + _RISING * max(self.scale, abs(before))
         ends_in_a_jump = 0 < self.streak < len(ordered)
-        self.block, self.previous_median = [], median
+        norms = self.norms
+        self.block, self.norms, self.jolt, self.previous_median = [], [], [], median
         if rising or ends_in_a_jump:
             return False
         self.level, self.scale = median, max(abs(median), ordered[3 * len(ordered) // 4] - median)
+        self.usual_norm = statistics.median_low(norms or [0.0])
         self.streak, self.peak = 0, 0.0
         return True
+
+
+def due_gain(growth: float) -> float:
+    """The share by which a loss should have fallen, for a suspicious growth of a weight to be no cause for doubt."""
+    return 0.25 if growth < 2 * SUSPICIOUS_GROWTH else 0.5
 
 
 def block_length(steps_so_far: int) -> int:
@@ -102,9 +135,24 @@ def largest_growth(before: Mapping[str, float], now: Mapping[str, float]) -> tup
     Tensors that start at or near zero (biases, adapters, layer scales) are measured against the model's typical
     size, since any factor is normal for them.
     """
+    return max(_growths(before, now), default=(1.0, ""))
+
+
+def grew_alone(before: Mapping[str, float], now: Mapping[str, float]) -> bool:
+    """Whether one tensor grew a great deal and the others hardly at all: a stray write, rather than updates."""
+    factors = sorted(factor for factor, _ in _growths(before, now))
+    return len(factors) > 2 and factors[-1] >= TELLING_GROWTH and factors[-2] < 1.5
+
+
+def grew_together(before: Mapping[str, float], now: Mapping[str, float]) -> bool:
+    """Whether a tensor's growth is suspicious, and it is not alone, as a learned temperature would be."""
+    largest = sorted(factor for factor, _ in _growths(before, now))[-2:]
+    return bool(largest) and largest[-1] >= SUSPICIOUS_GROWTH and largest[0] >= 1.5
+
+
+def _growths(before: Mapping[str, float], now: Mapping[str, float]) -> list[tuple[float, str]]:
     floor = max(_SMALLEST_SIZE, statistics.median([size for size in before.values() if size > 0] or [0.0]))
-    factors = ((now[name] / max(size, floor), name) for name, size in before.items() if name in now)
-    return max(factors, default=(1.0, ""))
+    return [(now[name] / max(size, floor), name) for name, size in before.items() if name in now]
 
 
 def growth_is_damage(growth: float, steps_so_far: int, trends: Iterable[LossTrend]) -> bool:

@@ -1,14 +1,19 @@
-"""Which snapshot to restore, which to drop, and whether a trouble is the last one returning."""
+"""Which snapshot to restore, whether a trouble is the last one returning, and what that means for the rate."""
 
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-RATE_CUT = 0.125
-"""What the learning rate is multiplied by each time a trouble returns."""
+IDLE = 1e-9
+"""What the learning rate is multiplied by while batches are gathered to measure a new one."""
+
+BLIND_CUT = 0.1
+"""What it is multiplied by each time a trouble returns, where no rate can be measured."""
 
 _PROBATION_AFTER_DIVERGENCE = 300
 _PROBATION_AFTER_ACCIDENT = 60
+_FIRST_LOOK_IF_OWED = 16
+_FIRST_LOOK = 64
 
 
 class Trouble(enum.Enum):
@@ -32,11 +37,67 @@ class Probation:
         length = self.length if trouble is Trouble.DIVERGENCE else min(self.length, _PROBATION_AFTER_ACCIDENT)
         return now - self.last <= length
 
+    def after_divergence(self, now: int) -> bool:
+        return self.length > _PROBATION_AFTER_ACCIDENT and self.covers(now, Trouble.DIVERGENCE)
+
     def record(self, now: int, trouble: Trouble, *, steps_lost: int) -> None:
         """Note a rollback at step ``now``."""
         self.returns, self.last = self.returns + 1 if self.covers(now, trouble) else 0, now
         diverged = trouble is Trouble.DIVERGENCE
         self.length = max(_PROBATION_AFTER_DIVERGENCE, 2 * steps_lost) if diverged else _PROBATION_AFTER_ACCIDENT
+
+
+@dataclass
+class RatePlan:
+    """What is to become of a lowered rate. All scales are relative to the schedule.
+
+    Attributes:
+        failed: The scale at which the trouble came, until a new one is chosen.
+        owed: A scale that is to come back as soon as it does no harm, since the trouble may be a passing one.
+        proven: The run had been calm at its rate before the trouble began.
+        tested: The scale in use was chosen or given back since the trouble began, so it has had its second chance.
+        due: The step at which to see whether the scale can be raised.
+        pause: How many steps lay before that look. It grows, so the looks take a vanishing share of a run.
+    """
+
+    failed: float | None = None
+    owed: float | None = None
+    proven: bool = False
+    tested: bool = False
+    due: int = 0
+    pause: int = 0
+
+    def begin(self, *, returned: bool, proven: bool) -> None:
+        """There has been a rollback. A trouble that has not ``returned`` starts with a clean record."""
+        if not returned:
+            self.proven, self.tested, self.pause = proven, False, 0
+
+    def suspect(self, scale: float, trouble: Trouble) -> None:
+        """The rollback casts doubt on ``scale``."""
+        self.failed = self.failed or scale
+        if trouble is Trouble.ACCIDENT or (self.proven and not self.tested):
+            self.owed = self.owed or self.failed
+
+    def settle(self, scale: float, now: int) -> None:
+        """``scale`` is the one to go on with."""
+        if self.owed is not None and scale >= self.owed:
+            self.owed = None
+        self.failed, self.tested = None, self.owed is None
+        if scale < 1:
+            self.wait(now)
+
+    def wait(self, now: int) -> None:
+        """Leave the scale as it is for a while."""
+        self.pause = max(_FIRST_LOOK, 4 * self.pause) if self.owed is None else max(_FIRST_LOOK_IF_OWED, 2 * self.pause)
+        self.due = now + self.pause
+
+
+def coming_rate(earlier: float, now: float, configured: float) -> float:
+    """The rate that a warm-up is heading for, or else the present one.
+
+    A configured rate far above the present one may only be a factor in a formula, as in the Noam schedule.
+    """
+    return configured if earlier < now < configured <= 30 * now else now
 
 
 def choose_target(steps: Sequence[int], good_until: int, *, further_back: bool = False) -> int:

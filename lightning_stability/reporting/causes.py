@@ -10,6 +10,7 @@ from lightning_stability.reporting.incident import Incident
 _NOUNS = {
     "stop": "stop",
     "rollback": "rollback",
+    "rescale": "rate change",
     "checkpoint": "checkpoint",
     "fallback": "precision fallback",
     "skip": "skip",

@@ -56,8 +56,8 @@ class Console:
         sort = (incident.kind, incident.action)
         self._counts[sort] += 1
         count = self._counts[sort]
-        # Rollbacks are few, by their budget, and each one may change the learning rate.
-        always = count < self._TALLY_FROM or incident.action == "rollback"
+        # Rollbacks are few, by their budget, and a change of the learning rate follows from one.
+        always = count < self._TALLY_FROM or incident.action in ("rollback", "rescale")
         if always or is_milestone(count) or incident.time - self._last_shown[sort] > self._SILENCE_SECONDS:
             self._last_shown[sort] = incident.time
             tally = "" if always else f"\n  ({count} like this so far; few more are shown, all are in {self._path})"

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -68,6 +68,34 @@ class RateScale:
         yield
         if not was_lifted:
             self.lower()
+
+    def scheduled(self) -> list[float]:
+        """What the schedule asks for now, for each group that has a rate."""
+        with self.lifted():
+            return [float(group["lr"]) for _, group in self._groups()]
+
+    def configured(self) -> list[float]:
+        """The rates that the user wrote, as far as schedulers keep them."""
+        pairs = zip(self._groups(), self.scheduled(), strict=True)
+        return [float(group.get("max_lr", group.get("initial_lr", rate))) for (_, group), rate in pairs]
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """For trials, which may ``write`` any rates meanwhile."""
+        with self.lifted():
+            groups = [group for _, group in self._groups()]
+            held = [(group["lr"], float(group["lr"])) for group in groups]
+            try:
+                yield
+            finally:
+                for group, (rate, value) in zip(groups, held, strict=True):
+                    group["lr"] = rate
+                    if isinstance(rate, Tensor):
+                        _write(group, value)
+
+    def write(self, rates: Sequence[float]) -> None:
+        for (_, group), rate in zip(self._groups(), rates, strict=False):
+            _write(group, rate)
 
     def refresh(self) -> None:
         """Lower any rate that was set since the groups were lowered."""

@@ -1,7 +1,7 @@
 """The batches that can be run again, and doing so on all ranks."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -28,6 +28,7 @@ class Replayer:
         self._watchful_for = 0
         self.batch: Batch | None = None
         self._samples: SampleLog | None = None
+        self._replayable = True
         self.allowed = True
         self.busy = False
         self.lowest_loss_scale = LOWEST_LOSS_SCALE
@@ -35,6 +36,7 @@ class Replayer:
     def begin(self, arguments: Mapping[str, Any]) -> None:
         indices = None if self._samples is None else self._samples.current()
         self.batch, self._unchanged = Batch(self._trainer, arguments, indices), None
+        self._replayable = self.batch.replayable
 
     def follow(self, loader_iterator: object) -> None:
         """Note the dataset indices of the batches that this iterator gives from now on; ``None`` for no more."""
@@ -55,6 +57,19 @@ class Replayer:
 
     def be_watchful(self) -> None:
         self._watchful_for = _WATCHFUL_WINDOWS
+
+    @property
+    def possible(self) -> bool:
+        return self.allowed and self._replayable and self._self_contained()
+
+    @contextmanager
+    def occupied(self) -> Iterator[None]:
+        """Switch the guarded step off."""
+        self.busy = True
+        try:
+            yield
+        finally:
+            self.busy = False
 
     def last_batch(
         self, watch: AbstractContextManager[Any] | None = None, *, loss_scale: float | None = None
@@ -77,11 +92,8 @@ class Replayer:
     def replay(
         self, batch: Batch | None, watch: AbstractContextManager[Any] | None, loss_scale: float | None = None
     ) -> Outcome | None:
-        if batch is None or not (self.allowed and batch.replayable) or not self._self_contained():
+        if batch is None or not self.possible:
             return None
-        self.busy = True
-        try:
+        with self.occupied():
             outcome = replay(self._trainer, batch, loss_scale or self.lowest_loss_scale, watch)
-        finally:
-            self.busy = False
         return None if any(self._ranks.gather(outcome.impossible)) else outcome.agreed(self._ranks)

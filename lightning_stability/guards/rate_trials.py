@@ -1,0 +1,153 @@
+"""Gathering a few batches, and trying learning rates on them in a way that leaves the run as it was."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from torch import Tensor
+
+from lightning_stability.diagnosis.replay import Batch
+from lightning_stability.diagnosis.trial import Apprentice
+from lightning_stability.guards.good_state import GoodState
+from lightning_stability.memory.limits import host_room
+from lightning_stability.policies.divergence import largest_growth
+from lightning_stability.policies.rate_search import TRIAL_STEPS, Baseline, Choice, Trial, search
+from lightning_stability.state.health import Health
+from lightning_stability.state.snapshots import Snapshot
+from lightning_stability.state.tensors import map_leaves
+from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.step.window import Window
+
+_FRESH = 100  # steps for which a search tells what another would find
+
+
+class RateTrials:
+    """Batches are kept only once they are wanted, so a run that gives no cause pays nothing for them."""
+
+    def __init__(self, step: GuardedStep, health: Health, good: GoodState) -> None:
+        self._step = step
+        self._health = health
+        self._good = good
+        self._windows: list[list[Batch]] = []
+        self._failed = False
+        self._best = -math.inf, math.inf  # of the last search: its time and its score
+        self.host_bytes = 0
+        self.steps = 0  # made in trials, in this fit
+
+    def possible(self) -> bool:
+        """Whether there is one loss to judge by, a rate to change, and a step that can be run again and undone."""
+        step = self._step
+        undoable = not any(map(_has_hidden_state, step.trainer.optimizers))
+        one_loss = len(self._good.losses_are_from) <= 1
+        here = step.replayer.possible and undoable and one_loss and bool(step.rates.scheduled())
+        return not self._failed and all(step.ranks.gather(here))
+
+    def give_up(self) -> None:
+        """Make no more trials in this fit."""
+        self._failed = True
+        self.drop_batches()
+
+    def start_gathering(self) -> None:
+        self.drop_batches()
+        self._step.replayer.be_watchful()  # so that it keeps all batches of a window
+
+    def gather(self, window: Window) -> bool:
+        """Keep an accepted window. Return whether there are enough now, or none can be kept."""
+        replayer = self._step.replayer
+        replayer.be_watchful()
+        if any(reading.loss is not None for reading in window.readings):
+            batches = [batch.parked() for batch in replayer.known_batches]
+            size = sum(_bytes(batch.arguments) for batch in batches)
+            if not all(self._step.ranks.gather(4 * size * (TRIAL_STEPS - len(self._windows)) < host_room())):
+                self.give_up()
+                return True
+            self._windows.append(batches)
+            self.host_bytes += size
+        return len(self._windows) >= TRIAL_STEPS
+
+    @property
+    def ready(self) -> bool:
+        return len(self._windows) >= TRIAL_STEPS and self.possible()
+
+    def drop_batches(self) -> None:
+        self._windows, self.host_bytes = [], 0
+
+    @contextmanager
+    def set_aside(self) -> Iterator[Snapshot | None]:
+        """Yield a snapshot of the present, and go back to it afterwards; ``None`` if no trials can be made now."""
+        present = self._good.snapshot_now(self._health.scan(self._step.trainer)) if self.ready else None
+        try:
+            yield present
+        finally:
+            self.drop_batches()
+            if present is not None:
+                self._restore(present)
+
+    @contextmanager
+    def from_the_target(self) -> Iterator[Snapshot | None]:
+        """Likewise for the snapshot that a rollback would restore. The present is given up."""
+        try:
+            yield self._good.hold_target() if self.ready else None
+        finally:
+            self.drop_batches()
+            self._good.restore(self._health.scan(self._step.trainer), before_the_climb=True, further_back=False)
+
+    def baseline(self, start: Snapshot) -> Baseline | None:
+        """``None`` if the batches cannot be run again after all."""
+        if (untrained := self.losses_at(start)).complete:
+            return Baseline(untrained)
+        self.give_up()
+        return None
+
+    def losses_at(self, state: Snapshot) -> Trial:
+        return self._run(state, None, lambda _: False)
+
+    def train(self, start: Snapshot, rates: Sequence[float], until: Callable[[Trial], bool], scale: float) -> Trial:
+        """Train from ``start`` at ``scale`` times these rates, one for each group, and stop early if ``until`` says."""
+        return self._run(start, partial(self._step.rates.write, [rate * scale for rate in rates]), until)
+
+    def search(self, start: Snapshot, baseline: Baseline, top: float, *, may_keep_top: bool) -> Choice | None:
+        choice = search(partial(self.train, start, self._good.coming_rates()), baseline, top, may_keep_top=may_keep_top)
+        if choice is not None:
+            self._best = self._good.clock, choice.best.score
+        return choice
+
+    def could_beat(self, loss: float) -> bool:
+        """False if a recent search did not get that low."""
+        return self._good.clock - self._best[0] > _FRESH or self._best[1] < loss
+
+    def _run(self, start: Snapshot, set_rates: Callable[[], None] | None, until: Callable[[Trial], bool]) -> Trial:
+        step, trial = self._step, Trial([])
+        self._restore(start)
+        apprentice = Apprentice(step.trainer, step.ranks, set_rates)
+        with step.rates.borrowed(), step.replayer.occupied(), apprentice.at_work():
+            for window in self._windows:
+                loss, growth = apprentice.train_on(window), trial.growth
+                self.steps += 1
+                if set_rates is not None:
+                    sizes = self._health.scan(step.trainer, optimizers=False).sizes
+                    growth = max(growth, largest_growth(start.scan.sizes, sizes)[0])
+                trial = Trial([*trial.losses, loss], growth)
+                if math.isnan(loss) or until(trial):
+                    break
+        return trial
+
+    def _restore(self, state: Snapshot) -> None:
+        state.restore(self._step.trainer, self._health.scan(self._step.trainer, optimizers=False))
+
+
+def _tensors(value: object) -> list[Tensor]:
+    found: list[object] = []
+    map_leaves(value, found.append)
+    return [leaf for leaf in found if isinstance(leaf, Tensor)]
+
+
+def _bytes(value: object) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(value) if not tensor.is_sparse)
+
+
+def _has_hidden_state(optimizer: object) -> bool:
+    """Whether it keeps tensors where no snapshot would find them, such as the slow weights of some Lookaheads."""
+    others = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups", "defaults")]
+    return any(tensor.is_floating_point() and not tensor.requires_grad for tensor in _tensors(others))

@@ -1,0 +1,228 @@
+"""A rate that is too high is measured and replaced; a passing fault costs none."""
+
+import random
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+from torch.optim import lr_scheduler as schedules
+
+from lightning_stability import NaNRollback, Stabilizer
+from tests.helpers import (
+    After,
+    Net,
+    actions,
+    adamw,
+    assert_identical,
+    batches,
+    error_on,
+    fit,
+    fp16,
+    guard,
+    logged,
+    outcome,
+    poison_weight,
+    sgd,
+)
+
+DATA = batches(120, size=32)
+
+
+class Classifier(Net):
+    """Learns which input is largest. Adam at 0.01 is a good rate; far above it the network dies, and stays finite."""
+
+    def __init__(self, lr, scheduler=None, activation=nn.Tanh, optimizer=adamw):
+        super().__init__(optimizer(lr), scheduler)
+        self.net = nn.Sequential(nn.Linear(8, 32), activation(), nn.Linear(32, 32), activation(), nn.Linear(32, 8))
+
+    def training_step(self, batch, batch_idx):
+        return nn.functional.cross_entropy(self.net(batch[0]), self.labels(batch[0]))
+
+    def labels(self, x):
+        return x.argmax(1)
+
+
+class ByHand(Classifier):
+    def __init__(self, lr):
+        super().__init__(lr)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+
+
+def accuracy(trainer):
+    x, _ = batches(1, 99, size=1024)[0]
+    return float((trainer.lightning_module.net(x).argmax(1) == x.argmax(1)).float().mean())
+
+
+def stabilizer(**options):
+    incidents = []
+
+    def keep(incident):
+        if incident.action != "clip":
+            incidents.append(incident)
+
+    return Stabilizer(rollback=NaNRollback(**options), memory=False, on_incident=keep), incidents
+
+
+def rate(trainer):
+    return trainer.optimizers[0].param_groups[0]["lr"]
+
+
+def warm_up(optimizer):
+    return schedules.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 100))
+
+
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [
+        (lambda: Classifier(0.5), dict),
+        (lambda: Classifier(2.0), dict),
+        (lambda: Classifier(2.0, warm_up, nn.ReLU), dict),
+        (lambda: Classifier(2.0, lambda o: schedules.OneCycleLR(o, 2.0, total_steps=121)), dict),
+        (lambda: Classifier(2.0), lambda: {"accumulate_grad_batches": 2}),
+        (lambda: Classifier(2.0), lambda: {"plugins": fp16(init_scale=256.0)}),
+        (lambda: Classifier(2.0, optimizer=lambda lr: adamw(lr, fused=True)), dict),
+        (lambda: ByHand(2.0), dict),
+    ],
+    ids=["quiet", "loud", "warm-up", "one cycle", "accumulation", "fp16", "fused", "manual"],
+)
+def test_run_ends_about_as_well_as_a_tuned_one(module, options):
+    clipped = fit(module(), DATA, Stabilizer(rollback=False, memory=False), **options())
+    callback, incidents = stabilizer()
+    assert accuracy(clipped) < 0.5 and accuracy(fit(module(), DATA, callback, **options())) > 0.75
+    assert actions(incidents).count("rollback") == 1
+    assert 0 < incidents[-1].details["trial_steps"] <= 80 and 0.002 < incidents[-1].details["suggested_lr"] < 0.1
+
+
+def test_incident_names_a_rate_that_needs_no_rescue():
+    callback, incidents = stabilizer()
+    logger = CSVLogger("logs")
+    fit(Classifier(0.5), DATA, callback, logger=logger, log_every_n_steps=10)
+    [incident] = incidents
+    suggested, scale = incident.details["suggested_lr"], incident.details["lr_scale"]
+    assert f"configure a learning rate of {suggested:.3g}" in incident.message and suggested == 0.5 * scale
+    assert logged(logger, "lr_scale")[-5:] == pytest.approx([scale] * 5)
+    callback, incidents = stabilizer()
+    assert accuracy(fit(Classifier(suggested), DATA, callback)) > 0.75 and not incidents
+
+
+class Noisy(Classifier):
+    """Has all that a trial could leave a trace in."""
+
+    def __init__(self, lr):
+        super().__init__(lr)
+        self.net.insert(1, nn.Dropout(0.1))
+        self.net.insert(1, nn.BatchNorm1d(32))
+        self.seen = []
+
+    def training_step(self, batch, batch_idx):
+        CALLS.append(batch_idx)
+        self.seen.append(random.random())
+        loss = super().training_step(batch, batch_idx)
+        self.mse.update(loss.detach(), torch.zeros(()))
+        self.log("loss", loss, on_epoch=True)
+        self.log("mse", self.mse, on_epoch=True, on_step=False)
+        return loss
+
+
+CALLS = []
+
+
+@pytest.mark.parametrize("options", [dict, lambda: {"plugins": fp16(init_scale=256.0)}], ids=["fp32", "fp16"])
+def test_forbidden_change_is_an_alert_and_its_trials_leave_no_trace(options):
+    class Counting(Callback):
+        count = 0
+
+        def on_before_optimizer_step(self, *_):
+            self.count += 1
+
+    callback, incidents = guard(lower_lr=False)
+    results = []
+    for callbacks in ([], [callback]):
+        random.seed(0)
+        CALLS.clear()
+        module, counting = Noisy(0.5), Counting()
+        trainer = fit(module, DATA[:40], counting, *callbacks, **options())
+        results.append((outcome(trainer), module.seen, counting.count, torch.get_rng_state(), random.random()))
+    assert_identical(*results)
+    [incident] = incidents
+    assert incident.action == "alert" and "lower_lr=False" in incident.message
+    assert incident.details["suggested_lr"] < 0.1
+    assert len(CALLS) == 40 + incident.details["trial_steps"]
+
+
+def test_suspicion_that_trials_clear_leaves_no_trace():
+    callback, incidents = guard()
+    results = []
+    for callbacks in ([], [callback]):
+        CALLS.clear()
+        results.append(outcome(fit(Noisy(0.2), DATA[:40], *callbacks)))
+    assert_identical(*results)
+    assert not incidents and len(CALLS) > 60
+
+
+@pytest.mark.parametrize("steps", [[60], [60, 64], [4, 8], [60, 64, 68]], ids=str)
+def test_corrupt_weights_cost_no_rate(steps):
+    callback, incidents = stabilizer()
+    trainer = fit(Classifier(0.01), DATA, callback, After(steps, poison_weight))
+    assert actions(incidents) == ["rollback"] * len(steps) + ["rescale"] * (len(steps) > 1)
+    assert incidents[-1].details["lr_scale"] == 1 and incidents[-1].step <= steps[-1] + 10
+    assert rate(trainer) > 0.009 and accuracy(trainer) > 0.75
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("part", [0, 1], ids=["inputs", "targets"])
+def test_bad_stretch_of_data_gives_the_rate_back(part, replay):
+    data = batches(300)
+    for batch in data[80:110]:
+        batch[part].mul_(300)
+    callback, incidents = guard(replay=replay, max_rollbacks=20)
+    trainer = fit(Net(sgd(), norm=False), data, callback)
+    assert "rollback" in actions(incidents)
+    assert rate(trainer) > 0.017 and error_on(trainer.lightning_module) < 0.1
+
+
+def test_curriculum_that_undoes_all_progress_is_left_alone():
+    class Curriculum(Classifier):
+        def labels(self, x):
+            noise = torch.rand(len(x)) < (self.global_step - 20) / 60
+            return torch.where(noise, torch.randint(8, (len(x),)), x.argmax(1))
+
+    callback, incidents = guard()
+    assert_identical(outcome(fit(Curriculum(0.03), DATA, callback)), outcome(fit(Curriculum(0.03), DATA)))
+    assert not incidents
+
+
+def test_resume_before_the_rate_is_measured():
+    class Save(Callback):
+        def on_train_epoch_end(self, trainer, pl_module):
+            trainer.save_checkpoint("early.ckpt")
+
+    callback, incidents = guard()
+    fit(Net(sgd(5.0)), DATA[:6], callback, Save())
+    assert actions(incidents) == ["rollback"]
+    callback, incidents = guard()
+    trainer = fit(Net(sgd(5.0)), DATA, callback, ckpt_path="early.ckpt", max_epochs=2)
+    assert actions(incidents) == ["rescale"] and incidents[0].step < 20
+    assert error_on(trainer.lightning_module) < 0.3
+
+
+def test_step_that_cannot_be_run_again_gets_a_fixed_cut():
+    done = set()
+
+    class Once(Net):
+        def training_step(self, batch, batch_idx):
+            if batch_idx in done:
+                raise KeyError(batch_idx)
+            done.add(batch_idx)
+            return super().training_step(batch, batch_idx)
+
+    callback, incidents = guard()
+    trainer = fit(Once(sgd(1.0), norm=False), DATA, callback)
+    assert rate(trainer) <= 0.1 and "could not tell" in incidents[1].message
