@@ -3,22 +3,17 @@
 Each result is appended to a CSV file as it comes, and runs that the file already holds are skipped.
 """
 
-import argparse
-import csv
 import itertools
 import json
-import logging
 import math
 import statistics
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from benchmarks.tasks import TASKS, Outcome, train
+from benchmarks.tables import Row, append, read, table
+from benchmarks.tasks import TASKS, Outcome, command_line, quieten, train, zclip_callback
 from lightning_stability import AdaptiveGradientClipping
 
 DEFAULT = "median"
@@ -27,7 +22,6 @@ CONDITIONS: dict[str, dict[str, Any]] = {"good": {}, "high": {"lr_factor": 15}, 
 KEY = ("task", "condition", "arm", "seed")
 COLUMNS = (*KEY, "score", "final_loss", "clipped_share", "failure")
 
-Row = dict[str, str]
 Cell = Mapping[str, Sequence[Row]]  # one task under one condition: each arm's runs
 
 
@@ -37,24 +31,13 @@ def trainer_options(arm: str) -> dict[str, Any]:
     if arm == "fixed-1.0":
         return {"gradient_clip_val": 1.0}
     if arm == "zclip-package":
-        from zclip import ZClipLightningCallback  # type: ignore[import-untyped]
-
-        return {"callbacks": [ZClipLightningCallback()]}
+        return {"callbacks": [zclip_callback()]}
     return {"callbacks": [AdaptiveGradientClipping(method=arm)]}  # type: ignore[arg-type]
 
 
-def read(path: Path) -> list[Row]:
-    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
-
-
-def append(path: Path, key: Sequence[str], outcome: Outcome) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def as_row(key: Sequence[str], outcome: Outcome) -> Row:
     figures = (f"{value:.5g}" for value in (outcome.score, outcome.final_loss, outcome.clipped_share))
-    with path.open("a", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        if not file.tell():
-            writer.writerow(COLUMNS)
-        writer.writerow([*key, *figures, outcome.failure])
+    return dict(zip(COLUMNS, [*key, *figures, outcome.failure], strict=True))
 
 
 def shortfall(scores: Sequence[float], best: Sequence[float]) -> tuple[float, float]:
@@ -73,16 +56,16 @@ def report(rows: Iterable[Row]) -> str:
 
     def by_arm(entry: Callable[[Cell, str], str]) -> str:
         body = [[name, *(entry(cell, arm) if arm in cell else "" for arm in arms)] for name, cell in cells.items()]
-        return _table(["", *arms], body)
+        return table(["", *arms], body)
 
     verdicts = [[name, *_verdict(cell)] for name, cell in cells.items()]
     tables = {
         "Test score": by_arm(_score),
-        "The default against the best arm": _table(["", "Best arm", "Gap", "Seed noise", "Within noise"], verdicts),
+        "The default against the best arm": table(["", "Best arm", "Gap", "Seed noise", "Within noise"], verdicts),
         "Final training loss": by_arm(lambda cell, arm: _mean(cell[arm], "final_loss", "#.3g")),
         "Share of steps clipped": by_arm(lambda cell, arm: _mean(cell[arm], "clipped_share", ".1%")),
     }
-    return "\n\n".join(f"### {title}\n\n{table}" for title, table in tables.items())
+    return "\n\n".join(f"### {title}\n\n{text}" for title, text in tables.items())
 
 
 def _values(runs: Sequence[Row], column: str = "score") -> list[float]:
@@ -118,22 +101,9 @@ def _verdict(cell: Cell) -> list[str]:
     return [best, f"{gap:.4f}", f"{noise:.4f}", "yes" if gap <= noise else "**no**"]
 
 
-def _table(header: Sequence[str], body: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *body))
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.clipping", description=__doc__)
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--data", type=Path, help="the folder that holds fsdd/, noise/, bccd/ and cmudict/")
-    source.add_argument("--stand-in", action="store_true", help="train on generated data")
-    source.add_argument("--report", action="store_true", help="train nothing; print the tables")
-    parser.add_argument("--results", type=Path, required=True, help="the CSV file; use one for each --data and --steps")
-    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser = command_line("clipping", __doc__, ARMS)
     parser.add_argument("--conditions", nargs="+", choices=list(CONDITIONS), default=list(CONDITIONS))
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, help="in place of each task's own number")
     parser.add_argument("--traces", type=Path, help="a folder for each run's norms, before and after clipping")
     args = parser.parse_args(arguments)
     if args.report and not args.results.exists():
@@ -146,7 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         task, condition, arm, seed = key
         options = CONDITIONS[condition] | trainer_options(arm)
         outcome = train(TASKS[task], args.data, int(seed), steps=args.steps, **options)
-        append(args.results, key, outcome)
+        append(args.results, as_row(key, outcome))
         if args.traces:
             args.traces.mkdir(parents=True, exist_ok=True)
             trace = {"norms": outcome.norms, "applied_norms": outcome.applied_norms}
@@ -156,8 +126,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    for name in ("lightning.pytorch", "lightning_stability"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    quieten()
     main()

@@ -1,11 +1,14 @@
 """The three examples as benchmark tasks: how each is built, corrupted, trained and scored."""
 
+import argparse
 import copy
 import functools
+import logging
 import math
 import random
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +55,8 @@ class Outcome:
         final_loss: The mean training loss of the last ``FINAL_STEPS`` uncorrupted batches; NaN if the run died.
         norms: Each step's gradient norm, after the backward pass.
         applied_norms: The same, as the optimizer used it.
+        extra_steps: Calls of ``training_step`` beyond one for each batch, as a share of the batches.
+        extra_time: What the batches with such calls took beyond the usual CPU time, as a share of the rest of the fit.
         failure: Why the run died; empty if it did not.
     """
 
@@ -60,6 +65,8 @@ class Outcome:
     norms: list[float]
     applied_norms: list[float]
     seconds: float
+    extra_steps: float
+    extra_time: float
     failure: str
 
     @property
@@ -143,12 +150,13 @@ def train(
 
     The seed fixes the first weights, the batches and which of them are corrupted, whatever the callbacks.
     """
-    steps = steps or task.steps
+    steps = task.steps if steps is None else steps
     data = copy.copy(_load_once(task.load, root))
     data.seed = seed  # type: ignore[attr-defined]
     seed_everything(seed, verbose=False)
     model = task.build(data, task.lr * lr_factor)
     probe = _Probe(task.corrupt, outliers=set(random.Random(seed).sample(range(steps), round(outlier_share * steps))))
+    counter = _CallCounter(model)
     trainer = Trainer(
         accelerator="cpu",
         max_steps=steps,
@@ -157,7 +165,7 @@ def train(
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        callbacks=[probe, *callbacks],
+        callbacks=[probe, counter, *callbacks],
         **trainer_options,
     )
     started = time.perf_counter()
@@ -172,8 +180,38 @@ def train(
     score = loss = math.nan
     if not failure:
         score = trainer.test(model, datamodule=data, verbose=False)[0][task.metric]
-        loss = statistics.fmean(probe.losses[-FINAL_STEPS:])
-    return Outcome(score, loss, probe.norms, probe.applied_norms, time.perf_counter() - started, failure)
+        loss = statistics.fmean(probe.losses[-FINAL_STEPS:] or [math.nan])
+    seconds = time.perf_counter() - started
+    return Outcome(score, loss, probe.norms, probe.applied_norms, seconds, *counter.extras(), failure)
+
+
+def zclip_callback() -> Callback:
+    from zclip import ZClipLightningCallback  # type: ignore[import-untyped]
+
+    callback: Callback = ZClipLightningCallback()
+    return callback
+
+
+def command_line(name: str, description: str, arms: Sequence[str]) -> argparse.ArgumentParser:
+    """The arguments of a benchmark that appends each result to a CSV file, and skips the runs that are in it."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", type=Path, help="the folder that holds fsdd/, noise/, bccd/ and cmudict/")
+    source.add_argument("--stand-in", action="store_true", help="train on generated data")
+    source.add_argument("--report", action="store_true", help="train nothing; print the tables")
+    parser.add_argument("--results", type=Path, required=True, help="the CSV file; runs that it holds are skipped")
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--arms", nargs="+", choices=arms, default=arms)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, help="in place of each task's own number")
+    return parser
+
+
+def quieten() -> None:
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    for name in ("lightning.pytorch", "lightning_stability"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 @functools.cache
@@ -205,6 +243,38 @@ class _Probe(Callback):
         self.applied_norms.append(_gradient_norm(pl_module))
         if outputs and self._index not in self._outliers:
             self.losses.append(float(outputs["loss"]))
+
+
+class _CallCounter(Callback):
+    """Counts the calls of ``training_step`` in each batch, and the CPU time since the batch before."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self._batches: list[tuple[int, float]] = []
+        self._calls, self._since = 0, 0.0
+        training_step = module.training_step
+
+        @functools.wraps(training_step)
+        def counted(*args: Any) -> Any:
+            self._calls += 1
+            return training_step(*args)
+
+        vars(module)["training_step"] = counted
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._since = time.process_time()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        now = time.process_time()
+        self._batches.append((self._calls, now - self._since))
+        self._calls, self._since = 0, now
+
+    def extras(self) -> tuple[float, float]:
+        if not self._batches:
+            return 0.0, 0.0
+        calls, seconds = zip(*self._batches, strict=True)
+        usual = statistics.median(seconds)
+        extra = sum(each - usual for count, each in self._batches if count > 1)
+        return sum(calls) / len(calls) - 1, extra / (sum(seconds) - extra)
 
 
 def _gradient_norm(module: LightningModule) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import clipping
+from benchmarks import clipping, recovery
 from benchmarks.tasks import TASKS, train
 from examples.detection.data import VOCDataModule
 from examples.sequence.data import PronunciationDataModule
@@ -64,3 +64,18 @@ def test_runner_skips_what_is_done(capsys):
 def test_default_is_judged_against_the_best_arm_that_never_died(scores, verdict):
     text = clipping.report(rows("none", 20, 20, math.nan) + rows("agc", 5, 6, 7) + rows("median", *scores))
     assert "1 of 3 died (rest 20.000)" in text and "**6.000 ± 1.000**" in text and verdict in text
+
+
+def test_recovery_counts_the_steps_of_a_search():
+    row = recovery.run("sequence", "10000", recovery.OURS, "0", None, 20)
+    assert int(row["rollbacks"]) == 1 and float(row["lr_scale"]) < 0.1 and float(row["extra_steps"]) > 0.8
+    assert float(recovery.run("sequence", "10000", "drop-and-clip", "0", None, 4)["extra_steps"]) == 0
+
+
+def test_recovery_target_applies_where_the_unguarded_run_diverges():
+    scores = {("0", "untrained"): 1, ("1", "unguarded"): 11, ("10", "unguarded"): 8, ("50", "unguarded"): math.nan}
+    scores |= {("10", "Stabilizer"): 8, ("50", "Stabilizer"): 8.5}
+    rest = {"task": "speech", "seed": "0", "failure": "", "rollbacks": "0", "lr_scale": "1"}
+    rest |= {"extra_steps": "0", "extra_time": "0"}
+    text = recovery.report({**rest, "factor": f, "arm": arm, "score": str(x)} for (f, arm), x in scores.items())
+    assert "| speech, 10x | no | 70% |" in text and "| speech, 50x | yes | 75% (missed) |" in text
