@@ -30,12 +30,12 @@ class NaNRollback(GuardCallback):
         max_rollbacks: Stop when more rollbacks than this are needed within ``budget_window`` steps, or for one trouble
             that keeps returning.
         budget_window: The number of recent steps that the two budgets apply to.
-        lower_lr: Whether to lower the learning rate when trouble returns soon after a rollback.
+        lower_lr: Whether a learning rate that diverges may be replaced by one that is measured in short trials.
         snapshot_every: Steps between snapshots.
         max_snapshots: How many snapshots are kept.
         snapshot_storage: ``"host"`` memory, ``"disk"``, or ``"auto"``: host memory while it has room.
-        replay: Whether ``training_step`` may be run again on a bad batch, to find the cause. Turn it off if the step
-            has effects outside the module.
+        replay: Whether ``training_step`` may be run again on a batch, to find a cause or to try a learning rate.
+            Turn it off if the step has effects outside the module.
         save_batches: Whether to save the first few bad batches, with the weights, under ``stability/faults``.
         on_incident: Called with each ``Incident``.
 
