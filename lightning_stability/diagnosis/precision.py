@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from lightning_stability.diagnosis.batch import as_floating, leaves
+from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.step.measure import Reading
 
 _SMALLEST_HALF = 2.0**-24
@@ -22,31 +22,21 @@ class FirstOverflow(ExitStack):
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
-        self._names = {id(module): name for name, module in root.named_modules() if name}
-        self._open: list[str] = ["training_step, outside any submodule"]
+        self._submodules = Submodules(root)
         self.place: str | None = None
 
     def __enter__(self) -> "FirstOverflow":
-        del self._open[1:]
-        self.enter_context(register_module_forward_pre_hook(self._before))
-        self.enter_context(register_module_forward_hook(self._after))
+        self.enter_context(self._submodules.followed(self._look, self._look_at_output))
         return self
 
-    def _before(self, module: nn.Module, inputs: Any) -> None:
-        if id(module) in self._names:
-            self._look(inputs, masks_possible=True)
-            self._open.append(f"{self._names[id(module)]} ({type(module).__name__})")
+    def _look_at_output(self, module: nn.Module, output: Any) -> None:
+        self._look(output, masks_possible=next(module.parameters(recurse=False), None) is None)
 
-    def _after(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if id(module) in self._names:
-            self._look(output, masks_possible=next(module.parameters(recurse=False), None) is None)
-            self._open.pop()
-
-    def _look(self, values: Any, *, masks_possible: bool) -> None:
+    def _look(self, values: Any, *, masks_possible: bool = True) -> None:
         for _, leaf in leaves(values) if self.place is None else ():
             tensor = as_floating(leaf)
             if tensor is not None and (~tensor.isfinite() & ~(masks_possible & (tensor == -math.inf))).any():
-                self.place = self._open[-1]
+                self.place = self._submodules.innermost or "training_step, outside any submodule"
 
 
 def faint_share(reading: Reading) -> float:

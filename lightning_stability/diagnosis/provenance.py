@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_stability.diagnosis.batch import as_floating, leaves, nonfinite_rows
 from lightning_stability.diagnosis.exceptions import OVERWRITES
+from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.state.health import nonfinite_kinds
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -59,9 +59,8 @@ class Provenance(TorchDispatchMode):
 
     def __init__(self, root: nn.Module, batch_size: int | None, batch: object) -> None:
         super().__init__()
-        self._names = {id(module): name for name, module in root.named_modules() if name}
+        self._submodules = Submodules(root)
         self._batch_size = batch_size
-        self._open: list[str] = []
         self._origins = WeakIdKeyDictionary()  # by storage, so that views share theirs
         for path, leaf in leaves(batch):
             if isinstance(leaf, Tensor) and _kinds(leaf):
@@ -87,23 +86,13 @@ class Provenance(TorchDispatchMode):
         self._paused = False
 
     def __enter__(self) -> "Provenance":
-        self._hooks.enter_context(register_module_forward_pre_hook(self._enter_module))
-        self._hooks.enter_context(register_module_forward_hook(self._leave_module))
+        self._hooks.enter_context(self._submodules.followed())
         super().__enter__()
         return self
 
     def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
         self._hooks.close()
-        self._open.clear()
         super().__exit__(exc_type, exc_val, exc_tb)
-
-    def _enter_module(self, module: nn.Module, _: Any) -> None:
-        if id(module) in self._names:
-            self._open.append(f"{self._names[id(module)]} ({type(module).__name__})")
-
-    def _leave_module(self, module: nn.Module, *_: Any) -> None:
-        if id(module) in self._names and self._open:
-            self._open.pop()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -111,7 +100,7 @@ class Provenance(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         node = torch._C._current_autograd_node()
         if node is None:
-            site = (user_line(), self._open[-1] if self._open else "")
+            site = (user_line(), self._submodules.innermost)
             self._sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)  # its node is made just before
         else:
             site = self._sites.get(node._sequence_nr(), ("", ""))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stability.diagnosis.replay import Attributes, Batch, backward_unseen_by_ddp, rehearsal, returned_loss
-from lightning_stability.state.inventory import with_inner
+from lightning_stability.state.inventory import parameters_of, with_inner
 from lightning_stability.step import seam
 from lightning_stability.step.gradients import scale_gradients
 from lightning_stability.step.measure import add_loss, host_norms
@@ -123,7 +123,7 @@ class Apprentice:
             self._stepping = False
 
     def _prepare_gradients(self, optimizer: Optimizer) -> None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = list(parameters_of(optimizer))
         if self._ranks.several:
             _average_gradients(self._ranks, parameters)
         if self._loss_scale is not None:
