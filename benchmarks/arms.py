@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import SpikeDetection
 from lightning.pytorch.plugins import MixedPrecision
+from torch.optim import Optimizer
 
 from lightning_stability import AdaptiveGradientClipping, AMPOverflowGuard, MemoryGrowthMonitor, NaNRollback, Stabilizer
 
@@ -21,11 +22,22 @@ class ScalerOnly(MixedPrecision):
         return torch.autocast("cpu", enabled=False)
 
 
+class NormOnly(Callback):
+    """The least that any guard does: one norm pass, one all-reduce if there are several ranks, and one read."""
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        norms = torch.stack(torch._foreach_norm(gradients))
+        if trainer.world_size > 1:
+            torch.distributed.all_reduce(norms)
+        norms.tolist()
+
+
 class StabilityGuard(Callback):
     """Its ``GuardedOptimizer`` reads the gradients before it calls a closure, so Lightning's is called for it."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        from stabilityguard import GuardedOptimizer  # type: ignore[import-not-found]
+        from stabilityguard import GuardedOptimizer  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
         options = {"nan_action": "rollback", "log_dir": trainer.default_root_dir, "verbose": False}
         guarded = GuardedOptimizer(trainer.optimizers[0], pl_module, spike_threshold=1e30, **options)
@@ -50,6 +62,8 @@ ARMS: dict[str, Callable[[], dict[str, Any]]] = {
     "bare again": dict,
     "gradient_clip_val": lambda: {"gradient_clip_val": 1.0},
     "Stabilizer": lambda: {"callbacks": [Stabilizer()]},
+    "Stabilizer, no snapshots": lambda: {"callbacks": [Stabilizer(rollback=NaNRollback(snapshot_every=10**9))]},
+    "norm only": lambda: {"callbacks": [NormOnly()]},
     "NaNRollback": lambda: {"callbacks": [NaNRollback()]},
     "AdaptiveGradientClipping": lambda: {"callbacks": [AdaptiveGradientClipping()]},
     "MemoryGrowthMonitor": lambda: {"callbacks": [MemoryGrowthMonitor()]},
@@ -60,6 +74,8 @@ ARMS: dict[str, Callable[[], dict[str, Any]]] = {
     "SpikeDetection": lambda: {"callbacks": [SpikeDetection(rtol=None, atol=1e30)]},
     "stabilityguard": lambda: {"callbacks": [StabilityGuard()]},
 }
+
+TAKE_SNAPSHOTS = ("Stabilizer", "NaNRollback", "scaler + Stabilizer")
 
 
 def baseline(arm: str) -> str:

@@ -1,57 +1,82 @@
 """Measures total step time under each way to guard a run, and prints the tables of docs/benchmark-overhead.md.
 
-Needs Linux. New results replace those of the same workload and number of ranks in the CSV file.
+Needs Linux. New results replace those of the same workload, number of ranks and arm in the CSV file.
 """
 
 import argparse
-import csv
 import dataclasses
 import gc
 import logging
 import math
 import statistics
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 import torch._dynamo  # or each process would import it with its first optimizer
 
-from benchmarks.arms import ARMS, baseline
-from benchmarks.relay import CLOCKS, race
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.arms import ARMS, TAKE_SNAPSHOTS, baseline
+from benchmarks.relay import CLOCKS, Heat, race
+from benchmarks.tables import Row, append, read, table
+from benchmarks.workloads import WORKLOADS, Run, Workload
 
 COLUMNS = ("workload", "ranks", "arm", "steps", "ms", "ratio", "error", "above_clip", "above_clip_error", "failure")
 OURS, CLIP = "Stabilizer", "gradient_clip_val"
+DECIDING = ("bare", CLIP, OURS)
+EXPLAINING = ("Stabilizer, no snapshots", "norm only")
 
-Row = dict[str, str]
+_SNAPSHOT_EVERY = 50
 
 
-def ratio(turns: Sequence[float], base: Sequence[float]) -> tuple[float, float]:
-    """The ratio of the total times, and two standard errors of it, from the rounds taken as pairs."""
+def heats(workload: Workload, arms: Sequence[str]) -> Iterator[Heat]:
+    """A long heat for the arms that the targets are about, and short ones for the others, each with its baseline."""
+    long = [arm for arm in arms if arm in DECIDING or (workload.explained and arm in EXPLAINING)]
+    if long:
+        yield Heat(_with_baselines(long), workload.turn, workload.warm_up, workload.steps, workload.repeats)
+    warm_up, brief = workload.others
+    by_steps: defaultdict[int, list[list[str]]] = defaultdict(lambda: [[]])
+    for arm in (arm for arm in arms if arm not in long):
+        groups = by_steps[max(brief, _SNAPSHOT_EVERY) if arm in TAKE_SNAPSHOTS else brief]
+        if len(_with_baselines([*groups[-1], arm])) > workload.at_once:
+            groups.append([])
+        groups[-1].append(arm)
+    for steps, groups in by_steps.items():
+        yield from (Heat(_with_baselines(group), workload.turn, warm_up, steps) for group in groups)
+
+
+def _with_baselines(arms: Sequence[str]) -> list[str]:
+    return [arm for arm in ARMS if arm in arms or arm in map(baseline, arms)]
+
+
+def ratio(turns: Sequence[float], base: Sequence[float], repeats: int = 1) -> tuple[float, float]:
+    """The ratio of the total times, and two standard errors of it: between rounds, or between repeats if larger."""
     value = sum(turns) / sum(base)
-    residuals = [turn - value * other for turn, other in zip(turns, base, strict=True)]
-    return value, 2 * statistics.stdev(residuals) * math.sqrt(len(base)) / sum(base)
+    by_round = [turn - value * other for turn, other in zip(turns, base, strict=True)]
+    rounds = len(base) // repeats
+    by_repeat = [sum(by_round[start : start + rounds]) for start in range(0, len(base), rounds)]
+    errors = [statistics.stdev(parts) * math.sqrt(len(parts)) for parts in (by_round, by_repeat) if len(parts) > 1]
+    return value, 2 * max(errors) / sum(base)
 
 
-def measure(name: str, workload: Workload, arms: list[str], ranks: int, data: Path | None, clock: str) -> Iterator[Row]:
-    torch.manual_seed(0)
-    run = workload.build(data)
+def measure(run: Run, heat: Heat, ranks: int, clock: str) -> Iterator[Row]:
     gc.collect()
-    turns, failures = race(run, workload, arms, ranks, clock)
-    steps = workload.steps * workload.repeats
-    for arm in arms:
-        row = dict.fromkeys(COLUMNS, "") | {"workload": name, "ranks": str(ranks), "arm": arm}
+    turns, failures = race(run, heat, ranks, clock)
+    steps = heat.steps // heat.turn * heat.turn * heat.repeats
+    for arm in heat.arms:
         if arm in failures:
-            yield row | {"failure": failures[arm]}
-            continue
-        figures = [sum(turns[arm]) / steps * 1e3, *ratio(turns[arm], turns[baseline(arm)])]
-        if arm == OURS and CLIP in turns:
-            figures += ratio([ours - clip for ours, clip in zip(turns[OURS], turns[CLIP], strict=True)], turns["bare"])
-        yield row | {"steps": str(steps)} | dict(zip(COLUMNS[4:], (f"{x:.4f}" for x in figures), strict=False))
+            yield {"arm": arm, "failure": failures[arm]}
+        elif baseline(arm) in turns and (arm != "bare" or OURS in turns):
+            figures = [sum(turns[arm]) / steps * 1e3, *ratio(turns[arm], turns[baseline(arm)], heat.repeats)]
+            if arm == OURS and CLIP in turns:
+                gaps = [ours - clip for ours, clip in zip(turns[OURS], turns[CLIP], strict=True)]
+                figures += ratio(gaps, turns["bare"], heat.repeats)
+            numbers = dict(zip(COLUMNS[4:], (f"{x:.4f}" for x in figures), strict=False))
+            yield {"arm": arm, "steps": str(steps), **numbers}
 
 
-def verdict(row: Row) -> str:
+def verdict(row: Row) -> list[str]:
     """``Stabilizer``'s figure against its target. A gap that is smaller than its error decides nothing."""
     if WORKLOADS[row["workload"]].example:
         what, value, error, most = "above bare", float(row["ratio"]) - 1, float(row["error"]), 0.02
@@ -59,47 +84,38 @@ def verdict(row: Row) -> str:
         most = 0.1 if row["workload"] == "toy" else 0.0
         what, value, error = f"above `{CLIP}`", float(row["above_clip"]), float(row["above_clip_error"])
     outcome = ("met" if value <= most else "**missed**") + (", within the error" if abs(value - most) < error else "")
-    return (
-        f"| {row['workload']} | {row['ranks']} | at most {most:.2f} {what} | {value:+.3f} ± {error:.3f} | {outcome} |"
-    )
+    return [row["workload"], row["ranks"], f"at most {most:.2f} {what}", f"{value:+.3f} ± {error:.3f}", outcome]
 
 
 def report(rows: Sequence[Row]) -> str:
-    """Markdown: the ratios for each number of ranks, then the targets."""
+    """Markdown: the targets, then the ratios for each number of ranks."""
 
     def cell(row: Row | None) -> str:
         if row is None or row["failure"]:
-            return "" if row is None else "fails"
+            return "not run" if row is None else "fails"
         if row["arm"] == "bare":
-            return f"{float(row['ms']):.3g} ms"
+            return f"{float(row['ms']):,.1f} ms"
         return f"{float(row['ratio']):.3f} ± {float(row['error']):.3f}"
 
-    lines = []
+    targets = [verdict(row) for row in rows if row["above_clip"]]
+    tables = [table(["Workload", "Ranks", "Target", "Measured", "Outcome"], targets)]
     for ranks in sorted({row["ranks"] for row in rows}):
         found = {(row["arm"], row["workload"]): row for row in rows if row["ranks"] == ranks}
-        names = [name for name in WORKLOADS if ("bare", name) in found]
-        lines += [f"| Ranks: {ranks} | {' | '.join(names)} |", "| --- " * (len(names) + 1) + "|"]
-        for arm in ARMS:
-            if any(cells := [cell(found.get((arm, name))) for name in names]):
-                lines.append(f"| {arm} | {' | '.join(cells)} |")
-        lines.append("")
-    lines += ["| Workload | Ranks | Target | Measured | |", "| --- " * 5 + "|"]
-    return "\n".join([*lines, *(verdict(row) for row in rows if row["above_clip"])])
+        arms, names = ({key[part] for key in found} for part in (0, 1))
+        columns = [name for name in WORKLOADS if name in names]
+        body = ([arm, *(cell(found.get((arm, name))) for name in columns)] for arm in ARMS if arm in arms)
+        tables.append(table([f"Ranks: {ranks}", *columns], body))
+    return "\n\n".join(tables)
 
 
-def read(path: Path) -> list[Row]:
-    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+def store(path: Path, new: Sequence[Row]) -> None:
+    def place(row: Row) -> tuple[str, int, int]:
+        return row["ranks"], list(WORKLOADS).index(row["workload"]), list(ARMS).index(row["arm"])
 
-
-def store(path: Path, new: list[Row]) -> None:
-    def place(row: Row) -> tuple[str, int]:
-        return row["ranks"], list(WORKLOADS).index(row["workload"])
-
-    rows = sorted([*(row for row in read(path) if place(row) != place(new[0])), *new], key=place)
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    rows = {place(row): row for row in (*read(path), *new)}
+    path.unlink(missing_ok=True)
+    for _, row in sorted(rows.items()):
+        append(path, {column: row.get(column, "") for column in COLUMNS})
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -111,15 +127,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu suits a busy machine, on one rank")
     for size in ("steps", "warm_up", "repeats"):
-        parser.add_argument(f"--{size.replace('_', '-')}", type=int, help="in place of the workload's own")
+        parser.add_argument(f"--{size.replace('_', '-')}", type=int, help="of the long heat")
     args = parser.parse_args(arguments)
     torch.set_num_threads(1)
-    arms = [arm for arm in ARMS if arm in args.arms or arm in map(baseline, args.arms) or arm == "bare"]
     sizes = {size: value for size in ("steps", "warm_up", "repeats") if (value := getattr(args, size))}
-    for ranks in args.ranks:
-        for name in args.workloads:
-            workload = dataclasses.replace(WORKLOADS[name], **sizes)
-            store(args.results, list(measure(name, workload, arms, ranks, args.data, args.clock)))
+    for name in args.workloads:
+        workload = dataclasses.replace(WORKLOADS[name], **sizes)
+        torch.manual_seed(0)
+        run = workload.build(args.data)
+        for ranks in args.ranks:
+            for heat in heats(workload, args.arms):
+                rows = measure(run, heat, ranks, args.clock)
+                store(args.results, [{"workload": name, "ranks": str(ranks), **row} for row in rows])
     print(report(read(args.results)))
 
 

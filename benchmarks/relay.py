@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,7 +20,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer, seed_everythin
 from lightning.pytorch.strategies import DDPStrategy
 
 from benchmarks.arms import ARMS
-from benchmarks.workloads import Run, Workload
+from benchmarks.workloads import Run
 
 CLOCKS: dict[str, Callable[[], float]] = {"wall": time.perf_counter, "cpu": time.process_time}
 QUIET: dict[str, Any] = {
@@ -33,6 +34,17 @@ QUIET: dict[str, Any] = {
 
 _FORK = multiprocessing.get_context("fork")  # all arms start from the same weights, data and heap
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Heat:
+    """Arms that are alive together. Each makes ``warm_up`` steps, then ``steps`` timed ones in turns of ``turn``."""
+
+    arms: Sequence[str]
+    turn: int
+    warm_up: int
+    steps: int
+    repeats: int = 1  # each in new processes
 
 
 class _Baton(Callback):
@@ -108,18 +120,17 @@ class _Runner:
         return seconds
 
 
-def race(
-    run: Run, workload: Workload, arms: Sequence[str], ranks: int, clock: str
-) -> tuple[dict[str, list[float]], dict[str, str]]:
+def race(run: Run, heat: Heat, ranks: int, clock: str) -> tuple[dict[str, list[float]], dict[str, str]]:
     """The seconds of each arm's timed turns, in rounds of a new order each; and why any arm could not run."""
+    arms = heat.arms
     turns: dict[str, list[float]] = {arm: [] for arm in arms}
-    for _ in range(workload.repeats):
+    for _ in range(heat.repeats):
         with ExitStack() as cleanup:
             runners = {arm: _Runner(run, arm, ranks, clock, cleanup) for arm in arms}
             for runner in runners.values():
-                runner.take_turn(workload.warm_up)
-            for _ in range(workload.steps // workload.turn):
+                runner.take_turn(heat.warm_up)
+            for _ in range(heat.steps // heat.turn):
                 for arm in random.sample(arms, len(arms)):
-                    turns[arm].append(runners[arm].take_turn(workload.turn))
+                    turns[arm].append(runners[arm].take_turn(heat.turn))
     failures = {arm: runner.failure for arm, runner in runners.items() if runner.failure}
     return {arm: seconds for arm, seconds in turns.items() if arm not in failures}, failures

@@ -29,18 +29,24 @@ class Workload:
     Attributes:
         build: Makes both, given the root of the real data or ``None``.
         turn: The steps that an arm makes before the next arm's turn.
-        steps: The timed steps of each arm; a multiple of 50, the period of snapshots.
-        warm_up: The steps before those.
-        repeats: How often it is all done, each time in new processes.
+        warm_up: The untimed steps of the arms that the targets are about.
+        steps: Their timed steps; a multiple of 50, the period of snapshots.
+        repeats: How often they are run, each time in new processes.
+        others: The untimed and the timed steps of each other arm. One that takes snapshots is timed for 50 or more.
+        at_once: The most arms that fit in memory together.
         example: Whether it is one of the examples, which have a target of their own.
+        explained: Whether the arms that show where the time goes are run as long as those that the targets are about.
     """
 
     build: Callable[[Path | None], Run]
     turn: int
+    warm_up: int
     steps: int
-    warm_up: int = 50
     repeats: int = 1
+    others: tuple[int, int] = (4, 50)
+    at_once: int = 16
     example: bool = False
+    explained: bool = False
 
 
 class Batches(LightningDataModule, Dataset[Any]):
@@ -122,12 +128,12 @@ def _classification(root: Path | None) -> Run:
 
 
 WORKLOADS = {
-    "toy": Workload(lambda _: regression(32, 32, 64, 64, 1), turn=25, steps=1000, warm_up=300, repeats=3),
-    "mlp-2M": Workload(lambda _: regression(64, *[512] * 9), turn=5, steps=200),
-    "speech": Workload(partial(_example, "speech"), turn=2, steps=100, example=True),
-    "sequence": Workload(partial(_example, "sequence"), turn=2, steps=100, example=True),
-    "classification": Workload(_classification, turn=2, steps=100, example=True),
-    "detection": Workload(partial(_example, "detection"), turn=1, steps=50, example=True),
-    "transformer-10M": Workload(lambda _: _language(64, 320, 7), turn=2, steps=100),
-    "transformer-100M": Workload(lambda _: _language(32, 1024, 8), turn=1, steps=50),
+    "toy": Workload(lambda _: regression(32, 32, 64, 64, 1), 25, warm_up=200, steps=500, repeats=4, others=(100, 300)),
+    "mlp-2M": Workload(lambda _: regression(64, *[512] * 9), 5, warm_up=155, steps=150, repeats=2, explained=True),
+    "speech": Workload(partial(_example, "speech"), 2, warm_up=64, steps=100, repeats=2, example=True, explained=True),
+    "sequence": Workload(partial(_example, "sequence"), 2, warm_up=64, steps=100, repeats=2, example=True),
+    "classification": Workload(_classification, 2, warm_up=34, steps=100, repeats=2, example=True),
+    "detection": Workload(partial(_example, "detection"), 1, warm_up=34, steps=100, others=(3, 20), example=True),
+    "transformer-10M": Workload(lambda _: _language(64, 320, 7), 2, warm_up=34, steps=100, others=(3, 20)),
+    "transformer-100M": Workload(lambda _: _language(32, 1024, 8), 1, warm_up=3, steps=50, others=(3, 6), at_once=3),
 }
