@@ -22,6 +22,8 @@ from lightning_stability.step import seam
 from lightning_stability.step.measure import Reading, add_loss, measure
 from lightning_stability.step.ranks import Ranks
 
+_LEAVES = frozenset({Tensor, int, float, str})
+
 
 class TorchRandomState:
     """torch's random streams on the host and on one device. Cheap enough to take for every batch."""
@@ -67,15 +69,16 @@ class Batch:
 
 def _own_containers(value: Any, depth: int = 3) -> Any:
     """The same tensors in new containers, since a step may take its batch apart: ``batch.pop("labels")``."""
-    if not depth or isinstance(value, Tensor):
+    kind = type(value)
+    if not depth or kind in _LEAVES:
         return value
-    if isinstance(value, dict | UserDict):
-        other = copy.copy(value)
+    if kind is list or kind is tuple:
+        return kind(value if len(value) > 64 else [_own_containers(item, depth - 1) for item in value])
+    if kind is dict or isinstance(value, (dict, UserDict)):
+        other = value.copy() if kind is dict else copy.copy(value)
         for key, item in value.items():
             other[key] = _own_containers(item, depth - 1)
         return other
-    if type(value) in (list, tuple):
-        return type(value)(value if len(value) > 64 else [_own_containers(item, depth - 1) for item in value])
     return value
 
 

@@ -17,9 +17,11 @@ def impossible_rate(trainer: Trainer, optimizer: Optimizer) -> str | None:
     """Describe the optimizer's first complex, non-finite or negative learning rate, if it has one."""
     for index, group in enumerate(optimizer.param_groups):
         rate = group.get("lr")
+        if type(rate) is float and 0.0 <= rate < math.inf:  # as on nearly every step
+            continue
         if isinstance(rate, Tensor) and rate.numel() == 1 and (rate.is_cpu or rate.is_complex()):
             rate = rate.item()
-        if isinstance(rate, float | numbers.Real):
+        if isinstance(rate, numbers.Real):
             if -_ROUNDING <= float(rate) < math.inf:
                 continue
             problem = "NaN" if math.isnan(rate) else "negative" if rate < 0 else "infinite"
