@@ -1,13 +1,16 @@
 """A rate that is too high is measured and replaced; a passing fault costs none."""
 
+import dataclasses
 import random
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.optim import lr_scheduler as schedules
+from torch.utils.data import DataLoader
 
 from lightning_stability import NaNRollback, Stabilizer
 from tests.helpers import (
@@ -112,6 +115,10 @@ def test_incident_names_a_rate_that_needs_no_rescue():
     assert accuracy(fit(Classifier(suggested), DATA, callback)) > 0.75 and not incidents
 
 
+class Annealer:
+    calls = 0
+
+
 class Noisy(Classifier):
     """Has all that a trial could leave a trace in."""
 
@@ -120,10 +127,15 @@ class Noisy(Classifier):
         self.net.insert(1, nn.Dropout(0.1))
         self.net.insert(1, nn.BatchNorm1d(32))
         self.seen = []
+        self.annealer, self.centre = Annealer(), torch.zeros(8)
+        self.own_torch, self.own_numpy = torch.Generator().manual_seed(0), np.random.default_rng(0)
 
     def training_step(self, batch, batch_idx):
         CALLS.append(batch_idx)
-        self.seen.append(random.random())
+        self.annealer.calls += 1
+        self.centre += batch[0].mean(0)
+        self.seen.append([random.random(), self.own_numpy.random(), torch.rand(1, generator=self.own_torch)])
+        self.seen.append([self.annealer.calls, self.centre.clone()])
         loss = super().training_step(batch, batch_idx)
         self.mse.update(loss.detach(), torch.zeros(()))
         self.log("loss", loss, on_epoch=True)
@@ -211,6 +223,70 @@ def test_resume_before_the_rate_is_measured():
     trainer = fit(Net(sgd(5.0)), DATA, callback, ckpt_path="early.ckpt", max_epochs=2)
     assert actions(incidents) == ["rescale"] and incidents[0].step < 20
     assert error_on(trainer.lightning_module) < 0.3
+
+
+def test_checkpoint_from_before_the_rate_is_measured_has_the_configured_one():
+    fit(Net(sgd(5.0)), DATA[:6], guard()[0]).save_checkpoint("early.ckpt")
+    assert torch.load("early.ckpt")["optimizer_states"][0]["param_groups"][0]["lr"] > 4.9
+
+
+def test_batch_of_an_odd_type_that_the_step_writes_to():
+    @dataclasses.dataclass(frozen=True)
+    class Pixels:
+        values: torch.Tensor
+
+    class Normalising(Classifier):
+        def transfer_batch_to_device(self, batch, *_):
+            return batch
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step([batch.values.div_(256)], batch_idx)
+
+    data = DataLoader(DATA[:30], batch_size=None, collate_fn=lambda batch: Pixels(batch[0] * 256))
+    edited, plain = fit(Normalising(0.5), data, stabilizer()[0]), fit(Classifier(0.5), DATA[:30], stabilizer()[0])
+    assert_identical(outcome(edited), outcome(plain))
+    assert rate(edited) < 0.1
+
+
+def test_second_loader_is_never_drawn_from_in_a_trial():
+    class TwoSources(Classifier):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(next(self.source), batch_idx)
+
+    module = TwoSources(0.2)
+    module.source = iter(DATA[:41])
+    fit(module, DATA[:40], guard()[0])
+    assert len(list(module.source)) == 1
+
+
+def test_loss_that_lightning_never_sees_leaves_no_run_idling():
+    class Unseen(ByHand):
+        def manual_backward(self, loss):
+            loss.backward()
+
+    trainer = fit(Unseen(0.01), DATA, guard()[0], After([10, 20], poison_weight))
+    assert rate(trainer) > 0.009 and accuracy(trainer) > 0.75
+
+
+@pytest.mark.parametrize(("lr", "failures", "poisoned"), [(0.5, 1, []), (0.01, 99, [10, 20])], ids=["once", "always"])
+def test_trials_that_run_out_of_memory(lr, failures, poisoned):
+    left = [failures]
+
+    class Tight(Classifier):
+        def training_step(self, batch, batch_idx):
+            if batch_idx < self.trainer.fit_loop.epoch_loop.batch_idx and left[0]:
+                left[0] -= 1
+                raise torch.OutOfMemoryError
+            return super().training_step(batch, batch_idx)
+
+    trainer = fit(Tight(lr), DATA, stabilizer()[0], After(poisoned, poison_weight))
+    assert left[0] < failures and 0.009 < rate(trainer) < 0.1 and accuracy(trainer) > 0.75
+
+
+def test_bad_data_in_the_first_steps_gives_the_rate_back():
+    data = [(x * 10, y) if 10 <= index < 14 else (x, y) for index, (x, y) in enumerate(DATA)]
+    callback, incidents = guard()
+    assert rate(fit(Net(sgd(), norm=False), data, callback)) > 0.018 and "rollback" in actions(incidents)
 
 
 def test_step_that_cannot_be_run_again_gets_a_fixed_cut():

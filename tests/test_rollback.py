@@ -306,3 +306,9 @@ def test_classifier_that_spikes_once_and_dies(optimizer, jump):
     callback, incidents = guard()
     fit(Classifier(), batches(200, size=64), callback)
     assert incidents[0].kind == "divergence" and incidents[0].step - (0 if jump == 1 else 150) < 12
+
+
+def test_frequent_snapshots_do_not_send_a_divergence_back_to_the_start():
+    callback, incidents = guard(snapshot_every=10)
+    fit(Net(norm=False), batches(205), callback, After([201], lambda _, module: next(module.parameters()).mul_(1e3)))
+    assert incidents[0].kind == "divergence" and incidents[0].details["restored_step"] >= 100

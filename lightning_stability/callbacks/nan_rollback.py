@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_stability import options
 from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.guards.rollback import RollbackGuard, RollbackOptions
+from lightning_stability.policies.escalation import KNOWN_CALM_WITHIN
 from lightning_stability.reporting.incident import Incident
 from lightning_stability.state.health import Health
 from lightning_stability.step.coordinator import GuardedStep
@@ -77,6 +78,11 @@ class NaNRollback(GuardCallback):
             raise ValueError(
                 f"`max_skips` ({max_skips}) must be less than `budget_window` ({budget_window}), or a run that skips "
                 "every step would never stop."
+            )
+        if max_snapshots == 2 and snapshot_every < KNOWN_CALM_WITHIN:
+            raise ValueError(
+                f"`snapshot_every` must be at least {KNOWN_CALM_WITHIN} with `max_snapshots=2`, or the newer snapshot "
+                "would be replaced before it is known to be good."
             )
         self._health = Health()
 

@@ -21,10 +21,11 @@ from lightning_stability.diagnosis.batch import (
     sample_lists,
 )
 from lightning_stability.diagnosis.causes import explain
-from lightning_stability.diagnosis.provenance import Provenance, is_users
+from lightning_stability.diagnosis.provenance import Provenance
 from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.diagnosis.reproduction import save_fault
 from lightning_stability.policies.budget import is_milestone
+from lightning_stability.state.origin import is_users
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Fault
 from lightning_stability.step.samples import Collated

@@ -7,7 +7,6 @@ non-finite tensor carries its origin, and the one that reaches the loss or a gra
 import math
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -22,9 +21,8 @@ from lightning_stability.diagnosis.batch import as_floating, leaves, nonfinite_r
 from lightning_stability.diagnosis.exceptions import OVERWRITES
 from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.state.health import nonfinite_kinds
+from lightning_stability.state.origin import OURS, is_users
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "contextlib")
 
 
@@ -129,16 +127,12 @@ class Provenance(TorchDispatchMode):
         return result
 
 
-def is_users(path: str) -> bool:
-    return not path.startswith((_OURS, *_LIBRARIES))
-
-
 def user_line() -> str:
     """The innermost line of the user's own code; failing that, of a library other than torch."""
     frame, fallback = sys._getframe(1), ""
     while frame.f_back is not None and frame.f_code.co_name != "call_training_step":
         path = frame.f_code.co_filename
-        if not path.startswith(_OURS) and frame.f_globals.get("__name__", "").split(".")[0] not in _FRAMEWORKS:
+        if not path.startswith(OURS) and frame.f_globals.get("__name__", "").split(".")[0] not in _FRAMEWORKS:
             line = f"{os.path.basename(path)}:{frame.f_lineno}"
             if is_users(path):
                 return line

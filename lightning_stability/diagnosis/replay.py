@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections import UserDict, deque
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.state.inventory import parameter_slots
+from lightning_stability.state.attributes import Attributes
+from lightning_stability.state.inventory import parameter_slots, parameters_of
 from lightning_stability.state.schedulers import mark_schedulers
+from lightning_stability.state.tensors import deep_copy
 from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
 from lightning_stability.step.measure import Reading, add_loss, measure
@@ -47,7 +48,8 @@ class Batch:
         self.indices = indices  # in the dataset, if known
         self.replayable = "batch" in arguments  # a step that takes `dataloader_iter` would draw new data
         self.arguments = _own_containers(dict(arguments))
-        self.on_host = False
+        self.host_bytes = 0
+        self._devices: dict[int, torch.device] | None = None  # of a parked batch: where each tensor came from
         self.global_step = trainer.global_step
         self.random_state = TorchRandomState(trainer.strategy.root_device)
 
@@ -56,15 +58,26 @@ class Batch:
         return self.arguments.get("batch")
 
     def parked(self) -> "Batch":
-        """A copy that takes no memory on the accelerator."""
+        """A copy that takes no memory on the accelerator, and that no step can write to."""
         other = copy.copy(self)
-        other.arguments = move_data_to_device(self.arguments, "cpu") if self.replayable else {}
-        other.on_host = True
+        other.arguments, other._devices = {}, (devices := {})
+
+        def to_host(tensor: Tensor) -> Tensor:
+            moved = tensor.to("cpu", copy=True)
+            devices[id(moved)] = tensor.device
+            other.host_bytes += tensor.numel() * tensor.element_size()
+            return moved
+
+        try:
+            other.arguments = deep_copy(self.arguments, to_host) if self.replayable else {}
+        except Exception:  # it holds something that cannot be copied, or memory is short
+            other.replayable = False
         return other
 
-    def fresh_arguments(self, device: torch.device) -> dict[str, Any]:
-        arguments: dict[str, Any] = _own_containers(self.arguments)
-        return move_data_to_device(arguments, device) if self.on_host else arguments
+    def fresh_arguments(self) -> dict[str, Any]:
+        if (devices := self._devices) is None:
+            return dict(_own_containers(self.arguments))
+        return dict(deep_copy(self.arguments, lambda tensor: tensor.to(devices[id(tensor)], copy=True)))
 
 
 def _own_containers(value: Any, depth: int = 3) -> Any:
@@ -120,6 +133,8 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
     The caller has switched the guarded step off. Callbacks are not called. A GradScaler's own scale gives way to
     ``loss_scale``.
     """
+    if not batch.replayable:
+        return Outcome(impossible=True)
     outcome, strategy = Outcome(), trainer.strategy
     real_backward = strategy.backward
     inspect = getattr(watch, "inspect", lambda tensors: None)  # a watch may want to see the losses and gradients
@@ -141,7 +156,7 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
         nonlocal loss
         result = closure()
         index = trainer.optimizers.index(optimizer)
-        inspect(p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+        inspect(p.grad for p in parameters_of(optimizer) if p.grad is not None)
         outcome.readings.append(measure(index, optimizer, loss, undo.buffers.checked(), replay_scale))
         loss = None
         return result
@@ -154,7 +169,7 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
         if watch is not None:  # compiled code would hide its operations
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(seam.at_global_step(trainer, batch.global_step))
-        arguments = batch.fresh_arguments(strategy.root_device)
+        arguments = batch.fresh_arguments()
         batch.random_state.restore()
         try:
             with watch or nullcontext():
@@ -230,25 +245,3 @@ def no_trace(trainer: Trainer) -> Iterator[Undo]:
         streams[0].restore()
         random.setstate(streams[1])
         np.random.set_state(streams[2])
-
-
-class Attributes:
-    """A module's own attributes and the contents of its containers: counters, hidden states, lists of outputs."""
-
-    def __init__(self, module: nn.Module | Optimizer) -> None:
-        containers = [vars(module), *(v for v in vars(module).values() if isinstance(v, list | dict | set | deque))]
-        self._saved: list[tuple[Any, Any]] = [
-            (container, dict(container) if isinstance(container, dict) else list(container)) for container in containers
-        ]
-
-    def restore(self) -> None:
-        for container, saved in self._saved:
-            if isinstance(container, dict):
-                for key in container.keys() - saved.keys():
-                    del container[key]
-                for key, value in saved.items():
-                    if container.get(key) is not value:
-                        container[key] = value
-            else:
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(saved)

@@ -10,7 +10,9 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.diagnosis.replay import Attributes, Batch, backward_unseen_by_ddp, rehearsal, returned_loss
+from lightning_stability.diagnosis.replay import Batch, backward_unseen_by_ddp, rehearsal, returned_loss
+from lightning_stability.memory.exhaustion import is_out_of_memory
+from lightning_stability.state.attributes import Attributes
 from lightning_stability.state.inventory import parameters_of, with_inner
 from lightning_stability.step import seam
 from lightning_stability.step.gradients import scale_gradients
@@ -18,6 +20,10 @@ from lightning_stability.step.measure import add_loss, host_norms
 from lightning_stability.step.ranks import Ranks
 
 _LOSS_SCALE_MARGIN = 16  # below a GradScaler's present scale, which suits only the present weights
+
+
+class TrialsFailed(BaseException):
+    """On all ranks alike: a trial could not be made, for a reason that says nothing about its rate."""
 
 
 class _Failed(BaseException):
@@ -43,7 +49,7 @@ class Apprentice:
         self._loss_scale = None if scale is None else float(scale) / _LOSS_SCALE_MARGIN
         self._loss: Tensor | None = None
         self._first_loss: float | None = None
-        self._stepping = False
+        self._stepping = self._out_of_memory = False
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
@@ -65,14 +71,15 @@ class Apprentice:
                 else:
                     for batch in window:
                         self._run(batch)
-            except Exception:
+            except Exception as error:
+                self._out_of_memory = is_out_of_memory(error)
                 self._agree(failed=True)  # meets the other ranks at whichever agreement they come to next
             self._agree()
             return math.nan if self._first_loss is None else self._first_loss
         return math.nan
 
     def _run(self, batch: Batch) -> Any:
-        arguments = batch.fresh_arguments(self._trainer.strategy.root_device)
+        arguments = batch.fresh_arguments()
         batch.random_state.restore()
         with seam.at_global_step(self._trainer, batch.global_step):
             return seam.call_training_step(self._trainer, arguments)
@@ -135,7 +142,10 @@ class Apprentice:
 
     def _agree(self, *, failed: bool = False) -> None:
         loss, self._loss = self._loss, None
-        failures, total, count = self._ranks.sum([failed, 0.0 if loss is None else float(loss), loss is not None])
+        own = [self._out_of_memory, failed, 0.0 if loss is None else float(loss), loss is not None]
+        out_of_memory, failures, total, count = self._ranks.sum(own)
+        if out_of_memory:
+            raise TrialsFailed
         if failures or not math.isfinite(total):
             raise _Failed
         if count and self._first_loss is None:

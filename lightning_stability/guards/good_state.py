@@ -16,6 +16,7 @@ from lightning_stability.policies.divergence import (
     grew_together,
     growth_is_damage,
     largest_growth,
+    may_be_stalled,
 )
 from lightning_stability.policies.escalation import choose_target, coming_rate
 from lightning_stability.reporting.incident import compose
@@ -46,12 +47,16 @@ class Extras:
 
 @dataclass(frozen=True)
 class Suspicion:
-    """Weights have grown fast, while the loss has ``spiked`` along with the gradient norm, or ``stalled``."""
+    """Weights have grown fast, while the loss has ``spiked`` along with the gradient norm, or ``stalled``.
+
+    ``loss`` is the median of the last block, and ``level`` that of the last calm one.
+    """
 
     what: str
     spiked: bool
     stalled: bool
     loss: float
+    level: float
     growth: float
 
 
@@ -176,12 +181,14 @@ class GoodState:
         earlier = target.extras.trends
         jolt = max(trend.jolt for trend in self._trends.values())
         stalled = all(trend.stalled_since(earlier.get(i, LossTrend()), growth) for i, trend in self._trends.items())
+        stalled &= may_be_stalled(self.clock - target.clock, growth)
         stalled &= self._leap_at < target.clock  # or an outlier has set the run back, and not the rate
         if not jolt and not stalled:
             return None
         sign = f"leapt to {jolt[0]:.3g}, at {jolt[1]:.3g}x the usual gradient norm" if jolt else "did not fall much"
         what = f"In {self.clock - target.clock} steps {name} grew {growth:.3g}x, and the loss {sign}."
-        return Suspicion(what, bool(jolt), stalled, max(trend.median for trend in self._trends.values()), growth)
+        worst = max(self._trends.values(), key=lambda trend: trend.median)
+        return Suspicion(what, bool(jolt), stalled, worst.median, worst.level or 0.0, growth)
 
     def rate_is_proven(self) -> bool:
         """Whether the run has been calm for a while, at about the present rate or a higher one."""

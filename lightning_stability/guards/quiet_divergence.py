@@ -10,7 +10,7 @@ from itertools import product
 from lightning_stability.guards.good_state import GoodState, Suspicion
 from lightning_stability.guards.rate_trials import RateTrials
 from lightning_stability.policies.divergence import due_gain
-from lightning_stability.policies.rate_search import NOTCH, TRIAL_STEPS, has_recovered, is_wasted
+from lightning_stability.policies.rate_search import NOTCH, TRIAL_STEPS, data_is_shifting, has_recovered, is_wasted
 from lightning_stability.state.health import Scan
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.step.rates import RateScale
@@ -78,11 +78,14 @@ class QuietDivergence:
         if self._suspicion is None or not self._trials.gather(window):
             return None
         suspicion, self._suspicion = self._suspicion, None
+        finding, examined = None, False
         with self._trials.set_aside() as present:
-            start = self._good.hold_target()
-            finding = None if start is None or present is None else self._examine(suspicion, start, present)
+            if (start := self._good.hold_target()) is not None and present is not None:
+                finding = self._examine(suspicion, start, present)
+            examined = True
         if finding is None:
             self._good.release_target()
+        if finding is None and examined:
             for pause, raised in ((self._spikes, suspicion.spiked), (self._stalls, suspicion.stalled)):
                 if raised:
                     pause.start(self._good.clock, suspicion)
@@ -95,7 +98,7 @@ class QuietDivergence:
         trials, rates, scale = self._trials, self._rates.scheduled(), self._rates.scale
         before = trials.steps
         baseline = trials.baseline(start)
-        if baseline is None or self._good.stood_out(product(self._good.losses_are_from, baseline.losses), start):
+        if self._good.stood_out(product(self._good.losses_are_from, baseline.losses), start):
             return None
         # Weights from early in a warm-up need not bear the rate of its end.
         rates_then = [min(then, now * scale) for then, now in zip(start.extras.rates, rates, strict=False)]
@@ -107,7 +110,7 @@ class QuietDivergence:
             return None
         keep = self._may_keep_rate and not repeats
         choice = trials.search(start, baseline, scale if keep else scale * NOTCH, may_keep_top=keep)
-        if choice is None:
+        if choice is None or choice.scale == scale or data_is_shifting(suspicion.level, choice.best, baseline):
             return None
         if is_wasted(reached, choice.best, baseline):
             proof = f"The loss is {reached.score:.3g}, where {TRIAL_STEPS} steps from before then reach"

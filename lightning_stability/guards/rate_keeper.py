@@ -2,7 +2,7 @@
 
 from lightning_stability.guards.good_state import GoodState
 from lightning_stability.guards.rate_trials import RateTrials
-from lightning_stability.policies.escalation import BLIND_CUT, IDLE, RatePlan, Trouble
+from lightning_stability.policies.escalation import BLIND_CUT, RatePlan, Trouble
 from lightning_stability.policies.rate_search import NOTCH, TRIAL_STEPS
 from lightning_stability.reporting.incident import Detail, compose
 from lightning_stability.state.snapshots import Snapshot
@@ -26,6 +26,9 @@ class RateKeeper:
         self._configured = step.rates.configured()
         self._gathering_since: int | None = None
 
+    def follow(self, plan: RatePlan) -> None:
+        self.plan, self._rates.idle, self._gathering_since = plan, plan.failed is not None, None
+
     @property
     def busy(self) -> bool:
         return self._gathering_since is not None or self.plan.failed is not None
@@ -45,7 +48,7 @@ class RateKeeper:
         if not measurable:
             self._set((plan.failed or rates.scale) * BLIND_CUT)
             return f"The trouble has returned, so the learning rate is now {rates.scale:.3g}x the scheduled one."
-        rates.rescale((plan.failed or rates.scale) * IDLE)
+        rates.idle = True
         self._start_gathering()
         return f"Training idles for {TRIAL_STEPS} ordinary batches, on which a learning rate is then measured."
 
@@ -99,19 +102,20 @@ class RateKeeper:
     def _measure(self) -> None:
         plan, trials, before = self.plan, self._trials, self._trials.steps
         # Idle steps leave the weights as they are, but not the optimizer's moments or BatchNorm's statistics.
+        found = None
         with trials.set_aside() if plan.failed is None else trials.from_the_target() as start:
             found = None if start is None else self._find_scale(start)
         if found is not None:
             self._change(*found, trial_steps=trials.steps - before)
         elif plan.failed is not None:
+            plan.doubt()
             self._change(plan.failed * BLIND_CUT, "Trials could not tell which rate is best.")
         else:
             plan.wait(self._good.clock)
 
     def _find_scale(self, start: Snapshot) -> tuple[float, str] | None:
         plan, trials = self.plan, self._trials
-        if (baseline := trials.baseline(start)) is None:
-            return None
+        baseline = trials.baseline(start)
         scale, scheduled = self._rates.scale, self._rates.scheduled()
         if plan.owed is not None and not plan.tested:
             trial = trials.train(start, scheduled, baseline.breaks, plan.owed)
@@ -130,11 +134,14 @@ class RateKeeper:
             return None
         if choice is None:
             return None
+        if choice.best.score > baseline.score - baseline.tolerance:
+            plan.doubt()
         outcome = f"from {baseline.score:.3g} to {choice.best.score:.3g}"
         return choice.scale, f"The best of several {TRIAL_STEPS}-step trials took the loss {outcome}."
 
     def _set(self, scale: float) -> None:
         self.plan.settle(scale, self._good.clock)
+        self._rates.idle = False
         self._rates.rescale(scale)
 
     def _change(self, scale: float, why: str, *, trial_steps: int = 0) -> None:

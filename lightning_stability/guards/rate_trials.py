@@ -8,11 +8,12 @@ from functools import partial
 from torch import Tensor
 
 from lightning_stability.diagnosis.replay import Batch
-from lightning_stability.diagnosis.trial import Apprentice
+from lightning_stability.diagnosis.trial import Apprentice, TrialsFailed
 from lightning_stability.guards.good_state import GoodState
 from lightning_stability.memory.limits import host_room
 from lightning_stability.policies.divergence import largest_growth
 from lightning_stability.policies.rate_search import TRIAL_STEPS, Baseline, Choice, Trial, search
+from lightning_stability.state.attributes import holds_an_iterator
 from lightning_stability.state.health import Health
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.state.tensors import map_leaves
@@ -30,7 +31,7 @@ class RateTrials:
         self._health = health
         self._good = good
         self._windows: list[list[Batch]] = []
-        self._failed = False
+        self._failures_left = 2
         self._best = -math.inf, math.inf  # of the last search: its time and its score
         self.host_bytes = 0
         self.steps = 0  # made in trials, in this fit
@@ -38,47 +39,52 @@ class RateTrials:
     def possible(self) -> bool:
         """Whether there is one loss to judge by, a rate to change, and a step that can be run again and undone."""
         step = self._step
-        undoable = not any(map(_has_hidden_state, step.trainer.optimizers))
-        one_loss = len(self._good.losses_are_from) <= 1
+        module, losses = step.trainer.lightning_module, len(self._good.losses_are_from)
+        undoable = not any(map(_has_hidden_state, step.trainer.optimizers)) and not holds_an_iterator(module)
+        one_loss = losses == 1 or not (losses or self._good.updates)
         here = step.replayer.possible and undoable and one_loss and bool(step.rates.scheduled())
-        return not self._failed and all(step.ranks.gather(here))
+        return self._failures_left > 0 and all(step.ranks.gather(here))
 
     def give_up(self) -> None:
         """Make no more trials in this fit."""
-        self._failed = True
+        self._failures_left = 0
         self.drop_batches()
 
     def start_gathering(self) -> None:
         self.drop_batches()
-        self._step.replayer.be_watchful()  # so that it keeps all batches of a window
+        self._step.replayer.keeps_originals = True
 
     def gather(self, window: Window) -> bool:
-        """Keep an accepted window. Return whether there are enough now, or none can be kept."""
-        replayer = self._step.replayer
-        replayer.be_watchful()
-        if any(reading.loss is not None for reading in window.readings):
-            batches = [batch.parked() for batch in replayer.known_batches]
-            size = sum(_bytes(batch.arguments) for batch in batches)
-            if not all(self._step.ranks.gather(4 * size * (TRIAL_STEPS - len(self._windows)) < host_room())):
+        """Keep an accepted window. Return whether there are enough now, or no more can be kept."""
+        batches = self._step.replayer.originals
+        if batches and any(reading.loss is not None for reading in window.readings):
+            size = sum(batch.host_bytes for batch in batches)
+            fits = 4 * size * (TRIAL_STEPS - len(self._windows)) < host_room()
+            if not all(self._step.ranks.gather(fits and all(batch.replayable for batch in batches))):
                 self.give_up()
                 return True
             self._windows.append(batches)
             self.host_bytes += size
-        return len(self._windows) >= TRIAL_STEPS
+        return len(self._windows) >= TRIAL_STEPS or (bool(batches) and not self._good.losses_are_from)
 
     @property
     def ready(self) -> bool:
         return len(self._windows) >= TRIAL_STEPS and self.possible()
 
     def drop_batches(self) -> None:
-        self._windows, self.host_bytes = [], 0
+        self._windows, self.host_bytes, self._step.replayer.keeps_originals = [], 0, False
 
     @contextmanager
     def set_aside(self) -> Iterator[Snapshot | None]:
-        """Yield a snapshot of the present, and go back to it afterwards; ``None`` if no trials can be made now."""
+        """Yield a snapshot of the present, and go back to it afterwards; ``None`` if no trials can be made now.
+
+        A trial that cannot be made ends the block.
+        """
         present = self._good.snapshot_now(self._health.scan(self._step.trainer)) if self.ready else None
         try:
             yield present
+        except TrialsFailed:
+            self._failures_left -= 1
         finally:
             self.drop_batches()
             if present is not None:
@@ -89,16 +95,16 @@ class RateTrials:
         """Likewise for the snapshot that a rollback would restore. The present is given up."""
         try:
             yield self._good.hold_target() if self.ready else None
+        except TrialsFailed:
+            self._failures_left -= 1
         finally:
             self.drop_batches()
             self._good.restore(self._health.scan(self._step.trainer), before_the_climb=True, further_back=False)
 
-    def baseline(self, start: Snapshot) -> Baseline | None:
-        """``None`` if the batches cannot be run again after all."""
-        if (untrained := self.losses_at(start)).complete:
-            return Baseline(untrained)
-        self.give_up()
-        return None
+    def baseline(self, start: Snapshot) -> Baseline:
+        if not (untrained := self.losses_at(start)).complete:
+            raise TrialsFailed
+        return Baseline(untrained)
 
     def losses_at(self, state: Snapshot) -> Trial:
         return self._run(state, None, lambda _: False)
@@ -125,6 +131,8 @@ class RateTrials:
             for window in self._windows:
                 loss, growth = apprentice.train_on(window), trial.growth
                 self.steps += 1
+                if set_rates is not None and math.isnan(loss) and not trial.losses:
+                    raise TrialsFailed  # the rate has had no effect yet
                 if set_rates is not None:
                     sizes = self._health.scan(step.trainer, optimizers=False).sizes
                     growth = max(growth, largest_growth(start.scan.sizes, sizes)[0])
@@ -141,10 +149,6 @@ def _tensors(value: object) -> list[Tensor]:
     found: list[object] = []
     map_leaves(value, found.append)
     return [leaf for leaf in found if isinstance(leaf, Tensor)]
-
-
-def _bytes(value: object) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(value) if not tensor.is_sparse)
 
 
 def _has_hidden_state(optimizer: object) -> bool:

@@ -70,7 +70,7 @@ class RollbackGuard(Guard):
         if state is not None:
             self._bad_batches.budget.recent, self._rollbacks.recent = state["skips"], state["rollbacks"]
             self._probation = Probation(**state["probation"])
-            self._keeper.plan = RatePlan(**state["rate_plan"])
+            self._keeper.follow(RatePlan(**state["rate_plan"]))
             self._good.load_state_dict(state["history"])
         source = self._trainer.ckpt_path
         scan = self._health.scan(self._trainer, resumed=source is not None)
@@ -233,6 +233,7 @@ class RollbackGuard(Guard):
             trouble = Trouble.ACCIDENT
         returned, proven = self._probation.covers(now, trouble), self._good.rate_is_proven()
         self._quiet.drop()
+        self._trials.drop_batches()
         further_back = returned and finding is None
         snapshot = self._good.restore(scan, before_the_climb=kind == "divergence", further_back=further_back)
         self._probation.record(now, trouble, steps_lost=now - snapshot.clock)
@@ -246,16 +247,14 @@ class RollbackGuard(Guard):
             self._give_up(what, snapshot.global_step)
         else:
             details: dict[str, Detail] = {"restored_step": snapshot.global_step}
-            advice, scale = _ADVICE[trouble], step.rates.scale
+            advice = _ADVICE[trouble]
             if finding is None:
                 change = self._keeper.after_rollback(trouble, returned=returned, proven=proven)
             else:
                 self._keeper.adopt(finding.scale, returned=returned, proven=proven)
                 details["trial_steps"], before = finding.trial_steps, None
-                change, advice = "The learning rate did well in a trial, and stays.", _ADVICE[Trouble.ACCIDENT]
-                if finding.scale != scale:
-                    change = f"The learning rate is now {finding.scale:.3g}x the scheduled one."
-                    advice, details = self._keeper.advice(finding.scale), details | self._keeper.details(finding.scale)
+                change = f"The learning rate is now {finding.scale:.3g}x the scheduled one."
+                advice, details = self._keeper.advice(finding.scale), details | self._keeper.details(finding.scale)
             headline = " ".join(filter(None, [f"rolled back to step {snapshot.global_step}.", what, change]))
             details["lr_scale"] = step.rates.scale
             step.reporter.report(kind, "rollback", compose(headline, before=before, try_=advice), details)
@@ -272,6 +271,7 @@ class RollbackGuard(Guard):
             advice += "; or lower the learning rate, or add warm-up or AdaptiveGradientClipping."
         # The checkpoint starts afresh, or a resumed run would barely learn, and stop at its first fault.
         rates.rescale(1.0)
-        self._rollbacks.recent, self._probation, self._keeper.plan = [], Probation(), RatePlan()
+        self._rollbacks.recent, self._probation = [], Probation()
+        self._keeper.follow(RatePlan())
         why = f"The state broke again after {self._rollbacks.limit} rollbacks, and is back at step {restored_step}."
         self._step.stopper.request("rollback_budget", why, advice, cause=what)

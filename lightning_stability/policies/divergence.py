@@ -115,6 +115,11 @@ def due_gain(growth: float) -> float:
     return 0.25 if growth < 2 * SUSPICIOUS_GROWTH else 0.5
 
 
+def may_be_stalled(steps: int, growth: float) -> bool:
+    """A healthy model may learn nothing for a few steps, but not while each one moves a weight by most of its size."""
+    return steps >= 16 or growth > 0.7 * steps
+
+
 def block_length(steps_so_far: int) -> int:
     """Blocks start short, since weights and losses move fastest early on."""
     return min(25, max(4, steps_so_far))

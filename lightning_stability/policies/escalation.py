@@ -4,14 +4,12 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-IDLE = 1e-9
-"""What the learning rate is multiplied by while batches are gathered to measure a new one."""
-
 BLIND_CUT = 0.1
 """What it is multiplied by each time a trouble returns, where no rate can be measured."""
 
 _PROBATION_AFTER_DIVERGENCE = 300
 _PROBATION_AFTER_ACCIDENT = 60
+KNOWN_CALM_WITHIN = 50  # steps: the rest of a block, and the whole of the next
 _FIRST_LOOK_IF_OWED = 16
 _FIRST_LOOK = 64
 
@@ -78,6 +76,11 @@ class RatePlan:
         if trouble is Trouble.ACCIDENT or (self.proven and not self.tested):
             self.owed = self.owed or self.failed
 
+    def doubt(self) -> None:
+        """No rate did any good in trials, so the data may be at fault: a rate gets its second chance."""
+        if not self.tested:
+            self.owed = self.owed or self.failed
+
     def settle(self, scale: float, now: int) -> None:
         """``scale`` is the one to go on with."""
         if self.owed is not None and scale >= self.owed:
@@ -107,5 +110,10 @@ def choose_target(steps: Sequence[int], good_until: int, *, further_back: bool =
 
 
 def choose_eviction(steps: Sequence[int], good_until: int) -> int:
-    """Index of the snapshot to drop, of two or more: the oldest, unless a rollback would want that one now."""
-    return 1 if choose_target(steps, good_until) == 0 else 0
+    """Index of the snapshot to drop, of two or more: the oldest, unless a rollback would want that one now.
+
+    Then the next one must last until it can be known to be good, or the oldest would never be relieved.
+    """
+    if choose_target(steps, good_until) > 0:
+        return 0
+    return len(steps) - 1 if steps[-1] - steps[1] < KNOWN_CALM_WITHIN else 1

@@ -115,12 +115,13 @@ def _descend(
         trial = run(is_out, top * NOTCH**notches)
         steps += max(1, len(trial.losses))
         usable = trial.complete and not is_out(trial) and trial.score <= baseline.score + baseline.tolerance
-        if usable and (best is None or trial.score < best[1].score - baseline.tolerance):
+        at_the_edge = best is not None and best[1].growth >= 2  # so a tie goes to the lower scale
+        if usable and (best is None or trial.score < best[1].score + baseline.tolerance * (1 if at_the_edge else -1)):
             best = notches, trial
         elif best is not None:
             gain = max(baseline.score - best[1].score, baseline.noise)
             much_slower = usable and trial.score - best[1].score > 0.2 * gain
-            margin = 0.5 if much_slower and best[1].growth < 2 else 1.0
+            margin = 0.5 if much_slower and not at_the_edge else 1.0
             break
         notches += 1
     if best is None:
@@ -133,6 +134,11 @@ def is_wasted(reached: Trial, best: Trial, baseline: Baseline) -> bool:
     behind, gain = reached.score - best.score, baseline.score - best.score
     on_every_batch = all(loss > other for loss, other in zip(reached.late, best.late, strict=True))
     return on_every_batch and behind > max(0.25 * gain, 0.5 * baseline.noise, 0.05 * baseline.size)
+
+
+def data_is_shifting(level: float, best: Trial, baseline: Baseline) -> bool:
+    """Whether no rate learns from these batches, although the run has got from the same weights down to ``level``."""
+    return baseline.gain(best) < 0.02 and level < baseline.score - max(0.05 * baseline.size, baseline.noise)
 
 
 def has_recovered(reached: Trial, best: Trial, baseline: Baseline) -> bool:

@@ -1,12 +1,16 @@
 """Putting saved values back, in place wherever possible, since others may hold the same tensors."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from lightning_stability.step.sharding import local
+
+T = TypeVar("T")
 
 
 def overwrite(target: object, saved: Tensor) -> bool:
@@ -34,3 +38,17 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map_leaves(item, function) for item in value)
     return function(value)
+
+
+def deep_copy(value: T, copy_tensor: Callable[[Tensor], Tensor]) -> T:
+    """``copy.deepcopy``, with tensors copied by that function, wherever they are, and taken out of any graph."""
+
+    class Copying(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is not Tensor.__deepcopy__:
+                return func(*args, **(kwargs or {}))
+            with torch.no_grad():
+                return copy_tensor(args[0]).requires_grad_(args[0].requires_grad)
+
+    with Copying():
+        return copy.deepcopy(value)

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+_IDLE = 1e-9  # not zero, which some optimizers divide by
 _ROUNDING = 1e-12  # a schedule that ends at zero may land just below it
 
 
@@ -54,6 +55,7 @@ class RateScale:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.scale = 1.0
+        self.idle = False  # updates are made at next to no rate, which the groups hold only meanwhile
         self._possible: dict[Optimizer, tuple[float, list[Any]]] = {}
         self._lifted = False
         self._lowered: dict[str, list[float]] | None = None  # by group: the scheduled rate and the lowered one
@@ -104,14 +106,14 @@ class RateScale:
         self.lift()
         self.lower()
 
-    def lower(self) -> None:
+    def lower(self, further: float = 1.0) -> None:
         self._lifted = False
-        if self.scale == 1.0 or self._lowered is not None:
+        if self.scale * further == 1.0 or self._lowered is not None:
             return
         self._lowered = {}
         for key, group in self._groups():
             scheduled = float(group["lr"])
-            _write(group, scheduled * self.scale)
+            _write(group, scheduled * self.scale * further)
             self._lowered[key] = [scheduled, float(group["lr"])]
 
     def lift(self) -> None:
@@ -135,7 +137,7 @@ class RateScale:
         self._lowered = None
 
     def check(self, optimizer: Optimizer) -> str | None:
-        """Describe an impossible rate, and put the last possible ones back, so that a checkpoint can be resumed."""
+        """Just before an update: describe an impossible rate, and put the last possible ones back for a checkpoint."""
         self.refresh()
         problem = impossible_rate(self._trainer, optimizer)
         if problem is None:
@@ -146,6 +148,9 @@ class RateScale:
                 for group, rate in zip(optimizer.param_groups, rates, strict=False):
                     if isinstance(rate, float):
                         group["lr"] = rate / scale
+        if self.idle:
+            self.lift()
+            self.lower(_IDLE)
         return problem
 
     def state_dict(self) -> dict[str, Any]:

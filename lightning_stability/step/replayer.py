@@ -26,6 +26,8 @@ class Replayer:
         self._earlier: list[Batch] = []
         self._unchanged: Outcome | None = None
         self._watchful_for = 0
+        self.keeps_originals = False
+        self.originals: list[Batch] = []  # the window's batches, from before the step could write to them
         self.batch: Batch | None = None
         self._samples: SampleLog | None = None
         self._replayable = True
@@ -37,6 +39,8 @@ class Replayer:
         indices = None if self._samples is None else self._samples.current()
         self.batch, self._unchanged = Batch(self._trainer, arguments, indices), None
         self._replayable = self.batch.replayable
+        if self.keeps_originals:
+            self.originals.append(self.batch.parked())
 
     def follow(self, loader_iterator: object) -> None:
         """Note the dataset indices of the batches that this iterator gives from now on; ``None`` for no more."""
@@ -50,7 +54,7 @@ class Replayer:
 
     def end(self, *, window_is_open: bool) -> None:
         if not window_is_open:
-            self._earlier, self._watchful_for = [], max(0, self._watchful_for - 1)
+            self._earlier, self.originals, self._watchful_for = [], [], max(0, self._watchful_for - 1)
         elif self._watchful_for and self.batch is not None:
             self._earlier.append(self.batch.parked())
         self.batch = None
