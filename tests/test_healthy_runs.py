@@ -80,7 +80,7 @@ def test_bit_identical(optimizer, options):
     assert_untouched(lambda: Noisy(optimizer), batches(30), lambda: {"max_epochs": 2, **options()})
 
 
-@pytest.mark.parametrize("module", [TwoPlayers, lambda: Noisy(lambda p: torch.optim.LBFGS(p, 0.1, max_iter=3))])
+@pytest.mark.parametrize("module", [TwoPlayers, lambda: Noisy(lambda p: torch.optim.LBFGS(p, 0.05, max_iter=3))])
 def test_manual_optimization_and_lbfgs(module):
     assert_untouched(module, batches(30))
 

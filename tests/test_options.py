@@ -21,7 +21,7 @@ from tests.helpers import Net, batches, fit, read_incidents
         (TypeError, {"lower_lr": "no"}),
         (ValueError, {"snapshot_every": 0}),
         (ValueError, {"max_snapshots": 1}),
-        (ValueError, {"max_snapshots": 2, "snapshot_every": 10}),
+        (ValueError, {"snapshot_every": 10, "max_snapshots": 2}),
         (ValueError, {"snapshot_storage": "gpu"}),
         (TypeError, {"skip_exceptions": AssertionError}),
         (TypeError, {"skip_exceptions": "AssertionError"}),

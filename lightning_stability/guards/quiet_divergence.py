@@ -51,6 +51,7 @@ class QuietDivergence:
         self._trials = trials
         self._suspicion: Suspicion | None = None
         self._may_keep_rate = True
+        self._close_calls = 0
         self._spikes, self._stalls = _Pause(8), _Pause(100)
 
     @property
@@ -78,11 +79,11 @@ class QuietDivergence:
         if self._suspicion is None or not self._trials.gather(window):
             return None
         suspicion, self._suspicion = self._suspicion, None
-        finding, examined = None, False
+        finding, examined, close_calls = None, False, self._close_calls
         with self._trials.set_aside() as present:
             if (start := self._good.hold_target()) is not None and present is not None:
                 finding = self._examine(suspicion, start, present)
-            examined = True
+            examined = (close_calls, self._close_calls) != (0, 1)  # the first close call is worth a second look
         if finding is None:
             self._good.release_target()
         if finding is None and examined:
@@ -118,5 +119,6 @@ class QuietDivergence:
         elif repeats and not has_recovered(reached, choice.best, baseline):
             proof = "A trial at the same rate spiked again, and one at a lower rate did not."
         else:
+            self._close_calls += reached.score > choice.best.score + baseline.noise
             return None
         return Finding(f"{suspicion.what} {proof}", choice.scale, trials.steps - before)

@@ -14,6 +14,7 @@ TRIAL_STEPS = 8
 NOTCH = 10**-0.5
 """The ratio between one rate that is tried and the one before."""
 
+_SOME_GAIN = 0.02
 _MOST_STEPS = 64  # in one descent
 
 
@@ -133,12 +134,13 @@ def is_wasted(reached: Trial, best: Trial, baseline: Baseline) -> bool:
     """Whether a run has ``reached`` clearly less than a few steps at another rate do, on every batch."""
     behind, gain = reached.score - best.score, baseline.score - best.score
     on_every_batch = all(loss > other for loss, other in zip(reached.late, best.late, strict=True))
-    return on_every_batch and behind > max(0.25 * gain, 0.5 * baseline.noise, 0.05 * baseline.size)
+    share = 0.05 if baseline.gain(best) >= _SOME_GAIN else 0.25  # of the loss
+    return on_every_batch and behind > max(0.25 * gain, 0.5 * baseline.noise, share * baseline.size)
 
 
 def data_is_shifting(level: float, best: Trial, baseline: Baseline) -> bool:
     """Whether no rate learns from these batches, although the run has got from the same weights down to ``level``."""
-    return baseline.gain(best) < 0.02 and level < baseline.score - max(0.05 * baseline.size, baseline.noise)
+    return baseline.gain(best) < _SOME_GAIN and level < baseline.score - max(0.05 * baseline.size, baseline.noise)
 
 
 def has_recovered(reached: Trial, best: Trial, baseline: Baseline) -> bool:

@@ -21,7 +21,7 @@ def append(url: str, lines: bytes) -> None:
     filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
     if (size := size_of(url)) and filesystem.cat_file(path, start=size - 1) != b"\n":
         lines = b"\n" + lines  # do not let a line that was cut short spoil the next
-    with filesystem.open(path, "ab") as file:
+    with filesystem.open(path, "ab" if size else "wb") as file:  # some filesystems append only to a file that exists
         file.write(lines)
 
 
