@@ -162,6 +162,7 @@ def _average_gradients(ranks: Ranks, parameters: Sequence[Tensor]) -> None:
     for parameter, present, sparse in zip(parameters, flags[::2], flags[1::2], strict=True):
         if present:
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            flat = gradient.contiguous() / ranks.size
+            # In place where possible: a rank that ran out of memory here would leave the others waiting.
+            flat = gradient.contiguous().div_(ranks.size)
             torch.distributed.all_reduce(flat)
-            parameter.grad = flat.to_sparse(1) if sparse else torch.empty_like(parameter).copy_(flat)
+            parameter.grad = flat.to_sparse(1) if sparse else gradient.copy_(flat)
