@@ -46,7 +46,7 @@ class Case:
 
 CASES = {
     "AdamW": Case(),
-    "AdamW, `max_snapshots=2`": Case(snapshots=2),
+    "AdamW, `max_snapshots=4`": Case(snapshots=4),
     "AdamW, 8 of 10 layers frozen": Case(frozen=8),
     "SGD without momentum": Case(adam=False),
     "AdamW, with a divergence": Case(fault=True),
@@ -62,7 +62,7 @@ class _Gauge(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self.between = max(self.between, read_process().own)
-        if self._fault and trainer.global_step == _STEPS - 4:
+        if self._fault and trainer.global_step == _STEPS // 2:
             next(pl_module.parameters()).data.mul_(1e5)
 
 
