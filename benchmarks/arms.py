@@ -75,6 +75,7 @@ ARMS: dict[str, Callable[[], dict[str, Any]]] = {
     "stabilityguard": lambda: {"callbacks": [StabilityGuard()]},
 }
 
+SNAPSHOT_EVERY = 50
 TAKE_SNAPSHOTS = ("Stabilizer", "NaNRollback", "scaler + Stabilizer")
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # or each process would import it with its first optimizer
 
-from benchmarks.arms import ARMS, TAKE_SNAPSHOTS, baseline
+from benchmarks.arms import ARMS, SNAPSHOT_EVERY, TAKE_SNAPSHOTS, baseline
 from benchmarks.relay import CLOCKS, Heat, race
 from benchmarks.tables import Row, append, read, table
 from benchmarks.workloads import WORKLOADS, Run, Workload
@@ -27,10 +27,8 @@ OURS, CLIP = "Stabilizer", "gradient_clip_val"
 DECIDING = ("bare", CLIP, OURS)
 EXPLAINING = ("Stabilizer, no snapshots", "norm only")
 
-_SNAPSHOT_EVERY = 50
 
-
-def heats(workload: Workload, arms: Sequence[str]) -> Iterator[Heat]:
+def heats(workload: Workload, arms: Sequence[str], ranks: int) -> Iterator[Heat]:
     """A long heat for the arms that the targets are about, and short ones for the others, each with its baseline."""
     long = [arm for arm in arms if arm in DECIDING or (workload.explained and arm in EXPLAINING)]
     if long:
@@ -38,8 +36,8 @@ def heats(workload: Workload, arms: Sequence[str]) -> Iterator[Heat]:
     warm_up, brief = workload.others
     by_steps: defaultdict[int, list[list[str]]] = defaultdict(lambda: [[]])
     for arm in (arm for arm in arms if arm not in long):
-        groups = by_steps[max(brief, _SNAPSHOT_EVERY) if arm in TAKE_SNAPSHOTS else brief]
-        if len(_with_baselines([*groups[-1], arm])) > workload.at_once:
+        groups = by_steps[max(brief, SNAPSHOT_EVERY) if arm in TAKE_SNAPSHOTS else brief]
+        if len(_with_baselines([*groups[-1], arm])) * ranks > workload.at_once:
             groups.append([])
         groups[-1].append(arm)
     for steps, groups in by_steps.items():
@@ -136,7 +134,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         torch.manual_seed(0)
         run = workload.build(args.data)
         for ranks in args.ranks:
-            for heat in heats(workload, args.arms):
+            for heat in heats(workload, args.arms, ranks):
                 rows = measure(run, heat, ranks, args.clock)
                 store(args.results, [{"workload": name, "ranks": str(ranks), **row} for row in rows])
     print(report(read(args.results)))

@@ -16,10 +16,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.strategies import DDPStrategy
 
-from benchmarks.arms import ARMS
+from benchmarks.arms import ARMS, SNAPSHOT_EVERY, TAKE_SNAPSHOTS
 from benchmarks.workloads import Run
 
 CLOCKS: dict[str, Callable[[], float]] = {"wall": time.perf_counter, "cpu": time.process_time}
@@ -50,19 +51,27 @@ class Heat:
 class _Baton(Callback):
     """A turn runs from the start of one batch to the start of a later one, so nothing in between is missed."""
 
-    def __init__(self, pipe: Connection, clock: Callable[[], float]) -> None:
-        self._pipe, self._clock = pipe, clock
+    def __init__(self, pipe: Connection, clock: Callable[[], float], heat: Heat, *, snapshots: bool) -> None:
+        self._pipe, self._clock, self._warm_up = pipe, clock, heat.warm_up
+        self._new_snapshots = min(3, heat.steps // SNAPSHOT_EVERY) if snapshots else 0
         self._left, self._began = 0, clock()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if not self._left:
+            if trainer.global_step == self._warm_up:
+                self._touch_room_for_snapshots(pl_module)
             self._pipe.send(self._clock() - self._began)
             self._left = self._pipe.recv()
             self._began = self._clock()
         self._left -= 1
 
+    def _touch_room_for_snapshots(self, module: LightningModule) -> None:
+        """A run pays for fresh pages once, in its first 150 steps. A short heat would count that as a lasting cost."""
+        weights = sum(parameter.nbytes for parameter in module.parameters())
+        torch.ones(self._new_snapshots * 3 * weights, dtype=torch.uint8)  # with Adam's two moments
 
-def _train(run: Run, arm: str, pipe: Connection, clock: str, rank: int, ranks: int, port: int, folder: str) -> None:
+
+def _train(run: Run, arm: str, baton: _Baton, pipe: Connection, rank: int, ranks: int, port: int, folder: str) -> None:
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[rank % len(cores)]})
     # By luck, glibc gives the gradients' pages back after each step in some processes and not in others. Keep them.
@@ -72,7 +81,7 @@ def _train(run: Run, arm: str, pipe: Connection, clock: str, rank: int, ranks: i
     seed_everything(0, verbose=False)
     try:
         options = {**QUIET, **ARMS[arm](), "max_epochs": -1, "default_root_dir": folder, "devices": ranks}
-        options["callbacks"] = [_Baton(pipe, CLOCKS[clock]), *options.get("callbacks", [])]
+        options["callbacks"] = [baton, *options.get("callbacks", [])]
         if ranks > 1:
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
             os.environ.update(WORLD_SIZE=str(ranks), RANK=str(rank), LOCAL_RANK=str(rank), NODE_RANK="0")
@@ -85,7 +94,7 @@ def _train(run: Run, arm: str, pipe: Connection, clock: str, rank: int, ranks: i
 class _Runner:
     """One arm's ranks. An arm that raises is out of the race, and ``failure`` says why."""
 
-    def __init__(self, run: Run, arm: str, ranks: int, clock: str, cleanup: ExitStack) -> None:
+    def __init__(self, run: Run, arm: str, heat: Heat, ranks: int, clock: str, cleanup: ExitStack) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -94,7 +103,8 @@ class _Runner:
         self._pipes = []
         for rank in range(ranks):
             ours, theirs = _FORK.Pipe()
-            process = _FORK.Process(target=_train, args=(run, arm, theirs, clock, rank, ranks, port, folder))
+            baton = _Baton(theirs, CLOCKS[clock], heat, snapshots=arm in TAKE_SNAPSHOTS)
+            process = _FORK.Process(target=_train, args=(run, arm, baton, theirs, rank, ranks, port, folder))
             process.start()
             theirs.close()
             cleanup.callback(process.join)
@@ -126,7 +136,7 @@ def race(run: Run, heat: Heat, ranks: int, clock: str) -> tuple[dict[str, list[f
     turns: dict[str, list[float]] = {arm: [] for arm in arms}
     for _ in range(heat.repeats):
         with ExitStack() as cleanup:
-            runners = {arm: _Runner(run, arm, ranks, clock, cleanup) for arm in arms}
+            runners = {arm: _Runner(run, arm, heat, ranks, clock, cleanup) for arm in arms}
             for runner in runners.values():
                 runner.take_turn(heat.warm_up)
             for _ in range(heat.steps // heat.turn):

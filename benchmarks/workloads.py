@@ -33,7 +33,7 @@ class Workload:
         steps: Their timed steps; a multiple of 50, the period of snapshots.
         repeats: How often they are run, each time in new processes.
         others: The untimed and the timed steps of each other arm. One that takes snapshots is timed for 50 or more.
-        at_once: The most arms that fit in memory together.
+        at_once: The most processes that fit in memory together.
         example: Whether it is one of the examples, which have a target of their own.
         explained: Whether the arms that show where the time goes are run as long as those that the targets are about.
     """
@@ -44,7 +44,7 @@ class Workload:
     steps: int
     repeats: int = 1
     others: tuple[int, int] = (4, 50)
-    at_once: int = 16
+    at_once: int = 32
     example: bool = False
     explained: bool = False
 
@@ -135,5 +135,5 @@ WORKLOADS = {
     "classification": Workload(_classification, 2, warm_up=34, steps=100, repeats=2, example=True),
     "detection": Workload(partial(_example, "detection"), 1, warm_up=34, steps=100, others=(3, 20), example=True),
     "transformer-10M": Workload(lambda _: _language(64, 320, 7), 2, warm_up=34, steps=100, others=(3, 20)),
-    "transformer-100M": Workload(lambda _: _language(32, 1024, 8), 1, warm_up=3, steps=50, others=(3, 6), at_once=3),
+    "transformer-100M": Workload(lambda _: _language(32, 1024, 8), 1, warm_up=3, steps=50, others=(3, 6), at_once=6),
 }

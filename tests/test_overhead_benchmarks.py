@@ -36,8 +36,8 @@ def test_overhead_on_one_rank_and_two():
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_every_arm_is_timed_beside_its_baseline_and_with_its_snapshots(name):
-    planned = list(heats(WORKLOADS[name], list(ARMS)))
-    assert all(len(heat.arms) <= WORKLOADS[name].at_once for heat in planned)
+    planned = list(heats(WORKLOADS[name], list(ARMS), ranks=2))
+    assert all(2 * len(heat.arms) <= WORKLOADS[name].at_once for heat in planned)
     for arm in ARMS:
         steps = max(heat.steps for heat in planned if arm in heat.arms and baseline(arm) in heat.arms)
         assert arm not in TAKE_SNAPSHOTS or steps % 50 == 0
