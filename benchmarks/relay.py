@@ -7,6 +7,7 @@ import ctypes
 import multiprocessing
 import os
 import random
+import signal
 import socket
 import tempfile
 import time
@@ -35,6 +36,7 @@ QUIET: dict[str, Any] = {
 
 _FORK = multiprocessing.get_context("fork")  # all arms start from the same weights, data and heap
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class _Baton(Callback):
 
 
 def _train(run: Run, arm: str, baton: _Baton, pipe: Connection, rank: int, ranks: int, port: int, folder: str) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # or an arm would wait for its turn for ever
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[rank % len(cores)]})
     # By luck, glibc gives the gradients' pages back after each step in some processes and not in others. Keep them.
