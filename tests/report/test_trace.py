@@ -26,9 +26,9 @@ class Witness(Callback):
 
 
 def test_trace_has_what_each_update_was_made_with():
-    witness, (callback, incidents) = Witness(), guard()
+    witness, (callback, incidents) = Witness(), guard(replay=False)
     fit(Net(), spoiled(batches(40), [5]), callback, witness, After([20, 22, 24], poison_weight))
-    assert incidents[-2].details["lr_scale"] < incidents[-1].details["lr_scale"]
+    assert incidents[-1].details["lr_scale"] < 1
     traced = [(row["step"], row["loss"][1], row["grad_norm"][1], row["lr"][1]) for row in read_trace()]
     np.testing.assert_allclose(traced, witness.seen, rtol=1e-4)
 
