@@ -103,6 +103,13 @@ def test_run_ends_about_as_well_as_a_tuned_one(module, options):
     assert 0 < incidents[-1].details["trial_steps"] <= 80 and 0.002 < incidents[-1].details["suggested_lr"] < 0.1
 
 
+def test_optimizer_that_reads_its_rate_before_the_closure_idles_too():
+    callback, incidents = guard()
+    module = Classifier(50.0, optimizer=lambda lr: lambda parameters: torch.optim.LBFGS(parameters, lr, max_iter=2))
+    fit(module, DATA[:12], callback)
+    assert actions(incidents)[:2] == ["rollback", "rescale"]
+
+
 def test_incident_names_a_rate_that_needs_no_rescue():
     callback, incidents = stabilizer()
     logger = CSVLogger("logs")
@@ -208,6 +215,27 @@ def test_curriculum_that_undoes_all_progress_is_left_alone():
 
     callback, incidents = guard()
     assert_identical(outcome(fit(Curriculum(0.03), DATA, callback)), outcome(fit(Curriculum(0.03), DATA)))
+    assert not incidents
+
+
+def test_sudden_new_classes_are_not_held_against_the_rate():
+    generator = torch.Generator().manual_seed(0)
+    centres = torch.randn(8, 8, generator=generator)
+    labels = [torch.randint(2, (32,), generator=generator) + 2 * (step // 45) for step in range(130)]
+    data = [(centres[y] + torch.randn(32, 8, generator=generator), y) for y in labels]
+
+    class Incremental(Classifier):
+        def __init__(self):
+            super().__init__(0.01, activation=nn.ReLU)
+            for layer in self.net[::2]:
+                nn.init.normal_(layer.weight, std=0.02)
+                nn.init.zeros_(layer.bias)
+
+        def training_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    callback, incidents = guard()
+    assert_identical(outcome(fit(Incremental(), data, callback)), outcome(fit(Incremental(), data)))
     assert not incidents
 
 

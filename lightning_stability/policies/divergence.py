@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 _HIGH = 10.0  # a loss is high at this many scales above its level
-_SUDDEN = 100.0  # and has leapt if it gets this far in one step
+_SUDDEN = 20.0  # and has leapt if it gets this far in one step
 _RISING = 0.1  # a block is rising at this many scales above the block before
 _JOLT, _JOLT_NORM = 0.5, 3.0  # scales above the level, with that many times the usual gradient norm
 _LOOKED_INTO = (1, 2, 3, 8)  # steps into a spike

@@ -189,7 +189,7 @@ class GuardedStep:
     def begin_update(self, window: Window, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         """Prepare for an update, and return the closure that may veto it."""
         window.steps += 1
-        self.rates.lower()
+        self.rates.lower_for_update()  # LBFGS reads its rate ahead of the closure
         window.undoable = (
             self.take_back.enabled and self._habits.needs_undo(optimizer, window.steps) and not window.vetoed
         )

@@ -116,6 +116,11 @@ class RateScale:
             _write(group, scheduled * self.scale * further)
             self._lowered[key] = [scheduled, float(group["lr"])]
 
+    def lower_for_update(self) -> None:
+        if self.idle:
+            self.lift()
+        self.lower(_IDLE if self.idle else 1.0)
+
     def lift(self) -> None:
         self._lifted = True
         if self._lowered is None:
@@ -148,9 +153,7 @@ class RateScale:
                 for group, rate in zip(optimizer.param_groups, rates, strict=False):
                     if isinstance(rate, float):
                         group["lr"] = rate / scale
-        if self.idle:
-            self.lift()
-            self.lower(_IDLE)
+        self.lower_for_update()
         return problem
 
     def state_dict(self) -> dict[str, Any]:
