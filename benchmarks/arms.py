@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import SpikeDetection
 from lightning.pytorch.plugins import MixedPrecision
 from torch.optim import Optimizer
 
+from benchmarks.tasks import zclip_callback
 from lightning_stability import AdaptiveGradientClipping, AMPOverflowGuard, MemoryGrowthMonitor, NaNRollback, Stabilizer
 
 
@@ -49,13 +50,6 @@ class StabilityGuard(Callback):
         vars(pl_module)["optimizer_step"] = optimizer_step
 
 
-def _zclip() -> Callback:
-    from zclip import ZClipLightningCallback  # type: ignore[import-untyped]
-
-    callback: Callback = ZClipLightningCallback()
-    return callback
-
-
 # Thresholds are out of reach where crossing one would end the run or leave out an update.
 ARMS: dict[str, Callable[[], dict[str, Any]]] = {
     "bare": dict,
@@ -70,7 +64,7 @@ ARMS: dict[str, Callable[[], dict[str, Any]]] = {
     "scaler": lambda: {"plugins": [ScalerOnly()]},
     "scaler + AMPOverflowGuard": lambda: {"plugins": [ScalerOnly()], "callbacks": [AMPOverflowGuard()]},
     "scaler + Stabilizer": lambda: {"plugins": [ScalerOnly()], "callbacks": [Stabilizer()]},
-    "zclip": lambda: {"callbacks": [_zclip()]},
+    "zclip": lambda: {"callbacks": [zclip_callback()]},
     "SpikeDetection": lambda: {"callbacks": [SpikeDetection(rtol=None, atol=1e30)]},
     "stabilityguard": lambda: {"callbacks": [StabilityGuard()]},
 }

@@ -130,7 +130,7 @@ class Apprentice:
             self._stepping = False
 
     def _prepare_gradients(self, optimizer: Optimizer) -> None:
-        parameters = list(parameters_of(optimizer))
+        parameters = parameters_of(optimizer)
         if self._ranks.several:
             _average_gradients(self._ranks, parameters)
         if self._loss_scale is not None:

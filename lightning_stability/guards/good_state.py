@@ -175,9 +175,9 @@ class GoodState:
         """At the end of a block: the signs of a divergence that is too quiet for a concern."""
         if self._block_left > 0 or (target := self._target()) is None or self.clock - target.clock > _RECENT:
             return None
-        growth, name = largest_growth(target.scan.sizes, scan.sizes)
         if not self._trends or not grew_together(target.scan.sizes, scan.sizes):
             return None
+        growth, name = largest_growth(target.scan.sizes, scan.sizes)
         earlier = target.extras.trends
         jolt = max(trend.jolt for trend in self._trends.values())
         stalled = all(trend.stalled_since(earlier.get(i, LossTrend()), growth) for i, trend in self._trends.items())

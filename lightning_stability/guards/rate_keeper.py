@@ -101,8 +101,8 @@ class RateKeeper:
 
     def _measure(self) -> None:
         plan, trials, before = self.plan, self._trials, self._trials.steps
-        # Idle steps leave the weights as they are, but not the optimizer's moments or BatchNorm's statistics.
         found = None
+        # Idle steps leave the weights as they are, but not the optimizer's moments or BatchNorm's statistics.
         with trials.set_aside() if plan.failed is None else trials.from_the_target() as start:
             found = None if start is None else self._find_scale(start)
         if found is not None:

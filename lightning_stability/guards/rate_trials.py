@@ -82,11 +82,9 @@ class RateTrials:
         """
         present = self._good.snapshot_now(self._health.scan(self._step.trainer)) if self.ready else None
         try:
-            yield present
-        except TrialsFailed:
-            self._failures_left -= 1
+            with self._using_up_the_batches():
+                yield present
         finally:
-            self.drop_batches()
             if present is not None:
                 self._restore(present)
 
@@ -94,12 +92,19 @@ class RateTrials:
     def from_the_target(self) -> Iterator[Snapshot | None]:
         """Likewise for the snapshot that a rollback would restore. The present is given up."""
         try:
-            yield self._good.hold_target() if self.ready else None
+            with self._using_up_the_batches():
+                yield self._good.hold_target() if self.ready else None
+        finally:
+            self._good.restore(self._health.scan(self._step.trainer), before_the_climb=True, further_back=False)
+
+    @contextmanager
+    def _using_up_the_batches(self) -> Iterator[None]:
+        try:
+            yield
         except TrialsFailed:
             self._failures_left -= 1
         finally:
             self.drop_batches()
-            self._good.restore(self._health.scan(self._step.trainer), before_the_climb=True, further_back=False)
 
     def baseline(self, start: Snapshot) -> Baseline:
         if not (untrained := self.losses_at(start)).complete:

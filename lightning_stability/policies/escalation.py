@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 BLIND_CUT = 0.1
-"""What it is multiplied by each time a trouble returns, where no rate can be measured."""
+"""What the learning rate is multiplied by each time a trouble returns, where no rate can be measured."""
 
 _PROBATION_AFTER_DIVERGENCE = 300
 _PROBATION_AFTER_ACCIDENT = 60
