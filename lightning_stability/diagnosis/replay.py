@@ -22,6 +22,7 @@ from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
 from lightning_stability.step.measure import Reading, add_loss, measure
 from lightning_stability.step.ranks import Ranks
+from lightning_stability.step.samples import Draw
 
 _LEAVES = frozenset({Tensor, int, float, str})
 
@@ -43,9 +44,9 @@ class TorchRandomState:
 class Batch:
     """What it takes to run a batch again: the arguments of ``training_step``, and the state that it began in."""
 
-    def __init__(self, trainer: Trainer, arguments: Mapping[str, Any], indices: object) -> None:
+    def __init__(self, trainer: Trainer, arguments: Mapping[str, Any], draw: Draw | None) -> None:
         self.index = seam.batch_index(trainer)
-        self.indices = indices  # in the dataset, if known
+        self.draw = draw
         self.replayable = "batch" in arguments  # a step that takes `dataloader_iter` would draw new data
         self.arguments = _own_containers(dict(arguments))
         self.host_bytes = 0
@@ -56,6 +57,11 @@ class Batch:
     @property
     def data(self) -> object:
         return self.arguments.get("batch")
+
+    @property
+    def indices(self) -> object:
+        """In the dataset, if known."""
+        return None if self.draw is None else self.draw.indices()
 
     def parked(self) -> "Batch":
         """A copy that takes no memory on the accelerator, and that no step can write to."""
@@ -83,16 +89,19 @@ class Batch:
 def _own_containers(value: Any, depth: int = 3) -> Any:
     """The same tensors in new containers, since a step may take its batch apart: ``batch.pop("labels")``."""
     kind = type(value)
-    if not depth or kind in _LEAVES:
-        return value
     if kind is list or kind is tuple:
-        return kind(value if len(value) > 64 else [_own_containers(item, depth - 1) for item in value])
-    if kind is dict or isinstance(value, (dict, UserDict)):
+        flat = depth == 1 or len(value) > 64 or _LEAVES.issuperset(map(type, value))
+        return kind(value if flat else [_own_containers(item, depth - 1) for item in value])
+    if kind is not dict and not isinstance(value, (dict, UserDict)):
+        return value
+    try:
         other = value.copy() if kind is dict else copy.copy(value)
-        for key, item in value.items():
-            other[key] = _own_containers(item, depth - 1)
-        return other
-    return value
+        for key, item in value.items() if depth > 1 else ():
+            if type(item) not in _LEAVES:
+                other[key] = _own_containers(item, depth - 1)
+    except Exception:  # it is read-only, so the step cannot take it apart either
+        return value
+    return other
 
 
 @dataclass
@@ -201,7 +210,7 @@ def rehearsal(
         stack.enter_context(seam.replaced(trainer, "callbacks", []))
         stack.enter_context(seam.replaced(trainer.strategy, "backward", backward))
         stack.enter_context(seam.replaced(trainer.strategy, "optimizer_step", step))
-        for optimizer in trainer.optimizers:
+        for optimizer in filter(seam.takes_step_hooks, trainer.optimizers):
             stack.enter_context(optimizer.register_step_pre_hook(before_raw_step))
         stack.enter_context(torch.enable_grad())
         yield undo

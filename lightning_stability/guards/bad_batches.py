@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_stability.diagnosis.batch import as_floating, describe, leaves, nonfinite_input
+from lightning_stability.diagnosis.batch import as_floating, describe, leaves, name_indices, nonfinite_input
 from lightning_stability.diagnosis.exceptions import (
     LastOperations,
     about_constant_loss,
@@ -34,7 +34,7 @@ class BadBatches:
         self._health = health
         health.ranks = step.ranks
         self.budget = budget
-        self._good_inputs_finite: dict[torch.device, Tensor] = {}  # not with missing labels, or additive masks
+        self._good_input_probes: dict[torch.device, Tensor] = {}  # NaN with missing labels, or additive masks
         self._working_loss_scale = 0.0
         self._accepted = 0
         self._skipped = 0
@@ -106,14 +106,15 @@ class BadBatches:
         if window.readings and not window.overflows:
             self._working_loss_scale = window.readings[-1].loss_scale or 0.0
         if self._accepted <= 32 or self._accepted % 25 == 0:
-            known = self._good_inputs_finite
+            probes = self._good_input_probes
             for _, leaf in (found for batch in self._step.replayer.known_batches for found in leaves(batch.data)):
                 if (values := as_floating(leaf)) is not None:
-                    known[values.device] = values.isfinite().all() & known.get(values.device, True)
+                    probe = (values - values).sum()  # 0 or NaN, at a fraction of the cost of `isfinite`
+                    probes[values.device] = probe + probes[values.device] if values.device in probes else probe
 
     @property
     def _inputs_may_be_nonfinite(self) -> bool:
-        return not all(self._good_inputs_finite.values())
+        return any(probe.isnan() for probe in self._good_input_probes.values())
 
     def nonfinite_input(self) -> str | None:
         """Name a non-finite part of the batch in hand, unless good batches have such parts too."""
@@ -133,7 +134,11 @@ class BadBatches:
         cause, remedy, saved = (diagnosis.text, diagnosis.remedy, diagnosis.saved) if diagnosis else (None, None, None)
         self._skipped += 1
         origin = self._origin(fault)
-        batch = step.ranks.gather(None if step.batch is None else describe(step.batch.data))[origin or 0]
+        missed = diagnosis is None and fault.kind.startswith("nonfinite_") and bool(step.replayer.forgotten)
+        batch = step.ranks.gather(self._describe_batches(each=missed))[origin or 0]
+        if missed:
+            step.replayer.watch_for_a_return()
+            cause = "not known. It may lie in an earlier batch of this step, which was not kept."
         batch = None if diagnosis and diagnosis.where.startswith("for row") else batch  # no need to list them all
         began = "" if origin is None else f" It began on rank {origin}."
         kept = " An update made earlier in the batch was finite, and stands." if window.updates_kept else ""
@@ -157,6 +162,14 @@ class BadBatches:
                 cause=" ".join(filter(None, [fault.what, cause])),
                 error=fault.error,
             )
+
+    def _describe_batches(self, *, each: bool) -> str | None:
+        """The batch in hand; or the samples of ``each`` batch of the window, if they are known."""
+        if (batch := self._step.batch) is None:
+            return None
+        draws = [*self._step.replayer.forgotten, (batch.index, batch.draw)] if each else []
+        named = ((index, name_indices(draw.indices())) for index, draw in draws if draw is not None)
+        return "; ".join(f"{index} had {samples}" for index, samples in named if samples) or describe(batch.data)
 
     def _origin(self, fault: Fault) -> int | None:
         """Of several ranks, the one on which the fault began. Bad gradients have reached all of them by now."""

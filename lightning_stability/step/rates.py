@@ -81,7 +81,7 @@ class RateScale:
     def configured(self) -> list[float]:
         """The rates that the user wrote, as far as schedulers keep them."""
         pairs = zip(self._groups(), self.scheduled(), strict=True)
-        return [float(group.get("max_lr", group.get("initial_lr", rate))) for (_, group), rate in pairs]
+        return [float(group.get("max_lr") or group.get("initial_lr") or rate) for (_, group), rate in pairs]
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
+from lightning_stability.step import seam
+
 if TYPE_CHECKING:
     from lightning_stability.step.coordinator import GuardedStep
 
@@ -26,6 +28,6 @@ def guard_raw_steps(step: "GuardedStep", patches: ExitStack) -> None:
             step.window.unfinished = False
             step.rates.lift()
 
-    for optimizer in step.trainer.optimizers:
+    for optimizer in filter(seam.takes_step_hooks, step.trainer.optimizers):
         patches.enter_context(optimizer.register_step_pre_hook(before))
         patches.enter_context(optimizer.register_step_post_hook(after))

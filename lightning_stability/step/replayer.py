@@ -8,12 +8,13 @@ from lightning.pytorch import Trainer
 
 from lightning_stability.diagnosis.replay import Batch, Outcome, replay
 from lightning_stability.step.ranks import Ranks
-from lightning_stability.step.samples import SampleLog
+from lightning_stability.step.samples import Draw, SampleLog
 
 LOWEST_LOSS_SCALE = 2.0**-10
 """Gradients that are non-finite at this loss scale are not so because of the scale."""
 
-_WATCHFUL_WINDOWS = 100
+_WATCHFUL_WINDOWS, _MOST_WATCHFUL_WINDOWS = 100, 10_000
+_MOST_FORGOTTEN = 16
 
 
 class Replayer:
@@ -25,7 +26,9 @@ class Replayer:
         self._self_contained = self_contained
         self._earlier: list[Batch] = []
         self._unchanged: Outcome | None = None
-        self._watchful_for = 0
+        self.forgotten: list[tuple[int, Draw | None]] = []  # the index and draw of earlier ones that were not kept
+        self._windows = self._watchful_until = 0
+        self._missed_at: int | None = None
         self.keeps_originals = False
         self.originals: list[Batch] = []  # the window's batches, from before the step could write to them
         self.batch: Batch | None = None
@@ -36,8 +39,8 @@ class Replayer:
         self.lowest_loss_scale = LOWEST_LOSS_SCALE
 
     def begin(self, arguments: Mapping[str, Any]) -> None:
-        indices = None if self._samples is None else self._samples.current()
-        self.batch, self._unchanged = Batch(self._trainer, arguments, indices), None
+        draw = None if self._samples is None else self._samples.current()
+        self.batch, self._unchanged = Batch(self._trainer, arguments, draw), None
         self._replayable = self.batch.replayable
         if self.keeps_originals:
             self.originals.append(self.batch.parked())
@@ -53,14 +56,24 @@ class Replayer:
         return [*self._earlier, *filter(None, [self.batch])]
 
     def end(self, *, window_is_open: bool) -> None:
+        batch, self.batch = self.batch, None
         if not window_is_open:
-            self._earlier, self.originals, self._watchful_for = [], [], max(0, self._watchful_for - 1)
-        elif self._watchful_for and self.batch is not None:
-            self._earlier.append(self.batch.parked())
-        self.batch = None
+            self._earlier, self.originals, self.forgotten = [], [], []
+            self._windows += 1
+        elif batch is not None and self._windows < self._watchful_until:
+            self._earlier.append(batch.parked())
+        elif batch is not None and len(self.forgotten) < _MOST_FORGOTTEN:
+            self.forgotten.append((batch.index, batch.draw))
 
     def be_watchful(self) -> None:
-        self._watchful_for = _WATCHFUL_WINDOWS
+        self._watchful_until = max(self._watchful_until, self._windows + _WATCHFUL_WINDOWS)
+
+    def watch_for_a_return(self) -> None:
+        """A fault went unexplained for want of a forgotten batch. If it keeps coming back, be ready the next time."""
+        if self._missed_at is not None:
+            span = min(2 * (self._windows - self._missed_at), _MOST_WATCHFUL_WINDOWS)
+            self._watchful_until = max(self._watchful_until, self._windows + span)
+        self._missed_at = self._windows
 
     @property
     def possible(self) -> bool:

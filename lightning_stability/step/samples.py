@@ -22,6 +22,32 @@ class Collated(list[Any]):
     """Indices that went through the user's own ``collate_fn``, which may have sorted or dropped samples."""
 
 
+class Draw:
+    """What a sampler gave for one batch. It is made sense of only when there is something to report."""
+
+    __slots__ = ("_loader", "_value")
+
+    def __init__(self, loader: LoaderInternals, value: Any) -> None:
+        self._loader, self._value = loader, value
+
+    def indices(self) -> object:
+        """A list, or one index where the loader does no batching; ``None`` if they are not known."""
+        draw, dataset = _plain(self._value), self._loader.dataset
+        if not isinstance(draw, list):
+            return draw
+        try:
+            while type(dataset) is Subset:  # as `random_split` makes; its own positions would mean nothing to the user
+                draw, dataset = [dataset.indices[index] for index in draw], dataset.dataset
+        except (LookupError, TypeError):  # the subset has changed since
+            return None
+        draw = list(map(_plain, draw))
+        return draw if self._loader.collate_fn in (default_collate, default_convert) else Collated(draw)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 class SampleLog(Iterator[Any]):
     """Stands between a DataLoader's iterator and its sampler, and remembers the latest draws."""
 
@@ -46,17 +72,9 @@ class SampleLog(Iterator[Any]):
         self._recent.append(draw)
         return draw
 
-    def current(self) -> Any:
-        """The indices of the batch that the loader gave last: a list, or one index where it does no batching."""
-        draw, dataset = self._latest_draw(), self._loader.dataset
-        draw = draw.tolist() if hasattr(draw, "tolist") else draw
-        if not isinstance(draw, list):
-            return draw
-        while type(dataset) is Subset:  # as `random_split` makes; its own positions would mean nothing to the user
-            draw, dataset = [dataset.indices[index] for index in draw], dataset.dataset
-        if draw and hasattr(draw[0], "item"):
-            draw = [index.tolist() for index in draw]
-        return draw if self._loader.collate_fn in (default_collate, default_convert) else Collated(draw)
+    def current(self) -> Draw:
+        """That of the batch that the loader gave last."""
+        return Draw(self._loader, self._latest_draw())
 
     def _latest_draw(self) -> Any:
         position = self._loader.batches_given - 1

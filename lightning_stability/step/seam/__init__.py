@@ -24,6 +24,7 @@ from lightning_stability.step.seam.pytorch import (
     saved_tensor_names,
     scheduler_parts,
     sparse_values,
+    takes_step_hooks,
     tensor_hooks,
     without_step_hooks,
     without_subclass_code,

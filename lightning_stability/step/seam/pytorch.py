@@ -51,6 +51,11 @@ class LoaderInternals:
 # Optimizers and schedulers.
 
 
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper that has left out ``Optimizer.__init__``, as most versions of Lookahead do."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks") and hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
 @contextmanager
 def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
     with (
