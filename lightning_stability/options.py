@@ -3,7 +3,10 @@
 import builtins
 import math
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def count(name: str, value: int, minimum: int) -> int:
@@ -17,6 +20,12 @@ def count(name: str, value: int, minimum: int) -> int:
 def flag(name: str, value: bool) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"`{name}` must be True or False, not {value!r}.")
+    return value
+
+
+def handler(value: Callable[[T], object] | None) -> Callable[[T], object] | None:
+    if value is not None and not callable(value):
+        raise TypeError(f"`on_incident` must be a function that takes an Incident, not {value!r}.")
     return value
 
 

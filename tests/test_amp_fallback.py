@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-from lightning_stability import AMPOverflowGuard, StabilityError
+from lightning_stability import AMPOverflowGuard, NaNRollback, StabilityError
 from tests.helpers import (
     Net,
     actions,
@@ -66,7 +66,7 @@ def test_fp16_is_tried_again_at_growing_intervals():
     seen = []
     callback, incidents = amp_guard()
     fit(Dtypes(), in_large_units(batches(320), range(5, 200)), callback, plugins=fp16(init_scale=256.0))
-    assert actions(incidents) == ["skip"] * 3 + ["fallback", "resume"]
+    assert actions(incidents) == ["skip"] * 3 + ["fallback", "switchback"]
     assert [step for step, dtype in seen if dtype is torch.float16 and step > 10] == [108, 308, *range(309, 320)]
 
 
@@ -110,6 +110,34 @@ def test_bad_batches_in_the_wider_precision():
 def test_fallback_can_be_forbidden():
     with pytest.raises(StabilityError, match=r"outgrew fp16 in net\.0"):
         fit(Net(), in_large_units(batches(260)), AMPOverflowGuard(fallback="none"), plugins=fp16())
+
+
+class Counted(Rooted):
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+
+    def loss(self, prediction, target):
+        self.count()
+        return super().loss(prediction, target)
+
+
+def test_fallback_without_replays():
+    calls = []
+    callback, incidents = amp_guard(replay=False)
+    fit(Counted(lambda: calls.append(1)), in_large_units(batches(10)), callback, plugins=fp16())
+    assert len(calls) == 10 and actions(incidents) == ["skip"] * 3 + ["fallback"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize(("amp", "rollback"), [(True, True), (False, True), (True, False)])
+def test_either_callback_turns_replays_off(amp, rollback, half, order):
+    calls = []
+    callbacks = [AMPOverflowGuard(replay=amp), NaNRollback(replay=rollback)][::order]
+    data = spoiled(batches(5), [2], 0.0, part=1)
+    fit(Counted(lambda: calls.append(1)), data, *callbacks, plugins=fp16(init_scale=8.0) if half else None)
+    assert (len(calls) > 5) == (amp and rollback)
 
 
 class Popping(Net):

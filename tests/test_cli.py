@@ -30,6 +30,7 @@ EXAMPLES = {
     "exclude": (["head", "*.bias"],) * 2,
     "host_limit": ("8GiB",) * 2,
     "device_limit": (2**33,) * 2,
+    "max_skips": (100,) * 2,
     "max_norm": (2.5,) * 2,
 }
 

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -12,7 +13,8 @@ import fsspec
 import pytest
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_stability import NaNRollback
+from lightning_stability import AMPOverflowGuard, MemoryGrowthMonitor, NaNRollback, StabilityError, Stabilizer
+from lightning_stability.diagnosis import reproduction
 from lightning_stability.reporting.incident import Incident, to_json
 from lightning_stability.reporting.sinks import IncidentFile
 from tests.helpers import After, Net, batches, finite, fit, guard, outcome, poison_weight, read_incidents, spoiled
@@ -41,6 +43,57 @@ def test_file_handler_and_metrics_agree():
     ]
     with pytest.raises(dataclasses.FrozenInstanceError):
         incidents[0].step = 0
+
+
+LISTENERS = {
+    "amp under fp32": AMPOverflowGuard,
+    "memory": MemoryGrowthMonitor,
+    "no parts": lambda **options: Stabilizer(rollback=False, clipping=False, amp=False, memory=False, **options),
+}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("listener", LISTENERS)
+def test_every_handler_hears_of_every_incident(listener, order):
+    heard = []
+    callbacks = [NaNRollback(), LISTENERS[listener](on_incident=heard.append)][::order]
+    fit(module := Net(), spoiled(batches(4), [2]), *callbacks)
+    module.net[0].bias.data.fill_(float("nan"))
+    with pytest.raises(StabilityError, match="before training begins"):
+        fit(module, batches(4), *callbacks)
+    assert [incident.action for incident in heard] == ["skip", "stop"]
+
+
+def test_handler_given_twice_is_called_once():
+    heard = []
+    callback = Stabilizer(rollback=NaNRollback(on_incident=heard.append), on_incident=heard.append)
+    fit(Net(), spoiled(batches(4), [2]), callback)
+    assert len(heard) == 1
+
+
+def test_full_fault_folder_is_mentioned_once(caplog):
+    Path("stability/faults").mkdir(parents=True)
+    with open("stability/faults/older.pt", "wb") as file:
+        file.truncate(reproduction.MAX_BYTES)
+    fit(Net(), spoiled(batches(6), [1, 2, 3]), NaNRollback())
+    assert caplog.text.count("past its cap of 256 MiB") == 1 and len(read_incidents()) == 3
+    assert os.listdir("stability/faults") == ["older.pt"]
+
+
+def test_fault_that_cannot_be_written_is_mentioned_once(caplog):
+    Path("stability").mkdir()
+    Path("stability/faults").write_text("a file where the folder should be")
+    fit(Net(), spoiled(batches(6), [1, 2]), NaNRollback())
+    assert caplog.text.count("Could not save a bad batch") == 1
+    assert all("cause" in line["details"] for line in read_incidents())
+
+
+def test_cause_of_one_word_is_not_taken_for_a_keyword(caplog):
+    class Unplaced(Net):
+        training_step = staticmethod(operator.truediv)  # raises a TypeError, in no line of the user's
+
+    fit(Unplaced(), batches(1), NaNRollback(skip_exceptions=[TypeError]))
+    assert "\n  TypeError: 1 skip" in caplog.text
 
 
 def test_console_is_not_flooded(caplog):

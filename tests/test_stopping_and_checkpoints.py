@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -173,6 +174,24 @@ def test_starting_from_nan_weights():
         fit(module, batches(5), NaNRollback())
 
 
-def test_state_from_a_later_release():
-    with pytest.raises(StabilityError, match="format 99"):
-        NaNRollback().load_state_dict({"format": 99})
+@pytest.mark.parametrize(("window", "allowed"), [(1, 0), (16, 10), (200, 125)])
+def test_default_skip_budget_follows_the_window(window, allowed):
+    with pytest.raises(StabilityError, match=f"More than {allowed} of the last {window} steps"):
+        fit(Net(), spoiled(batches(140), range(2, 140)), NaNRollback(budget_window=window))
+
+
+@pytest.mark.parametrize("root", [".", "memory://shared"])
+def test_runs_that_share_a_folder_keep_their_own_files(root):
+    paths = []
+    for seed in range(3):
+        callback, incidents = guard(max_skips=0)
+        with pytest.raises(StabilityError) as caught:
+            fit(Net(seed=seed), spoiled(batches(3), [0]), callback, default_root_dir=root)
+        paths.append((caught.value.checkpoint_path, incidents[0].details["saved"]))
+    assert [[Path(path).name for path in pair] for pair in paths] == [
+        [f"last_good{version}.ckpt", f"step0-batch0{version}.pt"] for version in ("", "-v1", "-v2")
+    ]
+    for seed, pair in enumerate(paths):
+        for path in pair:
+            with fsspec.open(path) as file:
+                assert_identical(torch.load(file)["state_dict"]["net.0.weight"], Net(seed=seed).net[0].weight)

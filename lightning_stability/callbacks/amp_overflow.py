@@ -33,6 +33,8 @@ class AMPOverflowGuard(GuardCallback):
         min_scale: The floor under the loss scale.
         fallback: The wider precision: ``"bf16"``, ``"fp32"``, ``"auto"`` for bf16 where the device has it, or
             ``"none"`` to stay in fp16.
+        replay: Whether ``training_step`` may be run again on a batch, to tell the three apart. Turn it off if the step
+            has effects outside the module. ``False`` here or on ``NaNRollback`` turns all replays off.
         on_incident: Called with each ``Incident``.
 
     Raises:
@@ -45,9 +47,10 @@ class AMPOverflowGuard(GuardCallback):
         *,
         min_scale: float = LOWEST_LOSS_SCALE,
         fallback: Literal["auto", "bf16", "fp32", "none"] = "auto",
+        replay: bool = True,
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
-        super().__init__(on_incident)
+        super().__init__(on_incident, replay=replay)
         options.choice("fallback", fallback, ("auto", "bf16", "fp32", "none"))
         self._min_scale = options.number("min_scale", min_scale)
         self._fallback = fallback
@@ -95,8 +98,9 @@ class AMPOverflowGuard(GuardCallback):
         return {**super().__getstate__(), "_evaluation": None}
 
     def _widen(self, trainer: Trainer) -> None:
-        left_wide = self._guard is None and self._state and self._state["guard"]["fallback"]["wide"]
-        if left_wide and trainer.precision == "16-mixed" and self._fallback != "none":
+        if self._guard is not None or trainer.precision != "16-mixed" or self._fallback == "none":
+            return
+        if (state := self._readable_state()) and state["guard"]["fallback"]["wide"]:
             self._evaluation = ExitStack()
             dtype = wider_dtype(self._fallback, trainer.strategy.root_device)
             self._evaluation.enter_context(seam.autocasting_to(trainer, dtype))

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_stability import options
 from lightning_stability.callbacks.namespaces import EitherCallback, release_of
 from lightning_stability.errors import StabilityError
 from lightning_stability.reporting.incident import Incident
@@ -23,33 +24,39 @@ _FORMAT = 1
 class GuardGroup(EitherCallback):
     """A callback that hands its hooks on to several of ours."""
 
-    parts: list["GuardCallback"]
+    _parts: list["GuardCallback"]
+    _on_incident: Callable[[Incident], object] | None
 
 
 def _members(trainer: Trainer) -> Iterator[tuple[Callback, "GuardCallback"]]:
     """Each of our callbacks in this Trainer, after the entry of its list that it is, or is part of."""
     for listed in seam.callbacks(trainer):
         if isinstance(listed, GuardCallback | GuardGroup):
-            yield from ((listed, part) for part in (listed.parts if isinstance(listed, GuardGroup) else [listed]))
+            yield from ((listed, part) for part in (listed._parts if isinstance(listed, GuardGroup) else [listed]))
+
+
+def _found_step(trainer: Trainer, founder: Callback) -> GuardedStep:
+    """A step with the handlers and settings of all our callbacks, even of those that join it later or never."""
+    step = GuardedStep(trainer, founder)
+    members = [member for _, member in _members(trainer)]
+    groups = [listed for listed in seam.callbacks(trainer) if isinstance(listed, GuardGroup)]
+    for handler in [member._on_incident for member in members] + [group._on_incident for group in groups]:
+        if handler is not None and handler not in step.reporter.handlers:
+            step.reporter.handlers.append(handler)
+    step.replayer.allowed = all(member._replay for member in members)
+    return step
 
 
 class GuardCallback(EitherCallback):
     """Adds one guard to the Trainer's guarded step. The first such callback founds that step, and drives it."""
 
-    def __init__(self, on_incident: Callable[[Incident], object] | None) -> None:
-        self._handlers: list[Callable[[Incident], object]] = []
-        self.add_handler(on_incident)
+    def __init__(self, on_incident: Callable[[Incident], object] | None, *, replay: bool = True) -> None:
+        self._on_incident = options.handler(on_incident)
+        self._replay = options.flag("replay", replay)
         self._state: dict[str, Any] = {}  # between fits: loaded from a checkpoint, or left by the last fit
         self._step: GuardedStep | None = None
         self._guard: Guard | None = None
         self._founded: GuardedStep | None = None
-
-    def add_handler(self, on_incident: Callable[[Incident], object] | None) -> None:
-        """Have one more function called with each ``Incident``, from the next fit on."""
-        if on_incident is not None and not callable(on_incident):
-            raise TypeError(f"`on_incident` must be a function that takes an Incident, not {on_incident!r}.")
-        if on_incident is not None and on_incident not in self._handlers:
-            self._handlers.append(on_incident)
 
     def _applies_to(self, trainer: Trainer) -> bool:
         return True
@@ -84,21 +91,22 @@ class GuardCallback(EitherCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._applies_to(trainer):
+            self._state = {}  # or later checkpoints would carry a rate that is out of date
             return
+        state = self._readable_state()
         step = next(filter(None, (member._step for _, member in _members(trainer))), None)
         if step is None:
-            step = self._founded = GuardedStep(trainer, self._as_listed(trainer))
+            step = self._founded = _found_step(trainer, self._as_listed(trainer))
             if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 step.add(TraceGuard(step))
         self._step = step
-        step.reporter.handlers += [handler for handler in self._handlers if handler not in step.reporter.handlers]
-        if self._state:
-            if step.rates.scale != (scale := self._state["rates"]["scale"]):
+        if state:
+            if step.rates.scale != (scale := state["rates"]["scale"]):
                 say(f"[stability] The learning rate resumes at {scale:.3g}x the scheduled one, as a rollback left it.")
-            step.rates.load_state_dict(self._state["rates"])
-            step.reporter.counts.update(self._state["counts"])
+            step.rates.load_state_dict(state["rates"])
+            step.reporter.counts.update(state["counts"])
         guard = self._make_guard(step)
-        guard.start(self._state.get("guard"))
+        guard.start(state.get("guard"))
         self._guard = guard
         step.add(guard)
         for optimizer in trainer.optimizers:
@@ -163,13 +171,23 @@ class GuardCallback(EitherCallback):
             "guard": self._guard.state_dict(),
         }
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Find this callback's state, whether it was saved on its own or as part of a ``Stabilizer``."""
+        if (states := checkpoint.get("callbacks")) is not None:
+            holders = [states, *(state for state in states.values() if isinstance(state, dict))]
+            self.load_state_dict(next((held[self.state_key] for held in holders if self.state_key in held), {}))
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict and state_dict.get("format") != _FORMAT:
+        self._state = copy.deepcopy(state_dict)
+
+    def _readable_state(self) -> dict[str, Any]:
+        """The format is checked only where the state is needed, so that any checkpoint can be evaluated."""
+        if self._state and self._state.get("format") != _FORMAT:
             raise StabilityError(
-                f"This checkpoint holds {type(self).__name__} state in format {state_dict.get('format')!r}, and this "
+                f"This checkpoint holds {type(self).__name__} state in format {self._state.get('format')!r}, and this "
                 f"release reads format {_FORMAT}. Upgrade lightning-stability."
             )
-        self._state = copy.deepcopy(state_dict)
+        return self._state
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and the state, but takes no part in a fit that is under way."""

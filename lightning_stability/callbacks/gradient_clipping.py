@@ -10,11 +10,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_stability import options
 from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.guards.clipping import ClippingGuard
-from lightning_stability.policies.clipping import AGC, AdaGC, AutoClip, ClippingMethod, ClippingRule, MedianClip, ZClip
+from lightning_stability.policies.clipping import AGC, AdaGC, AutoClip, ClippingRule, MedianClip, ZClip
 from lightning_stability.reporting.incident import Incident
 from lightning_stability.step.coordinator import GuardedStep
 
-_METHODS: dict[str, Callable[[], ClippingMethod]] = {
+_METHODS: dict[str, Callable[[], ClippingRule | AGC | AdaGC]] = {
     "median": MedianClip,
     "autoclip": AutoClip,
     "zclip": ZClip,
@@ -47,7 +47,7 @@ class AdaptiveGradientClipping(GuardCallback):
     def __init__(
         self,
         *,
-        method: Literal["median", "autoclip", "zclip", "agc", "adagc"] | ClippingMethod = "median",
+        method: Literal["median", "autoclip", "zclip", "agc", "adagc"] | ClippingRule | AGC | AdaGC = "median",
         max_norm: float | None = None,
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:

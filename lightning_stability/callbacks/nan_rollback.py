@@ -1,7 +1,9 @@
 """The ``NaNRollback`` callback."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -11,6 +13,7 @@ from lightning_stability.guards.rollback import RollbackGuard, RollbackOptions
 from lightning_stability.policies.escalation import KNOWN_CALM_WITHIN
 from lightning_stability.reporting.incident import Incident
 from lightning_stability.state.health import Health
+from lightning_stability.step import seam
 from lightning_stability.step.coordinator import GuardedStep
 
 
@@ -27,7 +30,8 @@ class NaNRollback(GuardCallback):
     Args:
         skip_exceptions: Exception types, or their names, that mean a bad batch. Those raised because of non-finite
             values are recognised without being listed.
-        max_skips: Stop when more steps than this are skipped within ``budget_window`` steps.
+        max_skips: Stop when more steps than this are skipped within ``budget_window`` steps. By default five eighths
+            of the window: 250 of 400.
         max_rollbacks: Stop when more rollbacks than this are needed within ``budget_window`` steps, or for one trouble
             that keeps returning.
         budget_window: The number of recent steps that the two budgets apply to.
@@ -36,7 +40,8 @@ class NaNRollback(GuardCallback):
         max_snapshots: How many snapshots are kept.
         snapshot_storage: ``"host"`` memory, ``"disk"``, or ``"auto"``: host memory while it has room.
         replay: Whether ``training_step`` may be run again on a batch, to find a cause or to try a learning rate.
-            Turn it off if the step has effects outside the module.
+            Turn it off if the step has effects outside the module. ``False`` here or on ``AMPOverflowGuard`` turns all
+            replays off.
         save_batches: Whether to save the first few bad batches, with the weights, under ``stability/faults``.
         on_incident: Called with each ``Incident``.
 
@@ -49,7 +54,7 @@ class NaNRollback(GuardCallback):
         self,
         *,
         skip_exceptions: Sequence[str | type[Exception]] = (),
-        max_skips: int = 250,
+        max_skips: int | None = None,
         max_rollbacks: int = 8,
         budget_window: int = 400,
         lower_lr: bool = True,
@@ -60,18 +65,20 @@ class NaNRollback(GuardCallback):
         save_batches: bool = True,
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
-        super().__init__(on_incident)
+        super().__init__(on_incident, replay=replay)
+        options.count("budget_window", budget_window, 1)
+        max_skips = 5 * budget_window // 8 if max_skips is None else max_skips
         options.choice("snapshot_storage", snapshot_storage, ("auto", "host", "disk"))
         self._options = RollbackOptions(
             skip_exceptions=options.exception_types("skip_exceptions", skip_exceptions),
             max_skips=options.count("max_skips", max_skips, 0),
             max_rollbacks=options.count("max_rollbacks", max_rollbacks, 0),
-            budget_window=options.count("budget_window", budget_window, 1),
+            budget_window=budget_window,
             lower_lr=options.flag("lower_lr", lower_lr),
             snapshot_every=options.count("snapshot_every", snapshot_every, 1),
             max_snapshots=options.count("max_snapshots", max_snapshots, 2),
             snapshot_storage=snapshot_storage,
-            replay=options.flag("replay", replay),
+            replay=replay,
             save_batches=options.flag("save_batches", save_batches),
         )
         if max_skips >= budget_window:
@@ -85,17 +92,65 @@ class NaNRollback(GuardCallback):
                 "would be replaced before it is known to be good."
             )
         self._health = Health()
+        self._awaiting_weights: ExitStack | None = None
+
+    # A checkpoint is broken if it holds non-finite values that neither the module nor the saved run held by design.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if stage == "fit":
-            self._health = Health()
+        if stage != "fit":
+            return
+        self._health = Health()
+        strategy = trainer.strategy
+        if strategy.restore_checkpoint_after_setup:
+            return
+        # No hook comes between `configure_model` and the loading of weights. One of these two calls does.
+        self._awaiting_weights = ExitStack()
+        for name in ("load_checkpoint", "setup"):
+            first = partial(self._learn_design_before, getattr(strategy, name), pl_module)
+            self._awaiting_weights.enter_context(seam.replaced(strategy, name, first))
+
+    def _learn_design_before(self, call: Callable[..., Any], module: LightningModule, *args: Any, **kwargs: Any) -> Any:
+        self._stop_waiting()
+        self._health.learn_design(module)
+        return call(*args, **kwargs)
+
+    def _stop_waiting(self) -> None:
+        if self._awaiting_weights is not None:
+            self._awaiting_weights.close()
+            self._awaiting_weights = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.strategy.restore_checkpoint_after_setup:
             self._health.learn_design(pl_module)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        if trainer.state.fn == "fit":
+            self._health.learn_design(pl_module, trusted=False)  # any buffer that is new came with the checkpoint
+
+    def _complete_design(self, module: LightningModule) -> None:
+        self._health.learn_design(module)  # buffers made since, as in `on_fit_start`
+        self._health.load_state_dict(self._readable_state().get("by_design", {}))
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Ahead of validation code, which may fail on a broken checkpoint with a far less helpful error.
-        if trainer.ckpt_path is not None and self._health.scan(trainer, resumed=True).broken:
-            self.on_train_start(trainer, pl_module)
+        if trainer.ckpt_path is not None:
+            self._complete_design(pl_module)
+            if self._health.scan(trainer, resumed=True).broken:
+                self.on_train_start(trainer, pl_module)
 
     def _make_guard(self, step: GuardedStep) -> RollbackGuard:
+        self._complete_design(step.trainer.lightning_module)
         return RollbackGuard(step, self._options, self._health)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return state if self._guard is None else {**state, "by_design": self._health.state_dict()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_awaiting_weights": None}
+
+    def _leave(self) -> None:
+        self._stop_waiting()
+        super()._leave()

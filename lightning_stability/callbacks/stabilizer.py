@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_stability import options
 from lightning_stability.callbacks.amp_overflow import AMPOverflowGuard
 from lightning_stability.callbacks.base import GuardCallback, GuardGroup
 from lightning_stability.callbacks.gradient_clipping import AdaptiveGradientClipping
@@ -49,26 +50,26 @@ class Stabilizer(GuardGroup):
             ("amp", amp, AMPOverflowGuard),
             ("memory", memory, MemoryGrowthMonitor),
         ]
-        self.parts = []
+        self._parts = []
         for name, choice, kind in choices:
             if not isinstance(choice, (bool, kind)):
                 raise TypeError(f"`{name}` must be True, False or an instance of {kind.__name__}, not {choice!r}.")
             if choice is not False:
-                self.parts.append(choice if isinstance(choice, GuardCallback) else kind())
-        for part in self.parts:
-            part.add_handler(on_incident)
+                self._parts.append(choice if isinstance(choice, GuardCallback) else kind())
+        self._on_incident = options.handler(on_incident)
 
     def state_dict(self) -> dict[str, Any]:
-        return {part.state_key: state for part in self.parts if (state := part.state_dict())}
+        return {part.state_key: state for part in self._parts if (state := part.state_dict())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for part in self.parts:
-            part.load_state_dict(state_dict.get(part.state_key, {}))
+        for part in self._parts:
+            if part.state_key in state_dict:  # if not, it may have found its state elsewhere in the checkpoint
+                part.load_state_dict(state_dict[part.state_key])
 
 
 def _forward(hook: str) -> Callable[..., None]:
     def forwarded(self: Stabilizer, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        for part in self.parts:
+        for part in self._parts:
             getattr(part, hook)(trainer, pl_module, *args, **kwargs)
 
     return forwarded

@@ -23,7 +23,7 @@ from lightning_stability.diagnosis.batch import (
 from lightning_stability.diagnosis.causes import explain
 from lightning_stability.diagnosis.provenance import Provenance
 from lightning_stability.diagnosis.replay import Batch
-from lightning_stability.diagnosis.reproduction import save_fault
+from lightning_stability.diagnosis.reproduction import MAX_BYTES, save_fault
 from lightning_stability.policies.budget import is_milestone
 from lightning_stability.state.origin import is_users
 from lightning_stability.step.coordinator import GuardedStep
@@ -95,10 +95,17 @@ class Investigator:
         return None
 
     def _save(self, batch: Batch) -> str | None:
-        step = self._step
-        if self._save_batches:
-            with suppress(Exception):  # a full disk, or a batch that cannot be saved
-                return save_fault(step.trainer, batch, step.reporter.directory, with_weights=not step.sharding.sharded)
+        if not self._save_batches:
+            return None
+        step, reporter = self._step, self._step.reporter
+        with reporter.surviving("save a bad batch"):  # a full disk, or a batch that cannot be saved
+            if path := save_fault(step.trainer, batch, reporter.directory, with_weights=not step.sharding.sharded):
+                return path
+            reporter.mention(
+                "faults are at their cap",
+                f"A bad batch was not saved: it would take {reporter.directory}/faults past its cap of "
+                f"{MAX_BYTES // 2**20} MiB. Delete files there to make room.",
+            )
         return None
 
     def _bad_operation(self, batch: Batch) -> Diagnosis | None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_stability.diagnosis.batch import leaves
 from lightning_stability.diagnosis.replay import Batch
+from lightning_stability.reporting.lines import unused
 
 MAX_BYTES = 256 * 2**20
 """For the whole folder. When it is full, nothing more is saved: the first occurrences are the telling ones."""
@@ -22,7 +23,7 @@ _ALLOWANCE = 2**16  # for all but the tensors
 
 
 def save_fault(trainer: Trainer, batch: Batch, directory: str, *, with_weights: bool) -> str | None:
-    """Write one file if it fits, with the weights if they fit too, and return its path."""
+    """Write one file if it fits, with the weights if they fit too, and return its path. No file is replaced."""
     folder = posixpath.join(directory, "faults")
     filesystem, bare = fsspec.url_to_fs(folder)
     room = MAX_BYTES - (filesystem.du(bare) if filesystem.exists(bare) else 0) - _ALLOWANCE
@@ -46,7 +47,8 @@ def save_fault(trainer: Trainer, batch: Batch, directory: str, *, with_weights: 
         "state_dict": _plain(weights) if weights and sum(map(_size, weights.values())) <= room else None,
     }
     rank = f"-rank{trainer.global_rank}" if trainer.world_size > 1 else ""
-    name = f"step{batch.global_step}-batch{batch.index}{rank}.pt"
+    path = unused(posixpath.join(folder, f"step{batch.global_step}-batch{batch.index}{rank}.pt"))
+    name = posixpath.basename(path)
     filesystem.makedirs(bare, exist_ok=True)
     try:
         with filesystem.open(posixpath.join(bare, name), "wb") as file:
@@ -54,7 +56,7 @@ def save_fault(trainer: Trainer, batch: Batch, directory: str, *, with_weights: 
     except BaseException:
         filesystem.rm(posixpath.join(bare, name))
         raise
-    return posixpath.join(folder, name)
+    return path
 
 
 def _size(value: object) -> int:

@@ -236,7 +236,7 @@ class OverflowGuard(Guard):
             return
         self._fallback.wide = False
         self._widened.close()
-        self._step.reporter.report("fp16_retry", "resume", "training goes back to fp16.", {"precision": "fp16"})
+        self._step.reporter.report("fp16_retry", "switchback", "training goes back to fp16.", {"precision": "fp16"})
 
     # The books.
 

@@ -9,7 +9,7 @@ import statistics
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning_stability import options
 from lightning_stability.policies.quantiles import QuantileSketch, Recent
@@ -18,14 +18,18 @@ from lightning_stability.policies.quantiles import QuantileSketch, Recent
 class ClippingMethod:
     """What every method has in common: each optimizer gets its own deep copy, whose history goes into checkpoints."""
 
+    _HISTORY: ClassVar[tuple[str, ...]] = ()  # private attributes that are stored without their underscore
+
     def state_dict(self) -> dict[str, Any]:
         """Every attribute that is not named after an argument of ``__init__``, as plain values."""
         arguments = _arguments(type(self).__init__)
         kept = {name: value for name, value in vars(self).items() if name.lstrip("_") not in arguments}
-        return {name: _plain(value, f"{type(self).__name__}.{name}") for name, value in kept.items()}
+        keys = {f"_{key}": key for key in self._HISTORY}
+        return {keys.get(name, name): _plain(value, f"{type(self).__name__}.{name}") for name, value in kept.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, value in copy.deepcopy(dict(state)).items():
+        for key, value in copy.deepcopy(dict(state)).items():
+            name = f"_{key}" if key in self._HISTORY else key
             current = getattr(self, name, None)
             if isinstance(current, deque | Recent):
                 value = (deque if isinstance(current, deque) else Recent)(value, current.maxlen)
@@ -61,28 +65,29 @@ class MedianClip(ClippingRule):
         window: How many recent steps count.
     """
 
-    FEW = 32  # a spread judged from fewer norms can come out too narrow, and clipping would then keep it so
+    _HISTORY = ("recent", "unclipped")
+    _FEW = 32  # a spread judged from fewer norms can come out too narrow, and clipping would then keep it so
 
     def __init__(self, *, window: int = 256) -> None:
         self.window = options.count("window", window, 2)
-        self.recent = Recent((), window)
-        self.unclipped = Recent((), window)
+        self._recent = Recent((), window)
+        self._unclipped = Recent((), window)
 
     def threshold(self, norm: float) -> float:
-        if not (ordered := self.recent.ordered):
+        if not (ordered := self._recent.ordered):
             return math.inf
         last = len(ordered) - 1
         median, upper_quartile = ordered[last // 2], ordered[3 * len(ordered) // 4]
-        usual = max(median, self.unclipped.ordered[last // 4])
+        usual = max(median, self._unclipped.ordered[last // 4])
         # For log-normal norms, the upper quartile's ratio to the fourth power lies 2.7 standard deviations out.
-        spread = math.inf if len(ordered) < self.FEW else min(2.0, upper_quartile / median) ** 4
+        spread = math.inf if len(ordered) < self._FEW else min(2.0, upper_quartile / median) ** 4
         limit = usual * min(4.0, max(2.0, spread))
         return limit if norm <= limit else usual
 
     def learn(self, norm: float) -> None:
         if norm > 0:  # a limit of zero could never rise again
-            self.recent.append(min(norm, self.threshold(norm)))
-            self.unclipped.append(norm)
+            self._recent.append(min(norm, self.threshold(norm)))
+            self._unclipped.append(norm)
 
 
 class AutoClip(ClippingRule):
@@ -121,33 +126,36 @@ class ZClip(ClippingRule):
         warmup_steps: Steps that only gather statistics, and are not clipped.
     """
 
+    _HISTORY = ("first", "mean", "deviation")
+
     def __init__(self, *, z_threshold: float = 2.5, alpha: float = 0.97, warmup_steps: int = 25) -> None:
         self.z_threshold = options.number("z_threshold", z_threshold)
         self.alpha = options.number("alpha", alpha, up_to=1)
         self.warmup_steps = options.count("warmup_steps", warmup_steps, 1)
-        self.first: list[float] = []
-        self.mean: float | None = None
-        self.deviation = 0.0  # rather than the variance, which overflows sooner
+        self._first: list[float] = []
+        self._mean: float | None = None
+        self._deviation = 0.0  # rather than the variance, which overflows sooner
 
     def threshold(self, norm: float) -> float:
-        if self.mean is None:
+        if self._mean is None:
             return math.inf
-        z = (norm - self.mean) / (self.deviation + 1e-6)
+        z = (norm - self._mean) / (self._deviation + 1e-6)
         if z > self.z_threshold:
-            return self.mean + self.z_threshold**2 / z * self.deviation
-        return self.mean + self.z_threshold * (self.deviation + 1e-6)
+            return self._mean + self.z_threshold**2 / z * self._deviation
+        return self._mean + self.z_threshold * (self._deviation + 1e-6)
 
     def learn(self, norm: float) -> None:
         if norm == 0:  # a mean and deviation of zero would clip all that follows to zero
             return
-        if self.mean is None:
-            self.first.append(norm)
-            if len(self.first) >= self.warmup_steps:
-                self.mean, self.deviation, self.first = statistics.fmean(self.first), statistics.pstdev(self.first), []
+        if self._mean is None:
+            self._first.append(norm)
+            if len(self._first) >= self.warmup_steps:
+                self._mean, self._deviation = statistics.fmean(self._first), statistics.pstdev(self._first)
+                self._first = []
             return
         kept, past = min(norm, self.threshold(norm)), self.alpha
-        self.mean = past * self.mean + (1 - past) * kept
-        self.deviation = math.hypot(math.sqrt(past) * self.deviation, math.sqrt(1 - past) * (kept - self.mean))
+        self._mean = past * self._mean + (1 - past) * kept
+        self._deviation = math.hypot(math.sqrt(past) * self._deviation, math.sqrt(1 - past) * (kept - self._mean))
 
 
 class AdaGC(ClippingMethod):
@@ -160,6 +168,8 @@ class AdaGC(ClippingMethod):
         warmup_norm: That global limit. A tensor that joins later has it for its first step.
     """
 
+    _HISTORY = ("steps", "means")
+
     def __init__(
         self, *, headroom: float = 1.05, beta: float = 0.98, warmup_steps: int = 100, warmup_norm: float = 1.0
     ) -> None:
@@ -167,24 +177,24 @@ class AdaGC(ClippingMethod):
         self.beta = options.number("beta", beta, up_to=1)
         self.warmup_steps = options.count("warmup_steps", warmup_steps, 0)
         self.warmup_norm = options.number("warmup_norm", warmup_norm)
-        self.steps = 0
-        self.means: dict[str, float] = {}
+        self._steps = 0
+        self._means: dict[str, float] = {}
 
     def thresholds(self, norms: Mapping[str, float]) -> dict[str, float]:
         """The limit for each tensor, given each one's norm."""
         total = math.hypot(*norms.values())
         share = self.warmup_norm / total if total else 0.0
-        means = self.means if self.steps >= self.warmup_steps else {}
+        means = self._means if self._steps >= self.warmup_steps else {}
         return {name: self.headroom * means[name] if name in means else share * norm for name, norm in norms.items()}
 
     def learn(self, norms: Mapping[str, float]) -> None:
         for name, limit in self.thresholds(norms).items():
             kept = min(norms[name], limit)
-            if name in self.means and self.steps >= self.warmup_steps:
-                self.means[name] = self.beta * self.means[name] + (1 - self.beta) * kept
+            if name in self._means and self._steps >= self.warmup_steps:
+                self._means[name] = self.beta * self._means[name] + (1 - self.beta) * kept
             elif kept > 0:  # a least norm of zero, as behind a zero-initialised layer, would freeze the tensor
-                self.means[name] = min(kept, self.means.get(name, math.inf))
-        self.steps += 1
+                self._means[name] = min(kept, self._means.get(name, math.inf))
+        self._steps += 1
 
 
 class AGC(ClippingMethod):

@@ -16,9 +16,10 @@ _NOUNS = {
     "skip": "skip",
     "alert": "alert",
     "clip": "clipped spike",
-    "resume": "precision retry",
+    "switchback": "precision retry",
 }
 _GRAVITY = {action: place for place, action in enumerate(_NOUNS)}
+_CAUSE_IS_A_KEYWORD = ("memory_growth", "memory_near_limit", "memory_peaks")
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Causes:
 
     def add(self, incident: Incident) -> Cause:
         named = str(incident.details.get("cause") or "")
-        if named.isidentifier():  # a keyword, as memory alerts have, says little without its kind
+        if named and incident.kind in _CAUSE_IS_A_KEYWORD:  # which says little without its kind
             named = _words(f"{incident.kind} ({named})")
         key: tuple[str, str | None] = (named, None)
         if not named or (key not in self._causes and len(self._causes) >= self._most):

@@ -16,6 +16,17 @@ def size_of(url: str) -> int:
     return int(filesystem.size(path)) if filesystem.exists(path) else 0
 
 
+def unused(url: str) -> str:
+    """``url``, or the first of ``name-v1.ext``, ``name-v2.ext`` and so on that no other run has taken."""
+    filesystem, _ = fsspec.url_to_fs(url)
+    stem, extension = posixpath.splitext(url)
+    version = 0
+    while filesystem.exists(url):
+        version += 1
+        url = f"{stem}-v{version}{extension}"
+    return url
+
+
 def append(url: str, lines: bytes) -> None:
     filesystem, path = fsspec.url_to_fs(url)
     filesystem.makedirs(posixpath.dirname(path), exist_ok=True)

@@ -30,7 +30,7 @@ class Reporter:
         self._causes = Causes(most=100)
         self._file = IncidentFile(self.directory)
         self._console = Console(self._file.path)
-        self._failed: set[str] = set()
+        self._mentioned: set[str] = set()
         self.pinned_step: int | None = None  # the incidents of a batch are dated by the step that it began with
 
     @property
@@ -100,7 +100,12 @@ class Reporter:
             self.mention_failure(task, error)
 
     def mention_failure(self, task: str, error: Exception) -> None:
-        if task not in self._failed:
-            self._failed.add(task)
+        with suppress(Exception):
+            self.mention(task, f"Could not {task}: {error!r}.")
+
+    def mention(self, topic: str, text: str) -> None:
+        """Tell the console, once for each topic, of something that concerns our own files and not the training."""
+        if topic not in self._mentioned:
+            self._mentioned.add(topic)
             with suppress(Exception):
-                say(f"[stability] Could not {task}: {error!r}. Training goes on; this is said only once.")
+                say(f"[stability] {text} Training goes on; this is said only once.")

@@ -1,7 +1,7 @@
 """Checking that weights, buffers and optimizer state are sound."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
@@ -48,12 +48,21 @@ class Health:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "ranks": Ranks()}  # those of a fit lead to its Trainer
 
-    def learn_design(self, module: nn.Module) -> None:
-        """Note the buffers as the module made them, before a checkpoint is loaded over them."""
+    def state_dict(self) -> dict[str, list[str]]:
+        """By tensor, the non-finite values that are intended."""
+        return {name: sorted(kinds) for name, kinds in self._by_design.items() if kinds}
+
+    def load_state_dict(self, state: Mapping[str, Iterable[str]]) -> None:
+        """Add what an earlier run knew."""
+        for name, kinds in state.items():
+            self._by_design[name] = self._by_design.get(name, _NONE).union(kinds)
+
+    def learn_design(self, module: nn.Module, *, trusted: bool = True) -> None:
+        """Note the buffers that are not yet known. ``trusted`` means that they are as the module made them."""
         for slot in buffer_slots(module):
             tensor = slot.get()
-            if tensor is not None and is_floating(tensor):
-                self._unexpected(slot, tensor, trusted=True)
+            if tensor is not None and is_floating(tensor) and slot.name not in self._by_design:
+                self._unexpected(slot, tensor, trusted=trusted)
 
     def scan(self, trainer: Trainer, *, optimizers: bool = True, resumed: bool = False) -> Scan:
         """Read everything once. ``resumed`` means that tensors not seen before come from a checkpoint."""

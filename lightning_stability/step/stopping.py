@@ -1,6 +1,7 @@
 """Ending a hopeless run."""
 
 import posixpath
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning.pytorch import Trainer
 
 from lightning_stability.errors import StabilityError
 from lightning_stability.reporting.incident import compose
+from lightning_stability.reporting.lines import unused
 from lightning_stability.reporting.reporter import Reporter
 from lightning_stability.step import seam
 from lightning_stability.step.ranks import Ranks
@@ -32,6 +34,7 @@ class Stopper:
         self._trainer = trainer
         self._reporter = reporter
         self._request: _Request | None = None
+        self._paths: dict[str, str] = {}  # of this fit's own checkpoints, by name
 
     def request(
         self,
@@ -55,7 +58,7 @@ class Stopper:
 
     def save(self, name: str, what: str) -> tuple[str | None, str]:
         """Save a checkpoint from all ranks; return its path if that worked, and a phrase for the message."""
-        path = posixpath.join(self._reporter.directory, name)
+        path = self._path(name)
         # In two stages, and without `Trainer.save_checkpoint`'s barrier: either may fail on the first rank alone.
         checkpoint: dict[str, Any] = {}
         stages = (
@@ -71,6 +74,15 @@ class Stopper:
             if problem := self._ranks.first_text(failure):
                 return None, f"nothing: {problem}. The module still holds {what}."
         return path, f"{what}; resume with ckpt_path={path!r}"
+
+    def _path(self, name: str) -> str:
+        """A fit may replace its own checkpoint, but not that of another in the same folder. The first rank chooses."""
+        if name not in self._paths:
+            path = posixpath.join(self._reporter.directory, name)
+            with suppress(Exception):  # a folder that cannot be read will fail the save too, which says why
+                path = unused(path)
+            self._paths[name] = self._ranks.gather(path)[0]
+        return self._paths[name]
 
     def raise_if_requested(self) -> None:
         if self._request is None:
