@@ -246,7 +246,7 @@ def test_resume_before_the_rate_is_measured():
 
     callback, incidents = guard()
     fit(Net(sgd(5.0)), DATA[:6], callback, Save())
-    assert actions(incidents) == ["rollback"]
+    assert actions(incidents) == ["rollback", "alert"]
     callback, incidents = guard()
     trainer = fit(Net(sgd(5.0)), DATA, callback, ckpt_path="early.ckpt", max_epochs=2)
     assert actions(incidents) == ["rescale"] and incidents[0].step < 20
@@ -330,3 +330,21 @@ def test_step_that_cannot_be_run_again_gets_a_fixed_cut():
     callback, incidents = guard()
     trainer = fit(Once(sgd(1.0), norm=False), DATA, callback)
     assert rate(trainer) <= 0.1 and "could not tell" in incidents[1].message
+
+
+@pytest.mark.parametrize("options", [{}, {"lower_lr": False}], ids=["rollback", "alert"])
+@pytest.mark.parametrize("lr", [0.5, 2.0])
+def test_summary_ends_with_the_rate_to_use(lr, options, caplog):
+    callback, incidents = stabilizer(**options)
+    fit(Classifier(lr), DATA[:40], callback)
+    rates = [incident.details["suggested_lr"] for incident in incidents if "suggested_lr" in incident.details]
+    lines = [line for line in caplog.records[-1].message.splitlines() if "next time" in line]
+    assert lines == [f"  Learning rate to configure next time: {rate:.3g}" for rate in rates[-1:]]
+    assert rates or options
+
+
+def test_summary_names_no_rate_once_it_is_given_back(caplog):
+    callback, incidents = guard(replay=False)
+    fit(Classifier(0.01), DATA[:40], callback, After([4, 8], poison_weight))
+    assert incidents[1].details["suggested_lr"] == pytest.approx(0.001) and incidents[-1].details["lr_scale"] == 1
+    assert "This fit had" in caplog.records[-1].message and "next time" not in caplog.records[-1].message

@@ -21,6 +21,7 @@ from lightning_stability.policies.divergence import (
 from lightning_stability.policies.escalation import choose_target, coming_rate
 from lightning_stability.reporting.incident import compose
 from lightning_stability.state.health import Scan
+from lightning_stability.state.patience import PatienceMark, mark_patience
 from lightning_stability.state.snapshots import Snapshot, Snapshots
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Guard
@@ -36,6 +37,7 @@ class Extras:
 
     trends: defaultdict[int, LossTrend]
     guards: dict[Guard, dict[str, Any]]
+    patience: list[PatienceMark]
     age: int
     scheduled: list[float] = field(default_factory=list)
     scale: float = 1.0
@@ -261,7 +263,8 @@ class GoodState:
         self._snapshot_left = self._snapshot_every
         others = {guard: guard.state_dict() for guard in self._step.guards if not guard.restores_state}
         ranks, failure = self._step.ranks, None
-        self._unrated = Extras(copy.deepcopy(self._trends), others, self._age)
+        patience = mark_patience(self._step.trainer, self._step.rates)
+        self._unrated = Extras(copy.deepcopy(self._trends), others, patience, self._age)
         try:
             self._snapshots.take(self.clock, scan, self._unrated, self._calm_until)
         except (OSError, RuntimeError, MemoryError) as error:

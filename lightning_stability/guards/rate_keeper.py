@@ -1,6 +1,7 @@
 """When the learning rate is lowered, by how much, and when it is given back."""
 
 from lightning_stability.guards.good_state import GoodState
+from lightning_stability.guards.patience import Patience
 from lightning_stability.guards.rate_trials import RateTrials
 from lightning_stability.policies.escalation import BLIND_CUT, RatePlan, Trouble
 from lightning_stability.policies.rate_search import NOTCH, TRIAL_STEPS
@@ -10,24 +11,28 @@ from lightning_stability.step import seam
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.window import Window
 
-_PATIENCE = 100  # steps to wait for a bad stretch of data to pass
+_LONGEST_WAIT = 100  # steps to wait for a bad stretch of data to pass
 
 
 class RateKeeper:
     """After a rollback that the rate may be behind, the run idles until enough batches are at hand to measure one."""
 
-    def __init__(self, step: GuardedStep, good: GoodState, trials: RateTrials, *, allowed: bool) -> None:
+    def __init__(
+        self, step: GuardedStep, good: GoodState, trials: RateTrials, patience: Patience, *, allowed: bool
+    ) -> None:
         self._step = step
         self._rates = step.rates
         self._good = good
         self._trials = trials
+        self._patience = patience
         self.allowed = allowed
         self.plan = RatePlan()
         self._configured = step.rates.configured()
         self._gathering_since: int | None = None
 
     def follow(self, plan: RatePlan) -> None:
-        self.plan, self._rates.idle, self._gathering_since = plan, plan.failed is not None, None
+        self.plan, self._gathering_since = plan, None
+        self._idle(plan.failed is not None)
 
     @property
     def busy(self) -> bool:
@@ -48,7 +53,7 @@ class RateKeeper:
         if not measurable:
             self._set((plan.failed or rates.scale) * BLIND_CUT)
             return f"The trouble has returned, so the learning rate is now {rates.scale:.3g}x the scheduled one."
-        rates.idle = True
+        self._idle(True)
         self._start_gathering()
         return f"Training idles for {TRIAL_STEPS} ordinary batches, on which a learning rate is then measured."
 
@@ -63,11 +68,20 @@ class RateKeeper:
         if self._gathering_since is None:
             if plan.failed is not None or (self.allowed and self._rates.scale < 1 and clock >= plan.due):
                 self._look_again()
-        elif self._gather(window, patient=clock - self._gathering_since < _PATIENCE):
+        elif self._gather(window, patient=clock - self._gathering_since < _LONGEST_WAIT):
             self._gathering_since = None
             self._measure()
         if self._rates.scale != 1 and seam.logs_this_step(self._step.trainer):
             self._step.reporter.log_metrics({"lr_scale": self._rates.scale})
+
+    def finish(self) -> None:
+        if self._rates.idle:
+            message = compose(
+                "the fit ended before a learning rate could be measured. It has idled since the last rollback, so the "
+                "weights are those that were restored.",
+                try_=f"train for longer, as measuring takes {TRIAL_STEPS} ordinary steps; or configure a lower rate.",
+            )
+            self._step.reporter.report("learning_rate", "alert", message, {})
 
     def advice(self, scale: float) -> str:
         factor = f"multiply the learning rate by {scale:.3g}"
@@ -78,6 +92,13 @@ class RateKeeper:
 
     def details(self, scale: float) -> dict[str, Detail]:
         return {"suggested_lr": self._configured[0] * scale} if self._configured else {}
+
+    def _idle(self, idle: bool) -> None:
+        self._rates.idle = idle
+        if idle:
+            self._patience.pause()
+        else:
+            self._patience.resume()
 
     def _start_gathering(self) -> None:
         self._gathering_since = self._good.clock
@@ -141,7 +162,7 @@ class RateKeeper:
 
     def _set(self, scale: float) -> None:
         self.plan.settle(scale, self._good.clock)
-        self._rates.idle = False
+        self._idle(False)
         self._rates.rescale(scale)
 
     def _change(self, scale: float, why: str, *, trial_steps: int = 0) -> None:

@@ -1,11 +1,12 @@
 """``NaNRollback`` during a fit: what is skipped, what is rolled back, and when to give up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_stability.diagnosis.comparison import Blame
 from lightning_stability.guards.bad_batches import BadBatches, raised
 from lightning_stability.guards.good_state import GoodState
+from lightning_stability.guards.patience import Patience
 from lightning_stability.guards.quiet_divergence import Finding, QuietDivergence
 from lightning_stability.guards.rate_keeper import RateKeeper
 from lightning_stability.guards.rate_trials import RateTrials
@@ -55,7 +56,8 @@ class RollbackGuard(Guard):
         self._snapshots = Snapshots(step.trainer, storage, options.max_snapshots)
         self._good = GoodState(step, self._snapshots, options.snapshot_every)
         self._trials = RateTrials(step, health, self._good)
-        self._keeper = RateKeeper(step, self._good, self._trials, allowed=options.lower_lr)
+        self._patience = Patience(step, options.max_rollbacks)
+        self._keeper = RateKeeper(step, self._good, self._trials, self._patience, allowed=options.lower_lr)
         self._quiet = QuietDivergence(step.rates, self._good, self._trials)
         skips = Budget(options.max_skips, options.budget_window)
         self._bad_batches = BadBatches(step, health, skips, save_batches=options.save_batches)
@@ -92,6 +94,7 @@ class RollbackGuard(Guard):
         }
 
     def before_window(self) -> None:
+        self._patience.put_back()
         if self._first_window:  # later hooks may have set up weights or optimizers, and more guards may have joined
             self._first_window = False
             if not (scan := self._health.scan(self._trainer)).broken:
@@ -179,15 +182,19 @@ class RollbackGuard(Guard):
 
     def settle(self) -> None:
         self._roll_back_if_damaged(self._scan(), harmless=True)
+        self._patience.put_back()
 
     def host_bytes(self) -> int:
         return self._snapshots.host_bytes + self._trials.host_bytes
 
     def finish(self) -> None:
+        self._patience.put_back()
+        self._keeper.finish()
         if not self._good.updates:
             self._bad_batches.finish()
 
     def close(self) -> None:
+        self._patience.resume()
         self._snapshots.close()
         self._health.ranks = Ranks()
 
@@ -236,6 +243,9 @@ class RollbackGuard(Guard):
         self._trials.drop_batches()
         further_back = returned and finding is None
         snapshot = self._good.restore(scan, before_the_climb=kind == "divergence", further_back=further_back)
+        forgotten = self._patience.rewind(snapshot.extras.patience)
+        if finding is not None:  # its scale was measured on top of the cut
+            finding = replace(finding, scale=finding.scale * min(step.ranks.gather(forgotten.cut)))
         self._probation.record(now, trouble, steps_lost=now - snapshot.clock)
         self._bad_in_a_row = 0
         within_budget = self._rollbacks.spend(now) and self._probation.returns < self._rollbacks.limit
@@ -254,8 +264,11 @@ class RollbackGuard(Guard):
                 self._keeper.adopt(finding.scale, returned=returned, proven=proven)
                 details["trial_steps"], before = finding.trial_steps, None
                 change = f"The learning rate is now {finding.scale:.3g}x the scheduled one."
-                advice, details = self._keeper.advice(finding.scale), details | self._keeper.details(finding.scale)
-            headline = " ".join(filter(None, [f"rolled back to step {snapshot.global_step}.", what, change]))
+                advice = self._keeper.advice(finding.scale)
+            sentences = f"rolled back to step {snapshot.global_step}.", what, forgotten.describe(), change
+            headline = " ".join(filter(None, sentences))
+            if step.rates.scale != 1 and not step.rates.idle:
+                details |= self._keeper.details(step.rates.scale)
             details["lr_scale"] = step.rates.scale
             step.reporter.report(kind, "rollback", compose(headline, before=before, try_=advice), details)
             step.reporter.log_metrics({"lr_scale": step.rates.scale})

@@ -1,0 +1,77 @@
+"""Keeping a rollback, and the idling after it, from looking like a plateau."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from lightning_stability.state.patience import PatienceMark, mark_patience
+from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.step.seam.patience import scores_unchecked
+
+
+@dataclass(frozen=True)
+class Forgotten:
+    """The names of the watchers that have forgotten a check, and the factor on the learning rate that was undone."""
+
+    by: tuple[str, ...] = ()
+    cut: float = 1.0
+
+    def describe(self) -> str | None:
+        cut = f", and so is a cut of the learning rate to {self.cut:.3g}x" if self.cut < 1 else ""
+        return f"What {' and '.join(self.by)} saw since the snapshot is forgotten{cut}." if self.by else None
+
+
+class Patience:
+    """Looks after the best scores and the counts of the watchers: ``EarlyStopping`` and plateau schedulers.
+
+    ``most_repeats`` bounds the rollbacks in a row that may take back every check since the one before. Without it,
+    a fault just after each validation would keep a run from ever stopping early, well within its budget.
+    """
+
+    def __init__(self, step: GuardedStep, most_repeats: int) -> None:
+        self._step = step
+        self._most_repeats = most_repeats
+        self._repeats = 0
+        self._last_restored: list[PatienceMark] = []
+        self._awaiting_a_check: list[PatienceMark] = []
+        self._paused_at: list[PatienceMark] = []
+        self._pause = ExitStack()
+
+    def rewind(self, marks: list[PatienceMark]) -> Forgotten:
+        """The weights are back at these marks."""
+        moved = [mark for mark in marks if mark.moved()]
+        if self._repeats > self._most_repeats or not any(self._step.ranks.gather(bool(moved))):
+            return Forgotten()
+        repeated = [mark.saved for mark in marks] == [mark.saved for mark in self._last_restored]
+        self._repeats = self._repeats + 1 if all(self._step.ranks.gather(repeated)) else 1
+        self._last_restored, self._awaiting_a_check = marks, moved
+        cut = min((mark.restore() for mark in moved), default=1.0)
+        self._paused_at = self._paused_at and self._mark()
+        return Forgotten(tuple(dict.fromkeys(type(mark.watcher).__name__ for mark in moved)), cut)
+
+    def pause(self) -> None:
+        """Let no check count until ``resume``."""
+        self.resume()
+        self._pause.enter_context(scores_unchecked(self._step.trainer))
+        self._paused_at = self._mark()
+
+    def resume(self) -> None:
+        self._pause.close()
+        self._paused_at = []
+
+    def put_back(self) -> None:
+        """Take back the checks that do not count.
+
+        Those are the first after a rewind, whose score may be an epoch's mean over the abandoned weights too, and any
+        that the module makes by hand in a pause.
+        """
+        for mark in tuple(self._awaiting_a_check):
+            if mark.moved():
+                mark.restore()
+                self._awaiting_a_check.remove(mark)
+        if self._paused_at:
+            for mark in self._paused_at:
+                mark.restore()
+            self._paused_at = self._mark()
+
+    def _mark(self) -> list[PatienceMark]:
+        return mark_patience(self._step.trainer, self._step.rates)
