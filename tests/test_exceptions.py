@@ -266,3 +266,186 @@ def test_listed_type_is_skipped(listed):
     data = spoiled(batches(6), [2], 0.0, part=1)
     [incident] = assert_as_if_unseen(running(box_check), data, [2], skip_exceptions=[listed])
     assert incident.kind == "listed_exception" and "positive height" in incident.message
+
+
+def unpacks(prediction, stats):
+    _first, _second = prediction
+
+
+def refuses(prediction, stats):
+    if len(prediction) == 16:
+        raise ValueError(f"cannot plot {stats}")
+
+
+def refuses_a_shape(prediction, stats):
+    count = len(stats["per_class"])
+    assert stats["per_class"].shape == (3,) or count == 3
+
+
+def refuses_a_mean(prediction, stats):
+    if stats["per_class"].nanmean() < 0.9:
+        raise ValueError("too inaccurate")
+
+
+def reads_then_refuses(prediction, stats):
+    shown = [stats["per_class"][1].item(), stats["per_class"].detach()]
+    if len(prediction) == 16:
+        raise ValueError(shown)
+
+
+def checks_then_refuses(prediction, stats):
+    if not stats["per_class"].isnan().all():
+        refuses(prediction, stats)
+
+
+def fails_on_another_item(prediction, stats):
+    return stats["per_class"].sum(), int(stats["name"])
+
+
+BUGS_BESIDE_A_NAN = {
+    unpacks: ValueError,
+    refuses: ValueError,
+    refuses_a_shape: AssertionError,
+    refuses_a_mean: ValueError,
+    reads_then_refuses: ValueError,
+    checks_then_refuses: ValueError,
+    fails_on_another_item: ValueError,
+}
+
+
+def class_statistics():
+    return {"per_class": torch.tensor([1.0, 0.0]) / torch.tensor([2.0, 0.0]), "name": "accuracy"}
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("bug", BUGS_BESIDE_A_NAN)
+def test_real_bug_beside_a_nan_that_it_does_not_use(bug, replay):
+    class Scoring(Net):
+        def loss(self, prediction, target):
+            stats = class_statistics()
+            self.log("accuracy", stats["per_class"].nanmean())
+            if target[3] == 7:
+                bug(prediction, stats)
+            return super().loss(prediction, target)
+
+    callback, incidents = guard(replay=replay)
+    with pytest.raises(BUGS_BESIDE_A_NAN[bug]):
+        fit(Scoring(), spoiled(batches(4), [2], 7.0, part=1), callback)
+    assert not incidents
+
+
+def test_logging_a_vector_is_a_real_bug_even_if_it_holds_nan():
+    class Logging(Net):
+        def loss(self, prediction, target):
+            per_class = class_statistics()["per_class"]
+            self.log("accuracy", per_class if target[3] == 7 else per_class.nanmean())
+            return super().loss(prediction, target)
+
+    with pytest.raises(ValueError, match="single element"):
+        fit(Logging(), spoiled(batches(4), [2], 7.0, part=1), guard()[0])
+
+
+def test_hook_of_a_bad_batch_is_excused_only_for_values_that_it_uses():
+    class Hooked(Net):
+        bug = False
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if self.bug and batch_idx == 2:
+                unpacks(batch[1], outputs)
+            int(outputs["loss"].item())
+
+    assert_as_if_unseen(Hooked, data := spoiled(batches(4), [2]), [2])
+    Hooked.bug = True
+    with pytest.raises(ValueError, match="too many values"):
+        fit(Hooked(), data, guard()[0])
+
+
+def by_flag(values):
+    finite = values.isfinite().all()
+    broken = not finite
+    if broken:
+        raise OwnError
+
+
+def by_list(values):
+    broken = []
+    for name, part in {"values": values, "ones": torch.ones(1)}.items():
+        if part.isnan().any() or values.isinf().any():
+            broken.append(name)
+    assert not broken
+
+
+def by_early_return(values):
+    if values.isfinite().all():
+        return
+    raise OwnError
+
+
+def fail(message):
+    raise OwnError(message)
+
+
+def require(ok):
+    if not ok:
+        raise OwnError
+
+
+def by_failing_helper(values):
+    if not values.isfinite().all():
+        fail("no")
+
+
+def by_requiring_helper(values):
+    ok = values.isfinite().all()
+    require(ok)
+
+
+def by_number(values):
+    total = values.sum().item()
+    if not math.isfinite(total):
+        raise OwnError
+
+
+def in_a_handler(values):
+    try:
+        int(values.sum().item())
+    except (ValueError, OverflowError):
+        raise OwnError from None
+
+
+def without_source():
+    exec("def check(values):\n    if not values.isfinite().all():\n        raise ValueError", names := {})
+    return names["check"]
+
+
+INDIRECT_CHECKS = [
+    *(by_flag, by_list, by_early_return, by_failing_helper, by_requiring_helper, by_number, in_a_handler),
+    pytest.param(without_source(), id="without source"),
+]
+
+
+@pytest.mark.parametrize("check", [*INDIRECT_CHECKS, *(pytest.param(CHECKS[name], id=name) for name in CHECKS)])
+def test_nan_that_the_failing_code_used_needs_no_replay(check):
+    module = running(lambda prediction, target: check(SOURCES["nan"](target)))
+    [incident] = assert_as_if_unseen(module, spoiled(batches(3), [1], -1000.0, part=1), [1], replay=False)
+    assert "() held non-finite values" in incident.message
+
+
+@pytest.mark.parametrize("check", INDIRECT_CHECKS)
+def test_infinity_behind_an_indirect_check(check):
+    module = running(lambda prediction, target: check(SOURCES["inf"](target)))
+    assert_as_if_unseen(module, spoiled(batches(3), [1], -1000.0, part=1), [1])
+
+
+def test_batch_that_cannot_be_described_leaves_the_error_alone():
+    class Name(str):
+        def __getitem__(self, key):
+            raise LookupError("no slicing")
+
+    class Failing(Net):
+        def training_step(self, batch, batch_idx):
+            raise ZeroDivisionError("a bug")
+
+    with pytest.raises(ZeroDivisionError, match="a bug") as caught:
+        fit(Failing(), [{"file": Name("a.wav")}], guard()[0])
+    assert caught.value.__notes__ == ["Raised in batch 0 of epoch 0: dataset item 0"]

@@ -14,16 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_stability.diagnosis.batch import as_floating, leaves, nonfinite_rows
-from lightning_stability.diagnosis.exceptions import OVERWRITES
 from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.state.health import nonfinite_kinds
-from lightning_stability.state.origin import OURS, is_users
-
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "contextlib")
+from lightning_stability.state.origin import in_framework, is_users
+from lightning_stability.step import seam
+from lightning_stability.step.seam import dispatch
 
 
 @dataclass(frozen=True)
@@ -52,14 +49,14 @@ class Origin:
 _GIVEN = Origin("a constant, a buffer or an input", deliberate=True)
 
 
-class Provenance(TorchDispatchMode):
+class Provenance(dispatch.TorchDispatchMode):
     """A watch for a replay. Afterwards ``culprit`` is the answer, if there is one."""
 
     def __init__(self, root: nn.Module, batch_size: int | None, batch: object) -> None:
         super().__init__()
         self._submodules = Submodules(root)
         self._batch_size = batch_size
-        self._origins = WeakIdKeyDictionary()  # by storage, so that views share theirs
+        self._origins = dispatch.WeakIdKeyDictionary()  # by storage, so that views share theirs
         for path, leaf in leaves(batch):
             if isinstance(leaf, Tensor) and _kinds(leaf):
                 self._origins[_storage(leaf)] = Origin(path, deliberate=True)
@@ -93,16 +90,16 @@ class Provenance(TorchDispatchMode):
         super().__exit__(exc_type, exc_val, exc_tb)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
+        name = dispatch.operator_name(func)
         if self._paused or "empty" in name:
             return func(*args, **(kwargs or {}))
-        node = torch._C._current_autograd_node()
+        node = dispatch.running_node()
         if node is None:
             site = (user_line(), self._submodules.innermost)
-            self._sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)  # its node is made just before
+            self._sites.setdefault(dispatch.newest_node_number(), site)
         else:
-            site = self._sites.get(node._sequence_nr(), ("", ""))
-        given = [leaf for _, leaf in leaves((args[1:] if name in OVERWRITES else args, kwargs))]
+            site = self._sites.get(seam.node_number(node), ("", ""))
+        given = [leaf for _, leaf in leaves((dispatch.operands(name, args), kwargs))]
         parents = [
             (kinds, self._origins.get(_storage(leaf), _GIVEN) if isinstance(leaf, Tensor) else _GIVEN)
             for leaf in given
@@ -132,7 +129,7 @@ def user_line() -> str:
     frame, fallback = sys._getframe(1), ""
     while frame.f_back is not None and frame.f_code.co_name != "call_training_step":
         path = frame.f_code.co_filename
-        if not path.startswith(OURS) and frame.f_globals.get("__name__", "").split(".")[0] not in _FRAMEWORKS:
+        if not in_framework(frame):
             line = f"{os.path.basename(path)}:{frame.f_lineno}"
             if is_users(path):
                 return line

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_stability.policies.memory_cause import Tally
 from lightning_stability.step import seam
+from lightning_stability.step.seam import dispatch
 
 TENSOR_BYTES = 400  # about what a tensor costs on the host besides its values
 NODE_BYTES = 600  # and a node of a graph
@@ -76,8 +77,8 @@ def _kept_by(node: Any) -> Iterator[Tensor]:
         with suppress(Exception):  # freed by the backward pass
             saved = getattr(node, name)
             kept += (one.data for one in (saved if isinstance(saved, tuple) else (saved,)))
-    if type(node).__name__ == "AccumulateGrad" and not isinstance(node.variable, torch.nn.Parameter):
-        kept += (node.variable, node.variable.grad if node.variable.is_leaf else None)
+    if (leaf := dispatch.leaf_of(node)) is not None and not isinstance(leaf, torch.nn.Parameter):
+        kept += (leaf, leaf.grad if leaf.is_leaf else None)
     return (value for value in kept if issubclass(type(value), Tensor))
 
 

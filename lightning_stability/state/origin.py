@@ -2,10 +2,26 @@
 
 import os
 import sysconfig
+from types import FrameType
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LOOP = ("lightning", "pytorch_lightning", "lightning_stability")
 
 
 def is_users(path: str) -> bool:
     return not path.startswith((OURS, *_LIBRARIES))
+
+
+def in_loop(frame: FrameType) -> bool:
+    """Whether it runs Lightning's code or ours, which calls the step and computes none of it."""
+    return _package(frame) in _LOOP
+
+
+def in_framework(frame: FrameType) -> bool:
+    """Whether it runs code that every model passes through, whose lines say nothing about this one."""
+    return _package(frame) in (*_LOOP, "torch", "contextlib")
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -1,6 +1,7 @@
 """What becomes of an exception in a batch: a guard excuses it, and it is a fault; or it ends the run, with notes."""
 
 import math
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from lightning_stability.diagnosis.batch import describe, name_indices
@@ -19,11 +20,8 @@ def survives(step: "GuardedStep", window: Window, error: Exception) -> bool:
     """For an exception that has cut the batch short. With several ranks that is too late, and none is survived."""
     window.fault = None if step.ranks.several else _take_back_and_excuse(step, window, error)
     if window.fault is None:
-        assert step.batch is not None
-        contents = filter(None, [name_indices(step.batch.indices), describe(step.batch.data)])
-        error.add_note(f"Raised in {step.where()}: {'; '.join(contents)}")
-        if step.ranks.several:
-            error.add_note(step.forward.explain())
+        with suppress(Exception):  # a note must never take the place of the error
+            _add_notes(step, error)
     return window.fault is not None
 
 
@@ -38,6 +36,16 @@ def survives_on_this_rank(step: "GuardedStep", error: Exception) -> bool:
         return False
     step.window.own_fault = step.window.own_fault or fault
     return fault is not None
+
+
+def _add_notes(step: "GuardedStep", error: Exception) -> None:
+    assert step.batch is not None
+    contents = [name_indices(step.batch.indices)]
+    with suppress(Exception):  # looking into a batch runs the user's code
+        contents.append(describe(step.batch.data))
+    error.add_note(f"Raised in {step.where()}: {'; '.join(filter(None, contents))}".removesuffix(": "))
+    if step.ranks.several:
+        error.add_note(step.forward.explain())
 
 
 def _take_back_and_excuse(step: "GuardedStep", window: Window, error: Exception) -> Fault | None:
