@@ -111,6 +111,8 @@ def foreign_private_names(source):
         match node:
             case ast.Attribute(value=ast.Name(id="self" | "cls")):
                 defined.add(node.attr)
+            case ast.FunctionDef(name=name) | ast.AnnAssign(target=ast.Name(id=name)):
+                defined.add(name)
             case ast.Attribute(attr=name) | ast.Constant(value=str(name)) | ast.alias(name=name):
                 used.update(name.split("."))
             case ast.ImportFrom(module=str(name)):
@@ -118,16 +120,17 @@ def foreign_private_names(source):
     return {name for name in used - defined if re.fullmatch(r"_[a-zA-Z]\w*", name)}
 
 
-def test_private_names_outside_the_seam_are_only_those_of_torch():
-    """Operators, dispatch modes and a module's tables may be used where they are needed."""
+def test_private_api_is_used_only_in_the_seam():
     package = Path(seam.__file__).parents[2]
     in_seam = set(Path(seam.__file__).parent.glob("*.py"))
-    of_torch = torch, torch.ops.aten, torch.utils, torch._C, torch._C._autograd, torch.Tensor, torch.nn.Module()
-    known = {"_io", "_getframe", "_sequence_nr"}  # Python's own, and an autograd node's
+    of_python = {"_io", "_getframe"}
 
-    def suspects(paths):
-        found = ((path.name, name) for path in paths for name in foreign_private_names(path.read_text()) - known)
-        return {(file, name) for file, name in found if not any(hasattr(owner, name) for owner in of_torch)}
+    def found(paths):
+        return {(path.name, name) for path in paths for name in foreign_private_names(path.read_text()) - of_python}
 
-    assert not suspects(set(package.rglob("*.py")) - in_seam)
-    assert suspects(in_seam) >= {("trainer.py", "_logger_connector"), ("logs.py", "_update_count")}
+    assert not found(set(package.rglob("*.py")) - in_seam)
+    assert found(in_seam) >= {
+        ("trainer.py", "_logger_connector"),
+        ("logs.py", "_update_count"),
+        ("pytorch.py", "_foreach_norm"),
+    }

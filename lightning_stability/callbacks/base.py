@@ -10,13 +10,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_stability import options
 from lightning_stability.callbacks.namespaces import EitherCallback, release_of
 from lightning_stability.errors import StabilityError
+from lightning_stability.guards.trace import TraceGuard
 from lightning_stability.reporting.incident import Incident
-from lightning_stability.reporting.sinks import say
-from lightning_stability.reporting.tracing import TraceGuard
 from lightning_stability.step import seam
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Guard
-from lightning_stability.step.rates import impossible_rate
 
 _FORMAT = 1
 
@@ -101,22 +99,16 @@ class GuardCallback(EitherCallback):
                 step.add(TraceGuard(step))
         self._step = step
         if state:
-            if step.rates.scale != (scale := state["rates"]["scale"]):
-                say(f"[stability] The learning rate resumes at {scale:.3g}x the scheduled one, as a rollback left it.")
-            step.rates.load_state_dict(state["rates"])
-            step.reporter.counts.update(state["counts"])
+            step.load_state_dict(state)
         guard = self._make_guard(step)
         guard.start(state.get("guard"))
         self._guard = guard
         step.add(guard)
-        for optimizer in trainer.optimizers:
-            if problem := impossible_rate(trainer, optimizer):
-                step.stopper.for_rate(problem, save=False)
-        step.stopper.raise_if_requested()
+        step.check_start()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._founded is not None:
-            self._founded.rates.lower()
+            self._founded.after_epoch_end_hook()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._founded is not None:
@@ -133,19 +125,18 @@ class GuardCallback(EitherCallback):
             self._founded.interrupt(epoch_ends=False)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None and not pl_module.automatic_optimization:
-            self._founded.rates.lift()  # the module's own hook comes next, and may step a scheduler
+        if self._founded is not None:
+            self._founded.before_epoch_end_hook()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._founded is not None:
-            self._founded.rates.lower()
+            self._founded.after_epoch_end_hook()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._founded is not None:
             self._founded.interrupt(epoch_ends=True)
             self._founded.stopper.raise_if_requested()
-            if not pl_module.automatic_optimization:
-                self._founded.rates.lift()  # as after validation
+            self._founded.before_epoch_end_hook()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._founded is not None:
@@ -164,12 +155,7 @@ class GuardCallback(EitherCallback):
     def state_dict(self) -> dict[str, Any]:
         if self._step is None or self._guard is None:
             return copy.deepcopy(self._state)
-        return {
-            "format": _FORMAT,
-            "rates": self._step.rates.state_dict(),
-            "counts": dict(self._step.reporter.counts),
-            "guard": self._guard.state_dict(),
-        }
+        return {"format": _FORMAT, **self._step.state_dict(), "guard": self._guard.state_dict()}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Find this callback's state, whether it was saved on its own or as part of a ``Stabilizer``."""

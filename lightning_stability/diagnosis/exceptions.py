@@ -4,29 +4,15 @@ Its wording proves nothing either way, and neither does a NaN nearby. The eviden
 used: the variables that it read, and the operands of the last operations that it ran.
 """
 
-import ast
-import dataclasses
-import linecache
-import math
 import re
-import sys
 import traceback
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
-from itertools import islice
-from types import FrameType, TracebackType
-from typing import Any
 
-import numpy as np
 import torch
 
-from lightning_stability.diagnosis.batch import as_floating, leaves
+from lightning_stability.diagnosis.sites import chain, sites
 from lightning_stability.errors import StabilityError
-from lightning_stability.state.health import is_floating
 from lightning_stability.state.origin import in_loop, is_users
-from lightning_stability.step.seam import dispatch
 
 _NEVER_ABOUT_VALUES = (
     AttributeError,
@@ -51,11 +37,6 @@ _TORCH_MISUSE = re.compile(
     r"|modified by an inplace operation|backward through the graph a second time|can't allocate memory|CUDA error"
 )
 _BAD_INDEX = re.compile(r"out of bounds|out of range")
-_FINITENESS_TESTS = frozenset({"isnan", "isinf", "isfinite"})
-_A_NUMBER = "a number that the step checked or read"
-_EXITS = (ast.Return, ast.Continue, ast.Break)
-_IGNORES_NAN = frozenset({"nanmean", "nansum", "nanmedian", "nanquantile", "nanmax", "nanmin", "nan_to_num"})
-_IGNORES_VALUES = frozenset({"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "isinstance"})
 
 
 def could_be_numerical(error: Exception) -> bool:
@@ -80,13 +61,13 @@ def nonfinite_local(error: BaseException) -> str | None:
     raises what it is told to.
     """
     with suppress(Exception):  # looking into a container runs the user's code
-        return next(filter(None, map(_nonfinite_local, _chain(error))), None)
+        return next(filter(None, map(_nonfinite_local, chain(error))), None)
     return None
 
 
 def _nonfinite_local(error: BaseException) -> str | None:
     told = False
-    for site in _sites(error.__traceback__):
+    for site in sites(error.__traceback__):
         if in_loop(site.frame):
             break
         if name := site.nonfinite_variable(told=told, overflow=isinstance(error, OverflowError)):
@@ -99,263 +80,5 @@ def _nonfinite_local(error: BaseException) -> str | None:
 
 def release_frames(error: BaseException) -> None:
     """Free the activations that the tracebacks of a survived exception hold."""
-    for link in _chain(error):
+    for link in chain(error):
         traceback.clear_frames(link.__traceback__)
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def _nonfinite(value: object) -> bool:
-    return (values := as_floating(value)) is not None and not values.isfinite().all()
-
-
-# The operations that the failing code ran.
-
-_Stack = list[tuple[FrameType, int]]  # frames and their lines, innermost first
-
-
-class LastOperations(dispatch.TorchDispatchMode):
-    """Watches a replay, to see whether it ended while non-finite values were being inspected.
-
-    That finds the values which have no name, as in ``if not torch.isfinite(net(x)).all(): raise``.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._recent: deque[tuple[str, Any, _Stack]] = deque(maxlen=8)
-        self._scalars: deque[_Stack] = deque(maxlen=8)  # where a non-finite number was read, however long ago
-        self._raised = False
-        self._check: str | None = None
-        self._operand: str | None = None
-        self.cast_to_integer: str | None = None
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, stack = dispatch.operator_name(func), list(traceback.walk_stack(sys._getframe(1)))
-        self._recent.append((name, dispatch.operands(name, args), stack))
-        self._raised = True
-        result = func(*args, **(kwargs or {}))
-        self._raised = False
-        if name in _IGNORES_NAN:
-            self._recent.clear()
-        if name in dispatch.CHECKS and args[0].numel() == 1 and _nonfinite(args[0]):
-            self._scalars.append(stack)
-            self._check = _A_NUMBER
-        if name in dispatch.CHECKS and args[0].requires_grad and _nonfinite(args[0]):
-            self._check = self._check or "a result that the step checked"
-        if name == dispatch.CAST and not is_floating(result) and _nonfinite(args[0]):
-            self.cast_to_integer = "a tensor that was cast to integers"
-        return result
-
-    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
-        super().__exit__(exc_type, exc_val, exc_tb)
-        with suppress(Exception):  # the replay's own exception must come through
-            self._operand = None if exc_val is None else self._find_operand(exc_val)
-        self._recent.clear()  # their frames hold the activations
-        self._scalars.clear()
-
-    def failed_check(self) -> str | None:
-        """What the step found non-finite at any point, and may have replaced. A test for missing labels is not that."""
-        return self._check
-
-    def nonfinite_operand(self) -> str | None:
-        """One of the failing code's last operations, if it was given a NaN, or inspected or failed on an infinity."""
-        return self._operand
-
-    def _find_operand(self, error: BaseException) -> str | None:
-        sites = [site for link in _chain(error) for site in _sites(link.__traceback__)]
-        if in_loop(sites[0].frame) and not self._raised:
-            return None  # Lightning refuses shapes and types, never values
-        lines: dict[FrameType, set[int]] = {}
-        for site in sites:
-            lines.setdefault(site.frame, set()).update(site.lines())
-
-        def led_to_error(stack: _Stack) -> bool:
-            return next((line in lines[frame] for frame, line in stack if frame in lines), True)
-
-        if any(map(led_to_error, self._scalars)):
-            return _A_NUMBER
-        if not self._recent or not (self._raised or self._recent[-1][0] in dispatch.READS):
-            return None  # the exception did not follow from any tensor's values
-        for age, (name, arguments, stack) in enumerate(reversed(self._recent)):
-            inspected = name in dispatch.INSPECTIONS or age == 0
-            for _, leaf in leaves(arguments) if led_to_error(stack) else ():
-                values = as_floating(leaf)
-                if values is not None and (~values.isfinite() if inspected else values.isnan()).any():
-                    return f"an input of {name}"
-        return None
-
-
-# The source of the failing code.
-
-
-def _sites(entry: TracebackType | None) -> Iterator["_Site"]:
-    """Innermost first."""
-    entries = []
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    return map(_Site, reversed(entries))
-
-
-class _Site:
-    """The place at which an exception passed through one frame."""
-
-    def __init__(self, entry: TracebackType) -> None:
-        self.frame = entry.tb_frame
-        self._line = entry.tb_lineno
-        self._path = [] if in_loop(self.frame) else _path_to(entry)
-        self._statement = next((node for node in reversed(self._path) if isinstance(node, ast.stmt)), None)
-        self._raises = isinstance(self._statement, ast.Raise | ast.Assert)
-
-    def nonfinite_variable(self, *, told: bool, overflow: bool) -> str | None:
-        """Infinite tensors are too often deliberate to count. So are infinite floats, unless they are tested."""
-        testing = overflow or not _FINITENESS_TESTS.isdisjoint(self.frame.f_code.co_names)
-        variables = self.frame.f_locals
-        if self._path:
-            deciding = self._deciding(told=told)
-            read = _values(self._with_sources(deciding, _is_flag) if told or self._raises else deciding, variables)
-        else:  # with no source to go by, a function that tests for finiteness may have tested any of them
-            read = iter(variables.items() if testing else ())
-        for path, leaf in (found for name, value in read for found in leaves(value, name)):
-            if type(leaf) is float and (math.isnan(leaf) or (testing and math.isinf(leaf))):
-                return path
-            if (values := as_floating(leaf)) is not None and values.isnan().any():
-                return path
-        return None
-
-    def raises_as_told(self) -> bool:
-        """Whether it is like ``fail(message)`` or ``require(ok, message)``, whose caller has made the test."""
-        if not self._raises or not (tests := self._deciding(told=False)):
-            return self._raises
-        code = self.frame.f_code
-        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        read = list(_values(tests, self.frame.f_locals))
-        return bool(read) and all(name in parameters and _is_boolean(value) for name, value in read)
-
-    def lines(self) -> Iterable[int]:
-        """Those that the failure depends on; all of them, if there is no source to go by."""
-        if not self._path:
-            return (line for _, _, line in self.frame.f_code.co_lines() if line is not None)
-        nodes = self._with_sources(self._deciding(told=True), lambda value: True)
-        return (self._line, *(line for node in nodes for line in range(node.lineno, (node.end_lineno or 0) + 1)))
-
-    def _deciding(self, *, told: bool) -> list[ast.expr]:
-        """The expression that failed, and for a ``raise`` the tests that led to it. Its message decides nothing."""
-        if isinstance(self._statement, ast.Raise):
-            return _tests(self._path)
-        if isinstance(self._statement, ast.Assert):
-            return _tests(self._path) if isinstance(self._statement.test, ast.Constant) else [self._statement.test]
-        return _expressions(self._path[-1]) + (_tests(self._path) if told else [])
-
-    def _with_sources(self, nodes: list[ast.expr], follow: Callable[[object], bool]) -> list[ast.expr]:
-        """Add what was earlier assigned to the variables that these read, and the tests under which it was."""
-        assignments = [path for path in _assignments(self._path[:1]) if path[-1].lineno < self._line]
-        variables, nodes, seen = self.frame.f_locals, list(nodes), set()
-        for node in nodes:
-            names = {re.split(r"\W", name)[0] for name, value in _values([node], variables) if follow(value)} - seen
-            seen |= names
-            for path in assignments:
-                if not names.isdisjoint(_targets(path[-1])):
-                    nodes += (path[-1].value, *_tests(path))
-        return nodes
-
-
-def _path_to(entry: TracebackType) -> list[Any]:
-    """The syntax nodes from the function down to what failed; none if the source is missing, or has been edited."""
-    code = entry.tb_frame.f_code
-    line, end_line, column, end_column = next(islice(code.co_positions(), max(0, entry.tb_lasti) // 2, None))
-    node = _parsed("".join(linecache.getlines(code.co_filename, entry.tb_frame.f_globals)))
-    path: list[Any] = []
-    while node is not None and None not in (line, end_line, column, end_column):
-        path = [node] if isinstance(node, ast.FunctionDef) else [*path, node]
-        node = next((child for child in _parts(node) if _spans(child, (line, column), (end_line, end_column))), None)
-    named = len(path) > 1 and (code.co_name.startswith("<") or code.co_name == getattr(path[0], "name", None))
-    return path if named else []
-
-
-@lru_cache(maxsize=8)
-def _parsed(source: str) -> ast.AST | None:
-    with suppress(SyntaxError, ValueError):
-        return ast.parse(source)
-    return None
-
-
-def _parts(node: ast.AST) -> Iterator[Any]:
-    """The nearest nodes inside it that have a position."""
-    for child in ast.iter_child_nodes(node):
-        yield from [child] if hasattr(child, "lineno") else _parts(child)
-
-
-def _spans(node: Any, start: tuple[Any, Any], end: tuple[Any, Any]) -> bool:
-    return bool((node.lineno, node.col_offset) <= start and end <= (node.end_lineno, node.end_col_offset))
-
-
-def _expressions(node: ast.AST) -> list[ast.expr]:
-    return [node] if isinstance(node, ast.expr) else [part for part in _parts(node) if isinstance(part, ast.expr)]
-
-
-def _tests(path: list[Any]) -> list[ast.expr]:
-    """Those around the path's last statement, and those just before it that would have left its block."""
-    *_, parent, statement = (None, None, *(node for node in path if isinstance(node, ast.stmt | ast.ExceptHandler)))
-    before = [node for node in getattr(parent, "body", ()) if statement and node.lineno < statement.lineno]
-    exits = [node for node in before if isinstance(node, ast.If) and isinstance(node.body[-1], _EXITS)]
-    return [node.test for node in (*path, *exits) if isinstance(node, ast.If | ast.While)]
-
-
-def _assignments(path: list[Any]) -> Iterator[list[Any]]:
-    for node in _parts(path[-1]):
-        if _targets(node):
-            yield [*path, node]
-        elif not isinstance(node, ast.expr | ast.FunctionDef | ast.ClassDef):
-            yield from _assignments([*path, node])
-
-
-def _targets(node: ast.AST) -> set[str]:
-    """The variables that a statement sets or fills: ``name = ...``, ``name[key] = ...`` or ``name.append(...)``."""
-    match node:
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="append" | "add" | "extend"))):
-            return {name}
-        case ast.Assign() | ast.AugAssign() | ast.AnnAssign(value=ast.expr()):
-            parts = (part for target in _parts(node) if target is not node.value for part in ast.walk(target))
-            return {part.id for part in parts if isinstance(part, ast.Name)} - {"self"}
-    return set()
-
-
-def _values(nodes: Iterable[ast.AST], variables: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
-    """The variables, or their items and fields, whose values these expressions depend on."""
-    for node in nodes:
-        called = node.func if isinstance(node, ast.Call) else node
-        if (found := _look_up(node, variables)) is not None:
-            yield found
-        elif getattr(called, "attr", getattr(called, "id", None)) not in _IGNORES_NAN | _IGNORES_VALUES:
-            yield from _values(_parts(node), variables)
-
-
-def _look_up(node: ast.AST, variables: Mapping[str, Any]) -> tuple[str, Any] | None:
-    match node:
-        case ast.Name(id=name, ctx=ast.Load()) if name in variables:
-            return name, variables[name]
-        case ast.Subscript(value=whole, slice=ast.Constant(value=key)) if found := _look_up(whole, variables):
-            if isinstance(found[1], dict | list | tuple):
-                with suppress(LookupError, TypeError):
-                    return ast.unparse(node), found[1][key]
-        case ast.Attribute(value=whole, attr=name) if found := _look_up(whole, variables):
-            record = dataclasses.is_dataclass(found[1]) or isinstance(found[1], tuple)
-            if record and not callable(field := getattr(found[1], name, callable)):
-                return ast.unparse(node), field
-    return None
-
-
-def _is_flag(value: object) -> bool:
-    """Whether it can only tell of a NaN, and not hold one."""
-    return type(value) is not float and as_floating(value) is None
-
-
-def _is_boolean(value: object) -> bool:
-    return isinstance(value, bool | np.bool_) or (isinstance(value, torch.Tensor) and value.dtype is torch.bool)

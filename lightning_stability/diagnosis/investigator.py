@@ -22,10 +22,10 @@ from lightning_stability.diagnosis.batch import (
 )
 from lightning_stability.diagnosis.causes import explain
 from lightning_stability.diagnosis.provenance import Provenance
-from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.diagnosis.reproduction import MAX_BYTES, save_fault
 from lightning_stability.policies.budget import is_milestone
 from lightning_stability.state.origin import is_users
+from lightning_stability.step.batch import Batch
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Fault
 from lightning_stability.step.samples import Collated

@@ -12,8 +12,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.diagnosis.batch import leaves
-from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.reporting.lines import unused
+from lightning_stability.step.batch import Batch
 
 MAX_BYTES = 256 * 2**20
 """For the whole folder. When it is full, nothing more is saved: the first occurrences are the telling ones."""

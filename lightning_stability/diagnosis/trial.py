@@ -10,11 +10,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.diagnosis.replay import Batch, backward_unseen_by_ddp, rehearsal, returned_loss
+from lightning_stability.diagnosis.replay import backward_unseen_by_ddp, rehearsal, returned_loss
 from lightning_stability.memory.exhaustion import is_out_of_memory
 from lightning_stability.state.attributes import Attributes
 from lightning_stability.state.inventory import parameters_of, with_inner
 from lightning_stability.step import seam
+from lightning_stability.step.batch import Batch
 from lightning_stability.step.gradients import scale_gradients
 from lightning_stability.step.measure import add_loss, host_norms
 from lightning_stability.step.ranks import Ranks

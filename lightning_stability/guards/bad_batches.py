@@ -7,13 +7,13 @@ from torch import Tensor
 
 from lightning_stability.diagnosis.batch import as_floating, describe, leaves, name_indices, nonfinite_input
 from lightning_stability.diagnosis.exceptions import (
-    LastOperations,
     about_constant_loss,
     about_indices,
     could_be_numerical,
     nonfinite_local,
 )
 from lightning_stability.diagnosis.investigator import Diagnosis, Investigator
+from lightning_stability.diagnosis.last_operations import LastOperations
 from lightning_stability.policies.budget import Budget
 from lightning_stability.reporting.incident import compose
 from lightning_stability.state.health import Health

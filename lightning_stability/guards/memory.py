@@ -1,29 +1,23 @@
-"""``MemoryGrowthMonitor`` during a fit: when to sample, what to do near the limit, and out-of-memory batches."""
+"""``MemoryGrowthMonitor`` during a fit: when to sample, what to report, and what to do near the limit."""
 
-import gc
 import math
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from lightning_stability.diagnosis.batch import describe
-from lightning_stability.memory import messages
+from lightning_stability.guards.out_of_memory import OutOfMemory
 from lightning_stability.memory.device import Device
-from lightning_stability.memory.exhaustion import is_out_of_memory
 from lightning_stability.memory.inputs import Inputs
 from lightning_stability.memory.monitor import Finding, Monitor, peak_findings
 from lightning_stability.memory.pools import Pools
 from lightning_stability.memory.search import state_bytes, take_census
-from lightning_stability.policies.budget import Budget
 from lightning_stability.policies.memory_cause import Census, Pool
-from lightning_stability.reporting.incident import Detail, compose
+from lightning_stability.reporting.incident import compose
 from lightning_stability.reporting.sinks import say
 from lightning_stability.step import seam
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Fault, Guard
 from lightning_stability.step.window import Window
-
-OOM_WINDOW = 100  # steps
 
 _MOST_FAILURES = 10  # a reading may well fail for a moment when memory is short
 
@@ -52,19 +46,16 @@ class MemoryGuard(Guard):
         self._clock = self._sample_due = self._validated = self._validation_due = self._failures = 0
         self._boundary: Literal["epoch", "validation"] | None = None
         self._near: Finding | None = None  # waits for a point from which Lightning can resume
-        self._skips = Budget(options.max_oom_skips, OOM_WINDOW)
-        self._evidence: tuple[dict[str, str], dict[str, Detail]] | None = None
-        self._ever_accepted = False
-        self._last_skip: tuple[str, str] | None = None
+        self._out_of_memory = OutOfMemory(step, self._pools, options.max_oom_skips)
         self._restore = ExitStack()
         step.ranks.subscribers["near_limit"] = self._hear_of_limit
 
     def start(self, state: dict[str, Any] | None) -> None:
         if state is not None:
-            self._skips.recent, self._ever_accepted = [-age for age in state["skip_ages"]], state["trained"]
+            self._out_of_memory.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skip_ages": [self._clock - step for step in self._skips.recent], "trained": self._ever_accepted}
+        return self._out_of_memory.state_dict(self._clock)
 
     def close(self) -> None:
         self._restore.close()
@@ -78,7 +69,7 @@ class MemoryGuard(Guard):
             pass
 
     def before_window(self) -> None:
-        self._evidence = None
+        self._out_of_memory.evidence = None
         if self._boundary is not None:
             self._training.boundary(epoch=self._boundary == "epoch")
         if self._clock >= self._sample_due or self._boundary is not None or self._trainer.is_last_batch:
@@ -185,7 +176,7 @@ class MemoryGuard(Guard):
                 say(f"[stability] {incident.message}")
 
     def accepted(self, window: Window) -> None:
-        self._ever_accepted = True
+        self._out_of_memory.trained = True
         if seam.logs_this_step(self._trainer):
             figures = self._pools.figures()
             self._step.reporter.log_metrics({f"memory/{name}_mib": size / 2**20 for name, size in figures.items()})
@@ -196,64 +187,12 @@ class MemoryGuard(Guard):
     # Out-of-memory batches.
 
     def excuse(self, error: Exception) -> Fault | None:
-        if not is_out_of_memory(error):
-            return None
-        step = self._step
-        if self._evidence is None:  # under accumulation, another batch is in hand by the time the window closes
-            lines = {"batch": f"{step.where()}, {describe(step.batch.data)}" if step.batch else ""}
-            details: dict[str, Detail] = {"batch": lines["batch"]}
-            with suppress(Exception):
-                self._pools.sample()
-                lines["memory"] = self._pools.summary()
-                details |= {f"{name}_bytes": size for name, size in self._pools.figures().items()}
-            self._evidence = (lines, details)
-        words = " ".join(str(error).split())[:400].rstrip(".")
-        what = f"It ran out of memory: {type(error).__name__}: {words}."
-        if step.window is not None and step.window.unfinished:  # a rollback's message has nothing but this
-            what = _with_evidence(what, self._evidence[0])
-        return Fault("out_of_memory", what, error)
+        return self._out_of_memory.excuse(error)
 
     def rejected(self, window: Window, fault: Fault) -> bool:
         if fault.kind != "out_of_memory":
             return False
-        step = self._step
-        gc.collect()
-        if self._pools.device is not None:
-            with suppress(Exception):
-                self._pools.device.release_cache()
-        own = self._evidence or ({}, {}), self._pools.fragmented(), self._training.known_cause()
-        (lines, details), fragmented, growth = step.ranks.gather(own)[fault.rank or 0]
-        if fault.rank is not None:
-            details = {**details, "rank": fault.rank}
-            fault = replace(fault, what=f"{fault.what} It began on rank {fault.rank}.")
-        advice = messages.DEVICE_FRAGMENTATION if fragmented else messages.SMALLER_BATCHES
-        evidence = fault.what if window.unfinished else _with_evidence(fault.what, lines)
-        if growth is not None:
-            evidence, advice = f"{evidence} Before that, {growth}", f"fix that growth. Or {advice}"
-        if window.unfinished:
-            if any(guard.restores_state for guard in step.guards):
-                return False
-            why = "Memory ran out inside the optimizer's step, so some weights may have moved and others not."
-            advice = f"add NaNRollback, which rolls such a step back. Or {advice}"
-            step.stopper.request(fault.kind, why, advice, cause=evidence, error=fault.error, save=False)
-            return True
-        kept = " An update made earlier in the batch stands." if window.updates_kept else ""
-        message = compose(f"skipped {step.where()}. {fault.what}{kept}", **lines, try_=advice)
-        step.reporter.report(fault.kind, "skip", message, {**details, "first_batch": window.first_batch})
-        self._last_skip = (evidence, advice)
-        if not self._skips.spend(self._clock):
-            why = f"More than {self._skips.limit} of the last {OOM_WINDOW} steps ran out of memory."
-            self._skips.recent = []  # or a resumed run would stop at its first
-            advice += " If this is expected, raise max_oom_skips."
-            step.stopper.request("out_of_memory_budget", why, advice, cause=evidence, error=fault.error)
-        return True
+        return self._out_of_memory.answer(window, fault, self._clock, self._training.known_cause())
 
     def finish(self) -> None:
-        if self._last_skip is not None and not self._ever_accepted:
-            why = "Memory ran out, and no step was made, so nothing was learned."
-            evidence, advice = self._last_skip
-            self._step.stopper.request("out_of_memory_budget", why, advice, cause=evidence, save=False)
-
-
-def _with_evidence(what: str, lines: dict[str, str]) -> str:
-    return " ".join([what, *(f"{label.title()}: {text}." for label, text in lines.items())])
+        self._out_of_memory.finish()

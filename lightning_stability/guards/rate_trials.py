@@ -7,7 +7,6 @@ from functools import partial
 
 from torch import Tensor
 
-from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.diagnosis.trial import Apprentice, TrialsFailed
 from lightning_stability.guards.good_state import GoodState
 from lightning_stability.memory.limits import host_room
@@ -17,6 +16,7 @@ from lightning_stability.state.attributes import holds_an_iterator
 from lightning_stability.state.health import Health
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.state.tensors import map_leaves
+from lightning_stability.step.batch import Batch
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.window import Window
 

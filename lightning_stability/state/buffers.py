@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_stability.state.health import is_floating
 from lightning_stability.state.inventory import Slot, buffer_slots
 from lightning_stability.state.tensors import overwrite
+from lightning_stability.step import seam
 from lightning_stability.step.measure import host_norms
 
 _LARGE = 2**16  # elements
@@ -77,7 +78,7 @@ class BufferUndo:
             if tensor is not None and tensor.layout is not torch.strided:
                 continue
             if tensor is not None and tensor.numel() > _LARGE:
-                fingerprint = (id(tensor), 0 if tensor.is_inference() else tensor._version, repr(norms.get(slot)))
+                fingerprint = (id(tensor), seam.writes(tensor), repr(norms.get(slot)))
                 unproven = slot.name not in self._fingerprints and slot in norms
                 if self._fingerprints.setdefault(slot.name, fingerprint) != fingerprint:
                     self._moving.add(slot.name)
@@ -104,7 +105,7 @@ class BufferUndo:
             # Switching autograd off costs more than the copy, and few buffers are part of a graph.
             with torch.no_grad() if self._as_marked.in_a_graph() else _AS_IT_IS:
                 for copies, sources in self._groups:
-                    torch._foreach_copy_(copies, sources)
+                    seam.fused_copy(copies, sources)
             return
         live, self._as_marked = [slot.get() for slot in self.slots], _Contents(self.slots)
         self._replaced = not surveyed or self._replaced

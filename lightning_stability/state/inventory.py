@@ -59,13 +59,13 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
 
 
 def buffer_slots(module: nn.Module) -> list[Slot]:
-    return _module_slots(module, "_buffers", Role.BUFFER)
+    return _module_slots(module, seam.BUFFERS, Role.BUFFER)
 
 
 def parameter_slots(trainer: Trainer) -> list[Slot]:
     """Each parameter once, with those that only an optimizer knows of."""
     unique: dict[int, Slot] = {}
-    for slot in _module_slots(trainer.lightning_module, "_parameters", Role.PARAMETER):
+    for slot in _module_slots(trainer.lightning_module, seam.PARAMETERS, Role.PARAMETER):
         unique.setdefault(id(slot.holder[slot.key]), slot)
     for i, optimizer in enumerate(trainer.optimizers):
         for j, group in enumerate(optimizer.param_groups):
@@ -150,7 +150,7 @@ def _layouts(module: nn.Module) -> dict[tuple[Any, ...], list[Tensor]]:
         parameters: list[Tensor] = list(part.parameters())
         saved: list[Tensor] = []  # as in `state_dict()`, which is not called because it may run hooks
         for _, owner in part.named_modules(remove_duplicate=False):
-            transient = getattr(owner, "_non_persistent_buffers_set", ())
+            transient = seam.unsaved_buffers(owner)
             saved += owner.parameters(recurse=False)
             saved += (buffer for key, buffer in owner.named_buffers(recurse=False) if key not in transient)
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
@@ -164,9 +164,9 @@ def _layouts(module: nn.Module) -> dict[tuple[Any, ...], list[Tensor]]:
 def _candidate_slots(path: str, value: object) -> tuple[list[Slot], list[Slot]]:
     """The slots by which ``value`` would be recognised as a copy, and any more that belong to it."""
     if isinstance(value, nn.Module):
-        parameters = _module_slots(value, "_parameters", Role.AVERAGE, path)
+        parameters = _module_slots(value, seam.PARAMETERS, Role.AVERAGE, path)
         unique = {id(tensor): slot for slot in parameters if (tensor := slot.get()) is not None}
-        return list(unique.values()), _module_slots(value, "_buffers", Role.AVERAGE, path)
+        return list(unique.values()), _module_slots(value, seam.BUFFERS, Role.AVERAGE, path)
     if isinstance(value, dict | list) and 0 < len(value) <= _LONGEST_COPY:
         keys = value.keys() if isinstance(value, dict) else range(len(value))
         if isinstance(value[next(iter(keys))], Tensor):
@@ -180,7 +180,7 @@ def _attributes(trainer: Trainer) -> Iterator[tuple[str, object]]:
         if type(owner).__module__.startswith("lightning_stability."):
             continue
         for name, value in vars(owner).items():
-            if name in ("_modules", "_parameters", "_buffers") or value is trainer or value is trainer.lightning_module:
+            if name in seam.MODULE_TABLES or value is trainer or value is trainer.lightning_module:
                 continue
             if type(value) in _ATOMS or (type(value) in _CONTAINERS and not value):  # as most of a module's are
                 continue

@@ -193,7 +193,7 @@ class Snapshots:
 
 
 def _fingerprint(slot: Slot, tensor: Tensor | None, scan: Scan) -> tuple[int, str]:
-    version = 0 if tensor is None or tensor.is_inference() else tensor._version
+    version = 0 if tensor is None else seam.writes(tensor)
     return version, repr(scan.norms.get(slot.name))  # as text, so that NaN equals NaN
 
 

@@ -1,16 +1,20 @@
 """Measuring a step on several ranks: one all-reduce gives each of them the same reading."""
 
 import math
+import operator
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stability.state.inventory import parameters_of
-from lightning_stability.step.measure import Reading, device_norms, host_norms
+from lightning_stability.step.measure import Reading, device_norms, gradients_of, host_norms
 from lightning_stability.step.ranks import Ranks
 from lightning_stability.step.sharding import Sharding, summed
+
+_DEVICE = operator.attrgetter("device")
 
 
 class Agreement:
@@ -56,11 +60,13 @@ class Agreement:
         origin = None if math.isfinite(losses) else ranks.first(None if loss is None or loss.isfinite() else True)
         if letters:
             ranks.deliver()
-        norms = [math.sqrt(x) / (loss_scale or 1.0) for x, anywhere in zip(squares, present, strict=True) if anywhere]
+        norms = list(map(math.sqrt, compress(squares, present)))
+        if loss_scale:
+            norms = [norm / loss_scale for norm in norms]
         reading = Reading(
             optimizer=index,
             loss=losses / with_loss if with_loss else None,
-            parameters=[parameter for parameter, anywhere in zip(everyone, present, strict=True) if anywhere],
+            parameters=list(compress(everyone, present)),
             norms=norms,
             norm=math.hypot(*norms),
             loss_scale=loss_scale or None,
@@ -71,25 +77,26 @@ class Agreement:
 
     def _own_gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[float]]:
         """The gradients that are here; and this rank's share in each parameter's, which is 0 where it has none."""
-        sharding, gradients, shares = self._sharding, [], []
-        sharded, even = sharding.sharded, 1 / self._ranks.size
-        for parameter in parameters:
-            if (gradient := parameter.grad) is None:
-                shares.append(0.0)
-            else:
-                gradients.append(summed(gradient) if sharded else gradient)
-                shares.append(sharding.share(parameter, gradients[-1]) if sharded else even)
-        return gradients, shares
+        gradients, present = gradients_of(parameters)
+        if not self._sharding.sharded:
+            return gradients, list(map((1 / self._ranks.size).__mul__, present))
+        gradients = list(map(summed, gradients))
+        shares = map(self._sharding.share, compress(parameters, present), gradients)
+        return gradients, [next(shares) if here else 0.0 for here in present]
 
     def _stack(
         self, gradients: list[Tensor], shares: list[float], buffers: Sequence[Tensor], *scalars: Tensor | None
     ) -> Tensor:
-        device, zero = self._ranks.device, self._zero
+        device, zero, count = self._ranks.device, self._zero, len(gradients)
         measured = [*device_norms([*gradients, *buffers]), *(zero if x is None else x for x in scalars)]
-        found = iter([x if x.device == device else x.to(device) for x in measured])
-        norms = [next(found) if share else zero for share in shares]
-        buffer_sum = torch.stack([next(found) for _ in buffers]).sum() if buffers else zero
-        return torch.stack([*norms, buffer_sum, *found]).detach().double()
+        if set(map(_DEVICE, measured)) != {device}:
+            measured = [x.to(device) for x in measured]
+        norms, end = measured[:count], count + len(buffers)
+        if count < len(shares):
+            found = iter(norms)
+            norms = [next(found) if share else zero for share in shares]
+        buffer_sum = torch.stack(measured[count:end]).sum() if buffers else zero
+        return torch.stack([*norms, buffer_sum, *measured[end:]]).detach().double()
 
     def _on_device(self, index: int, shares: list[float], counts: list[int]) -> tuple[Tensor, Tensor]:
         """The shares, and the end of the vector. They are the same step after step, and are sent when they change."""

@@ -22,17 +22,18 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.diagnosis.replay import Batch
 from lightning_stability.reporting.reporter import Reporter
+from lightning_stability.reporting.sinks import say
 from lightning_stability.state.inventory import parameters_of
 from lightning_stability.state.optimizers import StepUndo
 from lightning_stability.step import seam
 from lightning_stability.step.agreement import Agreement
+from lightning_stability.step.batch import Batch
 from lightning_stability.step.forward import ForwardShield
 from lightning_stability.step.guard import Fault, Guard
 from lightning_stability.step.measure import Reading, add_loss, measure
 from lightning_stability.step.ranks import Ranks
-from lightning_stability.step.rates import RateScale
+from lightning_stability.step.rates import RateScale, impossible_rate
 from lightning_stability.step.raw_steps import guard_raw_steps
 from lightning_stability.step.replayer import Replayer
 from lightning_stability.step.sharding import Sharding
@@ -89,6 +90,23 @@ class GuardedStep:
     def add(self, guard: Guard) -> None:
         self.guards = sorted([*self.guards, guard], key=lambda member: member.order)
         self.take_back.enabled |= guard.vetoes
+
+    def state_dict(self) -> dict[str, Any]:
+        """What belongs to no one guard. Each of our callbacks stores it, so that any of them can resume alone."""
+        return {"rates": self.rates.state_dict(), "counts": dict(self.reporter.counts)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.rates.scale != (scale := state["rates"]["scale"]):
+            say(f"[stability] The learning rate resumes at {scale:.3g}x the scheduled one, as a rollback left it.")
+        self.rates.load_state_dict(state["rates"])
+        self.reporter.counts.update(state["counts"])
+
+    def check_start(self) -> None:
+        """Stop a run that is hopeless before its first batch."""
+        for optimizer in self.trainer.optimizers:
+            if problem := impossible_rate(self.trainer, optimizer):
+                self.stopper.for_rate(problem, save=False)
+        self.stopper.raise_if_requested()
 
     # 1. The batch.
 
@@ -339,6 +357,14 @@ class GuardedStep:
         self.take_back.unmark()
         if epoch_ends and self.window is not None and self.window.vetoed:
             self._close_window(self.window)
+
+    def before_epoch_end_hook(self) -> None:
+        """A module that optimizes by hand may step a scheduler as a training or validation epoch ends."""
+        if not self._automatic:
+            self.rates.lift()
+
+    def after_epoch_end_hook(self) -> None:
+        self.rates.lower()
 
     def finish(self) -> None:
         self.ranks.deliver()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_stability.step import seam
 from lightning_stability.step.measure import read
 from lightning_stability.step.sharding import local
 
@@ -18,7 +19,7 @@ def scale_gradients(parameters: Sequence[Tensor], factors: float | Sequence[floa
     if type(factors) is float and factors != 1.0:
         gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
         if set(map(_NATURE, gradients)) == _ORDINARY:
-            torch._foreach_mul_(gradients, factors)
+            seam.fused_multiply(gradients, factors)
             return
     each = factors if isinstance(factors, Sequence) else [factors] * len(parameters)
     dense: list[Tensor] = []
@@ -34,7 +35,7 @@ def scale_gradients(parameters: Sequence[Tensor], factors: float | Sequence[floa
             else:
                 gradient.mul_(factor)
         if dense:
-            torch._foreach_mul_(dense, dense_factors)
+            seam.fused_multiply(dense, dense_factors)
 
 
 def clip_units(

@@ -5,6 +5,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress, repeat
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stability.state.inventory import PLAIN, parameters_of
+from lightning_stability.step import seam
 from lightning_stability.step.sharding import local, summed
 
 _HALF = (torch.float16, torch.bfloat16)
 _FULL = (torch.float32, torch.float64)
 _KIND = operator.attrgetter("__class__", "layout", "dtype", "device")
+_GRADIENT = operator.attrgetter("grad")
 _DEVICE = operator.attrgetter("device")
 
 
@@ -57,11 +60,9 @@ def measure(
     index: int, optimizer: Optimizer | None, loss: Tensor | None, buffers: Sequence[Tensor], scale: Tensor | None
 ) -> Reading:
     """Measure a step with one pass over the gradients, no write to them, and one read to the host."""
-    parameters, tensors = [], []
-    for parameter in () if optimizer is None else parameters_of(optimizer):
-        if (gradient := parameter.grad) is not None:
-            parameters.append(parameter)
-            tensors.append(gradient)
+    everyone = [] if optimizer is None else parameters_of(optimizer)
+    tensors, present = gradients_of(everyone)
+    parameters = list(compress(everyone, present))
     count = len(tensors)
     tensors += buffers
     scalars = device_norms(tensors)
@@ -77,6 +78,13 @@ def measure(
     if loss_scale:
         norms = [norm / loss_scale for norm in norms]
     return Reading(index, loss_value, parameters, norms, math.hypot(*norms), loss_scale, buffers_finite)
+
+
+def gradients_of(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[bool]]:
+    """The gradients that there are, and whether each parameter has one. No loop runs in Python."""
+    gradients = list(map(_GRADIENT, parameters))
+    present = list(map(operator.is_not, gradients, repeat(None)))
+    return list(compress(gradients, present)), present
 
 
 def add_loss(total: Tensor | None, loss: Tensor, *, constant: bool = False) -> Tensor:
@@ -117,7 +125,7 @@ def _norms_of_a_kind(tensors: list[Tensor], *kind: Any) -> list[Tensor]:
         tensors = [stored_values(tensor) for tensor in tensors]
     if dtype.itemsize == 1:  # the 8-bit floats have no norm kernel
         return [torch.linalg.vector_norm(tensor.float()) for tensor in tensors]
-    return list(torch._foreach_norm(tensors, 2, torch.float32 if dtype in _HALF else None))
+    return seam.fused_norms(tensors, torch.float32 if dtype in _HALF else None)
 
 
 def read(scalars: Sequence[Tensor]) -> list[float]:

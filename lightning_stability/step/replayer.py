@@ -6,7 +6,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_stability.diagnosis.replay import Batch, Outcome, replay
+from lightning_stability.diagnosis.replay import Outcome, replay
+from lightning_stability.step.batch import Batch
 from lightning_stability.step.ranks import Ranks
 from lightning_stability.step.samples import Draw, SampleLog
 

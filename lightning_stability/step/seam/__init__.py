@@ -1,4 +1,4 @@
-"""Every use of the private API of Lightning and torchmetrics, and most uses of torch's.
+"""Every use of the private API of Lightning, torch and torchmetrics.
 
 ``tests/test_seam.py`` pins the facts that these functions rely on, and ``missing`` checks an installed release.
 """
@@ -14,10 +14,15 @@ from lightning_stability.step.seam.logs import (
 )
 from lightning_stability.step.seam.patching import replaced
 from lightning_stability.step.seam.pytorch import (
+    BUFFERS,
     MODULE_TABLES,
+    PARAMETERS,
     LoaderInternals,
     collectives_made,
     fsdp1_shards,
+    fused_copy,
+    fused_multiply,
+    fused_norms,
     holds_hooks,
     local,
     node_number,
@@ -26,8 +31,10 @@ from lightning_stability.step.seam.pytorch import (
     sparse_values,
     takes_step_hooks,
     tensor_hooks,
+    unsaved_buffers,
     without_step_hooks,
     without_subclass_code,
+    writes,
 )
 from lightning_stability.step.seam.trainer import (
     accumulating,

@@ -1,7 +1,7 @@
 """The inside of torch's data loaders, optimizers, autograd graphs and sharded models."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -12,8 +12,14 @@ from torch.optim import Optimizer
 
 from lightning_stability.step.seam.patching import replaced
 
-MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+MODULE_TABLES = ("_modules", PARAMETERS, BUFFERS)
 """Where a module keeps the attributes that are not in its ``__dict__``."""
+
+
+def unsaved_buffers(module: nn.Module) -> Container[str]:
+    """The names of a module's own buffers that ``state_dict`` leaves out."""
+    return getattr(module, "_non_persistent_buffers_set", ())
 
 
 class LoaderInternals:
@@ -73,6 +79,20 @@ def scheduler_parts(scheduler: Any) -> list[Any]:
 # Tensors and their graphs.
 
 
+def fused_norms(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
+    """The 2-norm of each."""
+    return list(torch._foreach_norm(tensors, 2, dtype))
+
+
+fused_copy = torch._foreach_copy_
+fused_multiply = torch._foreach_mul_
+
+
+def writes(tensor: Tensor) -> int:
+    """How often it has been written to in place. Writes through ``.data`` are missed."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def without_subclass_code() -> AbstractContextManager[None]:
     """Keep the ``__torch_function__`` of tensor subclasses from running."""
     return torch._C.DisableTorchFunction()
@@ -112,8 +132,10 @@ def collectives_made() -> int:
     """How many collectives this rank has issued so far, in all process groups."""
     total = 0
     for group in torch.distributed.distributed_c10d._world.pg_map:
-        with suppress(RuntimeError):  # a back end that does not count
+        try:
             total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        except RuntimeError:  # a back end that does not count
+            continue
     return total
 
 
