@@ -77,6 +77,8 @@ def _train(run: Run, arm: str, baton: _Baton, pipe: Connection, rank: int, ranks
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # or an arm would wait for its turn for ever
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[rank % len(cores)]})
+    # On one core, gloo's polling thread would otherwise interrupt the very thread that it is waiting for, and spin.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # By luck, glibc gives the gradients' pages back after each step in some processes and not in others. Keep them.
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
