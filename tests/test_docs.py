@@ -1,9 +1,12 @@
-"""The manual's snippets run, its links lead somewhere, and the messages that it quotes are real."""
+"""The manual's snippets run, its commands parse, its links lead somewhere, and the messages that it quotes are real."""
 
+import argparse
 import ast
-import importlib.util
+import importlib
 import re
+import shlex
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
 
 from lightning_stability import Stabilizer
+from lightning_stability.report import command as report
 from tests.helpers import Net, actions, batches, finite, fit, spoiled
 
 ROOT = Path(__file__).parents[1]
@@ -48,11 +52,51 @@ def test_yaml_snippet_is_a_config(code, monkeypatch):
     assert [f"lightning_stability.{type(callback).__name__}" for callback in built] == listed
 
 
-def test_commands_name_modules_and_targets_that_exist():
-    commands = "".join(snippet.values[0] for snippet in snippets("sh"))
-    modules, targets = (set(re.findall(rf"\b{program} ([\w.-]+)", commands)) for program in ("python -m", "make"))
-    assert modules and all(map(importlib.util.find_spec, modules))
+def commands(*programs):
+    """The shell commands of these programs, as words. A line of options alone adds to its page's first example run."""
+    found = []
+    for page in PAGES:
+        script = "".join(re.findall(r"```(?:ba)?sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", "")
+        lines = [shlex.split(re.sub(r"^(\w+=\S+ )+", "", line), comments=True) for line in script.splitlines()]
+        for words in filter(None, lines):
+            base = next(line for line in lines if "fit" in line) if words[0].startswith("--") else []
+            found.append([*base, *words])
+    return [words for words in found if words[0] in programs]
+
+
+class Parsed(Exception):
+    pass
+
+
+def stopping_after(parse):
+    def parse_and_stop(*args, **kwargs):
+        parse(*args, **kwargs)
+        raise Parsed
+
+    return parse_and_stop
+
+
+@pytest.mark.parametrize("words", commands("python", "lightning-stability"), ids=lambda words: "-".join(words[2:4]))
+def test_command_is_accepted_by_its_parser(words, monkeypatch):
+    program, arguments = report, words[1:]
+    if words[0] == "python":
+        _, _, name, *arguments = words
+        program = importlib.import_module(name)
+        program = importlib.import_module(f"{name}.__main__") if hasattr(program, "__path__") else program
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "argv", ["program", *arguments])
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", stopping_after(argparse.ArgumentParser.parse_args))
+    monkeypatch.setattr(LightningCLI, "parse_arguments", stopping_after(LightningCLI.parse_arguments))
+    with pytest.raises(Parsed):
+        program.main()
+
+
+def test_commands_name_targets_and_extras_that_exist():
+    targets = {target for _, target in commands("make")}
     assert targets and targets <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    extras = {extra for words in commands("pip") if words[-1][0] == "." for extra in re.findall(r"\w+", words[-1])}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert extras and extras <= set(project["optional-dependencies"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
