@@ -78,7 +78,6 @@ class NaNRollback(GuardCallback):
             snapshot_every=options.count("snapshot_every", snapshot_every, 1),
             max_snapshots=options.count("max_snapshots", max_snapshots, 2),
             snapshot_storage=snapshot_storage,
-            replay=replay,
             save_batches=options.flag("save_batches", save_batches),
         )
         if max_skips >= budget_window:

@@ -39,7 +39,6 @@ class RollbackOptions:
     snapshot_every: int
     max_snapshots: int
     snapshot_storage: Place
-    replay: bool
     save_batches: bool
 
 
@@ -61,7 +60,6 @@ class RollbackGuard(Guard):
         self._quiet = QuietDivergence(step.rates, self._good, self._trials)
         skips = Budget(options.max_skips, options.budget_window)
         self._bad_batches = BadBatches(step, health, skips, save_batches=options.save_batches)
-        step.replayer.allowed &= options.replay
         self._rollbacks = Budget(options.max_rollbacks, options.budget_window)
         self._probation = Probation()
         self._bad_in_a_row = 0
