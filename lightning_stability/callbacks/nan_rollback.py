@@ -136,7 +136,8 @@ class NaNRollback(GuardCallback):
         # Ahead of validation code, which may fail on a broken checkpoint with a far less helpful error.
         if trainer.ckpt_path is not None:
             self._complete_design(pl_module)
-            if self._health.scan(trainer, resumed=True).broken:
+            broken_here = bool(self._health.scan(trainer, resumed=True).broken)  # a shard may be on one rank alone
+            if trainer.strategy.reduce_boolean_decision(broken_here, all=False):
                 self.on_train_start(trainer, pl_module)
 
     def _make_guard(self, step: GuardedStep) -> RollbackGuard:

@@ -150,6 +150,20 @@ def test_skip_rollback_and_stop(name):
     assert on_ranks(faults, name, size=size_of(name))[0] == ["skip", "skip", "rollback", "rollback"]
 
 
+def resuming_a_broken_shard(rank):
+    trainer = fit_on("fsdp2", batches(3))
+    if rank == 1:
+        trainer.lightning_module.up.weight.data.to_local()[0, 0] = math.nan
+    trainer.save_checkpoint("broken.ckpt")
+    options = {"max_epochs": 2, "val": batches(1), "num_sanity_val_steps": 1}
+    with pytest.raises(StabilityError, match=r"broken before training begins: the parameter up\.weight holds NaN"):
+        fit_on("fsdp2", batches(3), NaNRollback(), ckpt_path="broken.ckpt", **options)
+
+
+def test_checkpoint_that_is_broken_in_one_shard_stops_all_ranks():
+    on_ranks(resuming_a_broken_shard)
+
+
 def overflow_and_leak(rank):
     class Leak(Callback):
         def on_train_start(self, *_):
