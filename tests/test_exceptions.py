@@ -334,6 +334,25 @@ def test_real_bug_beside_a_nan_that_it_does_not_use(bug, replay):
     assert not incidents
 
 
+@pytest.mark.parametrize("hook", ["on_before_backward", "on_after_backward", "on a tensor"])
+def test_real_bug_in_backward_after_the_forward_pass_read_a_nan(hook):
+    class Scoring(Net):
+        def training_step(self, batch, batch_idx):
+            self.rare_class_accuracy = class_statistics()["per_class"][1].item()
+            outputs = super().training_step(batch, batch_idx)
+            if hook == "on a tensor":
+                outputs["loss"].register_hook(self.bug)
+            return outputs
+
+        def bug(self, *_):
+            if self.global_step == 2:
+                int("accuracy")
+
+    setattr(Scoring, hook, Scoring.bug)
+    with pytest.raises(ValueError, match="invalid literal"):
+        fit(Scoring(), batches(4), guard()[0])
+
+
 def test_logging_a_vector_is_a_real_bug_even_if_it_holds_nan():
     class Logging(Net):
         def loss(self, prediction, target):

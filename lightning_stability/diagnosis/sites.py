@@ -79,6 +79,8 @@ class Site:
 
     def lines(self) -> Iterable[int]:
         """Those that the failure depends on; all of them, if there is no source to go by."""
+        if in_loop(self.frame):  # its other lines call other parts of the step
+            return (self._line,)
         if not self._path:
             return (line for _, _, line in self.frame.f_code.co_lines() if line is not None)
         nodes = self._with_sources(self._deciding(told=True), lambda value: True)
