@@ -298,6 +298,11 @@ def checks_then_refuses(prediction, stats):
         refuses(prediction, stats)
 
 
+def checks_then_unpacks(prediction, stats):
+    if not stats["per_class"].isnan().all():
+        _first, _second = prediction
+
+
 def fails_on_another_item(prediction, stats):
     return stats["per_class"].sum(), int(stats["name"])
 
@@ -309,6 +314,7 @@ BUGS_BESIDE_A_NAN = {
     refuses_a_mean: ValueError,
     reads_then_refuses: ValueError,
     checks_then_refuses: ValueError,
+    checks_then_unpacks: ValueError,
     fails_on_another_item: ValueError,
 }
 

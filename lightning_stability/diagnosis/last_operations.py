@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from lightning_stability.diagnosis.batch import as_floating, leaves
-from lightning_stability.diagnosis.sites import IGNORES_NAN, chain, sites
+from lightning_stability.diagnosis.sites import IGNORES_NAN, deciding_lines, sites
 from lightning_stability.state.health import is_floating
 from lightning_stability.state.origin import in_loop
 from lightning_stability.step.seam import dispatch
@@ -69,12 +69,9 @@ class LastOperations(dispatch.TorchDispatchMode):
         return self._operand
 
     def _find_operand(self, error: BaseException) -> str | None:
-        places = [site for link in chain(error) for site in sites(link.__traceback__)]
-        if in_loop(places[0].frame) and not self._raised:
+        if in_loop(next(sites(error.__traceback__)).frame) and not self._raised:
             return None  # Lightning refuses shapes and types, never values
-        lines: dict[FrameType, set[int]] = {}
-        for site in places:
-            lines.setdefault(site.frame, set()).update(site.lines())
+        lines = deciding_lines(error)
 
         def led_to_error(stack: _Stack) -> bool:
             return next((line in lines[frame] for frame, line in stack if frame in lines), True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, cast
 
 import numpy as np
@@ -40,6 +40,17 @@ def sites(entry: TracebackType | None) -> Iterator["Site"]:
         entries.append(entry)
         entry = entry.tb_next
     return map(Site, reversed(entries))
+
+
+def deciding_lines(error: BaseException) -> dict[FrameType, set[int]]:
+    """The lines of each frame that the failure depends on. A test around a call counts if the callee only raises."""
+    lines: dict[FrameType, set[int]] = {}
+    for link in chain(error):
+        told = False
+        for site in sites(link.__traceback__):
+            lines.setdefault(site.frame, set()).update(site.lines(told=told))
+            told = site.raises_as_told() or (told and site.passes_on())
+    return lines
 
 
 class Site:
@@ -77,13 +88,17 @@ class Site:
         read = list(_values(tests, self.frame.f_locals))
         return bool(read) and all(name in parameters and _is_boolean(value) for name, value in read)
 
-    def lines(self) -> Iterable[int]:
+    def passes_on(self) -> bool:
+        """Whether it made its call under no test of its own."""
+        return not self._path or not _tests(self._path)
+
+    def lines(self, *, told: bool) -> Iterable[int]:
         """Those that the failure depends on; all of them, if there is no source to go by."""
         if in_loop(self.frame):  # its other lines call other parts of the step
             return (self._line,)
         if not self._path:
             return (line for _, _, line in self.frame.f_code.co_lines() if line is not None)
-        nodes = self._with_sources(self._deciding(told=True), lambda value: True)
+        nodes = self._with_sources(self._deciding(told=told), lambda value: True)
         return (self._line, *(line for node in nodes for line in range(node.lineno, (node.end_lineno or 0) + 1)))
 
     def _deciding(self, *, told: bool) -> list[ast.expr]:
