@@ -225,7 +225,7 @@ def test_resume_while_idling(stepping):
 @pytest.mark.parametrize("fails", [False, True])
 def test_nothing_stays_held_after_a_fit_that_ends_idle(fails):
     stopper = EarlyStopping("val_loss")
-    attributes = set(vars(stopper))
+    attributes = {*vars(stopper), "log", "log_dict"}  # Lightning adds these two to every callback
     trainers = []
 
     def look(trainer, module):

@@ -3,8 +3,8 @@
 import csv
 import dataclasses
 import json
-import operator
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -90,7 +90,7 @@ def test_fault_that_cannot_be_written_is_mentioned_once(caplog):
 
 def test_cause_of_one_word_is_not_taken_for_a_keyword(caplog):
     class Unplaced(Net):
-        training_step = staticmethod(operator.truediv)  # raises a TypeError, in no line of the user's
+        training_step = staticmethod(statistics.mean)  # raises a TypeError, in no line of the user's
 
     fit(Unplaced(), batches(1), NaNRollback(skip_exceptions=[TypeError]))
     assert "\n  TypeError: 1 skip" in caplog.text
