@@ -107,7 +107,7 @@ class NaNRollback(GuardCallback):
         self._awaiting_weights = ExitStack()
         for name in ("load_checkpoint", "setup"):
             first = partial(self._learn_design_before, getattr(strategy, name), pl_module)
-            self._awaiting_weights.enter_context(seam.replaced(strategy, name, first))
+            self._awaiting_weights.enter_context(seam.overridden(strategy, name, first))
 
     def _learn_design_before(self, call: Callable[..., Any], module: LightningModule, *args: Any, **kwargs: Any) -> Any:
         self._stop_waiting()

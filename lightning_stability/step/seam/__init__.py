@@ -12,7 +12,7 @@ from lightning_stability.step.seam.logs import (
     metric_updated,
     unshare_compute_groups,
 )
-from lightning_stability.step.seam.patching import replaced
+from lightning_stability.step.seam.patching import overridden, replaced
 from lightning_stability.step.seam.pytorch import (
     BUFFERS,
     MODULE_TABLES,

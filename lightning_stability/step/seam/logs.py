@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
-from lightning_stability.step.seam.patching import replaced
+from lightning_stability.step.seam.patching import overridden
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -46,7 +46,7 @@ class SyncedLogs:
             for key in (name, f"{name}_step") if options["on_epoch"] else (name,):  # meanwhile, this rank's own value
                 self._trainer._logger_connector._callback_metrics[key] = value
 
-        return replaced(results, "log", log)
+        return overridden(results, "log", log)
 
     def release(self) -> None:
         waiting, self.waiting = self.waiting, []

@@ -1,7 +1,9 @@
 """The one way in which another library's objects are changed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
 
 _ABSENT = object()
 
@@ -18,3 +20,20 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             vars(owner).pop(name, None)
         else:
             vars(owner)[name] = previous
+
+
+class _Override(partial[Any]):
+    original: Callable[..., Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.original,)
+
+
+def overridden(owner: object, name: str, function: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replace a method likewise. A copy or a pickle of the owner has the original.
+
+    A Trainer is pickled in the middle of a fit whenever a loader spawns workers for a method of a data module.
+    """
+    override = _Override(function)
+    override.original = getattr(owner, name)
+    return replaced(owner, name, override)

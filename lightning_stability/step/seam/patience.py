@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_stability.step.seam.patching import replaced
+from lightning_stability.step.seam.patching import overridden, replaced
 from lightning_stability.step.seam.trainer import callbacks
 
 _CHECK = "_run_early_stopping_check"
@@ -25,15 +25,11 @@ def scores_unchecked(trainer: Trainer) -> Iterator[None]:
     """Have Lightning show no score to either. Nothing changes that goes into a checkpoint."""
     with ExitStack() as stack:
         for stopper in early_stoppers(trainer):
-            stack.enter_context(replaced(stopper, _CHECK, _no_check))
+            stack.enter_context(overridden(stopper, _CHECK, lambda trainer: None))
         for config in trainer.lr_scheduler_configs:
             if config.reduce_on_plateau:
                 stack.enter_context(replaced(config, "frequency", sys.maxsize))
         yield
-
-
-def _no_check(trainer: Trainer) -> None:
-    """Not a lambda, so that the callback still pickles."""
 
 
 def set_last_rates(scheduler: ReduceLROnPlateau, rates: list[float]) -> None:

@@ -14,7 +14,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from lightning_stability.step.seam.logs import SyncedLogs
-from lightning_stability.step.seam.patching import replaced
+from lightning_stability.step.seam.patching import overridden, replaced
 
 if TYPE_CHECKING:
     from lightning_stability.step.coordinator import GuardedStep
@@ -66,7 +66,7 @@ def install(trainer: Trainer, step: "GuardedStep", patches: ExitStack) -> None:
         return guarded(original, *args, **kwargs) if step.active else original(*args, **kwargs)
 
     for owner, name, guarded in routes:
-        patches.enter_context(replaced(owner, name, partial(route, getattr(owner, name), guarded)))
+        patches.enter_context(overridden(owner, name, partial(route, getattr(owner, name), guarded)))
 
 
 def unsupported(trainer: Trainer) -> str | None:
@@ -205,7 +205,7 @@ def restore_for_evaluation(trainer: Trainer, callback: Any, patches: ExitStack) 
             callback.load_state_dict(state)
         connector.resume_end()
 
-    patches.enter_context(replaced(connector, "resume_end", once))
+    patches.enter_context(overridden(connector, "resume_end", once))
 
 
 def end_fit(trainer: Trainer, patches: ExitStack) -> None:
