@@ -49,6 +49,17 @@ def test_read_only_batch():
     assert_as_if_unseen(Module, spoiled(batches(6), [3]), [3])
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("convert", [torch.Tensor.chalf, torch.Tensor.to_mkldnn], ids=["complex32", "mkldnn"])
+def test_batch_with_a_tensor_that_few_operations_take(convert):
+    class Module(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch[:2], batch_idx)
+
+    data = [(*batch, convert(torch.ones(3))) for batch in spoiled(batches(4), [2])]
+    assert_as_if_unseen(Module, data, [2])
+
+
 class Wrapper(torch.optim.Optimizer):
     """Like most versions of Lookahead, it leaves out `Optimizer.__init__`."""
 

@@ -49,7 +49,7 @@ def describe(batch: object) -> str:
 
 
 def _regular(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and not value.is_meta and not value.is_nested
+    return isinstance(value, Tensor) and not (value.is_meta or value.is_nested or value.is_mkldnn)
 
 
 def _first(items: list[str], count: int) -> list[str]:

@@ -109,6 +109,7 @@ class BadBatches:
             probes = self._good_input_probes
             for _, leaf in (found for batch in self._step.replayer.known_batches for found in leaves(batch.data)):
                 if (values := as_floating(leaf)) is not None:
+                    values = torch.view_as_real(values.resolve_conj()) if values.dtype is torch.complex32 else values
                     probe = (values - values).sum()  # 0 or NaN, at a fraction of the cost of `isfinite`
                     probes[values.device] = probe + probes[values.device] if values.device in probes else probe
 
