@@ -359,6 +359,25 @@ def test_real_bug_in_backward_after_the_forward_pass_read_a_nan(hook):
         fit(Scoring(), batches(4), guard()[0])
 
 
+def test_real_bug_in_a_manual_backward_after_the_loss_read_a_nan():
+    class Scoring(TwoPlayers):
+        def score(self, batch):
+            self.rare_class_accuracy = class_statistics()["per_class"][1].item()
+            return self.second(batch[0]).square().mean()
+
+        def training_step(self, batch, batch_idx):
+            loss = self.score(batch)
+            self.manual_backward(loss)
+            self.optimizers()[1].step()
+
+        def on_after_backward(self):
+            if self.global_step == 2:
+                int("accuracy")
+
+    with pytest.raises(ValueError, match="invalid literal"):
+        fit(Scoring(), batches(4), guard()[0])
+
+
 def test_logging_a_vector_is_a_real_bug_even_if_it_holds_nan():
     class Logging(Net):
         def loss(self, prediction, target):

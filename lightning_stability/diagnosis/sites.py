@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from lightning_stability.diagnosis.batch import as_floating, leaves
-from lightning_stability.state.origin import in_loop
+from lightning_stability.state.origin import in_lightning, in_loop
 
 _FINITENESS_TESTS = frozenset({"isnan", "isinf", "isfinite"})
 _EXITS = (ast.Return, ast.Continue, ast.Break)
@@ -46,9 +46,10 @@ def deciding_lines(error: BaseException) -> dict[FrameType, set[int]]:
     """The lines of each frame that the failure depends on. A test around a call counts if the callee only raises."""
     lines: dict[FrameType, set[int]] = {}
     for link in chain(error):
-        told = False
+        told = beyond = False
         for site in sites(link.__traceback__):
-            lines.setdefault(site.frame, set()).update(site.lines(told=told))
+            lines.setdefault(site.frame, set()).update(() if beyond else site.lines(told=told))
+            beyond = beyond or in_lightning(site.frame)  # what made the argument of `manual_backward` did not fail
             told = site.raises_as_told() or (told and site.passes_on())
     return lines
 

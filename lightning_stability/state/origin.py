@@ -6,11 +6,16 @@ from types import FrameType
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_LOOP = ("lightning", "pytorch_lightning", "lightning_stability")
+_LIGHTNING = ("lightning", "pytorch_lightning")
+_LOOP = (*_LIGHTNING, "lightning_stability")
 
 
 def is_users(path: str) -> bool:
     return not path.startswith((OURS, *_LIBRARIES))
+
+
+def in_lightning(frame: FrameType) -> bool:
+    return _package(frame) in _LIGHTNING
 
 
 def in_loop(frame: FrameType) -> bool:
