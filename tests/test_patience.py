@@ -171,6 +171,13 @@ def test_training_mean_that_includes_the_abandoned_weights_does_not_count(step):
     assert trainer.current_epoch == 15 and rate(trainer) == 0.01
 
 
+@pytest.mark.parametrize("options", [{"patience": 1}, {"divergence_threshold": 5.0}], ids=["patience", "threshold"])
+def test_first_check_after_a_rollback_cannot_stop_the_run(options):
+    module = Plateau(scores=lambda step: 9.0 if step in (100, 120) else 1 / step)
+    stopper = EarlyStopping("val_loss", **options)
+    assert run(module, NaNRollback(), After([98], poison_weight), stopper).global_step == 120
+
+
 def test_best_checkpoint_stays():
     best = ModelCheckpoint("best", monitor="val_loss")
     run(Plateau(), NaNRollback(), After([98], poison_weight), best, epochs=11, enable_checkpointing=True)
@@ -220,6 +227,12 @@ def test_resume_while_idling(stepping):
     (module, stopper), (callback, incidents) = parts(), guard()
     trainer = run(module, callback, stopper, steps=2, ckpt_path="idle.ckpt")
     assert actions(incidents) == ["rescale"] and trainer.current_epoch == incidents[0].epoch + 2
+
+
+def test_nothing_stays_held_after_a_fit_that_ends_before_the_next_check():
+    stopper = EarlyStopping("val_loss")
+    run(Plateau(), NaNRollback(), After([92], poison_weight), stopper, max_steps=95)
+    assert "_run_early_stopping_check" not in vars(stopper)
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lightning_stability.state.patience import PatienceMark, mark_patience
 from lightning_stability.step.coordinator import GuardedStep
-from lightning_stability.step.seam.patience import scores_unchecked
+from lightning_stability.step.seam.patience import early_stoppers, scores_unchecked, skip_next_check
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,31 @@ class Patience:
         self._awaiting_a_check: list[PatienceMark] = []
         self._paused_at: list[PatienceMark] = []
         self._pause = ExitStack()
+        self._skips = ExitStack()  # these patches lie beneath those of a pause
 
     def rewind(self, marks: list[PatienceMark]) -> Forgotten:
         """The weights are back at these marks."""
-        moved = [mark for mark in marks if mark.moved()]
-        if self._repeats > self._most_repeats or not any(self._step.ranks.gather(bool(moved))):
+        by_rank = self._step.ranks.gather([mark.moved() for mark in marks])  # a check is a collective
+        moved = [mark for mark, *flags in zip(marks, *by_rank, strict=False) if any(flags)]
+        if self._repeats > self._most_repeats or not moved:
             return Forgotten()
         repeated = [mark.saved for mark in marks] == [mark.saved for mark in self._last_restored]
         self._repeats = self._repeats + 1 if all(self._step.ranks.gather(repeated)) else 1
-        self._last_restored, self._awaiting_a_check = marks, moved
+        self._last_restored = marks
         cut = min((mark.restore() for mark in moved), default=1.0)
-        self._paused_at = self._paused_at and self._mark()
+        self._discount_next_check(moved)
         return Forgotten(tuple(dict.fromkeys(type(mark.watcher).__name__ for mark in moved)), cut)
+
+    def _discount_next_check(self, marks: list[PatienceMark]) -> None:
+        """A stop cannot be taken back, so a stopper is not shown the score. A scheduler is put back afterwards."""
+        paused, stoppers = bool(self._paused_at), early_stoppers(self._step.trainer)
+        self.close()
+        self._awaiting_a_check = [mark for mark in marks if mark.watcher not in stoppers]
+        for mark in marks:
+            if mark.watcher in stoppers:
+                skip_next_check(mark.watcher, self._skips)
+        if paused:
+            self.pause()
 
     def pause(self) -> None:
         """Let no check count until ``resume``."""
@@ -58,11 +71,15 @@ class Patience:
         self._pause.close()
         self._paused_at = []
 
+    def close(self) -> None:
+        self.resume()
+        self._skips.close()
+
     def put_back(self) -> None:
         """Take back the checks that do not count.
 
-        Those are the first after a rewind, whose score may be an epoch's mean over the abandoned weights too, and any
-        that the module makes by hand in a pause.
+        Those are a scheduler's first after a rewind, whose score may be an epoch's mean over the abandoned weights too,
+        and any that the module makes by hand in a pause.
         """
         for mark in tuple(self._awaiting_a_check):
             if mark.moved():

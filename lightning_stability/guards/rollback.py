@@ -192,7 +192,7 @@ class RollbackGuard(Guard):
             self._bad_batches.finish()
 
     def close(self) -> None:
-        self._patience.resume()
+        self._patience.close()
         self._snapshots.close()
         self._health.ranks = Ranks()
 

@@ -32,6 +32,12 @@ def scores_unchecked(trainer: Trainer) -> Iterator[None]:
         yield
 
 
+def skip_next_check(stopper: Any, patches: ExitStack) -> None:
+    """Have Lightning show the next score to all but this ``EarlyStopping``, unless ``patches`` is closed first."""
+    patch = patches.enter_context(ExitStack())
+    patch.enter_context(overridden(stopper, _CHECK, lambda trainer: patch.close()))
+
+
 def set_last_rates(scheduler: ReduceLROnPlateau, rates: list[float]) -> None:
     """Set what ``get_last_lr`` returns."""
     scheduler._last_lr = list(rates)
