@@ -229,6 +229,14 @@ def test_resume_while_idling(stepping):
     assert actions(incidents) == ["rescale"] and trainer.current_epoch == incidents[0].epoch + 2
 
 
+def test_resume_while_idling_with_the_rate_fixed():
+    fit(Net(sgd(5.0)), batches(6), NaNRollback()).save_checkpoint("idle.ckpt")
+    callback, incidents = guard(lower_lr=False)
+    with pytest.raises(StabilityError, match="broke again"):
+        fit(Net(sgd(5.0)), batches(6), callback, ckpt_path="idle.ckpt", max_epochs=5)
+    assert set(actions(incidents)) == {"rollback", "stop"}
+
+
 def test_nothing_stays_held_after_a_fit_that_ends_before_the_next_check():
     stopper = EarlyStopping("val_loss")
     run(Plateau(), NaNRollback(), After([92], poison_weight), stopper, max_steps=95)

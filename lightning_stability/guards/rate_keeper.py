@@ -32,6 +32,8 @@ class RateKeeper:
 
     def follow(self, plan: RatePlan) -> None:
         self.plan, self._gathering_since = plan, None
+        if not self.allowed:  # the checkpoint may be from a run that was idling, and about to measure a rate
+            plan.failed = None
         self._idle(plan.failed is not None)
 
     @property
