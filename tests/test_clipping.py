@@ -1,9 +1,10 @@
 """AdaptiveGradientClipping on real Trainers."""
 
 import math
-from collections import deque
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -29,6 +30,7 @@ from tests.helpers import (
     logged,
     outcome,
     poison_weight,
+    read_incidents,
     sgd,
     spoiled,
     without,
@@ -343,6 +345,41 @@ def test_own_rule():
     assert norms.after[5] == pytest.approx(0.1 * max(norms.before[2:5]), rel=1e-5)
     assert clipping.state_dict()["guard"]["history"] == {0: {"seen": pytest.approx(norms.before[3:], rel=1e-5)}}
     assert not rule.seen
+
+
+@pytest.mark.parametrize("number", [np.float64, np.float32, torch.tensor])
+def test_own_rule_that_computes_with_numpy_or_torch(number):
+    class Computed(ShareOfLargest):
+        def threshold(self, norm):
+            return number(super().threshold(norm))
+
+    clipping = AdaptiveGradientClipping(method=Computed())
+    fit(Net(), spoiled(batches(6), [4], 1e4, part=1), clipping).save_checkpoint("saved.ckpt")
+    assert torch.load("saved.ckpt", weights_only=True)["callbacks"]["AdaptiveGradientClipping"]["guard"]["history"]
+    assert [line["action"] for line in read_incidents()] == ["clip"]
+
+
+class ByMagnitude(ClippingRule):
+    def __init__(self):
+        self.counts = Counter()
+        self.recent = {"norms": deque(maxlen=2)}
+        self.large = defaultdict(lambda: deque(maxlen=2))
+
+    def threshold(self, norm):
+        return min(self.recent["norms"], default=math.inf)
+
+    def learn(self, norm):
+        self.counts[len(self.counts)] += 1
+        self.recent["norms"].append(norm)
+        self.large[len(self.counts) // 5].append(np.float64(norm) > 1)
+
+
+def test_own_rule_gets_its_containers_back_on_a_resume():
+    whole, first, second = (AdaptiveGradientClipping(method=ByMagnitude()) for _ in range(3))
+    fit(Net(), batches(3), whole, max_epochs=2)
+    fit(Net(), batches(3), first).save_checkpoint("saved.ckpt")
+    fit(Net(), batches(3), second, max_epochs=2, ckpt_path="saved.ckpt")
+    assert second.state_dict() == whole.state_dict()
 
 
 def test_own_rule_that_returns_nonsense():

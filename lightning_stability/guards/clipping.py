@@ -79,7 +79,7 @@ class ClippingGuard(Guard):
             return
         method = self._methods[reading.optimizer]
         if whole := not isinstance(method, _BY_PARTS):
-            threshold = method.threshold(reading.norm)
+            threshold = float(method.threshold(reading.norm))  # a user's rule may give a NumPy number or a tensor
             if not threshold >= 0:
                 raise ValueError(f"{type(method).__name__}.threshold() returned {threshold}; it must be 0 or more.")
             norm = reading.norm

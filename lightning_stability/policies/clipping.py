@@ -7,9 +7,11 @@ import math
 import numbers
 import statistics
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
+
+import numpy as np
 
 from lightning_stability import options
 from lightning_stability.policies.quantiles import QuantileSketch, Recent
@@ -30,10 +32,7 @@ class ClippingMethod:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for key, value in copy.deepcopy(dict(state)).items():
             name = f"_{key}" if key in self._HISTORY else key
-            current = getattr(self, name, None)
-            if isinstance(current, deque | Recent):
-                value = (deque if isinstance(current, deque) else Recent)(value, current.maxlen)
-            setattr(self, name, value)
+            setattr(self, name, _like(getattr(self, name, None), value))
 
 
 class ClippingRule(ClippingMethod, ABC):
@@ -246,6 +245,8 @@ def _plain(value: Any, name: str) -> Any:
     """What ``torch.load(weights_only=True)`` accepts, in new containers."""
     if value is None or isinstance(value, bool | str):
         return value
+    if isinstance(value, np.bool_):
+        return bool(value)
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, dict):
@@ -258,3 +259,16 @@ def _plain(value: Any, name: str) -> Any:
         f"{name} holds a {type(value).__name__}, which cannot go into a checkpoint. Use numbers, lists, dicts and "
         "deques, or override `state_dict` and `load_state_dict`."
     )
+
+
+def _like(model: Any, value: Any) -> Any:
+    """Put a plain ``value`` back into the kinds of container that ``model`` has, such as a ``Counter``."""
+    if isinstance(model, deque | Recent):
+        return (deque if isinstance(model, deque) else Recent)(value, model.maxlen)
+    if not (isinstance(model, dict) and isinstance(value, dict)):
+        return value
+    restored = copy.copy(model)
+    restored.clear()
+    for key, item in value.items():
+        restored[key] = _like(model[key] if isinstance(model, defaultdict) else model.get(key), item)
+    return restored
