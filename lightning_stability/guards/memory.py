@@ -177,7 +177,7 @@ class MemoryGuard(Guard):
 
     def accepted(self, window: Window) -> None:
         self._out_of_memory.trained = True
-        if seam.logs_this_step(self._trainer):
+        if seam.logs_this_step(self._trainer) and not self._failures:
             figures = self._pools.figures()
             self._step.reporter.log_metrics({f"memory/{name}_mib": size / 2**20 for name, size in figures.items()})
 

@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from lightning_stability.memory.device import Device
-from lightning_stability.memory.host import Workers, read_process
+from lightning_stability.memory.host import HostReading, Workers, read_process
 from lightning_stability.memory.limits import Limit, process_limits, shared_limits
 from lightning_stability.memory.sizes import format_size
 from lightning_stability.policies.memory_cause import Pool
@@ -32,7 +32,7 @@ class Pools:
         self.device = device
         self.workers = Workers()
         self.peaks: dict[Pool, Peaks] = {"host": Peaks(), "device": Peaks()}
-        self.host = read_process()
+        self.host = HostReading(0, 0, 0)
         self.on_device = DeviceReading(0, 0, 0, 0)
         self.in_use: dict[str, float] = {}  # at the last sample, under the trace's names
         self._in_workers = 0

@@ -3,11 +3,13 @@
 import copy
 import csv
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import CSVLogger, Logger
 
 from lightning_stability import MemoryGrowthMonitor
 from tests.helpers import Net, TwoPlayers, assert_identical, batches, fit, outcome
@@ -58,3 +60,40 @@ def test_state_is_small_and_plain():
     state = torch.load("saved.ckpt", weights_only=True)["callbacks"]["MemoryGrowthMonitor"]
     assert len(pickle.dumps(state)) < 1000
     assert copy.deepcopy(callback).state_dict() == state
+
+
+class Listener(Logger):
+    name = version = "listener"
+
+    def __init__(self):
+        self.names = set()
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        self.names.update(metrics)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, readings need no files")
+def test_memory_that_cannot_be_read_from_the_start():
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    class NoMoreFiles(Callback):
+        """Leaves /proc as unreadable as a sandbox does."""
+
+        def on_train_start(self, trainer, pl_module):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+
+        def on_train_end(self, trainer, pl_module):
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    callback, incidents = monitor()
+    logger = Listener()
+    try:
+        trainer = fit(Tiny(), rows(12), NoMoreFiles(), callback, logger=logger, log_every_n_steps=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert trainer.global_step == 12 and [incident.kind for incident in incidents] == ["memory_unreadable"]
+    assert logger.names == {"stability/alerts"}
