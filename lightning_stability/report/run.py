@@ -62,6 +62,8 @@ def read_run(given: str) -> Run:
     superseded, blocks = trace.split(trace.TraceFile(source).read(unread[trace.FILE_NAME]) if is_folder else [])
     ranked = causes.ranked()
     notes = [note for name, passed in unread.items() for note in _notes(name, passed)]
+    if is_folder and filesystem.exists(log := posixpath.join(path, IncidentFile.NAME)) and not filesystem.size(log):
+        notes.append(f"{IncidentFile.NAME} is empty, as a full disk leaves it, so incidents may be missing.")
     if (notes or not is_folder) and not ranked and not blocks:
         raise ReportError("\n  ".join([f"{source} holds nothing that can be read as a run.", *notes]))
     if is_folder and filesystem.exists(posixpath.join(path, IncidentFile.OLD_NAME)):

@@ -71,6 +71,14 @@ def test_wrong_paths(capsys):
     assert "cannot open unknown://run" in report(capsys, "unknown://run", status=2)
 
 
+def test_incident_file_that_a_full_disk_left_empty_is_not_taken_for_a_healthy_run(capsys):
+    write_trace(range(3), loss=1.0)
+    Path("stability/incidents.jsonl").touch()
+    assert "incidents may be missing" in report(capsys, ".")
+    Path("stability/trace.jsonl").write_text("")
+    assert "nothing that can be read as a run" in report(capsys, ".", status=2)
+
+
 def test_cut_damaged_and_newer_lines_are_left_out_and_mentioned(capsys):
     write_incident(1)
     write_trace(range(3), loss=1.0)
