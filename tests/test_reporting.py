@@ -11,7 +11,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, Logger
 
 from lightning_stability import AMPOverflowGuard, MemoryGrowthMonitor, NaNRollback, StabilityError, Stabilizer
 from lightning_stability.diagnosis import reproduction
@@ -144,6 +144,18 @@ def test_log_directory_on_another_filesystem():
     fit(Net(), spoiled(batches(5), [1, 3]), NaNRollback(), default_root_dir="memory://run")
     lines = fsspec.filesystem("memory").cat("/run/stability/incidents.jsonl").splitlines()
     assert [json.loads(line)["step"] for line in lines] == [1, 3]
+
+
+def test_nothing_is_put_among_the_experiments_of_mlflow():
+    class MLFlowLogger(Logger):
+        """As Lightning's with a local store, where MLflow takes each folder for an experiment."""
+
+        name, version, save_dir = "1", "run", "mlruns"
+        log_hyperparams = log_metrics = lambda *_, **__: None
+
+    trainer = fit(Net(), spoiled(batches(3), [1]), NaNRollback(), logger=MLFlowLogger(), default_root_dir="root")
+    assert trainer.log_dir == "mlruns" and not Path("mlruns").exists()
+    assert len(read_incidents("root")) == 1
 
 
 def incident(message="text", **details):

@@ -22,8 +22,7 @@ class Reporter:
         self._ranks = ranks
         ranks.subscribers["incident"] = self._receive
         self._trainer = trainer
-        # Read once: `log_dir` is a collective when there are several ranks.
-        self.directory = posixpath.join(str(trainer.log_dir or trainer.default_root_dir), "stability")
+        self.directory = posixpath.join(_log_directory(trainer), "stability")
         self.handlers: list[Callable[[Incident], object]] = []
         self.counts: dict[str, int] = {}  # by action
         self.published = 0  # in this fit, on this rank
@@ -109,3 +108,11 @@ class Reporter:
             self._mentioned.add(topic)
             with suppress(Exception):
                 say(f"[stability] {text} Training goes on; this is said only once.")
+
+
+def _log_directory(trainer: Trainer) -> str:
+    """To be read once: ``log_dir`` is a collective when there are several ranks."""
+    directory = trainer.log_dir
+    # For MLflow that is the root of its store, where it takes any folder for an experiment, and warns of a broken one.
+    is_store = any(cls.__name__ == "MLFlowLogger" for cls in type(trainer.logger).__mro__)
+    return str(directory if directory and not is_store else trainer.default_root_dir)
