@@ -1,7 +1,7 @@
 """From the path that the user gave to the files of one run."""
 
+import os
 import posixpath
-import shlex
 from collections import deque
 from typing import Any
 
@@ -9,6 +9,7 @@ import fsspec
 
 from lightning_stability.reporting import trace
 from lightning_stability.reporting.sinks import IncidentFile
+from lightning_stability.reporting.summary import report_command
 
 _FILES = (IncidentFile.NAME, IncidentFile.OLD_NAME, trace.FILE_NAME)
 _DEPTH = 4
@@ -28,8 +29,8 @@ def locate(given: str) -> str:
         raise ReportError(f"cannot open {given}: {error}") from error
     if not filesystem.exists(path):
         raise ReportError(f"{given} does not exist. Give the Trainer's log directory, as in lightning_logs/version_0.")
-    if not filesystem.isdir(path):
-        return (posixpath.dirname(given) or ".") if posixpath.basename(path) in _FILES else given
+    if not filesystem.isdir(path):  # only `given` may have the backslashes of Windows
+        return (os.path.dirname(given) or ".") if posixpath.basename(path) in _FILES else given
     for relative in ("stability", ""):
         if _holds_a_run(filesystem, posixpath.join(path, relative)):
             return posixpath.join(given, relative) if relative else given
@@ -41,7 +42,7 @@ def locate(given: str) -> str:
             f"found no run in {given}: there is no stability/{IncidentFile.NAME} or stability/{trace.FILE_NAME} in it "
             "or just below. Give `trainer.log_dir` of a fit that had one of the lightning_stability callbacks."
         )
-    commands = [f"  lightning-stability report {shlex.quote(run)}" for run in runs[:_MOST_LISTED]]
+    commands = [f"  {report_command(run)}" for run in runs[:_MOST_LISTED]]
     rest = [f"  and {len(runs) - _MOST_LISTED} older"] if len(runs) > _MOST_LISTED else []
     raise ReportError(
         "\n".join([f"{given} holds {len(runs)} runs. Choose one; the latest is first:", *commands, *rest])

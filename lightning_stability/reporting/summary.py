@@ -1,6 +1,8 @@
 """The few lines that a fit ends with, if anything happened in it."""
 
 import shlex
+import subprocess
+import sys
 from collections.abc import Sequence
 
 from lightning_stability.reporting.causes import Cause, all_actions, counted
@@ -16,8 +18,14 @@ def summarise(causes: Sequence[Cause], log_directory: str) -> str:
         lines.append(f"  and {counted(all_actions(rest).total(), 'incident')} of {counted(len(rest), 'other cause')}")
     if (rate := _suggested_rate(causes)) is not None:
         lines.append(f"  Learning rate to configure next time: {rate:.3g}")
-    lines.append(f"  For the whole story: lightning-stability report {shlex.quote(log_directory)}")
+    lines.append(f"  For the whole story: {report_command(log_directory)}")
     return "\n".join(lines)
+
+
+def report_command(log_directory: str, platform: str = sys.platform) -> str:
+    """To be pasted into a shell. Windows' ``cmd`` takes single quotes for part of the path."""
+    quoted = subprocess.list2cmdline([log_directory]) if platform == "win32" else shlex.quote(log_directory)
+    return f"lightning-stability report {quoted}"
 
 
 def _suggested_rate(causes: Sequence[Cause]) -> float | None:

@@ -6,6 +6,7 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_stability import NaNRollback, StabilityError, Stabilizer
+from lightning_stability.reporting.summary import report_command
 from tests.helpers import After, Net, batches, fit, poison_weight, spoiled
 from tests.report.support import report
 
@@ -22,6 +23,11 @@ def test_summary_names_a_command_that_works(caplog, capsys):
     assert gravest.endswith(": 1 rollback, step 8") and second.endswith(": 2 skips, steps 2 to 5")
     [directory] = shlex.split(last.partition("lightning-stability report")[2])
     assert "3 incidents in steps 0 to 11: 1 rollback, 2 skips." in report(capsys, directory)
+
+
+def test_command_is_quoted_for_the_shells_of_windows():
+    assert report_command(r"C:\logs\v0", "win32") == r"lightning-stability report C:\logs\v0"
+    assert report_command(r"C:\my logs", "win32") == r'lightning-stability report "C:\my logs"'
 
 
 def test_healthy_fit_is_silent_even_after_a_troubled_one(caplog):
