@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from lightning_stability.policies.clipping import AGC, AdaGC, ClippingRule, SpikeWatch
+from lightning_stability.policies.clipping import AGC, AdaGC, ClippingRule, MedianClip, SpikeWatch
 from lightning_stability.reporting.incident import compose
-from lightning_stability.state.inventory import ParameterNames
+from lightning_stability.state.inventory import ParameterNames, parameters_of
 from lightning_stability.step import seam
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.gradients import clip_units, scale_gradients
@@ -39,7 +39,9 @@ class ClippingGuard(Guard):
         self._prototype = method
         self._max_norm = max_norm
         self._methods: defaultdict[int, ClippingRule | AGC | AdaGC] = defaultdict(lambda: copy.deepcopy(method))
-        self._watches: defaultdict[int, SpikeWatch] = defaultdict(SpikeWatch)  # both by optimizer
+        self._watches: defaultdict[int, SpikeWatch] = defaultdict(SpikeWatch)
+        self._most_gradients: defaultdict[int, int] = defaultdict(int)
+        self._most_trainable: dict[int, int] = {}  # all four by optimizer
         if isinstance(method, AGC) and step.sharding.sharded:
             raise ValueError("AGC needs whole output units, and this model's are sharded. Use another method.")
         if isinstance(method, AdaGC) and step.sharding.flattened:
@@ -59,11 +61,14 @@ class ClippingGuard(Guard):
             "method": type(self._prototype).__name__,
             "history": {index: method.state_dict() for index, method in self._methods.items()},
             "watches": {index: watch.state_dict() for index, watch in self._watches.items()},
+            "trainable": dict(self._most_trainable),
         }
 
     def rewind(self, state: dict[str, Any]) -> None:
         self._methods.clear()
         self._watches.clear()
+        self._most_gradients.clear()
+        self._most_trainable = dict(state.get("trainable", {}))
         if state["method"] == type(self._prototype).__name__:  # another method's history would mean nothing
             for index, history in state["history"].items():
                 self._methods[index].load_state_dict(history)
@@ -77,6 +82,9 @@ class ClippingGuard(Guard):
         # A factor worked out from one NaN would spread it to every gradient.
         if not reading.finite or not reading.parameters:
             return
+        if len(reading.parameters) > self._most_gradients[reading.optimizer]:
+            self._most_gradients[reading.optimizer] = len(reading.parameters)
+            self._start_afresh_if_unfrozen(reading.optimizer)
         method = self._methods[reading.optimizer]
         if whole := not isinstance(method, _BY_PARTS):
             threshold = float(method.threshold(reading.norm))  # a user's rule may give a NumPy number or a tensor
@@ -109,6 +117,15 @@ class ClippingGuard(Guard):
 
     def figures(self) -> dict[str, float]:
         return {"grad_threshold": self._clips[0].threshold} if self._clips else {}
+
+    def _start_afresh_if_unfrozen(self, index: int) -> None:
+        """A head's norms say nothing of the whole model's. A branch that was trainable but unused changes nothing."""
+        trainable = sum(parameter.requires_grad for parameter in parameters_of(self._step.trainer.optimizers[index]))
+        if trainable > self._most_trainable.setdefault(index, trainable):
+            self._most_trainable[index] = trainable
+            self._watches.pop(index, None)
+            if isinstance(self._prototype, MedianClip):  # the others keep to their papers, or are the user's
+                self._methods.pop(index, None)
 
     def _clip_parts(self, method: AGC | AdaGC, reading: Reading) -> tuple[float, float]:
         """Clip tensor by tensor or unit by unit; return the norm of all the limits, and of the gradients now."""
