@@ -161,3 +161,11 @@ def test_room_in_a_container(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert host_room(tmp_path) == 1000
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="elsewhere, readings need no files")
+def test_rollback_where_free_memory_cannot_be_read(monkeypatch):
+    monkeypatch.setattr(psutil, "PROCFS_PATH", "no-proc")
+    callback, incidents = guard()
+    fit(module := Net(), batches(8), callback, After([4], poison_weight))
+    assert actions(incidents) == ["rollback"] and finite(module.state_dict())

@@ -22,8 +22,11 @@ class Limit(NamedTuple):
 
 
 def host_room(root: Path = Path("/")) -> int:
-    """Bytes left before the machine, or any container that this process is in, runs out."""
-    return min(limit.room for limit in shared_limits(root, cache=("inactive_file",)))
+    """Bytes left before the machine, or any container that this process is in, runs out; endless if that is unknown."""
+    try:
+        return min(limit.room for limit in shared_limits(root, cache=("inactive_file",)))
+    except OSError:
+        return sys.maxsize
 
 
 def shared_limits(root: Path = Path("/"), cache: tuple[str, ...] = ("inactive_file", "active_file")) -> list[Limit]:
