@@ -2,6 +2,7 @@
 
 import gc
 import math
+import shelve
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
+from torch.fx.immutable_collections import immutable_list
 from torch.nn.utils import parametrizations, prune
 from torchmetrics import MeanSquaredError
 from torchmetrics.wrappers import MetricTracker
@@ -255,3 +257,30 @@ def test_nested_tensor_in_the_batch():
             return self.loss(self.net(batch[0]).squeeze(1), batch[1])
 
     assert_as_if_unseen(Ragged, spoiled(batches(5), [2]), [2])
+
+
+class Settings:
+    def __init__(self, values):
+        vars(self).update(values)
+
+
+class SlottedSettings:
+    __slots__ = ("values",)
+
+    def __init__(self, values):
+        self.values = values
+
+    def __getattr__(self, name):
+        return self.values[name]
+
+
+def test_attributes_that_object_to_being_looked_into():
+    def make():
+        module = Rooted()
+        module.classes, module.settings = Settings({0: "cat", 1: "dog"}), SlottedSettings({"width": 16})
+        module.widths = immutable_list([8, 16])
+        with shelve.Shelf({}) as module.closed_cache:
+            return module
+
+    (incident,) = assert_as_if_unseen(make, spoiled(batches(4), [2], 0.0, part=1), [2])
+    assert "sqrt" in incident.message

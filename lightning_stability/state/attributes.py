@@ -1,5 +1,6 @@
 """State that a module keeps in plain attributes, which running a batch again must not move."""
 
+import operator
 import random
 import sys
 from collections import deque
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_stability.state.inventory import own_attributes
 from lightning_stability.state.origin import is_users
 
 _LARGEST_TENSOR = 2**22  # elements
@@ -60,7 +62,7 @@ def _helpers(owner: object) -> list[object]:
         name = type(value).__module__
         path = getattr(sys.modules.get(name), "__file__", None)
         own_class = name == "__main__" or (path is not None and is_users(path))
-        return own_class and isinstance(getattr(value, "__dict__", None), dict) and not isinstance(value, nn.Module)
+        return own_class and own_attributes(value) is not None and not isinstance(value, nn.Module)
 
     return list(filter(is_helper, vars(owner).values()))
 
@@ -83,6 +85,6 @@ def _refill(container: Any, saved: Any) -> None:
         for key, value in saved.items():
             if key not in container or container[key] is not value:
                 container[key] = value
-    else:
+    elif len(container) != len(saved) or not all(map(operator.is_, container, saved)):  # some take no writes
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(saved)

@@ -2,7 +2,7 @@
 
 import enum
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -127,6 +127,12 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
     return [optimizer, *inner]
 
 
+def own_attributes(value: object) -> dict[Any, Any] | None:
+    """An object's ``__dict__``, if it has one, without running its ``__getattr__``."""
+    found = vars(value) if type(value).__dictoffset__ else None
+    return found if isinstance(found, dict) else None
+
+
 def _module_slots(module: nn.Module, table: str, role: Role, prefix: str = "") -> list[Slot]:
     slots = []
     for path, owner in module.named_modules(prefix=prefix):
@@ -186,11 +192,11 @@ def _attributes(trainer: Trainer) -> Iterator[tuple[str, object]]:
                 continue
             path = f"{type(owner).__name__}#{index}.{name}"
             yield path, value
-            if isinstance(value, Mapping | Sequence) and len(value) > _LONGEST_SEARCHED:
+            if isinstance(value, dict | list | tuple) and len(value) > _LONGEST_SEARCHED:
                 continue
             if isinstance(value, dict):
                 yield from ((f"{path}[{key!r}]", item) for key, item in value.items() if isinstance(item, nn.Module))
             elif isinstance(value, list | tuple):
                 yield from ((f"{path}[{key}]", item) for key, item in enumerate(value) if isinstance(item, nn.Module))
-            elif hasattr(value, "__dict__") and not isinstance(value, type | Optimizer):
-                yield from ((f"{path}.{key}", item) for key, item in vars(value).items() if not key.startswith("_"))
+            elif not isinstance(value, Optimizer) and (held := own_attributes(value)):
+                yield from ((f"{path}.{key}", item) for key, item in held.items() if not str(key).startswith("_"))
