@@ -284,3 +284,44 @@ def test_attributes_that_object_to_being_looked_into():
 
     (incident,) = assert_as_if_unseen(make, spoiled(batches(4), [2], 0.0, part=1), [2])
     assert "sqrt" in incident.message
+
+
+class Probed(Rooted):
+    """Trains a probe on the side, with an optimizer that Lightning does not know of."""
+
+    def __init__(self):
+        super().__init__()
+        self.probe = nn.Linear(8, 1)
+        self.probe_optimizer = adamw()(self.probe.parameters())
+
+    def configure_optimizers(self):
+        return adamw()(self.net.parameters())
+
+
+def test_private_optimizer_is_rolled_back():
+    class Online(Callback):
+        def on_train_start(self, trainer, pl_module):
+            self.optimizer = vars(pl_module).pop("probe_optimizer")
+
+        def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+            self.optimizer.zero_grad()
+            pl_module.probe(batch[0]).square().mean().backward()
+            self.optimizer.step()
+
+    (callback, incidents), module = guard(), Probed()
+    fit(module, spoiled(batches(20), [5]), callback, Online())
+    assert actions(incidents) == ["skip", "rollback"] and finite(module.state_dict())
+
+
+def test_replays_do_not_step_a_private_optimizer():
+    class InTheStep(Probed):
+        def training_step(self, batch, batch_idx):
+            self.probe_optimizer.zero_grad()
+            self.probe(batch[0]).square().mean().backward()
+            self.probe_optimizer.step()
+            return super().training_step(batch, batch_idx)
+
+    data, replayed, plain = spoiled(batches(6), [2], 0.0, part=1), InTheStep(), InTheStep()
+    fit(replayed, data, guard()[0])
+    fit(plain, data, guard(replay=False)[0])
+    assert_identical(replayed.state_dict(), plain.state_dict())

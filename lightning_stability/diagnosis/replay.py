@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stability.state.attributes import Attributes
-from lightning_stability.state.inventory import parameter_slots, parameters_of
+from lightning_stability.state.inventory import parameter_slots, parameters_of, private_optimizers
+from lightning_stability.state.optimizers import StepUndo
 from lightning_stability.state.schedulers import mark_schedulers
 from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
@@ -145,7 +146,7 @@ def backward_unseen_by_ddp(trainer: Trainer, loss: Tensor) -> None:
 
 @contextmanager
 def no_trace(trainer: Trainer) -> Iterator[Undo]:
-    """Put back all that running the module may change, other than its weights and the optimizers' state."""
+    """Put back all that running the module may change, other than its weights and the Trainer's optimizers."""
     module = trainer.lightning_module
     undo = Undo(trainer)
     undo.survey()
@@ -153,6 +154,7 @@ def no_trace(trainer: Trainer) -> Iterator[Undo]:
     undo.buffers.mark()
     schedulers = mark_schedulers(trainer)
     attributes = [Attributes(part) for part in module.modules()]
+    private_steps = [StepUndo(optimizer) for optimizer in private_optimizers(trainer)]
     parameters = [tensor for slot in parameter_slots(trainer) if (tensor := slot.get()) is not None]
     gradients = [(parameter, parameter.grad, parameter.requires_grad) for parameter in parameters]
     streams = TorchRandomState(trainer.strategy.root_device), random.getstate(), np.random.get_state()
@@ -163,6 +165,8 @@ def no_trace(trainer: Trainer) -> Iterator[Undo]:
     finally:
         for parameter, gradient, requires_grad in gradients:
             parameter.requires_grad, parameter.grad = requires_grad, gradient
+        for private_step in private_steps:
+            private_step.restore()
         for saved in attributes:
             saved.restore()
         for mark in schedulers:

@@ -127,6 +127,15 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
     return [optimizer, *inner]
 
 
+def private_optimizers(trainer: Trainer) -> list[Optimizer]:
+    """Those that the module or a callback keeps from Lightning, and that train a part of the module."""
+    held = [value for _, value in _attributes(trainer) if isinstance(value, Optimizer) and hasattr(value, "state")]
+    known = {id(inner.state) for outer in trainer.optimizers for inner in with_inner(outer)} if held else set()
+    others = {id(optimizer.state): optimizer for optimizer in held if id(optimizer.state) not in known}
+    own = set(map(id, trainer.lightning_module.parameters())) if others else set()
+    return [optimizer for optimizer in others.values() if not own.isdisjoint(map(id, parameters_of(optimizer)))]
+
+
 def own_attributes(value: object) -> dict[Any, Any] | None:
     """An object's ``__dict__``, if it has one, without running its ``__getattr__``."""
     found = vars(value) if type(value).__dictoffset__ else None

@@ -14,7 +14,14 @@ from torch import Tensor
 from lightning_stability.policies.escalation import choose_eviction
 from lightning_stability.state.buffers import is_rebuilt_cache
 from lightning_stability.state.health import Scan, is_floating
-from lightning_stability.state.inventory import Role, Slot, average_slots, buffer_slots, parameter_slots
+from lightning_stability.state.inventory import (
+    Role,
+    Slot,
+    average_slots,
+    buffer_slots,
+    parameter_slots,
+    private_optimizers,
+)
 from lightning_stability.state.optimizers import OptimizerState
 from lightning_stability.state.storage import Storage
 from lightning_stability.state.tensors import overwrite
@@ -75,7 +82,7 @@ class Snapshot:
         self.restore_model(scan)
         for live, saved in averages:
             overwrite(live, saved)
-        for optimizer in trainer.optimizers:
+        for optimizer in (*trainer.optimizers, *private_optimizers(trainer)):
             state = next((state for state in self._optimizers if state.optimizer is optimizer), None)
             if state is None:  # it took over since, and may have learned from the trouble
                 optimizer.state.clear()
@@ -137,7 +144,7 @@ class Snapshots:
             spare = [copy for copy in evicted if id(copy) not in in_use]
         trainer = self._trainer
         moments: list[Tensor] = []
-        optimizers = [OptimizerState(optimizer, moments) for optimizer in trainer.optimizers]
+        optimizers = [OptimizerState(each, moments) for each in (*trainer.optimizers, *private_optimizers(trainer))]
         entries, copies = self._copy(scan, [slot for slot, _ in average_slots(trainer)], moments, spare)
         counts = [int(counter) for counter in seam.swa_counters(trainer)]
         snapshot = Snapshot(clock, trainer.global_step, scan, extras, entries, optimizers, copies, counts)
