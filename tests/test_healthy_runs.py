@@ -264,3 +264,19 @@ def test_second_fit_and_another_trainer():
     trainer.fit(trainer.lightning_module, loader(data))
     fit(TwoPlayers(), data, callback)
     assert [(incident.action, incident.step) for incident in incidents] == [("skip", 2), ("skip", 8), ("skip", 4)]
+
+
+def test_teacher_updated_in_the_step_while_a_new_loss_term_is_looked_into():
+    class Taught(Net):
+        def __init__(self):
+            super().__init__(adamw(0.05))
+            self.teacher = nn.Linear(8, 16).requires_grad_(False)
+
+        def loss(self, prediction, target):
+            runs.append(self.global_step)
+            self.teacher.weight.data.lerp_(self.net[0].weight.data, 0.1)
+            return ODD_LOSSES["new term"](super().loss(prediction, target), self.global_step + 1, prediction)
+
+    runs = []
+    assert_untouched(Taught, batches(100))
+    assert len(runs) > 2 * 100

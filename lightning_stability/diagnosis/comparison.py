@@ -26,15 +26,14 @@ def compare(
     scan: Scan,
     trends: Mapping[int, LossTrend],
 ) -> Blame:
-    now = replay()
-    if now is None:
-        return Blame.UNKNOWN
-    present = None
+    present = None  # set aside first: a step may write to weights, as when it updates a teacher
     with suppress(OSError, RuntimeError, MemoryError):
         present = snapshots.set_aside(scan)
     if not all(ranks.gather(present is not None)) or present is None:
         return Blame.UNKNOWN
     try:
+        if (now := replay()) is None:
+            return Blame.UNKNOWN
         earlier.restore_model(scan)
         then = replay()
     finally:

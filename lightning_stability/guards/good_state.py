@@ -235,7 +235,7 @@ class GoodState:
 
     def blame(self, scan: Scan) -> Blame:
         """Run the batch in hand on these weights, and on those that a rollback would restore."""
-        if (earlier := self._target()) is None:
+        if (earlier := self._target()) is None or not self._step.replayer.possible:
             return Blame.UNKNOWN
         blame = compare(self._step.replayer.last_batch, self._step.ranks, self._snapshots, earlier, scan, self._trends)
         if Blame.OUTLIER in blame:
