@@ -325,3 +325,17 @@ def test_replays_do_not_step_a_private_optimizer():
     fit(replayed, data, guard()[0])
     fit(plain, data, guard(replay=False)[0])
     assert_identical(replayed.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize(("replaced_at", "fault_at"), [(20, 21), (10, 18)], ids=["between epochs", "within one"])
+def test_head_replaced_since_the_snapshot(replaced_at, fault_at):
+    class NewHead(Callback):
+        def on_train_batch_start(self, trainer, pl_module, *_):
+            if trainer.global_step == replaced_at:
+                pl_module.net[3] = nn.Sequential(nn.Linear(16, 4), nn.Linear(4, 1))
+                trainer.strategy.setup_optimizers(trainer)
+
+    (callback, incidents), module = guard(), Net()
+    poison = After([fault_at], lambda trainer, module: module.net[3][1].bias.fill_(math.nan))
+    fit(module, batches(20), callback, NewHead(), poison, max_epochs=3)
+    assert actions(incidents) == ["rollback"] and error_on(module) < 1

@@ -151,6 +151,7 @@ class GoodState:
         if self.updates == 1 and any(self._step.ranks.gather(bool(scan.norms.keys() - self._reference.norms.keys()))):
             self._snapshots.kept.clear()  # lazy layers had no values before the first batch
             self.begin_from(scan)
+        self._snapshots.admit_new_parameters()
         if self._block_left <= 0:
             calm = [trend.close_block() for trend in self._trends.values()]
             if all(calm):

@@ -17,6 +17,7 @@ from lightning_stability.reporting.incident import Detail, compose
 from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Place, Storage
+from lightning_stability.step import seam
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Fault, Guard
 from lightning_stability.step.measure import Reading
@@ -97,6 +98,8 @@ class RollbackGuard(Guard):
             self._first_window = False
             if not (scan := self._health.scan(self._trainer)).broken:
                 self._good.begin_from(scan)
+        elif seam.batch_index(self._trainer) == 0:
+            self._snapshots.admit_new_parameters()
 
     def judge(self, reading: Reading) -> Fault | None:
         return self._bad_batches.judge(reading)

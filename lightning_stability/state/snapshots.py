@@ -4,7 +4,8 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from lightning_stability.state.inventory import (
     average_slots,
     buffer_slots,
     parameter_slots,
+    parameters_of,
     private_optimizers,
 )
 from lightning_stability.state.optimizers import OptimizerState
@@ -70,10 +72,11 @@ class Snapshot:
     _optimizers: list[OptimizerState]
     _moments: list[Tensor]
     _swa_counts: list[int]
+    _added: list[_Entry] = field(default_factory=list)  # parameters that are newer, as they were first seen
 
     def restore_model(self, scan: Scan) -> None:
         """Put back weights and buffers. ``scan`` is of the state that they replace."""
-        for entry in self._entries.values():
+        for entry in (*self._entries.values(), *self._added):
             if entry.slot.role is not Role.AVERAGE:
                 entry.restore(scan)
 
@@ -93,7 +96,7 @@ class Snapshot:
             counter.fill_(next(counts, 0))
 
     def copies(self) -> list[Tensor]:
-        return [*(entry.copy for entry in self._entries.values()), *self._moments]
+        return [*(entry.copy for entry in (*self._entries.values(), *self._added)), *self._moments]
 
     def _plan_averages(self, trainer: Trainer) -> list[tuple[Tensor, Tensor]]:
         """What to write over which averaged tensor, judged while the model still holds its bad weights."""
@@ -137,6 +140,7 @@ class Snapshots:
 
     def take(self, clock: int, scan: Scan, extras: Any, good_until: int) -> None:
         """Add a snapshot of the state that ``scan`` has just verified, in place of another if need be."""
+        self.admit_new_parameters()
         spare: list[Tensor] = []
         if len(self.kept) >= self._capacity:
             evicted = self.kept.pop(choose_eviction(self.clocks, good_until)).copies()
@@ -150,6 +154,23 @@ class Snapshots:
         snapshot = Snapshot(clock, trainer.global_step, scan, extras, entries, optimizers, copies, counts)
         self.kept = [*(other for other in self.kept if other.clock != clock), snapshot]
         self._count_bytes()
+
+    def admit_new_parameters(self) -> None:
+        """Give the snapshots a copy of each trained parameter that is newer than they are, such as a new head's."""
+        if not self.kept:
+            return
+        trained = set(map(id, parameters_of(*self._trainer.optimizers)))
+        new = trained - {id(entry.source()) for entry in (*self.kept[-1]._entries.values(), *self.kept[-1]._added)}
+        slots = parameter_slots(self._trainer) if new else []
+        found = [(slot, t) for slot in slots if (t := slot.get()) is not None and id(t) in new and is_floating(t)]
+        if not found or not math.isfinite(sum(host_norms([tensor for _, tensor in found]))):
+            return
+        with suppress(OSError, RuntimeError, MemoryError):  # the next snapshot reports a lack of room
+            copies = self._storage.store([tensor for _, tensor in found])
+            added = [_Entry(slot, weakref.ref(t), copy, 0, "") for (slot, t), copy in zip(found, copies, strict=True)]
+            for snapshot in self.kept:
+                snapshot._added = [entry for entry in snapshot._added if id(entry.source()) in trained] + added
+            self._count_bytes()
 
     def set_aside(self, scan: Scan) -> Snapshot:
         """A passing copy of the weights and buffers alone, to come back to after trying others."""
