@@ -339,3 +339,58 @@ def test_head_replaced_since_the_snapshot(replaced_at, fault_at):
     poison = After([fault_at], lambda trainer, module: module.net[3][1].bias.fill_(math.nan))
     fit(module, batches(20), callback, NewHead(), poison, max_epochs=3)
     assert actions(incidents) == ["rollback"] and error_on(module) < 1
+
+
+@pytest.mark.parametrize("closure", [False, True], ids=["two steps", "raw step with a closure"])
+def test_sharpness_aware_optimizer_stepped_by_hand(closure):
+    class SAM(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+            self.base = sgd()(self.param_groups)
+            self.param_groups = self.base.param_groups
+
+        def first_step(self):
+            for parameter in self.param_groups[0]["params"]:
+                self.state[parameter]["before"] = parameter.data
+                parameter.data = parameter.data + 0.01 * parameter.grad
+            self.zero_grad()
+
+        def second_step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data = self.state.pop(parameter)["before"]
+            self.base.step()
+            self.zero_grad()
+
+        def step(self, closure=None):
+            self.first_step()
+            closure()
+            self.second_step()
+
+    class Sharp(Net):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            def evaluate():
+                self.manual_backward(Net.training_step(self, batch, batch_idx)["loss"])
+
+            optimizer = self.optimizers(use_pl_optimizer=False)
+            evaluate()
+            if closure:
+                optimizer.step(evaluate)
+            else:
+                optimizer.first_step()
+                evaluate()
+                optimizer.second_step()
+
+        def configure_optimizers(self):
+            return SAM(self.parameters())
+
+    data = spoiled(batches(8), [3], part=1)
+    if closure:  # the weights have moved by the time that the closure is judged
+        (callback, incidents), module = guard(), Sharp()
+        fit(module, data, callback)
+        assert actions(incidents) == ["rollback"] and finite(module.state_dict())
+    else:
+        assert_as_if_unseen(Sharp, data, [3])

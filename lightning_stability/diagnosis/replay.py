@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stability.state.attributes import Attributes
-from lightning_stability.state.inventory import parameter_slots, parameters_of, private_optimizers
+from lightning_stability.state.inventory import parameter_slots, parameters_of, private_optimizers, with_base
 from lightning_stability.state.optimizers import StepUndo
 from lightning_stability.state.schedulers import mark_schedulers
 from lightning_stability.state.undo import Undo
@@ -130,7 +131,8 @@ def rehearsal(
         stack.enter_context(seam.replaced(trainer.strategy, "backward", backward))
         stack.enter_context(seam.replaced(trainer.strategy, "optimizer_step", step))
         for optimizer in filter(seam.takes_step_hooks, trainer.optimizers):
-            stack.enter_context(optimizer.register_step_pre_hook(before_raw_step))
+            for stepped in with_base(optimizer):
+                stack.enter_context(stepped.register_step_pre_hook(partial(before_raw_step, optimizer)))
         stack.enter_context(torch.enable_grad())
         yield undo
 

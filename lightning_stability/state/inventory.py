@@ -127,6 +127,12 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
     return [optimizer, *inner]
 
 
+def with_base(optimizer: Optimizer) -> list[Optimizer]:
+    """An optimizer and any that makes its updates for it, which SAM's ``second_step`` reaches past its own ``step``."""
+    hookable = filter(seam.takes_step_hooks, with_inner(optimizer))
+    return [inner for inner in hookable if inner.param_groups is optimizer.param_groups]
+
+
 def private_optimizers(trainer: Trainer) -> list[Optimizer]:
     """Those that the module or a callback keeps from Lightning, and that train a part of the module."""
     held = [value for _, value in _attributes(trainer) if isinstance(value, Optimizer) and hasattr(value, "state")]

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
+from lightning_stability.state.inventory import with_base
 from lightning_stability.step import seam
+from lightning_stability.step.window import Window
 
 if TYPE_CHECKING:
     from lightning_stability.step.coordinator import GuardedStep
@@ -14,20 +16,33 @@ if TYPE_CHECKING:
 
 def guard_raw_steps(step: "GuardedStep", patches: ExitStack) -> None:
     """Hook each optimizer's own ``step``, for the calls that do not come through ``GuardedStep.optimizer_step``."""
+    for optimizer in filter(seam.takes_step_hooks, step.trainer.optimizers):
+        _guard(step, optimizer, patches)
 
-    def before(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+
+def _guard(step: "GuardedStep", optimizer: Optimizer, patches: ExitStack) -> None:
+    under_way: tuple[Window, Optimizer] | None = None  # an update, and the optimizer that it began with
+
+    def before(stepped: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        nonlocal under_way
         if step.in_optimizer_step or step.window is None or step.batch is None or not step.active:
             return None
+        if stepped is not optimizer and under_way is not None and under_way[0] is step.window:
+            return None
+        under_way = step.window, stepped
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             return step.begin_update(step.window, optimizer, lambda: None)()
         return args[:1], {**kwargs, "closure": step.begin_update(step.window, optimizer, closure)}
 
-    def after(*_: Any) -> None:
-        if not step.in_optimizer_step and step.window is not None and step.batch is not None and step.active:
-            step.window.unfinished = False
+    def after(stepped: Optimizer, *_: Any) -> None:
+        nonlocal under_way
+        if step.in_optimizer_step or step.window is None or step.batch is None or not step.active:
+            return
+        if stepped is optimizer or (under_way is not None and under_way[1] is stepped):
+            step.window.unfinished, under_way = False, None
             step.rates.lift()
 
-    for optimizer in filter(seam.takes_step_hooks, step.trainer.optimizers):
-        patches.enter_context(optimizer.register_step_pre_hook(before))
-        patches.enter_context(optimizer.register_step_post_hook(after))
+    for stepped in with_base(optimizer):
+        patches.enter_context(stepped.register_step_pre_hook(before))
+        patches.enter_context(stepped.register_step_post_hook(after))
