@@ -1,7 +1,9 @@
 """Keeping a rollback, and the idling after it, from looking like a plateau."""
 
+from collections.abc import Container
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from lightning_stability.state.patience import PatienceMark, mark_patience
 from lightning_stability.step.coordinator import GuardedStep
@@ -32,7 +34,7 @@ class Patience:
         self._most_repeats = most_repeats
         self._repeats = 0
         self._last_restored: list[PatienceMark] = []
-        self._awaiting_a_check: list[PatienceMark] = []
+        self._awaiting_a_check: dict[int, PatienceMark] = {}  # by their place among the watchers
         self._paused_at: list[PatienceMark] = []
         self._pause = ExitStack()
         self._skips = ExitStack()  # these patches lie beneath those of a pause
@@ -47,17 +49,24 @@ class Patience:
         self._repeats = self._repeats + 1 if all(self._step.ranks.gather(repeated)) else 1
         self._last_restored = marks
         cut = min((mark.restore() for mark in moved), default=1.0)
-        self._discount_next_check(moved)
+        self._discount_next_check({index: mark for index, mark in enumerate(marks) if mark in moved})
         return Forgotten(tuple(dict.fromkeys(type(mark.watcher).__name__ for mark in moved)), cut)
 
-    def _discount_next_check(self, marks: list[PatienceMark]) -> None:
+    def state_dict(self) -> list[int]:
+        """The watchers whose next check does not count."""
+        return list(self._awaiting_a_check)
+
+    def load_state_dict(self, state: Container[int]) -> None:
+        self._discount_next_check({index: mark for index, mark in enumerate(self._mark()) if index in state})
+
+    def _discount_next_check(self, marks: dict[int, PatienceMark]) -> None:
         """A stop cannot be taken back, so a stopper is not shown the score. A scheduler is put back afterwards."""
         paused, stoppers = bool(self._paused_at), early_stoppers(self._step.trainer)
         self.close()
-        self._awaiting_a_check = [mark for mark in marks if mark.watcher not in stoppers]
-        for mark in marks:
+        self._awaiting_a_check = dict(marks)
+        for index, mark in marks.items():
             if mark.watcher in stoppers:
-                skip_next_check(mark.watcher, self._skips)
+                skip_next_check(mark.watcher, self._skips, partial(self._awaiting_a_check.pop, index, None))
         if paused:
             self.pause()
 
@@ -81,10 +90,10 @@ class Patience:
         Those are a scheduler's first after a rewind, whose score may be an epoch's mean over the abandoned weights too,
         and any that the module makes by hand in a pause.
         """
-        for mark in tuple(self._awaiting_a_check):
+        for index, mark in tuple(self._awaiting_a_check.items()):
             if mark.moved():
                 mark.restore()
-                self._awaiting_a_check.remove(mark)
+                del self._awaiting_a_check[index]
         if self._paused_at:
             for mark in self._paused_at:
                 mark.restore()

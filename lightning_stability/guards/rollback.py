@@ -71,6 +71,7 @@ class RollbackGuard(Guard):
         if state is not None:
             self._bad_batches.budget.recent, self._rollbacks.recent = state["skips"], state["rollbacks"]
             self._probation = Probation(**state["probation"])
+            self._patience.load_state_dict(state.get("discounted_checks", ()))
             self._keeper.follow(RatePlan(**state["rate_plan"]))
             self._good.load_state_dict(state["history"])
         source = self._trainer.ckpt_path
@@ -90,6 +91,7 @@ class RollbackGuard(Guard):
             "probation": vars(self._probation).copy(),
             "rate_plan": vars(self._keeper.plan).copy(),
             "history": self._good.state_dict(),
+            "discounted_checks": self._patience.state_dict(),
         }
 
     def before_window(self) -> None:

@@ -1,7 +1,7 @@
 """``EarlyStopping`` and plateau schedulers, which act once a score has stopped improving."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -32,10 +32,15 @@ def scores_unchecked(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def skip_next_check(stopper: Any, patches: ExitStack) -> None:
+def skip_next_check(stopper: Any, patches: ExitStack, skipped: Callable[[], object]) -> None:
     """Have Lightning show the next score to all but this ``EarlyStopping``, unless ``patches`` is closed first."""
     patch = patches.enter_context(ExitStack())
-    patch.enter_context(overridden(stopper, _CHECK, lambda trainer: patch.close()))
+
+    def skip(trainer: Trainer) -> None:
+        patch.close()
+        skipped()
+
+    patch.enter_context(overridden(stopper, _CHECK, skip))
 
 
 def set_last_rates(scheduler: ReduceLROnPlateau, rates: list[float]) -> None:
