@@ -394,3 +394,18 @@ def test_sharpness_aware_optimizer_stepped_by_hand(closure):
         assert actions(incidents) == ["rollback"] and finite(module.state_dict())
     else:
         assert_as_if_unseen(Sharp, data, [3])
+
+
+def test_optimizer_stepped_in_a_hook_has_recent_snapshots():
+    class Late(Net):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch, batch_idx)["loss"])
+
+        def on_train_batch_end(self, *_):
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    (callback, incidents), module = guard(snapshot_every=5), Late()
+    module.automatic_optimization = False
+    fit(module, spoiled(batches(60), [58]), callback)
+    assert "rollback" in actions(incidents) and error_on(module) < 1

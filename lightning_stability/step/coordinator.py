@@ -294,7 +294,8 @@ class GuardedStep:
         """A module that optimizes by hand is accumulating if it has left gradients behind without a step."""
         if self._automatic:
             return False
-        parameters = () if window.steps or window.vetoed else parameters_of(*self.trainer.optimizers)
+        over = window.steps or window.stepped_in_a_hook or window.vetoed
+        parameters = () if over else parameters_of(*self.trainer.optimizers)
         return all(parameter.grad is None for parameter in parameters)
 
     def _close_window(self, window: Window) -> None:

@@ -25,7 +25,10 @@ def _guard(step: "GuardedStep", optimizer: Optimizer, patches: ExitStack) -> Non
 
     def before(stepped: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         nonlocal under_way
-        if step.in_optimizer_step or step.window is None or step.batch is None or not step.active:
+        if step.in_optimizer_step or step.window is None or not step.active:
+            return None
+        if step.batch is None:
+            step.window.stepped_in_a_hook = True
             return None
         if stepped is not optimizer and under_way is not None and under_way[0] is step.window:
             return None

@@ -19,6 +19,7 @@ class Window:
     Attributes:
         first_batch: The index of its first batch in the epoch.
         steps: How many optimizer steps were asked for.
+        stepped_in_a_hook: One was made between two of its batches, where it could not be guarded.
         loss: The losses not yet measured, summed on the device.
         readings: One for each optimizer step that was allowed.
         overflows: Those of them that a GradScaler skipped.
@@ -38,6 +39,7 @@ class Window:
 
     first_batch: int
     steps: int = 0
+    stepped_in_a_hook: bool = False
     loss: Tensor | None = None
     readings: list[Reading] = field(default_factory=list)
     overflows: list[Reading] = field(default_factory=list)
