@@ -68,7 +68,7 @@ class AMPOverflowGuard(GuardCallback):
         super().setup(trainer, pl_module, stage)
         if stage != "fit" and trainer.precision == "16-mixed":
             self._evaluation = ExitStack()
-            seam.restore_for_evaluation(trainer, self._as_listed(trainer), self._evaluation)
+            seam.restore_for_evaluation(trainer, self, self._evaluation)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_start(trainer, pl_module)

@@ -201,8 +201,7 @@ def restore_for_evaluation(trainer: Trainer, callback: Any, patches: ExitStack) 
 
     def once() -> None:
         patches.close()
-        if state := connector._loaded_checkpoint.get("callbacks", {}).get(callback.state_key):
-            callback.load_state_dict(state)
+        callback.on_load_checkpoint(trainer, trainer.lightning_module, connector._loaded_checkpoint)
         connector.resume_end()
 
     patches.enter_context(overridden(connector, "resume_end", once))
