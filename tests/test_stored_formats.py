@@ -6,6 +6,7 @@ import shutil
 import tomllib
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -47,6 +48,8 @@ def assert_holds(actual, stored, path="state"):
     if isinstance(stored, dict):
         for key, value in stored.items():
             assert_holds(actual[key], value, f"{path}[{key!r}]")
+    elif path.endswith("['class_path']"):  # which of a class's names is printed depends on jsonargparse's release
+        assert resolve_name(actual) is resolve_name(stored), path
     else:
         assert actual == stored, path
 
@@ -149,6 +152,12 @@ def test_config_with_every_option_trains():
     fit(Model(), data(2) + with_nan(), cli.trainer.callbacks[0])
     assert [incident["action"] for incident in read_incidents()] == ["skip"]
     assert not Path("stability/faults").exists()  # save_batches: false
+
+
+@pytest.mark.parametrize("rule", ["MedianClip", "AutoClip", "ZClip", "AGC", "AdaGC"])
+def test_rule_is_found_where_older_jsonargparse_names_it(rule):
+    printed, public = (f"lightning_stability.{module}.{rule}" for module in ("policies.clipping", "clipping"))
+    assert resolve_name(printed) is resolve_name(public)
 
 
 def test_other_entries_of_a_config_build():

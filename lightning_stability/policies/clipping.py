@@ -1,4 +1,7 @@
-"""Rules that choose how far to clip a step's gradients. Users import them from ``lightning_stability.clipping``."""
+"""Rules that choose how far to clip a step's gradients. Users import them from ``lightning_stability.clipping``.
+
+Older releases of jsonargparse write this module's own path into configs, so the rules must stay importable from here.
+"""
 
 import copy
 import functools
