@@ -1,6 +1,8 @@
+import gc
 import logging
 import multiprocessing
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,14 @@ logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 # Most are forked from a server that has made these imports once, which takes far longer than any of their runs.
 multiprocessing.set_forkserver_preload(["tests.helpers", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+# Where ranks outnumber cores, gloo's polling thread would interrupt the very thread that it is waiting for, and spin.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    """Spare each later garbage collection the half million objects that imports leave behind."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

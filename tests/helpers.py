@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 from torchmetrics import MeanSquaredError, SpearmanCorrCoef
 
@@ -254,4 +255,4 @@ class History(Callback):
         self.on_train_batch_end(trainer, pl_module)
 
     def on_train_batch_end(self, trainer, pl_module, *_):
-        self.states[trainer.global_step] = copy.deepcopy(outcome(trainer))
+        self.states[trainer.global_step] = tree_map_only(torch.Tensor, torch.clone, outcome(trainer))

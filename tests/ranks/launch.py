@@ -1,6 +1,7 @@
 """Runs functions on real gloo ranks over loopback, with a time-out, so that a hang fails fast."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import socket
@@ -19,6 +20,7 @@ world_size = 1  # of this process
 
 def _rank_main(function, args, rank, size, port, folder, timeout):
     faulthandler.dump_traceback_later(timeout - 2, file=sys.__stderr__)  # shows where it hangs
+    gc.freeze()  # or a collection would copy every page that this process shares with the server
     os.chdir(folder)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
     os.environ.update(WORLD_SIZE=str(size), RANK=str(rank), LOCAL_RANK=str(rank), NODE_RANK="0")
