@@ -128,12 +128,12 @@ def _classification(root: Path | None) -> Run:
 
 
 WORKLOADS = {
-    "toy": Workload(lambda _: regression(32, 32, 64, 64, 1), 25, warm_up=200, steps=500, repeats=4, others=(100, 300)),
-    "mlp-2M": Workload(lambda _: regression(64, *[512] * 9), 5, warm_up=155, steps=150, repeats=2, explained=True),
-    "speech": Workload(partial(_example, "speech"), 2, warm_up=64, steps=100, repeats=2, example=True, explained=True),
-    "sequence": Workload(partial(_example, "sequence"), 2, warm_up=64, steps=100, repeats=2, example=True),
-    "classification": Workload(_classification, 2, warm_up=34, steps=100, repeats=2, example=True),
-    "detection": Workload(partial(_example, "detection"), 1, warm_up=34, steps=100, others=(3, 20), example=True),
-    "transformer-10M": Workload(lambda _: _language(64, 320, 7), 2, warm_up=34, steps=100, others=(3, 20)),
+    "toy": Workload(lambda _: regression(32, 32, 64, 64, 1), 25, warm_up=200, steps=750, repeats=4, others=(100, 300)),
+    "mlp-2M": Workload(lambda _: regression(64, *[512] * 9), 5, warm_up=155, steps=250, repeats=3, explained=True),
+    "speech": Workload(partial(_example, "speech"), 2, warm_up=64, steps=250, repeats=3, example=True, explained=True),
+    "sequence": Workload(partial(_example, "sequence"), 2, warm_up=64, steps=250, repeats=3, example=True),
+    "classification": Workload(_classification, 2, warm_up=34, steps=250, repeats=3, example=True),
+    "detection": Workload(partial(_example, "detection"), 1, warm_up=34, steps=400, others=(3, 20), example=True),
+    "transformer-10M": Workload(lambda _: _language(64, 320, 7), 2, warm_up=34, steps=250, others=(3, 20)),
     "transformer-100M": Workload(lambda _: _language(32, 1024, 8), 1, warm_up=3, steps=50, others=(3, 6), at_once=6),
 }
