@@ -181,17 +181,17 @@ def test_first_check_after_a_rollback_cannot_stop_the_run(options):
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
 @pytest.mark.parametrize("saved_at", [45, 55], ids=["before the check", "after it"])
 def test_first_check_after_a_rollback_is_the_same_after_a_resume(saved_at):
-    scores = {50: 0.0, 70: 9.0}
+    scores = {5: 0.0, 7: 9.0}  # by epochs done: Lightning 2.4 makes one step more in the epoch that it resumes
 
     def parts():
         # By hand, because Lightning does not step a plateau scheduler in the epoch that it resumes.
-        module = Plateau(stepping=STEPPING[2], scores=lambda step: scores.get(step, 1 / step), patience=0)
+        module = Plateau(stepping=STEPPING[2], scores=lambda step: scores.get(step // 10, 1 / step), patience=0)
         return module, NaNRollback(), EarlyStopping("val_loss", patience=1)
 
     saver = After([saved_at], lambda trainer, module: trainer.save_checkpoint("saved.ckpt"))
     whole = run(*parts(), After([42], poison_weight), saver)
     resumed = run(*parts(), ckpt_path="saved.ckpt")
-    assert resumed.global_step == whole.global_step == 70 and rate(resumed) == rate(whole)
+    assert resumed.current_epoch == whole.current_epoch == 7 and rate(resumed) == rate(whole)
 
 
 def test_best_checkpoint_stays():
