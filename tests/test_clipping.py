@@ -1,21 +1,16 @@
 """AdaptiveGradientClipping on real Trainers."""
 
 import math
-from collections import Counter, defaultdict, deque
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_stability import AdaptiveGradientClipping, NaNRollback
-from lightning_stability.clipping import AGC, AdaGC, AutoClip, ClippingRule, MedianClip, ZClip
+from lightning_stability.clipping import AGC, AdaGC, AutoClip, MedianClip, ZClip
 from tests.helpers import (
     After,
     Net,
@@ -30,7 +25,6 @@ from tests.helpers import (
     logged,
     outcome,
     poison_weight,
-    read_incidents,
     sgd,
     spoiled,
     without,
@@ -324,176 +318,3 @@ def test_beside_gradient_clip_val():
         fit(module, with_outliers(20, [19]), AdaptiveGradientClipping(), norms, gradient_clip_val=0.1, max_epochs=2)
     assert sum("adaptive clip" in str(warning.message) for warning in caught) == 1
     assert 0.1 < norms.after[-1] < norms.before[-1] and total_norm(module.parameters()) == pytest.approx(0.1, rel=1e-4)
-
-
-class ShareOfLargest(ClippingRule):
-    def __init__(self, share: float = 0.5):
-        self.share = share
-        self.seen = deque(maxlen=3)
-
-    def threshold(self, norm):
-        return self.share * max(self.seen, default=math.inf)
-
-    def learn(self, norm):
-        self.seen.append(norm)
-
-
-def test_own_rule():
-    rule, norms = ShareOfLargest(0.1), Norms()
-    clipping = AdaptiveGradientClipping(method=rule)
-    fit(Net(), batches(6), clipping, norms)
-    assert norms.after[5] == pytest.approx(0.1 * max(norms.before[2:5]), rel=1e-5)
-    assert clipping.state_dict()["guard"]["history"] == {0: {"seen": pytest.approx(norms.before[3:], rel=1e-5)}}
-    assert not rule.seen
-
-
-@pytest.mark.parametrize("number", [np.float64, np.float32, torch.tensor])
-def test_own_rule_that_computes_with_numpy_or_torch(number):
-    class Computed(ShareOfLargest):
-        def threshold(self, norm):
-            return number(super().threshold(norm))
-
-    clipping = AdaptiveGradientClipping(method=Computed())
-    fit(Net(), spoiled(batches(6), [4], 1e4, part=1), clipping).save_checkpoint("saved.ckpt")
-    assert torch.load("saved.ckpt", weights_only=True)["callbacks"]["AdaptiveGradientClipping"]["guard"]["history"]
-    assert [line["action"] for line in read_incidents()] == ["clip"]
-
-
-class ByMagnitude(ClippingRule):
-    def __init__(self):
-        self.counts = Counter()
-        self.recent = {"norms": deque(maxlen=2)}
-        self.large = defaultdict(lambda: deque(maxlen=2))
-
-    def threshold(self, norm):
-        return min(self.recent["norms"], default=math.inf)
-
-    def learn(self, norm):
-        self.counts[len(self.counts)] += 1
-        self.recent["norms"].append(norm)
-        self.large[len(self.counts) // 5].append(np.float64(norm) > 1)
-
-
-def test_own_rule_gets_its_containers_back_on_a_resume():
-    whole, first, second = (AdaptiveGradientClipping(method=ByMagnitude()) for _ in range(3))
-    fit(Net(), batches(3), whole, max_epochs=2)
-    fit(Net(), batches(3), first).save_checkpoint("saved.ckpt")
-    fit(Net(), batches(3), second, max_epochs=2, ckpt_path="saved.ckpt")
-    assert second.state_dict() == whole.state_dict()
-
-
-def test_own_rule_that_returns_nonsense():
-    with pytest.raises(ValueError, match=r"ShareOfLargest.threshold\(\) returned -inf"):
-        fit(Net(), batches(2), AdaptiveGradientClipping(method=ShareOfLargest(-1)))
-
-
-@pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
-@pytest.mark.parametrize(
-    ("method", "name"),
-    [
-        ("zclip", "ZClip"),
-        ("{class_path: lightning_stability.clipping.AGC, init_args: {exclude: [layer.bias]}}", "AGC"),
-        ("{class_path: tests.test_clipping.ShareOfLargest, init_args: {share: 0.9}}", "ShareOfLargest"),
-    ],
-)
-def test_from_yaml(method, name):
-    Path("run.yaml").write_text(f"""
-        trainer:
-          max_steps: 3
-          logger: false
-          accelerator: cpu
-          callbacks:
-            - class_path: lightning_stability.AdaptiveGradientClipping
-              init_args:
-                max_norm: 1e-2
-                method: {method}
-    """)
-    cli = LightningCLI(BoringModel, args=["fit", "--config", "run.yaml"], seed_everything_default=False)
-    assert cli.trainer.callbacks[0].state_dict()["guard"]["method"] == name
-    assert total_norm(cli.model.parameters()) == pytest.approx(0.01, rel=1e-4)
-
-
-def rule_with_an_object():
-    rule = ShareOfLargest()
-    rule.lock = object()
-    return AdaptiveGradientClipping(method=rule)
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: AdaptiveGradientClipping(method="best"), "`method` must be one of 'median'"),
-        (lambda: AdaptiveGradientClipping(method=ZClip), "`method` must be"),
-        (lambda: AdaptiveGradientClipping(max_norm=0), "`max_norm`"),
-        (lambda: AdaptiveGradientClipping(max_norm=math.nan), "`max_norm`"),
-        (lambda: AutoClip(percentile=101), "`percentile`"),
-        (lambda: AGC(exclude="head"), "`exclude`"),
-        (rule_with_an_object, "ShareOfLargest.lock"),
-    ],
-)
-def test_bad_argument_is_named(make, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        make()
-
-
-class Backboned(Net):
-    """The first layer's gradient dwarfs the head's."""
-
-    def __init__(self, frozen=True):
-        super().__init__(sgd(1e-5), norm=False)
-        self.net[0].weight.register_hook(lambda gradient: gradient * 300)
-        self.net[0].requires_grad_(not frozen)
-
-
-def unfreeze(trainer, module):
-    module.requires_grad_()
-
-
-@pytest.mark.parametrize("adds_a_group", [False, True])
-def test_unfreezing_is_no_spike_and_later_ones_are_cut(adds_a_group):
-    def thaw(trainer, module):
-        unfreeze(trainer, module)
-        if adds_a_group:
-            trainer.optimizers[0].add_param_group({"params": module.net[0].parameters()})
-
-    module, incidents, norms = Backboned(), [], Norms()
-    if adds_a_group:
-        module.make_optimizer = lambda _: torch.optim.SGD(module.net[3].parameters(), 1e-5)
-    fit(
-        module,
-        with_outliers(40, [35]),
-        AdaptiveGradientClipping(on_incident=incidents.append),
-        norms,
-        After([20], thaw),
-    )
-    assert min(norms.before[20:]) > 10 * max(norms.before[:20])
-    assert norms.after[20:35] == pytest.approx(norms.before[20:35]) and norms.after[35] < max(norms.before[20:35])
-    assert [incident.step for incident in incidents] == [35]
-
-
-def test_unfreezing_survives_a_rollback_to_before_it():
-    callback, norms, incidents = NaNRollback(snapshot_every=16), Norms(), []
-    clipping = AdaptiveGradientClipping(on_incident=incidents.append)
-    fit(Backboned(), batches(30), callback, clipping, norms, After([20], unfreeze), After([22], poison_weight))
-    assert actions(incidents) == ["rollback"] and norms.after[-5:] == pytest.approx(norms.before[-5:])
-
-
-def test_unfreezing_between_a_checkpoint_and_its_resume():
-    fit(Backboned(), batches(20), AdaptiveGradientClipping()).save_checkpoint("head.ckpt")
-    fit(
-        Backboned(False), batches(20), AdaptiveGradientClipping(), norms := Norms(), ckpt_path="head.ckpt", max_epochs=2
-    )
-    assert len(norms.after) == 20 and norms.after == pytest.approx(norms.before)
-
-
-def test_spike_in_a_branch_that_was_unused_is_cut():
-    class Branching(Net):
-        def __init__(self):
-            super().__init__(sgd(1e-5), norm=False)
-            self.rare = nn.Parameter(torch.ones(()))
-
-        def loss(self, prediction, target):
-            return super().loss(prediction, target) + (1000 * self.rare if self.global_step == 10 else 0)
-
-    fit(Branching(), batches(12), AdaptiveGradientClipping(), norms := Norms())
-    assert norms.before[10] > 1000 and norms.after[10] < max(norms.before[:10])

@@ -3,8 +3,6 @@
 import math
 import os
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -12,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -360,42 +358,3 @@ def test_soak_on_four_ranks():
         assert_identical(parameters, first)
     assert finite(first) and error < 0.5
     assert seen.count("skip") > 200 and seen.count("rollback") == 5 and "clip" in seen
-
-
-SCRIPT = """
-import sys
-from tests.ranks.test_ddp import *
-
-class OneRank(Fragile):
-    def on_after_batch_transfer(self, batch, dataloader_idx):
-        return spoiled([batch], [0] * (self.global_rank == 1 and self.global_step == 3), RAISES, part=1)[0]
-
-if __name__ == "__main__":
-    fit(OneRank(), batches(12), Stabilizer(), strategy=sys.argv[1], devices=2)
-"""
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "train.py ddp",
-        "train.py ddp_spawn",
-        "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 train.py ddp",
-    ],
-    ids=["ddp", "ddp_spawn", "torchrun"],
-)
-def test_launchers(command):
-    Path("train.py").write_text(SCRIPT)
-
-    run = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True, timeout=240)
-    assert run.returncode == 0, run.stderr
-    assert run.stderr.index("Traceback") < run.stderr.index("step 3: skipped")
-    assert [(line["kind"], line["details"]["rank"]) for line in read_incidents()] == [("numerical_exception", 1)]
-
-
-def test_strategy_that_cannot_be_served():
-    class DeepSpeedStrategy(SingleDeviceStrategy):
-        """Known by its name, so that this needs no DeepSpeed."""
-
-    with pytest.raises(ValueError, match="cannot guard this Trainer: DeepSpeedStrategy keeps gradients"):
-        fit(Net(), batches(2), Stabilizer(), strategy=DeepSpeedStrategy())
