@@ -24,7 +24,7 @@ from lightning_stability import (
     Stabilizer,
 )
 from tests.helpers import actions, fit, fp16, loader, logged, make_trainer, read_incidents
-from tests.stored.write import CLIPPING, STEPS, TOO_LARGE, AppliedNorms, Model, build_from_cli, data, spike
+from tests.stored.write import CLIPPING, STEPS, TOO_LARGE, AppliedNorms, Model, build_from_cli, data, spike, thaw
 
 STORED = Path(__file__).parent / "stored" / "format-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -35,8 +35,13 @@ pytestmark = [
 ]
 
 
+def checkpoint(name):
+    torch.save(thaw(STORED / f"{name}.yaml"), path := f"{name}.ckpt")
+    return path
+
+
 def resume(name, batches, *callbacks, **options):
-    return fit(Model(), batches, *callbacks, ckpt_path=STORED / f"{name}.ckpt", max_epochs=2, **options)
+    return fit(Model(), batches, *callbacks, ckpt_path=checkpoint(name), max_epochs=2, **options)
 
 
 def with_nan():
@@ -63,7 +68,7 @@ def test_every_stored_value_is_taken_up(name):
     method = CLIPPING.get(name.removeprefix("clipping-"))
     callback, seen = AdaptiveGradientClipping(method=method()) if method else Stabilizer(), {}
     resume(name, data(1), callback, Look(), plugins=fp16() if name == "fallback" else None)
-    stored = torch.load(STORED / f"{name}.ckpt", weights_only=True)["callbacks"]
+    stored = torch.load(checkpoint(name), weights_only=True)["callbacks"]
     assert stored
     assert_holds(seen, stored)
 
@@ -105,7 +110,7 @@ def test_wider_precision_goes_on():
     resume("fallback", batches, Stabilizer(on_incident=incidents.append), plugins=fp16())
     assert not incidents
     trainer = make_trainer(AMPOverflowGuard(), plugins=fp16())
-    [scores] = trainer.validate(Model(), loader(batches), STORED / "fallback.ckpt", verbose=False)
+    [scores] = trainer.validate(Model(), loader(batches), checkpoint("fallback"), verbose=False)
     assert math.isfinite(scores["val_loss"])
 
 

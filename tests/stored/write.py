@@ -2,6 +2,9 @@
 
 A released folder is frozen: later releases must open it as it is. A new format gets a new folder. The frozen files
 depend on `Model` and `data`, which is why those are not the ones of `tests.helpers`.
+
+Checkpoints are not kept. What they hold besides the weights and the loop's counters is frozen as YAML, and `thaw` lays
+that over the checkpoint of the same run, made anew.
 """
 
 import contextlib
@@ -9,6 +12,8 @@ import io
 import json
 import math
 import sys
+import tempfile
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -22,6 +27,7 @@ from tests.helpers import fit, fp16
 
 STEPS = 40
 TOO_LARGE = 24
+NO_FILES = {"default_root_dir": "memory://unused"}
 CLIPPING = {
     "median": clipping.MedianClip,
     "autoclip": clipping.AutoClip,
@@ -105,28 +111,50 @@ class AppliedNorms(Callback):
         self.norms.append(float(torch.cat([parameter.grad.flatten() for parameter in pl_module.parameters()]).norm()))
 
 
-def write_troubled_run():
+def troubled_run(**options):
     """A rate that is far too high, then a NaN input, then a batch that does not fit."""
     batches = data(STEPS)
     batches[30]["x"][5, 0] = math.nan
     batches[35] = data(1, TOO_LARGE)[0]
-    trainer = fit(Model(lr=50.0), batches, Stabilizer(), default_root_dir=".")
-    trainer.save_checkpoint("troubled.ckpt")
-    return trainer.optimizers[0].param_groups[0]["lr"]
+    return fit(Model(lr=50.0), batches, Stabilizer(), **options)
 
 
-def write_clipping(name):
-    """Return the norm that a spike just after the checkpoint is clipped to, in a run that was never interrupted."""
-    options = {"default_root_dir": "memory://unused"}
+def fallback_run(**options):
+    return fit(Model(), data(8, inputs=1e6), Stabilizer(), plugins=fp16(), **options)
+
+
+def clipping_run(name, more=(), *callbacks, **options):
     callback = AdaptiveGradientClipping(method=CLIPPING[name]())
-    fit(Model(), data(STEPS), callback, **options).save_checkpoint(f"clipping-{name}.ckpt")
-    fit(Model(), data(STEPS) + spike(), callback, applied := AppliedNorms(), **options)
+    return fit(Model(), [*data(STEPS), *more], callback, *callbacks, **options)
+
+
+RUNS = {
+    "troubled": troubled_run,
+    "fallback": fallback_run,
+    **{f"clipping-{name}": partial(clipping_run, name) for name in CLIPPING},
+}
+
+
+def clipped_norm(name):
+    """The norm that a spike just after the checkpoint is clipped to, in a run that was never interrupted."""
+    clipping_run(name, spike(), applied := AppliedNorms(), **NO_FILES)
     return applied.norms[-1]
 
 
-def write_fallback():
-    trainer = fit(Model(), data(8, inputs=1e6), Stabilizer(), plugins=fp16(), default_root_dir="memory://unused")
-    trainer.save_checkpoint("fallback.ckpt")
+def checkpoint_of(trainer):
+    with tempfile.TemporaryDirectory() as folder:
+        trainer.save_checkpoint(path := Path(folder, "saved.ckpt"))
+        return torch.load(path, weights_only=True)
+
+
+def freeze(checkpoint, path):
+    state = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "loops")}
+    path.write_text(yaml.dump(state, sort_keys=False, default_flow_style=None, width=120))
+
+
+@cache
+def thaw(path):
+    return {**checkpoint_of(RUNS[path.stem](**NO_FILES)), **yaml.full_load(path.read_text())}
 
 
 def entry(name, **options):
@@ -158,9 +186,14 @@ def write_config():
 def main(folder):
     folder.mkdir()  # never over a frozen one
     with contextlib.chdir(folder):
-        expected = {"lr": write_troubled_run(), "clipped_norm": {name: write_clipping(name) for name in CLIPPING}}
+        trainers = {
+            name: run(**({"default_root_dir": "."} if name == "troubled" else NO_FILES)) for name, run in RUNS.items()
+        }
+        for name, trainer in trainers.items():
+            freeze(checkpoint_of(trainer), Path(f"{name}.yaml"))
+        lr = trainers["troubled"].optimizers[0].param_groups[0]["lr"]
+        expected = {"lr": lr, "clipped_norm": {name: clipped_norm(name) for name in CLIPPING}}
         Path("expected.json").write_text(json.dumps(expected, indent=2) + "\n")
-        write_fallback()
         write_config()
 
 
