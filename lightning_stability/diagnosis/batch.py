@@ -1,34 +1,55 @@
-"""Looking inside a batch, or any other nest of containers."""
+"""Looking inside a batch, or any other nest of containers. None of the user's code runs, and the time is bounded."""
 
-import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_stability.diagnosis.containers import Survey, contents, is_container, survey
 from lightning_stability.state.health import is_floating
+from lightning_stability.step import seam
 from lightning_stability.step.measure import stored_values
 
-_MOST_LEAVES = 2000
-_DEEPEST = 6
+_LARGEST_ARRAY = 2**26  # elements. An array must be copied to be looked at, and a larger one is a data set
+_LONGEST_STRING = 80
+_MOST_PARTS = 64
 
 
 def leaves(value: object, path: str = "batch") -> Iterator[tuple[str, object]]:
-    """The things inside ``value`` with their paths, up to a bound."""
-    return islice(_walk(value, path, _DEEPEST), _MOST_LEAVES)
+    """The things inside ``value`` with their paths, up to a bound; but no integers, strings, bytes or ``None``."""
+    return iter(survey(value, path, _is_leaf).found)
+
+
+def _is_leaf(kind: type) -> bool:
+    return not issubclass(kind, int | str | bytes | None)
+
+
+def plain_tensor(value: Any) -> Tensor | None:
+    """A tensor out of its graph and its subclass; ``None`` for anything else, or if only its own code can read it."""
+    kind = type(value)
+    if not issubclass(kind, Tensor):
+        return None
+    if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        part = seam.local(value) if kind.__module__.startswith("torch.") else value
+        return None if part is value else plain_tensor(part)
+    with seam.without_subclass_code():
+        return Tensor.detach(value)
 
 
 def as_floating(value: object) -> Tensor | None:
-    """The values of a floating tensor or array; ``None`` for anything else."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc":
-        return torch.from_numpy(np.array(value, dtype=np.complex128 if value.dtype.kind == "c" else np.float64))
-    if _regular(value) and is_floating(value) and value.dtype.itemsize > 1:
-        return stored_values(value.detach())
-    return None
+    """The values of a floating tensor or array, as a plain tensor on the same device; ``None`` for anything else."""
+    if issubclass(type(value), np.ndarray | np.generic):
+        array = np.asarray(value)
+        if array.dtype.kind not in "fc" or array.size > _LARGEST_ARRAY:
+            return None
+        single = np.float32 if array.dtype.itemsize <= 4 else np.float64
+        return torch.from_numpy(np.array(array, dtype=np.complex128 if array.dtype.kind == "c" else single))
+    tensor = _regular(value)
+    return stored_values(tensor) if tensor is not None and is_floating(tensor) and tensor.dtype.itemsize > 1 else None
 
 
 def nonfinite_input(batch: object) -> str | None:
@@ -42,65 +63,69 @@ def nonfinite_input(batch: object) -> str | None:
 
 def describe(batch: object) -> str:
     """What a person needs to find the batch again: its strings, which are often file names, and its shapes."""
-    found = list(leaves(batch))
-    strings = [f"{path}={leaf[-80:]!r}" for path, leaf in found if isinstance(leaf, str)]
-    shapes = [f"{path}: {tuple(leaf.shape)}" for path, leaf in found if _regular(leaf)]
-    return ", ".join([*_first(strings, 32), *_first(shapes, 6)]) or type(batch).__name__
+    strings, tensors = _strings(batch), survey(batch, "batch", lambda kind: issubclass(kind, Tensor))
+    labels = [_label(path, text) for path, text in strings.found]
+    shapes = [f"{path}: {tuple(plain.shape)}" for path, leaf in tensors.found if (plain := _regular(leaf)) is not None]
+    parts = [*first(labels, 32, complete=strings.complete), *first(shapes, 6, complete=tensors.complete)]
+    return ", ".join(parts) or type(batch).__name__
 
 
-def _regular(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and not (value.is_meta or value.is_nested or value.is_mkldnn)
+def first(items: Sequence[str], count: int, *, complete: bool = True) -> list[str]:
+    """The first few, and a word on the rest. Unless ``complete``, there may be others that were never counted."""
+    if len(items) > count:
+        return [*items[:count], f"and {'' if complete else 'at least '}{len(items) - count} more"]
+    return [*items, "and perhaps more"] if items and not complete else list(items)
 
 
-def _first(items: list[str], count: int) -> list[str]:
-    return items if len(items) <= count else [*items[:count], f"and {len(items) - count} more"]
+def _regular(value: object) -> Tensor | None:
+    tensor = plain_tensor(value)
+    return None if tensor is None or tensor.is_meta or tensor.is_nested or tensor.is_mkldnn else tensor
 
 
-def _walk(value: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
-    if not isinstance(value, Mapping | list | tuple) and not _is_record(value):
-        yield path, value
-    elif depth:
-        for child_path, child in _children(value, path):
-            yield from _walk(child, child_path, depth - 1)
+def _strings(batch: object) -> Survey:
+    return survey(batch, "batch", lambda kind: issubclass(kind, str))
 
 
-def _children(value: Any, path: str) -> Iterator[tuple[str, object]]:
-    if isinstance(value, Mapping):
-        yield from ((f"{path}[{key!r}]", item) for key, item in value.items())
-    elif isinstance(value, list | tuple):
-        yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
-    elif _is_record(value):
-        yield from ((f"{path}.{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
-
-
-def _is_record(value: object) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+def _label(path: str, text: str) -> str:
+    end = str.__getitem__(text, slice(-_LONGEST_STRING, None))
+    return f"{path}={'...' if str.__len__(text) > _LONGEST_STRING else ''}{str.__repr__(end)}"
 
 
 def row_count(batch: object, indices: object) -> int | None:
-    """How many samples the batch holds: as many as its first part has, if that agrees with how many were drawn."""
-    part = batch if isinstance(batch, Tensor) else next((leaf for _, leaf in _children(batch, "")), None)
-    while isinstance(part, Mapping) and part:
-        part = next(iter(part.values()))
-    count = _length(part)
+    """How many samples the batch holds, if that agrees with how many were drawn.
+
+    That is the length of its first part; or of its first floating tensor, as a list of tokens may come before it.
+    """
+    parts = _parts(batch) if is_container(type(batch)) else [batch]
+    head = parts[0] if parts else None
+    for _ in range(_MOST_PARTS):  # mappings may hold each other
+        if issubclass(type(head), Mapping):
+            head = next(iter(_parts(head)), None)
     if not isinstance(indices, list):
-        return count
-    return len(indices) if len(indices) in (count, _length(batch) if isinstance(batch, list) else None) else None
+        return _length(head)
+    floating = next((tensor for tensor in map(_regular, parts) if tensor is not None and is_floating(tensor)), None)
+    counts = _length(head), _length(floating), _length(batch) if issubclass(type(batch), list) else None
+    return len(indices) if len(indices) in counts else None
 
 
-def sample_lists(value: object, count: int | None, path: str = "batch") -> Iterator[str]:
-    """The paths of the lists that have one entry for each sample, as detection batches do."""
-    items = value if isinstance(value, list | tuple) and len(value) == count else ()
-    stacked = path == "batch" and all(_length(item) == count for item in items)  # `(x, y)` for two samples
-    if len(set(map(type, items))) == 1 and not stacked:
-        yield path
-        return
-    for child_path, child in islice(_children(value, path), 64):
-        yield from sample_lists(child, count, child_path)
+def sample_lists(value: object, count: int | None) -> Iterator[str]:
+    """The paths of the lists that have one entry for each sample, as detection batches do; outer ones first."""
+    for path, container in survey(value, "batch", lambda kind: False).containers:
+        if count is not None and _length(container) == count:
+            items = _parts(container)
+            stacked = container is value and all(_length(item) == count for item in items)  # `(x, y)` for two samples
+            if len(set(map(type, items))) == 1 and not stacked:
+                yield path
+
+
+def _parts(container: object) -> list[object]:
+    return list(islice(contents(container).items(), _MOST_PARTS))
 
 
 def _length(value: object) -> int | None:
-    return len(value) if isinstance(value, list | tuple) or (_regular(value) and value.ndim) else None
+    if issubclass(type(value), list | tuple):
+        return contents(value).size
+    return len(tensor) if (tensor := _regular(value)) is not None and tensor.ndim else None
 
 
 def nonfinite_rows(values: Tensor, count: int | None) -> tuple[int, ...]:
@@ -112,14 +137,16 @@ def nonfinite_rows(values: Tensor, count: int | None) -> tuple[int, ...]:
     return tuple(flags.nonzero().flatten().tolist())
 
 
-def row_labels(batch: object, rows: Sequence[int]) -> list[str]:
-    """The strings that belong to these rows, which are often file names."""
-    wanted = [re.compile(rf"^batch.+?\[{row}\](\[\D[^]]*\]|\.\w+)*$") for row in rows]
-    strings = ((path, leaf) for path, leaf in leaves(batch) if isinstance(leaf, str))
-    return _first([f"{path}={leaf[-80:]!r}" for path, leaf in strings if any(w.match(path) for w in wanted)], 8)
+def row_labels(batch: object, rows: Sequence[int], count: int | None) -> list[str]:
+    """The strings that belong to these rows, of ``count`` in all. They are often file names."""
+    strings = _strings(batch)
+    lists = {path for path, container in strings.containers if _length(container) == count}
+    entries = ((re.fullmatch(r"(batch.+)\[(\d+)\](\[\D[^]]*\]|\.\w+)*", path), text) for path, text in strings.found)
+    labels = [_label(at[0], text) for at, text in entries if at and at[1] in lists and int(at[2]) in rows]
+    return first(labels, 8, complete=strings.complete)
 
 
 def name_indices(indices: object) -> str:
     if not isinstance(indices, list):
         return "" if indices is None else f"dataset item {indices}"
-    return f"dataset {'index' if len(indices) == 1 else 'indices'} {', '.join(_first([str(i) for i in indices], 32))}"
+    return f"dataset {'index' if len(indices) == 1 else 'indices'} {', '.join(first([str(i) for i in indices], 32))}"

@@ -4,9 +4,9 @@ import math
 import os
 import traceback
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from torch import Tensor
@@ -21,6 +21,7 @@ from lightning_stability.diagnosis.batch import (
     sample_lists,
 )
 from lightning_stability.diagnosis.causes import explain
+from lightning_stability.diagnosis.containers import attributes, is_container
 from lightning_stability.diagnosis.provenance import Provenance
 from lightning_stability.diagnosis.reproduction import MAX_BYTES, save_fault
 from lightning_stability.policies.budget import is_milestone
@@ -125,8 +126,7 @@ class Investigator:
 def _data(batch: Batch) -> object:
     """A batch of the user's own class is looked at as its attributes."""
     data = batch.data
-    known = isinstance(data, Tensor | Mapping | list | tuple) or is_dataclass(data)
-    return data if known else getattr(data, "__dict__", data)
+    return data if issubclass(type(data), Tensor) or is_container(type(data)) else attributes(data) or data
 
 
 def _bad_inputs(batch: Batch, *, masks_too: bool = False) -> dict[str, Diagnosis]:
@@ -172,7 +172,8 @@ def _samples(batch: Batch, rows: Sequence[int]) -> str:
     if isinstance(indices, list) and rows:
         indices = [indices[row] for row in shown if row < len(indices)]
     hedge = " if collate_fn keeps the order" if rows and isinstance(batch.indices, Collated) else ""
-    known = ", ".join(filter(None, [name_indices(indices) + hedge, *row_labels(batch.data, shown)]))
+    labels = row_labels(_data(batch), shown, row_count(_data(batch), batch.indices))
+    known = ", ".join(filter(None, [name_indices(indices) + hedge, *labels]))
     if not rows:
         return known and f"in the batch of {known}"
     more = f" and {len(rows) - len(shown)} more" if len(rows) > len(shown) else ""

@@ -99,7 +99,8 @@ class Provenance(dispatch.TorchDispatchMode):
             self._sites.setdefault(dispatch.newest_node_number(), site)
         else:
             site = self._sites.get(seam.node_number(node), ("", ""))
-        given = [leaf for _, leaf in leaves((dispatch.operands(name, args), kwargs))]
+        arguments = (*dispatch.operands(name, args), *(kwargs or {}).values())
+        given = [item for value in arguments for item in (value if isinstance(value, list | tuple) else [value])]
         parents = [
             (kinds, self._origins.get(_storage(leaf), _GIVEN) if isinstance(leaf, Tensor) else _GIVEN)
             for leaf in given

@@ -40,9 +40,7 @@ def survives_on_this_rank(step: "GuardedStep", error: Exception) -> bool:
 
 def _add_notes(step: "GuardedStep", error: Exception) -> None:
     assert step.batch is not None
-    contents = [name_indices(step.batch.indices)]
-    with suppress(Exception):  # looking into a batch runs the user's code
-        contents.append(describe(step.batch.data))
+    contents = [name_indices(step.batch.indices), describe(step.batch.data)]
     error.add_note(f"Raised in {step.where()}: {'; '.join(filter(None, contents))}".removesuffix(": "))
     if step.ranks.several:
         error.add_note(step.forward.explain())
