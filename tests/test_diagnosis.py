@@ -300,7 +300,7 @@ def test_documented_lines_reproduce_the_fault_in_a_fresh_process():
 def test_saved_batches_stay_within_their_cap():
     Path("stability/faults").mkdir(parents=True)
     with open("stability/faults/older.pt", "wb") as file:
-        file.truncate(reproduction.MAX_BYTES - 200_000)
+        file.truncate(reproduction.MAX_BYTES - 130_000)
     module = Net()
     module.wide = nn.Linear(500, 500)
     callback, incidents = guard()

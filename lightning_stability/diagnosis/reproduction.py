@@ -1,84 +1,163 @@
 """Saving what it takes to see a fault again."""
 
-import dataclasses
+import io
 import posixpath
-from collections.abc import Mapping
 from typing import Any
 
 import fsspec
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_stability.diagnosis.batch import leaves
+from lightning_stability.diagnosis.batch import plain_tensor
+from lightning_stability.diagnosis.containers import attributes, contents, is_container
 from lightning_stability.reporting.lines import unused
 from lightning_stability.step.batch import Batch
+from lightning_stability.step.measure import stored_values
 
 MAX_BYTES = 256 * 2**20
 """For the whole folder. When it is full, nothing more is saved: the first occurrences are the telling ones."""
 
 _FORMAT = 1
-_ALLOWANCE = 2**16  # for all but the tensors
+_ENTRY_BYTES = 512  # what the file spends on a tensor, beyond its values and its name
+_MOST_OBJECTS = 100_000  # other than numbers and strings. A batch with more refers to its data set
+_SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+class _TooLarge(Exception):
+    pass
 
 
 def save_fault(trainer: Trainer, batch: Batch, directory: str, *, with_weights: bool) -> str | None:
-    """Write one file if it fits, with the weights if they fit too, and return its path. No file is replaced."""
+    """Write one file if it fits, with those weights that fit too, and return its path. No file is replaced."""
     folder = posixpath.join(directory, "faults")
     filesystem, bare = fsspec.url_to_fs(folder)
-    room = MAX_BYTES - (filesystem.du(bare) if filesystem.exists(bare) else 0) - _ALLOWANCE
-    data = _plain(batch.data)
-    if isinstance(data, str) and hasattr(batch.data, "__dict__"):
-        data = _plain(vars(batch.data))
-    room -= sum(_size(leaf) for _, leaf in leaves(data))
-    if room < 0:
+    room = MAX_BYTES - (filesystem.du(bare) if filesystem.exists(bare) else 0)
+    if (record := _record(trainer, batch, room, with_weights)) is None:
         return None
-    module = trainer.lightning_module
-    weights = dict([*module.named_parameters(), *module.named_buffers()]) if with_weights else {}
-    record = {
-        "format": _FORMAT,
-        "batch": data,
-        "batch_idx": batch.index,
-        "dataset_indices": _plain(batch.indices),
-        "global_step": batch.global_step,
-        "precision": str(trainer.precision),
-        "rng_state": batch.random_state.host,
-        "device_rng_state": batch.random_state.on_device,
-        "state_dict": _plain(weights) if weights and sum(map(_size, weights.values())) <= room else None,
-    }
     rank = f"-rank{trainer.global_rank}" if trainer.world_size > 1 else ""
     path = unused(posixpath.join(folder, f"step{batch.global_step}-batch{batch.index}{rank}.pt"))
-    name = posixpath.basename(path)
+    target = posixpath.join(bare, posixpath.basename(path))
     filesystem.makedirs(bare, exist_ok=True)
+    kept = False
     try:
-        with filesystem.open(posixpath.join(bare, name), "wb") as file:
+        with filesystem.open(target, "wb") as file:
             torch.save(record, file)
-    except BaseException:
-        filesystem.rm(posixpath.join(bare, name))
-        raise
-    return path
+        kept = filesystem.du(bare) <= MAX_BYTES  # another rank may have written meanwhile
+    finally:
+        if not kept:
+            filesystem.rm(target)
+    return path if kept else None
 
 
-def _size(value: object) -> int:
-    if isinstance(value, Tensor):
-        return value.numel() * value.element_size() + 512
-    return len(value) if isinstance(value, str) else 8
+def _record(trainer: Trainer, batch: Batch, room: int, with_weights: bool) -> dict[str, Any] | None:
+    data, plain = batch.data, _PlainCopier(room)
+    if not (is_container(type(data)) or isinstance(data, Tensor | np.ndarray)):
+        data = attributes(data) or data
+    try:
+        record = {
+            "format": _FORMAT,
+            "batch": plain.copy(data),
+            "batch_idx": batch.index,
+            "dataset_indices": plain.copy(batch.indices),
+            "global_step": batch.global_step,
+            "precision": str(trainer.precision),
+            "rng_state": batch.random_state.host,
+            "device_rng_state": batch.random_state.on_device,
+            "state_dict": None,
+        }
+    except _TooLarge:
+        return None
+    torch.save(record, counter := _Counter())
+    if counter.written > room:
+        return None
+    if with_weights and (weights := _weights_that_fit(trainer.lightning_module, room - counter.written)):
+        record["state_dict"] = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+    return record
 
 
-def _plain(value: Any) -> Any:
-    """What ``torch.load(weights_only=True)`` accepts. A view is copied, or the whole data set might go with it."""
-    if isinstance(value, Tensor):
-        plain = value.detach() if value.is_sparse else value.detach().as_subclass(Tensor)
-        return plain.to("cpu", copy=True)
-    if isinstance(value, np.ndarray | np.generic):
-        numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-        return torch.tensor(value.copy()) if numeric else _plain(value.tolist())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: _plain(getattr(value, field.name, None)) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, bytes):
-        return list(value)
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
-    return value if type(value) in (type(None), bool, int, float, str) else repr(value)
+def _weights_that_fit(module: nn.Module, room: int) -> dict[str, Tensor]:
+    """All; or else the trainable parameters and as many buffers as fit, since frozen ones can be loaded as before."""
+    named = [*module.named_parameters(), *module.named_buffers()]
+    tensors = {name: plain for name, tensor in named if (plain := plain_tensor(tensor)) is not None}
+    sizes = {name: _size(tensor) + _ENTRY_BYTES + len(name) for name, tensor in tensors.items()}
+    if sum(sizes.values()) <= room:
+        return tensors
+    chosen = [name for name, parameter in module.named_parameters() if parameter.requires_grad and name in sizes]
+    room -= sum(sizes[name] for name in chosen)
+    if room < 0:
+        return {}
+    for name in sorted((name for name, _ in module.named_buffers() if name in sizes), key=sizes.__getitem__):
+        room -= sizes[name]
+        if room >= 0:
+            chosen.append(name)
+    return {name: tensors[name] for name in chosen}
+
+
+def _size(tensor: Tensor) -> int:
+    """A sparse one also stores where its values are."""
+    if tensor.layout is torch.strided or tensor.is_mkldnn:
+        return tensor.numel() * tensor.element_size()
+    return stored_values(tensor).numel() * (tensor.element_size() + 8 * tensor.ndim)
+
+
+class _Counter(io.BytesIO):
+    """A file that keeps only its length."""
+
+    written = 0
+
+    def write(self, data: Any) -> int:
+        size = memoryview(data).nbytes
+        self.written += size
+        return size
+
+
+class _PlainCopier:
+    """Makes what ``torch.load(weights_only=True)`` accepts, and gives up as soon as that cannot fit in ``room``."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._copies: dict[int, tuple[object, Any]] = {}  # the original is held so that its id is not used again
+
+    def copy(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, self._convert(value)
+        return self._copies[id(value)][1]
+
+    def _convert(self, value: Any) -> Any:
+        kind = type(value)
+        if (tensor := plain_tensor(value)) is not None:
+            self._spend(_size(tensor))
+            return tensor.to("cpu", copy=True)  # or the whole data set might go with a view of it
+        if issubclass(kind, np.ndarray):
+            self._spend(value.nbytes)
+            return torch.tensor(np.array(value)) if value.dtype.kind in "biufc" else self.copy(value.tolist())
+        if issubclass(kind, bytes):
+            self._spend(8 * len(value))
+            return list(value)
+        if is_container(kind):
+            return self._convert_container(value)
+        scalar = value.item() if issubclass(kind, np.generic) else value
+        return scalar if type(scalar) in _SCALARS else repr(scalar)
+
+    def _convert_container(self, value: object) -> Any:
+        inside = contents(value)
+        self._spend(8 * inside.size)
+        items = map(self.copy, inside.items())
+        if issubclass(type(value), tuple):
+            return tuple(items)
+        other: Any = [] if issubclass(type(value), list) else {}
+        self._copies[id(value)] = value, other  # before it is filled, since it may hold itself
+        if isinstance(other, list):
+            other.extend(items)
+        else:
+            other.update(zip(map(self.copy, inside.keys), items, strict=True))
+        return other
+
+    def _spend(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0 or len(self._copies) > _MOST_OBJECTS:
+            raise _TooLarge
