@@ -1,7 +1,7 @@
 """Looking inside a batch, or any other nest of containers. None of the user's code runs, and the time is bounded."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -137,7 +137,7 @@ def nonfinite_rows(values: Tensor, count: int | None) -> tuple[int, ...]:
     return tuple(flags.nonzero().flatten().tolist())
 
 
-def row_labels(batch: object, rows: Sequence[int], count: int | None) -> list[str]:
+def row_labels(batch: object, rows: Container[int], count: int | None) -> list[str]:
     """The strings that belong to these rows, of ``count`` in all. They are often file names."""
     strings = _strings(batch)
     lists = {path for path, container in strings.containers if _length(container) == count}

@@ -20,9 +20,9 @@ from lightning_stability.diagnosis.batch import (
     row_labels,
     sample_lists,
 )
-from lightning_stability.diagnosis.causes import explain
+from lightning_stability.diagnosis.causes import MASK_FIRST, explain, explain_late_mask
 from lightning_stability.diagnosis.containers import attributes, is_container
-from lightning_stability.diagnosis.provenance import Provenance
+from lightning_stability.diagnosis.provenance import Origin, Provenance
 from lightning_stability.diagnosis.reproduction import MAX_BYTES, save_fault
 from lightning_stability.policies.budget import is_milestone
 from lightning_stability.state.origin import is_users
@@ -30,6 +30,11 @@ from lightning_stability.step.batch import Batch
 from lightning_stability.step.coordinator import GuardedStep
 from lightning_stability.step.guard import Fault
 from lightning_stability.step.samples import Collated
+
+_MEND = "mend or drop those samples, or look at the transform that makes this input."
+_MASK_OR_MEND = f"if they mark missing values, mask first: {MASK_FIRST} Otherwise {_MEND}"
+_RECURRING = 10  # an input that is non-finite this often may be meant to be, which takes a replay to tell
+_MOST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Diagnosis:
         where: The rows and samples this time.
         saved: The path of the file that reproduces it.
         presumed: It was not looked into, and is the last cause found for its kind.
+        input: The part of the batch whose non-finite values it is about.
     """
 
     cause: str
@@ -48,6 +54,7 @@ class Diagnosis:
     remedy: str | None = None
     saved: str | None = None
     presumed: bool = False
+    input: str | None = None
 
     @property
     def text(self) -> str:
@@ -59,7 +66,7 @@ class Investigator:
         self._step = step
         self._save_batches = save_batches
         self._counts: Counter[tuple[str, bool]] = Counter()
-        self._latest: dict[tuple[str, bool], str] = {}
+        self._latest: dict[tuple[str, bool], Diagnosis] = {}
 
     def diagnose(self, fault: Fault, *, inputs_may_be_nonfinite: bool) -> Diagnosis | None:
         """On all ranks together. A diagnosis that fails is no diagnosis, and nothing worse."""
@@ -72,28 +79,33 @@ class Investigator:
 
     def _look(self, fault: Fault, inputs_may_be_nonfinite: bool) -> Diagnosis | None:
         batches = self._step.replayer.known_batches
-        plain: list[tuple[Batch, Diagnosis]]
-        if fault.kind == "listed_exception":
-            plain, doubtful = [(batch, found) for batch in batches[-1:] if (found := _raised_at(fault, batch))], False
-        else:
-            plain = [(batch, found) for batch in batches for found in _bad_inputs(batch).values()]
-            # A non-finite input may be harmless, like a missing label. Then only a replay can tell.
-            doubtful = len(plain) != 1 or inputs_may_be_nonfinite or fault.kind == "nonfinite_gradient"
+        plain = _plain_causes(fault, batches)
         sort = (fault.kind, bool(plain))
         self._counts[sort] += 1
         count = self._counts[sort]
+        # A non-finite input may be harmless, like a missing label. Then only a replay can tell.
+        doubtful = fault.kind != "listed_exception" and (
+            len(plain) != 1 or inputs_may_be_nonfinite or fault.kind == "nonfinite_gradient"
+        )
         if not is_milestone(count):  # later milestones are looked into in case the cause has changed
-            earlier = self._latest.get(sort)
-            again = next(
-                (found for _, found in plain if not doubtful or earlier is None or found.cause == earlier), None
-            )
-            note = f"presumably: this is number {count} of its kind, and was not investigated"
-            return again or (Diagnosis(earlier, note, presumed=True) if earlier else None)
-        replayed = ((batch, found) for batch in batches if doubtful and (found := self._bad_operation(batch)))
+            return self._presume(sort, [found for _, found in plain], doubtful)
+        replaying = doubtful or (count >= _RECURRING and fault.kind == "nonfinite_loss")
+        replayed = ((batch, found) for batch in batches if replaying and (found := self._bad_operation(batch)))
         for batch, found in chain(replayed, () if inputs_may_be_nonfinite and doubtful else plain):
-            self._latest[sort] = found.cause
+            self._latest[sort] = found
             return replace(found, saved=self._save(batch))
         return None
+
+    def _presume(self, sort: tuple[str, bool], plain: list[Diagnosis], doubtful: bool) -> Diagnosis | None:
+        if (earlier := self._latest.get(sort)) is None:
+            return next(iter(plain), None)
+        for found in plain:
+            if found.input is not None and found.input == earlier.input:
+                return replace(earlier, where=found.where)
+        if plain and not doubtful:
+            return plain[0]
+        note = f"presumably: this is number {self._counts[sort]} of its kind, and was not investigated"
+        return replace(earlier, where=note, presumed=True)
 
     def _save(self, batch: Batch) -> str | None:
         if not self._save_batches:
@@ -117,10 +129,27 @@ class Investigator:
         if watch.culprit is None:
             return _huge_input(batch)
         if watch.culprit.deliberate:
-            unknown = Diagnosis("a non-finite constant, buffer or input reached the loss")
-            return _bad_inputs(batch, masks_too=True).get(watch.culprit.operation, unknown)
+            return _given_value(batch, watch.culprit)
         cause, remedy = explain(watch.culprit)
         return Diagnosis(cause, _samples(batch, watch.culprit.rows), remedy)
+
+
+def _plain_causes(fault: Fault, batches: list[Batch]) -> list[tuple[Batch, Diagnosis]]:
+    """Those that can be seen without a replay."""
+    if fault.kind == "listed_exception":
+        return [(batch, found) for batch in batches[-1:] if (found := _raised_at(fault, batch))]
+    remedy = _MASK_OR_MEND if fault.kind == "nonfinite_gradient" else _MEND  # something kept them out of the loss
+    return [(batch, replace(found, remedy=remedy)) for batch in batches for found in _bad_inputs(batch).values()]
+
+
+def _given_value(batch: Batch, origin: Origin) -> Diagnosis:
+    found = _bad_inputs(batch, masks_too=True).get(origin.operation)
+    if found is None or found.input is None:
+        return Diagnosis("a non-finite constant, buffer or input reached the loss or a gradient")
+    if origin.masked_at is None:
+        return found
+    cause, remedy = explain_late_mask(found.input, origin.masked_at)
+    return replace(found, cause=cause, remedy=remedy)
 
 
 def _data(batch: Batch) -> object:
@@ -142,16 +171,15 @@ def _bad_inputs(batch: Batch, *, masks_too: bool = False) -> dict[str, Diagnosis
         if prefix := next((prefix for prefix in lists if path.startswith(f"{prefix}[")), None):
             row, _, rest = path[len(prefix) + 1 :].partition("]")
             name, rows = f"{prefix}[i]{rest}", (int(row),)
-        remedy = "mend or drop those samples, or look at the transform that makes this input."
-        found[path] = Diagnosis(f"{name} held non-finite values", _samples(batch, rows), remedy)
+        found[path] = Diagnosis(f"{name} held non-finite values", _samples(batch, rows), _MEND, input=name)
     return found
 
 
 def _huge_input(batch: Batch) -> Diagnosis | None:
     """For what no operation's output shows, such as an overflow inside BatchNorm's running statistics."""
-    for path, leaf in leaves(batch.data):
+    for path, leaf in leaves(_data(batch)):
         if (values := as_floating(leaf)) is not None and (huge := values.abs() > 1e15).any():
-            rows = nonfinite_rows(values.masked_fill(huge, float("inf")), row_count(batch.data, batch.indices))
+            rows = nonfinite_rows(values.masked_fill(huge, float("inf")), row_count(_data(batch), batch.indices))
             return Diagnosis(
                 f"{path} held values too large to square", _samples(batch, rows), "normalise or drop them."
             )
@@ -168,14 +196,15 @@ def _raised_at(fault: Fault, batch: Batch) -> Diagnosis | None:
 
 def _samples(batch: Batch, rows: Sequence[int]) -> str:
     """``for row 5 of the batch (dataset index 1207, batch['clip'][5]='a.wav')``, as far as that is known."""
-    indices, shown = batch.indices, rows[:8]
+    indices, shown = batch.indices, rows[:_MOST_ROWS]
     if isinstance(indices, list) and rows:
         indices = [indices[row] for row in shown if row < len(indices)]
     hedge = " if collate_fn keeps the order" if rows and isinstance(batch.indices, Collated) else ""
-    labels = row_labels(_data(batch), shown, row_count(_data(batch), batch.indices))
-    known = ", ".join(filter(None, [name_indices(indices) + hedge, *labels]))
+    labels = row_labels(_data(batch), set(rows), row_count(_data(batch), batch.indices))
+    more = f" and {len(rows) - len(shown)} more" if len(rows) > len(shown) else ""
+    samples = name_indices(indices) + (more if isinstance(indices, list) else "") + hedge
+    known = ", ".join(filter(None, [samples, *labels]))
     if not rows:
         return known and f"in the batch of {known}"
-    more = f" and {len(rows) - len(shown)} more" if len(rows) > len(shown) else ""
     text = f"for row{'s' * (len(rows) > 1)} {', '.join(map(str, shown))}{more} of the batch"
     return f"{text} ({known})" if known else text

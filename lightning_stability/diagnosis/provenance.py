@@ -9,13 +9,14 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from lightning_stability.diagnosis.batch import as_floating, leaves, nonfinite_rows
+from lightning_stability.diagnosis.operands import Operand, classify
 from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.state.health import nonfinite_kinds
 from lightning_stability.state.origin import in_framework, is_users
@@ -30,23 +31,31 @@ class Origin:
     Attributes:
         operation: Its name; for the backward pass, that of the forward operation.
         step: The operation that really ran, such as the division inside the backward pass of a square root.
-        operand: What it was given there: ``"zero"``, ``"negative"``, ``"masked"``, ``"large"``, ``"empty"`` or ``""``.
+        operand: What it was given there.
         place: The user's ``file.py:line``.
         deliberate: A constant, a buffer or an input, whose path is then the ``operation``: not computed in this step.
+        in_16_bits: Some of the step before it ran in half precision.
+        masked_at: The ``place`` at which the step masks the value, too late to keep it from the loss or a gradient.
     """
 
     operation: str
     step: str = ""
     made: str = ""
-    operand: str = ""
+    operand: Operand = field(default_factory=Operand)
     backward: bool = False
     place: str = ""
     module: str = ""
     rows: tuple[int, ...] = ()
     deliberate: bool = False
+    in_16_bits: bool = False
+    masked_at: str | None = None
 
 
 _GIVEN = Origin("a constant, a buffer or an input", deliberate=True)
+_SELECTIONS = frozenset({"where", "masked_fill", "masked_select", "masked_scatter", "nansum", "nanmedian"}).union(
+    {"nan_to_num", "index", "index_put", "index_select", "index_fill", "gather", "slice", "select"},
+    {"nll_loss_forward", "nll_loss2d_forward"},  # by `ignore_index`
+)
 
 
 class Provenance(dispatch.TorchDispatchMode):
@@ -57,9 +66,14 @@ class Provenance(dispatch.TorchDispatchMode):
         self._submodules = Submodules(root)
         self._batch_size = batch_size
         self._origins = dispatch.WeakIdKeyDictionary()  # by storage, so that views share theirs
-        for path, leaf in leaves(batch):
-            if isinstance(leaf, Tensor) and _kinds(leaf):
-                self._origins[_storage(leaf)] = Origin(path, deliberate=True)
+        self._inputs = [
+            (Origin(path, made=_worst(kinds), deliberate=True), values)
+            for path, leaf in leaves(batch)
+            if (values := as_floating(leaf)) is not None and (kinds := _kinds(values))
+        ]
+        self._dropped: dict[Origin, str] = {}  # where a selection left their values out
+        self._multiplied: dict[Origin, str] = {}  # where a product with a mask was meant to; that counts for inputs
+        self._in_16_bits = False
         self._sites: dict[int, tuple[str, str]] = {}  # by the autograd node's sequence number
         self._hooks = ExitStack()
         self._reached: Origin | None = None
@@ -76,7 +90,10 @@ class Provenance(dispatch.TorchDispatchMode):
         self._paused = True
         for tensor in tensors if self._reached is None else ():
             if _kinds(tensor):
-                self._reached = self._origins.get(_storage(tensor), _GIVEN)
+                origin = self._origin(tensor)
+                is_loss = tensor.requires_grad  # what reaches it has come past any selection, by another way
+                masks = (self._multiplied if origin.deliberate else {}) | ({} if is_loss else self._dropped)
+                self._reached = replace(origin, masked_at=masks.get(origin))
                 break
         self._paused = False
 
@@ -101,28 +118,38 @@ class Provenance(dispatch.TorchDispatchMode):
             site = self._sites.get(seam.node_number(node), ("", ""))
         arguments = (*dispatch.operands(name, args), *(kwargs or {}).values())
         given = [item for value in arguments for item in (value if isinstance(value, list | tuple) else [value])]
-        parents = [
-            (kinds, self._origins.get(_storage(leaf), _GIVEN) if isinstance(leaf, Tensor) else _GIVEN)
-            for leaf in given
-            if (kinds := _kinds(leaf))
-        ]
+        parents = [(kinds, self._origin(leaf)) for leaf in given if (kinds := _kinds(leaf))]
         self._last_used = next((origin for _, origin in parents if not origin.deliberate), self._last_used)
+        in_graph = node is None and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in given)
         if name.endswith("_") and given and isinstance(given[0], Tensor):  # it is about to be written over
             given[0] = given[0].clone()
         result = func(*args, **(kwargs or {}))
-        for _, output in leaves(result):
-            if isinstance(output, Tensor) and (kinds := _kinds(output)):
+        step = name.strip("_")
+        for output in (leaf for _, leaf in leaves(result) if isinstance(leaf, Tensor)):
+            self._in_16_bits = self._in_16_bits or output.dtype in (torch.float16, torch.bfloat16)
+            if parents and in_graph and output.is_floating_point() and _masks(step, given, output):
+                (self._multiplied if step == "mul" else self._dropped).update((each, site[0]) for _, each in parents)
+            if kinds := _kinds(output):
                 self._origins[_storage(output)] = _inherited(name, kinds, parents) or Origin(
-                    operation=name.strip("_") if node is None else _forward_name(node.name()),
-                    made="NaN" if "NaN" in kinds else min(kinds),
-                    operand="masked" if parents else _operand(output, given),
-                    step=name.strip("_"),
+                    operation=step if node is None else _forward_name(node.name()),
+                    made=_worst(kinds),
+                    operand=Operand("masked") if parents else classify(step, given, output),
+                    step=step,
                     backward=node is not None,
                     place=site[0],
                     module=site[1],
                     rows=nonfinite_rows(output, self._batch_size),
+                    in_16_bits=self._in_16_bits,
                 )
         return result
+
+    def _origin(self, value: object) -> Origin:
+        """Inputs are known by their values, since the replay may have been given a copy of the batch."""
+        if not isinstance(value, Tensor) or (values := as_floating(value)) is None:
+            return _GIVEN
+        if (known := self._origins.get(_storage(value))) is not None:
+            return cast(Origin, known)
+        return next((origin for origin, held in self._inputs if _same(values, held)), _GIVEN)
 
 
 def user_line() -> str:
@@ -145,9 +172,16 @@ def _inherited(name: str, kinds: set[str], parents: list[tuple[set[str], Origin]
     if given == {"-inf"} and (("NaN" in kinds and "softmax" in name) or ("inf" in kinds and "exp" in name)):
         return None  # however the mask was made, as by the log of zero
     ranked = sorted(parents, key=lambda pair: ("NaN" not in pair[0], "inf" not in pair[0], pair[1] is _GIVEN))
-    if not ranked or ("NaN" not in given and not kinds <= given and all(origin.deliberate for _, origin in ranked)):
-        return None
-    return next(origin for _, origin in ranked if kinds <= given or "NaN" in given or not origin.deliberate)
+    passed_on = kinds <= given or "NaN" in given
+    return next((origin for _, origin in ranked if passed_on or not _may_be_a_mask(origin)), None)
+
+
+def _may_be_a_mask(origin: Origin) -> bool:
+    return origin is _GIVEN or (origin.deliberate and origin.made == "-inf")
+
+
+def _worst(kinds: set[str]) -> str:
+    return next(kind for kind in ("NaN", "inf", "-inf") if kind in kinds)
 
 
 def _kinds(value: object) -> set[str]:
@@ -157,22 +191,22 @@ def _kinds(value: object) -> set[str]:
     return set() if values is None or values.isfinite().all() else set(nonfinite_kinds(values))
 
 
-def _operand(output: Tensor, given: list[object]) -> str:
-    """What the operation's last tensor operand held where the result is not finite."""
-    if any(isinstance(operand, Tensor) and not operand.numel() for operand in given):
-        return "empty"
-    for operand in reversed(given):
-        if isinstance(operand, Tensor) and operand is not output and output.layout is torch.strided:
-            try:
-                values = operand.expand_as(output)[~output.isfinite()]
-            except RuntimeError:  # not elementwise
-                continue
-            if (values == 0).all():
-                return "zero"
-            if not values.is_complex():
-                large = (values.abs() > 10).all() and not output.isnan().any()
-                return "large" if large else "negative" if (values <= 0).all() else ""
-    return "zero" if any(isinstance(operand, int | float) and operand == 0 for operand in given[1:2]) else ""
+def _masks(name: str, given: list[Any], output: Tensor) -> bool:
+    """Whether an operation that was given non-finite values left them out, or multiplied them by a mask's zeros."""
+    if name in _SELECTIONS:
+        return not _kinds(output)
+    if name != "mul" or not all(isinstance(side, Tensor) and side.layout is torch.strided for side in given):
+        return False
+    bad = ~output.isfinite()
+    return any(
+        ((side == 0) | (side == 1)).all() and side.any() and not side.expand_as(bad)[bad].any() for side in given
+    )
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    if one.shape != other.shape or one.is_complex() != other.is_complex():
+        return False
+    return torch.allclose(one.cpu(), other.cpu().to(one.dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def _forward_name(node: str) -> str:
