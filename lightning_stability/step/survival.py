@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from lightning_stability.diagnosis.batch import describe, name_indices
+from lightning_stability.diagnosis.constraints import explain_broken_constraint
 from lightning_stability.diagnosis.exceptions import release_frames
 from lightning_stability.state.inventory import parameters_of
 from lightning_stability.step import seam
@@ -44,6 +45,8 @@ def _add_notes(step: "GuardedStep", error: Exception) -> None:
     error.add_note(f"Raised in {step.where()}: {'; '.join(filter(None, contents))}".removesuffix(": "))
     if step.ranks.several:
         error.add_note(step.forward.explain())
+    if note := explain_broken_constraint(error, step.trainer.lightning_module):
+        error.add_note(note)
 
 
 def _take_back_and_excuse(step: "GuardedStep", window: Window, error: Exception) -> Fault | None:
