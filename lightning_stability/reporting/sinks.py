@@ -1,9 +1,11 @@
 """The incident file and the console."""
 
+import functools
 import logging
 import posixpath
 import sys
 from collections import Counter
+from contextlib import ExitStack, suppress
 
 import fsspec
 from tqdm import tqdm
@@ -16,9 +18,26 @@ _log = logging.getLogger("lightning_stability")
 
 
 def say(text: str) -> None:
-    """Log a warning, with any tqdm bar cleared first and redrawn after. Rich's bar does that by itself."""
-    with tqdm.external_write_mode(file=sys.stderr):
-        _log.warning(text)
+    """Log a warning, with any tqdm bar cleared first and redrawn after. Rich's bar does that by itself.
+
+    It never raises, whatever has become of the streams, the bars or the log's handlers.
+    """
+    with suppress(Exception), ExitStack() as bars:
+        with suppress(Exception):  # the log may lead elsewhere than a bar's broken stream
+            bars.enter_context(tqdm.external_write_mode(file=sys.stderr))
+        try:
+            _log.warning(text)
+        except Exception as error:
+            _mention_broken_log(type(error))
+
+
+@functools.cache
+def _mention_broken_log(failure: type[Exception]) -> None:
+    """Straight to stderr, since the log cannot tell of its own failure."""
+    sys.stderr.write(
+        f"[stability] Could not log a warning: a handler or filter of the {_log.name!r} logger raised "
+        f"{failure.__name__}. Training goes on; this is said only once.\n"
+    )
 
 
 class IncidentFile:
