@@ -66,7 +66,8 @@ def read_run(given: str) -> Run:
         notes.append(f"{IncidentFile.NAME} is empty, as a full disk leaves it, so incidents may be missing.")
     if (notes or not is_folder) and not ranked and not blocks:
         raise ReportError("\n  ".join([f"{source} holds nothing that can be read as a run.", *notes]))
-    if is_folder and filesystem.exists(posixpath.join(path, IncidentFile.OLD_NAME)):
+    # A smaller old file is still gathering lines, as it does on a filesystem that cannot append.
+    if is_folder and lines.size_of(posixpath.join(source, IncidentFile.OLD_NAME)) > IncidentFile.MAX_BYTES / 2:
         notes.append("The incident file has reached its cap at least once, so the earliest incidents may be gone.")
     if superseded:
         notes.append("A resume or another fit in this folder ran some steps again. The incidents of all are counted.")

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import fsspec
 
+from lightning_stability.reporting.appending import can_append
+
 T = TypeVar("T")
 
 
@@ -28,12 +30,28 @@ def unused(url: str) -> str:
 
 
 def append(url: str, lines: bytes) -> None:
+    """Where the filesystem cannot append, the file is written anew, so the caller should keep it small."""
     filesystem, path = fsspec.url_to_fs(url)
     filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
     if (size := size_of(url)) and filesystem.cat_file(path, start=size - 1) != b"\n":
         lines = b"\n" + lines  # do not let a line that was cut short spoil the next
-    with filesystem.open(path, "ab" if size else "wb") as file:  # some filesystems append only to a file that exists
+    mode = "ab" if size else "wb"  # some filesystems append only to a file that exists
+    if size and not can_append(posixpath.dirname(url)):
+        mode, lines = "wb", filesystem.cat_file(path) + lines  # an object store swaps it in whole, or not at all
+    with filesystem.open(path, mode) as file:
         file.write(lines)
+
+
+def move_onto(url: str, onto: str, most_bytes: int) -> None:
+    """Move a file's lines to the end of another, which drops its earliest if it would hold more than ``most_bytes``."""
+    filesystem, path = fsspec.url_to_fs(url)
+    _, target = fsspec.url_to_fs(onto)
+    earlier = filesystem.cat_file(target).removesuffix(b"\n") + b"\n" if size_of(onto) else b""
+    lines = earlier + filesystem.cat_file(path)
+    if len(lines) > most_bytes:
+        lines = lines[-most_bytes - 1 :].partition(b"\n")[2]
+    filesystem.pipe_file(target, lines)
+    filesystem.rm(path)  # last, so that a failure repeats lines rather than losing them
 
 
 def replace(url: str, lines: bytes) -> None:

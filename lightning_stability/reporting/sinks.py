@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from lightning_stability.policies.budget import is_milestone
 from lightning_stability.reporting import lines
+from lightning_stability.reporting.appending import can_append
 from lightning_stability.reporting.incident import Incident, to_json
 
 _log = logging.getLogger("lightning_stability")
@@ -41,21 +42,33 @@ def _mention_broken_log(failure: type[Exception]) -> None:
 
 
 class IncidentFile:
-    """Appends to ``incidents.jsonl``, which is created by the first incident."""
+    """Appends to ``incidents.jsonl``, which is created by the first incident, and becomes the old file at its cap.
+
+    Where each append writes the file anew, it is kept far smaller, and the old file gathers its lines up to the cap.
+    """
 
     NAME = "incidents.jsonl"
     OLD_NAME = "incidents.old.jsonl"
     MAX_BYTES = 32 * 2**20
+    MAX_REWRITTEN_BYTES = 2**20
 
     def __init__(self, directory: str) -> None:
         self.path = posixpath.join(directory, self.NAME)
+        self._old_path = posixpath.join(directory, self.OLD_NAME)
 
     def write(self, incident: Incident) -> None:
         line = to_json(incident).encode() + b"\n"
-        if (size := lines.size_of(self.path)) and size + len(line) >= self.MAX_BYTES:
+        if size := lines.size_of(self.path):
+            self._make_room(size + len(line))
+        lines.append(self.path, line)
+
+    def _make_room(self, size: int) -> None:
+        if not can_append(posixpath.dirname(self.path)):
+            if size >= min(self.MAX_REWRITTEN_BYTES, self.MAX_BYTES):
+                lines.move_onto(self.path, self._old_path, self.MAX_BYTES)
+        elif size >= self.MAX_BYTES:
             filesystem, path = fsspec.url_to_fs(self.path)
             filesystem.mv(path, posixpath.join(posixpath.dirname(path), self.OLD_NAME))
-        lines.append(self.path, line)
 
 
 class Console:

@@ -22,7 +22,7 @@ def test_incidents_are_grouped_by_cause_with_the_gravest_first(capsys):
     write_incident(6, "memory_peaks", "alert", "step 6: peaks.", cause="input_size")
     write_incident(7, "nonfinite_gradient", cause=SQRT)
     write_incident(9, "divergence", "rollback", "step 9: rolled back.")
-    assert report(capsys, ".").split("\n\n")[:-1] == [
+    assert report(capsys, ".").removesuffix("\n").split("\n\n") == [
         "./stability\n6 incidents: 1 rollback, 4 skips, 1 alert.",
         "1. divergence\n   1 rollback, step 9\n   step 9: rolled back.",
         f"2. {SQRT}\n   3 skips, steps 3 to 7\n   at steps 3, 5, 7\n   step 3: skipped.\n     try:   add an epsilon",
