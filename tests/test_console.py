@@ -1,16 +1,18 @@
-"""Printing cannot end a run."""
+"""Printing cannot end a run, and shows users' text as text."""
 
 import io
 import logging
 import os
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from tqdm import tqdm
 
-from lightning_stability import NaNRollback
+from lightning_stability import NaNRollback, StabilityError
 from tests.helpers import After, Net, batches, fit, poison_weight, read_incidents, spoiled
+from tests.report.support import report
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +81,38 @@ def test_bar_on_a_broken_stream_does_not_keep_a_message_from_the_log(lowered, mo
             stream.detach()
             assert_resumes(lowered)
     assert "The learning rate resumes at" in caplog.text and "This fit had 1 incident" in caplog.text
+
+
+NAME, SHOWN = "größe\x1b[2J\x9b\u202e\x07", r"größe\x1b[2J\x9b\u202e\x07"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs control characters in a folder's name")
+def test_escape_codes_in_names_are_shown_as_text(caplog, capsys):
+    class Unreadable(Net):
+        def training_step(self, batch, batch_idx):
+            if batch_idx:
+                raise OSError(f"cannot read {NAME}.wav")
+            return super().training_step(batch, batch_idx)
+
+    with pytest.raises(StabilityError) as raised:
+        fit(Unreadable(), batches(9), NaNRollback(skip_exceptions=[OSError], max_skips=3), default_root_dir=NAME)
+    said = [record.message for record in caplog.records if record.name == "lightning_stability"]
+    texts = [*said, str(raised.value), report(capsys, NAME, "--html", f"{NAME}.html")]
+    texts += [Path(f"{NAME}.html").read_text(encoding="utf-8"), report(capsys, f"{NAME}/absent", status=2)]
+    assert f"cannot read {SHOWN}.wav" in said[0] and "This fit had" in said[-1]
+    assert all(SHOWN in text and text.replace("\n", "").isprintable() for text in texts)
+    assert Path(raised.value.checkpoint_path).is_file()  # values for programs stay as they are
+
+
+def test_stop_quotes_an_error_as_text():
+    class Unsaveable(Net):
+        def on_save_checkpoint(self, checkpoint):
+            raise Odd
+
+    class Odd(Exception):
+        def __repr__(self):
+            return f"{NAME}\n  try:   what a file's name says"
+
+    with pytest.raises(StabilityError) as raised:
+        fit(Unsaveable(), spoiled(batches(5), range(1, 5)), NaNRollback(max_skips=1, replay=False))
+    assert f"{SHOWN}\n           try:   what" in str(raised.value)

@@ -6,10 +6,12 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from lightning_stability.report.locating import ReportError
 from lightning_stability.report.run import Run, read_run
-from lightning_stability.report.text import printable, render_text
+from lightning_stability.report.text import render_text
+from lightning_stability.reporting.printable import one_line, printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,15 +22,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _print(render_text(run))
         if options.html is not None:
             _write_page(run, options.html)
-            _print(f"\nWrote {printable(str(options.html))}")
+            _print(f"\nWrote {one_line(str(options.html))}")
     except (ReportError, OSError) as error:
         print(f"lightning-stability: {printable(str(error))}", file=sys.stderr)
         return 2
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(one_line(message))  # it quotes the arguments, which a shell's wildcard may have supplied
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lightning-stability", description="Look into a guarded training run.")
+    parser = _Parser(prog="lightning-stability", description="Look into a guarded training run.")
     summary = "Print a run's incidents, grouped by cause. The run may be live, finished or killed."
     report = parser.add_subparsers(dest="command", required=True).add_parser(
         "report", help=summary, description=summary

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from lightning_stability.report import charts
 from lightning_stability.report.run import Run
-from lightning_stability.report.text import list_steps, printable
+from lightning_stability.report.text import list_steps
 from lightning_stability.reporting.causes import Cause
+from lightning_stability.reporting.printable import printable
 
 _LABELLED = re.compile(r"\n  ([a-z]+): *")  # a line that `compose` has added to a message
 

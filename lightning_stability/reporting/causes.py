@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lightning_stability.reporting.incident import Incident
+from lightning_stability.reporting.printable import one_line
 
 # The gravest first.
 _NOUNS = {
@@ -59,7 +60,7 @@ class Causes:
         if not named or (key not in self._causes and len(self._causes) >= self._most):
             key = (_words(incident.kind), incident.action)
         if (cause := self._causes.get(key)) is None:
-            cause = self._causes[key] = Cause(key[0], incident, incident, incident.step, incident.step)
+            cause = self._causes[key] = Cause(one_line(key[0]), incident, incident, incident.step, incident.step)
         cause.last = incident
         cause.lowest_step = min(cause.lowest_step, incident.step)
         cause.highest_step = max(cause.highest_step, incident.step)

@@ -5,7 +5,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
+from lightning_stability.reporting.printable import printable
+
 FORMAT = 1
+_CONTINUED = "\n" + " " * 9  # under the text of a labelled line
 
 Detail = str | int | float | bool | None
 
@@ -44,6 +47,9 @@ def to_json(incident: Incident) -> str:
 
 
 def compose(headline: str, **lines: str | None) -> str:
-    """A message in the house style: a headline, then labelled lines such as ``cause`` and ``try_``."""
+    """A message in the house style: a headline, then labelled lines such as ``cause`` and ``try_``.
+
+    The parts may quote users' text. Control characters are spelled out, and a part's own further lines are indented.
+    """
     labelled = (f"  {label.rstrip('_') + ':':<6} {text}" for label, text in lines.items() if text)
-    return "\n".join([headline, *labelled])
+    return "\n".join(printable(part).replace("\n", _CONTINUED) for part in (headline, *labelled))

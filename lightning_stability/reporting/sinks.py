@@ -14,6 +14,7 @@ from lightning_stability.policies.budget import is_milestone
 from lightning_stability.reporting import lines
 from lightning_stability.reporting.appending import can_append
 from lightning_stability.reporting.incident import Incident, to_json
+from lightning_stability.reporting.printable import printable
 
 _log = logging.getLogger("lightning_stability")
 
@@ -27,7 +28,7 @@ def say(text: str) -> None:
         with suppress(Exception):  # the log may lead elsewhere than a bar's broken stream
             bars.enter_context(tqdm.external_write_mode(file=sys.stderr))
         try:
-            _log.warning(text)
+            _log.warning(printable(text))
         except Exception as error:
             _mention_broken_log(type(error))
 

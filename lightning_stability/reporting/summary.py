@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from lightning_stability.reporting.causes import Cause, all_actions, counted
 from lightning_stability.reporting.incident import Incident
+from lightning_stability.reporting.printable import one_line
 
 _SHOWN = 5
 
@@ -25,7 +26,7 @@ def summarise(causes: Sequence[Cause], log_directory: str) -> str:
 def report_command(log_directory: str, platform: str = sys.platform) -> str:
     """To be pasted into a shell. Windows' ``cmd`` takes single quotes for part of the path."""
     quoted = subprocess.list2cmdline([log_directory]) if platform == "win32" else shlex.quote(log_directory)
-    return f"lightning-stability report {quoted}"
+    return f"lightning-stability report {one_line(quoted)}"
 
 
 def _suggested_rate(causes: Sequence[Cause]) -> float | None:

@@ -105,6 +105,17 @@ def test_control_characters_are_spelled_out(capsys):
     assert r"\x1b[2J clip_\udce9.wav, größe" in report(capsys, ".")
 
 
+def test_line_break_in_a_cause_does_not_pass_for_another_cause(capsys):
+    write_incident(1, cause="a.wav\n\n2. b.wav")
+    assert "\n1. a.wav\\n\\n2. b.wav\n" in report(capsys, ".")
+
+
+def test_surplus_argument_is_quoted_as_text(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", "logs/a", "logs/\x1b[2J"])
+    assert r"unrecognized arguments: logs/\x1b[2J" in capsys.readouterr().err
+
+
 def test_without_the_extra_the_text_works_and_the_page_says_what_it_needs():
     write_incident(1, message="größe")
     [script] = entry_points(group="console_scripts", name="lightning-stability")
