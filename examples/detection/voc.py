@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 
 from PIL import Image, ImageOps
 
+from examples.text import read_text
+
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 
 
@@ -59,8 +61,7 @@ def read_annotation(path: Path) -> Annotation:
 def read_image_set(path: Path) -> list[str]:
     """The image names in a list such as ``ImageSets/Main/train.txt``, without any image suffix."""
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = read_text(path)
     except (OSError, UnicodeError) as error:
         raise ValueError(f"Cannot read the image list {path}: {error}") from error
     names = [line.strip() for line in text.splitlines() if line.strip()]

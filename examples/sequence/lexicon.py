@@ -5,6 +5,8 @@ import re
 import unicodedata
 from pathlib import Path
 
+from examples.text import read_text
+
 Lexicon = dict[str, list[tuple[str, ...]]]  # each word's pronunciations
 
 _VARIANT = re.compile(r"\(\d+\)$")
@@ -48,11 +50,10 @@ def standin_lexicon(count: int, seed: int) -> Lexicon:
 def _read_text(path: Path) -> str:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file. Give a pronouncing dictionary such as cmudict.dict.")
-    raw = path.read_bytes()
     try:
-        text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = read_text(path)
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(
             f"{path}, line {line}: not UTF-8 text. Convert the file; cmudict-0.7b needs `iconv -f latin1 -t utf8`."
         ) from error

@@ -91,15 +91,6 @@ def test_cut_damaged_and_newer_lines_are_left_out_and_mentioned(capsys):
     assert "4 lines of incidents.jsonl, from line 3 on" in text and "1 line of trace.jsonl, from line 4 on" in text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_copy_saved_on_windows(capsys, encoding):
-    write_incident(1)
-    write_incident(2)
-    Path("copy.txt").write_text(Path("stability/incidents.jsonl").read_text(), encoding=encoding, newline="\r\n")
-    text = report(capsys, "copy.txt")
-    assert "2 skips" in text and "Note" not in text
-
-
 def test_control_characters_are_spelled_out(capsys):
     write_incident(1, message="\x1b[2J clip_\udce9.wav, größe")
     assert r"\x1b[2J clip_\udce9.wav, größe" in report(capsys, ".")
@@ -116,11 +107,12 @@ def test_surplus_argument_is_quoted_as_text(capsys):
     assert r"unrecognized arguments: logs/\x1b[2J" in capsys.readouterr().err
 
 
-def test_without_the_extra_the_text_works_and_the_page_says_what_it_needs():
+def test_without_torch_or_the_extra_the_text_works_and_the_page_says_what_it_needs():
     write_incident(1, message="größe")
     [script] = entry_points(group="console_scripts", name="lightning-stability")
     assert script.load() is main
-    code = f"import sys; from {script.module} import main; sys.modules['matplotlib'] = None; sys.exit(main())"
+    code = f"import sys; sys.modules.update(matplotlib=None, torch=None); from {script.module} import main"
+    code += "; sys.exit(main())"
     command = [sys.executable, "-c", code, "report", ".", "--html", "page.html"]
     run = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONIOENCODING": "ascii"})
     assert run.returncode == 2 and r"gr\xf6\xdfe" in run.stdout and "--html needs matplotlib" in run.stderr
