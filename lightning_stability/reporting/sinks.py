@@ -1,6 +1,5 @@
 """The incident file and the console."""
 
-import functools
 import logging
 import posixpath
 import sys
@@ -17,6 +16,7 @@ from lightning_stability.reporting.incident import Incident, to_json
 from lightning_stability.reporting.printable import printable
 
 _log = logging.getLogger("lightning_stability")
+_mentioned: set[type[Exception]] = set()  # for the whole process, as the log's handlers are
 
 
 def say(text: str) -> None:
@@ -33,9 +33,11 @@ def say(text: str) -> None:
             _mention_broken_log(type(error))
 
 
-@functools.cache
 def _mention_broken_log(failure: type[Exception]) -> None:
     """Straight to stderr, since the log cannot tell of its own failure."""
+    if failure in _mentioned:
+        return
+    _mentioned.add(failure)
     sys.stderr.write(
         f"[stability] Could not log a warning: a handler or filter of the {_log.name!r} logger raised "
         f"{failure.__name__}. Training goes on; this is said only once.\n"
