@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from lightning_stability.report.command import main
+from lightning_stability.report.run import read_run
+from lightning_stability.reporting.summary import summarise
 from tests.report.support import report, write_incident, write_trace
 
 SQRT = "sqrt of 0 in the backward pass of losses.py:31"
@@ -28,6 +30,19 @@ def test_incidents_are_grouped_by_cause_with_the_gravest_first(capsys):
         f"2. {SQRT}\n   3 skips, steps 3 to 7\n   at steps 3, 5, 7\n   step 3: skipped.\n     try:   add an epsilon",
         "3. non-finite loss\n   1 skip, step 4\n   step 4: skipped.",
         "4. memory peaks (input size)\n   1 alert, step 6\n   step 6: peaks.",
+    ]
+
+
+def test_alert_for_a_loss_and_stop_for_a_device(capsys):
+    write_incident(1, "nonfinite_loss", "alert", first_batch=8)
+    write_incident(2, "nonfinite_loss", "alert", cause=SQRT)
+    write_incident(3, "nonfinite_loss", "skip", cause=SQRT)
+    write_incident(4, "device_lost", "stop", checkpoint=None)
+    assert "4 incidents: 1 stop, 1 skip, 2 alerts.\n\n1. device lost\n   1 stop, step 4\n" in report(capsys, ".")
+    assert summarise(read_run(".").causes, ".").splitlines()[1:-1] == [
+        "  device lost: 1 stop, step 4",
+        f"  {SQRT}: 1 skip, 1 alert, steps 2 to 3",
+        "  non-finite loss: 1 alert, step 1",
     ]
 
 
