@@ -2,20 +2,18 @@
 
 import json
 import posixpath
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import chardet
 import fsspec
 
 from lightning_stability.reporting.appending import can_append
 
 T = TypeVar("T")
 
-# A file that went through an editor or a Windows shell may be in any of these. We write ASCII.
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_HEAD_BYTES = 16  # enough to tell them apart; with more, one damaged line further on could rule out the right one
+_LEFT_BY_A_CRASH = re.compile(rb"\A\0+(?=[^\0]{4})")  # zeros where a file's first block was never written
 
 
 def size_of(url: str) -> int:
@@ -88,8 +86,7 @@ def read(url: str, format_: int, parse: Callable[[dict[str, Any]], T], unread: U
             content = file.read(size_of(url))
     except FileNotFoundError:
         return
-    detected = chardet.detect(content, max_bytes=_HEAD_BYTES, include_encodings=_UNICODE, no_match_encoding=None)
-    text = content.decode(detected["encoding"] or "utf-8", errors="replace")
+    text = content.decode(json.detect_encoding(_LEFT_BY_A_CRASH.sub(b"", content)), errors="replace")
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1):
         if not line.strip():
             continue
