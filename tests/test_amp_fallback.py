@@ -176,7 +176,22 @@ def test_faults_early_in_each_accumulation_window():
     options = {"accumulate_grad_batches": 4}
     callback, incidents = amp_guard()
     fit(Net(), in_large_units(batches(24), range(0, 24, 4)), callback, plugins=fp16(init_scale=64.0), **options)
-    assert actions(incidents) == ["skip"] * 4 + ["fallback"]
+    assert actions(incidents) == ["skip"] * 3 + ["fallback"]
     data = spoiled(batches(100), range(5, 100, 5), 0.0, part=1)
     trainer = fit(Rooted(), data, AMPOverflowGuard(), plugins=fp16(init_scale=1024.0), **options)
-    assert trainer.precision_plugin.scaler.get_scale() == 512
+    assert trainer.precision_plugin.scaler.get_scale() == 1024
+
+
+@pytest.mark.parametrize("fits_from", [0, 2, 99])
+def test_wider_replay_that_runs_out_of_memory_says_nothing_against_the_batch(fits_from):
+    class Tight(Net):
+        def training_step(self, batch, batch_idx):
+            if not torch.is_autocast_enabled("cpu") and batch_idx < fits_from:
+                torch.empty(2**46)
+            return super().training_step(batch, batch_idx)
+
+    callback, incidents = amp_guard(fallback="fp32")
+    fit(Tight(), in_large_units(batches(5)), callback, plugins=fp16(init_scale=64.0))
+    assert {incident.kind for incident in incidents} == {"forward_overflow"}
+    assert actions(incidents) == ["skip"] * 3 + (["fallback"] if fits_from < 3 else ["skip"] * 2)
+    assert ("ran out of memory when replayed in fp32" in incidents[0].message) == (fits_from > 0)

@@ -86,7 +86,7 @@ def test_focal_loss_as_p_reaches_one():
         return ((1 - (-entropy).exp()) ** 0.5 * entropy).mean()
 
     incidents = []
-    fit(Linear(focal, lr=0.05), batches(120, size=512), Stabilizer(on_incident=incidents.append))
+    fit(Linear(focal, lr=0.05), batches(200, size=512), Stabilizer(on_incident=incidents.append))
     assert len(incidents) > 3
     for incident in incidents:
         assert "power of 0 in the backward pass" in incident.message and "learning rate" not in incident.message

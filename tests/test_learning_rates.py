@@ -181,3 +181,35 @@ def test_zero_is_a_possible_rate():
     callback, incidents = guard()
     fit(Net(scheduler=lambda o: schedules.LambdaLR(o, lambda step: 0.0)), batches(4), callback)
     assert not incidents
+
+
+@pytest.mark.parametrize("hook", ["on_before_optimizer_step", "on_after_backward", "training_step"])
+@pytest.mark.parametrize("floor", [0.0, 1e-5])
+def test_decay_written_by_hand_is_kept_through_idling_and_trials(hook, floor):
+    class Decaying(Net):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 3.0)
+
+    def decay(self, *args):
+        if hook == "training_step" and not self.trainer.callbacks:  # in a replay, which must leave no trace
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+        else:
+            group = self.trainer.optimizers[0].param_groups[0]
+            group["lr"], self.decays = max(group["lr"] * 0.999, floor), self.decays + 1
+        return getattr(Net, hook)(self, *args)
+
+    setattr(Decaying, hook, decay)
+    module, (callback, incidents) = Decaying(norm=False), guard()
+    module.decays = 0
+    trainer = fit(module, batches(60), callback)
+    scale = incidents[-1].details["lr_scale"]
+    assert any("idles" in incident.message for incident in incidents) and 1e-3 < scale < 0.2
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(3.0 * 0.999**module.decays * scale)
+
+
+def test_tensor_rate_that_groups_share_is_lowered_once():
+    def shared(parameters):
+        first, *rest = parameters
+        return torch.optim.SGD([{"params": [first]}, {"params": rest}], lr=torch.tensor(0.02), momentum=0.9)
+
+    assert_cut(lambda: Net(shared, lambda optimizer: schedules.LambdaLR(optimizer, lambda step: 0.99**step)))

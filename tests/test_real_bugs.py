@@ -228,7 +228,7 @@ def test_hook_of_a_bad_batch_is_excused_only_for_values_that_it_uses():
         fit(Hooked(), data, guard()[0])
 
 
-def test_batch_that_cannot_be_described_leaves_the_error_alone():
+def test_batch_that_objects_to_being_described_leaves_the_error_alone():
     class Name(str):
         def __getitem__(self, key):
             raise LookupError("no slicing")
@@ -239,4 +239,4 @@ def test_batch_that_cannot_be_described_leaves_the_error_alone():
 
     with pytest.raises(ZeroDivisionError, match="a bug") as caught:
         fit(Failing(), [{"file": Name("a.wav")}], guard()[0])
-    assert caught.value.__notes__ == ["Raised in batch 0 of epoch 0: dataset item 0"]
+    assert caught.value.__notes__ == ["Raised in batch 0 of epoch 0: dataset item 0; batch['file']='a.wav'"]

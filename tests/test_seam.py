@@ -43,11 +43,11 @@ class Tracer(Callback):
 def test_order_of_one_accumulated_step(plugins):
     tracer = Tracer()
     fit(Net(), batches(3), tracer, accumulate_grad_batches=2, plugins=plugins())
-    assert tracer.calls[:16] == [
+    assert tracer.calls[:18] == [
         "start_epoch",
-        *["start_batch", "run_batch", "backward", "step_schedulers", "hooks", "step_schedulers"],
+        *["start_batch", "run_batch", "backward", "step_schedulers", "hooks", "end_batch", "step_schedulers"],
         *["start_batch", "run_batch", "optimizer_step", "backward", "before_update", "step_schedulers", "hooks"],
-        *["dump_checkpoint", "step_schedulers"],
+        *["dump_checkpoint", "end_batch", "step_schedulers"],
     ]
 
 

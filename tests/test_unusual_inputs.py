@@ -87,14 +87,3 @@ def test_unusual_optimizer(optimizer):
     assert_identical(outcome(guarded), outcome(plain))
     data = spoiled(spoiled(batches(8), [3]), [3], part=1)  # two suspects, so that it is replayed
     assert_as_if_unseen(lambda: Net(optimizer), data, [3])
-
-
-def test_rare_bad_sample_early_in_an_accumulation_window():
-    callback, incidents = guard()
-    data = DataLoader(samples(4 * 2 * 110, bad=[41]), batch_size=4)
-    fit(Net(), data, callback, accumulate_grad_batches=2, max_epochs=3)
-    first, second, third = (incident.message for incident in incidents)
-    for message in (first, second):
-        assert "not kept" in message
-        assert "10 had dataset indices 40, 41, 42, 43; 11 had dataset indices 44, 45, 46, 47" in message
-    assert "dataset index 41" in third

@@ -102,7 +102,7 @@ class AMPOverflowGuard(GuardCallback):
             return
         if (state := self._readable_state()) and state["guard"]["fallback"]["wide"]:
             self._evaluation = ExitStack()
-            dtype = wider_dtype(self._fallback, trainer.strategy.root_device)
+            dtype = wider_dtype(self._fallback, trainer)
             self._evaluation.enter_context(seam.autocasting_to(trainer, dtype))
 
     def _narrow(self) -> None:

@@ -1,6 +1,8 @@
 """The wiring that all our callbacks share: joining the guarded step, and checkpoint state."""
 
 import copy
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,9 +16,11 @@ from lightning_stability.guards.trace import TraceGuard
 from lightning_stability.reporting.incident import Incident
 from lightning_stability.step import seam
 from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.step.device_loss import is_lost, stop_for_lost_device
 from lightning_stability.step.guard import Guard
 
 _FORMAT = 1
+_CLAIMS = threading.Lock()
 
 
 class GuardGroup(EitherCallback):
@@ -48,6 +52,8 @@ def _found_step(trainer: Trainer, founder: Callback) -> GuardedStep:
 class GuardCallback(EitherCallback):
     """Adds one guard to the Trainer's guarded step. The first such callback founds that step, and drives it."""
 
+    _trainer: "weakref.ref[Trainer] | None" = None  # of the latest fit
+
     def __init__(self, on_incident: Callable[[Incident], object] | None, *, replay: bool = True) -> None:
         self._on_incident = options.handler(on_incident)
         self._replay = options.flag("replay", replay)
@@ -69,6 +75,7 @@ class GuardCallback(EitherCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
+        self._claim(trainer)
         self._leave()
         self._state = {}
         name = type(self).__name__
@@ -107,49 +114,52 @@ class GuardCallback(EitherCallback):
         step.check_start()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None:
+        if self._founded is not None and self._founded.trainer is trainer:
             self._founded.after_epoch_end_hook()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._founded is not None:
+        if self._founded is not None and self._founded.trainer is trainer:
             self._founded.stopper.raise_if_requested()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._founded is not None:
+        if self._founded is not None and self._founded.trainer is trainer:
             self._founded.stopper.raise_if_requested()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None:
+        if self._founded is not None and self._founded.trainer is trainer:
             self._founded.interrupt(epoch_ends=False)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None:
+        if self._founded is not None and self._founded.trainer is trainer:
             self._founded.before_epoch_end_hook()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None:
+        if self._founded is not None and self._founded.trainer is trainer:
             self._founded.after_epoch_end_hook()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None:
+        if self._founded is not None and self._founded.trainer is trainer:
             self._founded.interrupt(epoch_ends=True)
             self._founded.stopper.raise_if_requested()
             self._founded.before_epoch_end_hook()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None:
+        if self._founded is not None and self._founded.trainer is trainer:
             self._founded.finish()
             self._founded.stopper.raise_if_requested()
         self._leave()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._serves_another(trainer):
+            return
         if self._founded is not None and not isinstance(exception, StabilityError):
-            # For a checkpoint saved on exception. The device may be past helping, and other ranks are out of reach.
             with suppress(Exception):
-                if not self._founded.ranks.several:
-                    self._founded.settle()
+                if is_lost(self._founded.ranks.device, exception):
+                    stop_for_lost_device(self._founded, exception)
+                elif not self._founded.ranks.several:
+                    self._founded.settle()  # for a checkpoint saved on exception; other ranks are out of reach
         self._leave()
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,7 +169,7 @@ class GuardCallback(EitherCallback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Find this callback's state, whether it was saved on its own or as part of a ``Stabilizer``."""
-        if (states := checkpoint.get("callbacks")) is not None:
+        if (states := checkpoint.get("callbacks")) is not None and not self._serves_another(trainer):
             holders = [states, *(state for state in states.values() if isinstance(state, dict))]
             self.load_state_dict(next((held[self.state_key] for held in holders if self.state_key in held), {}))
 
@@ -177,11 +187,35 @@ class GuardCallback(EitherCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and the state, but takes no part in a fit that is under way."""
-        return {**vars(self), "_state": self.state_dict(), "_step": None, "_guard": None, "_founded": None}
+        return {
+            **vars(self),
+            "_state": self.state_dict(),
+            "_step": None,
+            "_guard": None,
+            "_founded": None,
+            "_trainer": None,
+        }
 
     def _leave(self) -> None:
-        if self._founded is not None:
-            self._founded.close()
-            self._founded.reporter.sum_up()
+        founded = self._founded
+        if founded is not None:
+            founded.close()
+            founded.reporter.sum_up()
         self._state = self.state_dict()
         self._step = self._guard = self._founded = None
+        if founded is not None:
+            founded.signals.release()
+
+    def _claim(self, trainer: Trainer) -> None:
+        with _CLAIMS:
+            if self._serves_another(trainer):
+                raise RuntimeError(
+                    f"This {type(self).__name__} is guarding another fit, which has not ended. Give each Trainer that "
+                    "runs at the same time a callback of its own."
+                )
+            self._trainer = weakref.ref(trainer)
+
+    def _serves_another(self, trainer: Trainer) -> bool:
+        """Whether its fit is under way in another Trainer, which what happens in this one must not disturb."""
+        owner = None if self._trainer is None else self._trainer()
+        return owner is not None and owner is not trainer and owner.state.fn == "fit" and not owner.state.stopped

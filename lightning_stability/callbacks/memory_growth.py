@@ -81,12 +81,12 @@ class MemoryGrowthMonitor(GuardCallback):
         dataloader_idx: int = 0,
     ) -> None:
         super().on_validation_batch_end(trainer, pl_module, outputs, batch, batch_idx, dataloader_idx)
-        if isinstance(self._guard, MemoryGuard):
+        if isinstance(self._guard, MemoryGuard) and not self._serves_another(trainer):
             self._guard.validation_batch_ended()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
-        if isinstance(self._guard, MemoryGuard):
+        if isinstance(self._guard, MemoryGuard) and not self._serves_another(trainer):
             self._guard.validation_ended()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

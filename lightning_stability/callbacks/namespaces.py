@@ -1,7 +1,9 @@
 """Lightning ships twice, as ``lightning.pytorch`` and as ``pytorch_lightning``, with classes that are unrelated."""
 
+import functools
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _PACKAGES = ("pytorch_lightning", "lightning.pytorch")
@@ -21,11 +23,32 @@ _import_both()
 
 from lightning.pytorch import Callback  # noqa: E402
 
+from lightning_stability.step import seam  # noqa: E402
+
 _Twin: Any = sys.modules["pytorch_lightning"].Callback  # to a type checker, the two have incompatible hooks
 
 
 class EitherCallback(Callback, _Twin):  # type: ignore[misc]
     """A callback that the Trainer and the LightningCLI of both packages take for one of their own."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for hook in vars(cls).keys() & {"setup", "on_exception"}:
+            setattr(cls, hook, _for_instances(vars(cls)[hook]))
+
+
+def _for_instances(hook: Callable[..., None]) -> Callable[..., None]:
+    """A Trainer that was given the class arrives in the place of ``self``: in ``setup``, and then with its error."""
+
+    @functools.wraps(hook)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self, EitherCallback):
+            hook(self, *args, **kwargs)
+        elif hook.__name__ == "setup":
+            name = next(entry.__name__ for entry in seam.callbacks(self) if isinstance(entry, type))
+            raise TypeError(f"The Trainer was given the class {name}, without parentheses. Write callbacks=[{name}()].")
+
+    return checked
 
 
 def release_of(trainer: object) -> str:

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_stability import options
 from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.guards.rollback import RollbackGuard, RollbackOptions
+from lightning_stability.guards.skips import default_max_skips
 from lightning_stability.policies.escalation import KNOWN_CALM_WITHIN
 from lightning_stability.reporting.incident import Incident
 from lightning_stability.state.health import Health
@@ -67,7 +68,7 @@ class NaNRollback(GuardCallback):
     ) -> None:
         super().__init__(on_incident, replay=replay)
         options.count("budget_window", budget_window, 1)
-        max_skips = 5 * budget_window // 8 if max_skips is None else max_skips
+        max_skips = default_max_skips(budget_window) if max_skips is None else max_skips
         options.choice("snapshot_storage", snapshot_storage, ("auto", "host", "disk"))
         self._options = RollbackOptions(
             skip_exceptions=options.exception_types("skip_exceptions", skip_exceptions),

@@ -1,6 +1,7 @@
 """The ``Stabilizer`` callback."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,6 +13,8 @@ from lightning_stability.callbacks.gradient_clipping import AdaptiveGradientClip
 from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
 from lightning_stability.callbacks.nan_rollback import NaNRollback
 from lightning_stability.reporting.incident import Incident
+
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_") or name in ("setup", "teardown")]
 
 
 class Stabilizer(GuardGroup):
@@ -58,6 +61,24 @@ class Stabilizer(GuardGroup):
                 self._parts.append(choice if isinstance(choice, GuardCallback) else kind())
         self._on_incident = options.handler(on_incident)
 
+    @cached_property
+    def _listeners(self) -> dict[str, list[GuardCallback]]:
+        """By hook, the parts that implement it, be they ours or the user's subclasses."""
+
+        def implements(part: GuardCallback, hook: str) -> bool:
+            return getattr(getattr(part, hook), "__func__", None) is not getattr(Callback, hook)
+
+        return {hook: [part for part in self._parts if implements(part, hook)] for hook in _HOOKS}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for part in self._parts:
+            part.setup(trainer, pl_module, stage)
+            part.__dict__.update(log=pl_module.log, log_dict=pl_module.log_dict)  # as Lightning does for those it knows
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        for part in self._parts:
+            part.on_exception(trainer, pl_module, exception)
+
     def state_dict(self) -> dict[str, Any]:
         return {part.state_key: state for part in self._parts if (state := part.state_dict())}
 
@@ -69,14 +90,12 @@ class Stabilizer(GuardGroup):
 
 def _forward(hook: str) -> Callable[..., None]:
     def forwarded(self: Stabilizer, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        for part in self._parts:
+        for part in self._listeners[hook]:
             getattr(part, hook)(trainer, pl_module, *args, **kwargs)
 
     return forwarded
 
 
-# Every hook that any part implements goes to all parts.
-for _hook in vars(Callback):
-    _kinds = (NaNRollback, AdaptiveGradientClipping, AMPOverflowGuard, MemoryGrowthMonitor)
-    if _hook.startswith(("on_", "setup")) and any(getattr(k, _hook) is not getattr(Callback, _hook) for k in _kinds):
+for _hook in _HOOKS:
+    if _hook not in vars(Stabilizer):
         setattr(Stabilizer, _hook, _forward(_hook))

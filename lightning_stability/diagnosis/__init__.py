@@ -1,1 +1,1 @@
-"""Working out why a step failed. Nothing here runs on a healthy step."""
+"""Looking into batches, and working out why a step failed."""

@@ -47,6 +47,7 @@ class Diagnosis:
         saved: The path of the file that reproduces it.
         presumed: It was not looked into, and is the last cause found for its kind.
         input: The part of the batch whose non-finite values it is about.
+        batch: The index of the batch in which it was found.
     """
 
     cause: str
@@ -55,6 +56,7 @@ class Diagnosis:
     saved: str | None = None
     presumed: bool = False
     input: str | None = None
+    batch: int | None = None
 
     @property
     def text(self) -> str:
@@ -68,17 +70,16 @@ class Investigator:
         self._counts: Counter[tuple[str, bool]] = Counter()
         self._latest: dict[tuple[str, bool], Diagnosis] = {}
 
-    def diagnose(self, fault: Fault, *, inputs_may_be_nonfinite: bool) -> Diagnosis | None:
+    def diagnose(self, fault: Fault, batches: Sequence[Batch], *, inputs_may_be_nonfinite: bool) -> Diagnosis | None:
         """On all ranks together. A diagnosis that fails is no diagnosis, and nothing worse."""
         ranks, found = self._step.ranks, None
         if fault.rank in (None, ranks.rank):
             with suppress(Exception), ranks.solo():
-                found = self._look(fault, inputs_may_be_nonfinite)
+                found = self._look(fault, batches, inputs_may_be_nonfinite)
         found_anywhere = [diagnosis for diagnosis in ranks.gather(found) if diagnosis is not None]
         return min(found_anywhere, key=lambda diagnosis: diagnosis.presumed, default=None)
 
-    def _look(self, fault: Fault, inputs_may_be_nonfinite: bool) -> Diagnosis | None:
-        batches = self._step.replayer.known_batches
+    def _look(self, fault: Fault, batches: Sequence[Batch], inputs_may_be_nonfinite: bool) -> Diagnosis | None:
         plain = _plain_causes(fault, batches)
         sort = (fault.kind, bool(plain))
         self._counts[sort] += 1
@@ -88,12 +89,12 @@ class Investigator:
             len(plain) != 1 or inputs_may_be_nonfinite or fault.kind == "nonfinite_gradient"
         )
         if not is_milestone(count):  # later milestones are looked into in case the cause has changed
-            return self._presume(sort, [found for _, found in plain], doubtful)
+            return self._presume(sort, [replace(found, batch=batch.index) for batch, found in plain], doubtful)
         replaying = doubtful or (count >= _RECURRING and fault.kind == "nonfinite_loss")
         replayed = ((batch, found) for batch in batches if replaying and (found := self._bad_operation(batch)))
         for batch, found in chain(replayed, () if inputs_may_be_nonfinite and doubtful else plain):
             self._latest[sort] = found
-            return replace(found, saved=self._save(batch))
+            return replace(found, saved=self._save(batch), batch=batch.index)
         return None
 
     def _presume(self, sort: tuple[str, bool], plain: list[Diagnosis], doubtful: bool) -> Diagnosis | None:
@@ -101,7 +102,7 @@ class Investigator:
             return next(iter(plain), None)
         for found in plain:
             if found.input is not None and found.input == earlier.input:
-                return replace(earlier, where=found.where)
+                return replace(earlier, where=found.where, batch=found.batch)
         if plain and not doubtful:
             return plain[0]
         note = f"presumably: this is number {self._counts[sort]} of its kind, and was not investigated"
@@ -134,7 +135,7 @@ class Investigator:
         return Diagnosis(cause, _samples(batch, watch.culprit.rows), remedy)
 
 
-def _plain_causes(fault: Fault, batches: list[Batch]) -> list[tuple[Batch, Diagnosis]]:
+def _plain_causes(fault: Fault, batches: Sequence[Batch]) -> list[tuple[Batch, Diagnosis]]:
     """Those that can be seen without a replay."""
     if fault.kind == "listed_exception":
         return [(batch, found) for batch in batches[-1:] if (found := _raised_at(fault, batch))]

@@ -1,5 +1,6 @@
 """Running a batch again, to measure it, without leaving a trace."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -13,7 +14,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.state.attributes import Attributes
+from lightning_stability.memory.exhaustion import is_out_of_memory
+from lightning_stability.state.attributes import mark_attributes
 from lightning_stability.state.inventory import parameter_slots, parameters_of, private_optimizers, with_base
 from lightning_stability.state.optimizers import StepUndo
 from lightning_stability.state.schedulers import mark_schedulers
@@ -31,12 +33,20 @@ class Outcome:
     readings: list[Reading] = field(default_factory=list)
     error: type[Exception] | None = None  # not the exception itself, whose traceback holds the activations
     unsound_rank: int | None = None
+    unfit_elsewhere: bool = False
     impossible: bool = False  # the replay itself failed, and says nothing about the batch
+    out_of_memory: bool = False
 
     @property
     def sound(self) -> bool:
         alone = self.error is None and all(reading.finite and reading.buffers_finite for reading in self.readings)
         return alone and self.unsound_rank is None
+
+    @property
+    def fit_for_an_update(self) -> bool:
+        """Whatever the loss was."""
+        alone = self.error is None and all(math.isfinite(r.norm) and r.buffers_finite for r in self.readings)
+        return alone and not self.unfit_elsewhere
 
     def agreed(self, ranks: Ranks) -> "Outcome":
         """The outcome on all ranks: their mean losses, and unsound if any is. Gradient norms stay this rank's."""
@@ -49,14 +59,17 @@ class Outcome:
             for reading, each in zip(self.readings, losses, strict=False)
         ]
         error = Exception if any(raised for _, raised, _ in everyone) else None
-        return Outcome(readings, error, next((rank for rank, (sound, _, _) in enumerate(everyone) if not sound), None))
+        unsound_rank = next((rank for rank, (sound, _, _) in enumerate(everyone) if not sound), None)
+        return Outcome(readings, error, unsound_rank, not all(ranks.gather(self.fit_for_an_update)))
 
 
 class _RawStep(BaseException):
     """Ends a replay at the step of an optimizer that was taken out of Lightning's wrapper."""
 
 
-def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractContextManager[Any] | None) -> Outcome:
+def replay(
+    trainer: Trainer, undo: Undo, batch: Batch, loss_scale: float, watch: AbstractContextManager[Any] | None
+) -> Outcome:
     """Run forward and backward on ``batch`` with its own random state, and update nothing.
 
     The caller has switched the guarded step off. Callbacks are not called. A GradScaler's own scale gives way to
@@ -94,7 +107,7 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
         only_measure(optimizer)
         raise _RawStep
 
-    with rehearsal(trainer, backward, only_measure, refuse) as undo, ExitStack() as stack:
+    with rehearsal(trainer, undo, backward, only_measure, refuse), ExitStack() as stack:
         if watch is not None:  # compiled code would hide its operations
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(seam.at_global_step(trainer, batch.global_step))
@@ -112,6 +125,8 @@ def replay(trainer: Trainer, batch: Batch, loss_scale: float, watch: AbstractCon
         except _RawStep:
             pass
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             outcome.error = type(error)
             outcome.impossible = "use_reentrant=True" in str(error)  # such checkpointing refuses `autograd.grad`
     return outcome
@@ -123,10 +138,14 @@ def returned_loss(output: Any) -> Any:
 
 @contextmanager
 def rehearsal(
-    trainer: Trainer, backward: Callable[..., Tensor], step: Callable[..., Any], before_raw_step: Callable[..., None]
-) -> Iterator[Undo]:
+    trainer: Trainer,
+    undo: Undo,
+    backward: Callable[..., Tensor],
+    step: Callable[..., Any],
+    before_raw_step: Callable[..., None],
+) -> Iterator[None]:
     """Leave no trace, call no callbacks, and send the module's backward passes and optimizer steps elsewhere."""
-    with no_trace(trainer) as undo, ExitStack() as stack:
+    with no_trace(trainer, undo), ExitStack() as stack:
         stack.enter_context(seam.replaced(trainer, "callbacks", []))
         stack.enter_context(seam.replaced(trainer.strategy, "backward", backward))
         stack.enter_context(seam.replaced(trainer.strategy, "optimizer_step", step))
@@ -134,7 +153,7 @@ def rehearsal(
             for stepped in with_base(optimizer):
                 stack.enter_context(stepped.register_step_pre_hook(partial(before_raw_step, optimizer)))
         stack.enter_context(torch.enable_grad())
-        yield undo
+        yield
 
 
 def backward_unseen_by_ddp(trainer: Trainer, loss: Tensor) -> None:
@@ -147,15 +166,12 @@ def backward_unseen_by_ddp(trainer: Trainer, loss: Tensor) -> None:
 
 
 @contextmanager
-def no_trace(trainer: Trainer) -> Iterator[Undo]:
-    """Put back all that running the module may change, other than its weights and the Trainer's optimizers."""
-    module = trainer.lightning_module
-    undo = Undo(trainer)
-    undo.survey()
-    undo.mark_records()
+def no_trace(trainer: Trainer, undo: Undo) -> Iterator[None]:
+    """Put back all that running the module may change, other than its trained weights and the Trainer's optimizers."""
+    undo.records.mark()
     undo.buffers.mark()
     schedulers = mark_schedulers(trainer)
-    attributes = [Attributes(part) for part in module.modules()]
+    put_attributes_back = mark_attributes(trainer.lightning_module)
     private_steps = [StepUndo(optimizer) for optimizer in private_optimizers(trainer)]
     parameters = [tensor for slot in parameter_slots(trainer) if (tensor := slot.get()) is not None]
     gradients = [(parameter, parameter.grad, parameter.requires_grad) for parameter in parameters]
@@ -163,18 +179,17 @@ def no_trace(trainer: Trainer) -> Iterator[Undo]:
     for parameter in parameters:
         parameter.grad = None
     try:
-        yield undo
+        yield
     finally:
         for parameter, gradient, requires_grad in gradients:
             parameter.requires_grad, parameter.grad = requires_grad, gradient
         for private_step in private_steps:
             private_step.restore()
-        for saved in attributes:
-            saved.restore()
+        put_attributes_back()
         for mark in schedulers:
             mark.restore()
         undo.buffers.restore()
-        undo.restore_records(mute=False)
+        undo.records.restore(mute=False)
         streams[0].restore()
         random.setstate(streams[1])
         np.random.set_state(streams[2])

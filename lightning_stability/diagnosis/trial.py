@@ -14,6 +14,7 @@ from lightning_stability.diagnosis.replay import backward_unseen_by_ddp, rehears
 from lightning_stability.memory.exhaustion import is_out_of_memory
 from lightning_stability.state.attributes import Attributes
 from lightning_stability.state.inventory import parameters_of, with_inner
+from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
 from lightning_stability.step.batch import Batch
 from lightning_stability.step.gradients import scale_gradients
@@ -53,13 +54,13 @@ class Apprentice:
         self._stepping = self._out_of_memory = False
 
     @contextmanager
-    def at_work(self) -> Iterator[None]:
+    def at_work(self, undo: Undo) -> Iterator[None]:
         trainer = self._trainer
         with ExitStack() as stack:
             for optimizer in (inner for outer in trainer.optimizers for inner in with_inner(outer)):
                 stack.callback(Attributes(optimizer).restore)
                 stack.enter_context(seam.without_step_hooks(optimizer))
-            stack.enter_context(rehearsal(trainer, self._backward, self._step, self._refuse_raw_step))
+            stack.enter_context(rehearsal(trainer, undo, self._backward, self._step, self._refuse_raw_step))
             yield
 
     def train_on(self, window: Sequence[Batch]) -> float:

@@ -165,7 +165,7 @@ class ClippingGuard(Guard):
         message = compose(
             f"the gradient norm spiked to {norm:.3g} in {self._step.where()}, {norm / usual:.0f}x the usual. {outcome}",
             cause=f"{name} makes up {(largest / norm) ** 2:.0%} of the squared norm",
-            try_="if spikes keep coming, look at those batches and that layer's inputs, or lower the learning rate.",
+            try_="if spikes keep coming, look at those batches and at that layer's inputs.",
         )
         details = {"norm": norm, "usual_norm": usual, "norm_after": clip.norm_after}
         action = "clip" if clip.clipped else "alert"

@@ -20,6 +20,7 @@ from lightning_stability.policies.divergence import (
 )
 from lightning_stability.policies.escalation import choose_target, coming_rate
 from lightning_stability.reporting.incident import compose
+from lightning_stability.state.attributes import mark_attributes
 from lightning_stability.state.health import Scan
 from lightning_stability.state.patience import PatienceMark, mark_patience
 from lightning_stability.state.snapshots import Snapshot, Snapshots
@@ -238,11 +239,20 @@ class GoodState:
         """Run the batch in hand on these weights, and on those that a rollback would restore."""
         if (earlier := self._target()) is None or not self._step.replayer.possible:
             return Blame.UNKNOWN
-        blame = compare(self._step.replayer.last_batch, self._step.ranks, self._snapshots, earlier, scan, self._trends)
+        step = self._step
+        put_attributes_back = mark_attributes(step.trainer.lightning_module)
+        blame = compare(step.replayer.last_batch, step.ranks, self._snapshots, earlier, scan, self._trends)
+        put_attributes_back()
         if Blame.OUTLIER in blame:
             self._outlier_at = self.clock
         # The harm that an outlier did may take a step or two to show.
         return blame | Blame.OUTLIER if self.clock - self._outlier_at <= 2 else blame
+
+    def last_good(self) -> Snapshot | None:
+        """The snapshot that a rollback would restore, if the state broke now."""
+        good_until = self._calm_until if self.concerned or self._held else self._last_good
+        kept = self._snapshots.kept
+        return kept[choose_target(self._snapshots.clocks, good_until)] if kept else None
 
     def restore(self, scan: Scan, *, before_the_climb: bool, further_back: bool) -> Snapshot:
         good_until = self._calm_until if before_the_climb or self.concerned or self._held else self._last_good

@@ -2,9 +2,13 @@
 
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch import Trainer
+from torch import nn
 
 from lightning_stability.diagnosis.investigator import Diagnosis
 from lightning_stability.diagnosis.precision import (
@@ -15,6 +19,9 @@ from lightning_stability.diagnosis.precision import (
     lost_share,
 )
 from lightning_stability.guards.bad_batches import BadBatches, raised
+from lightning_stability.guards.rollback import RollbackGuard
+from lightning_stability.guards.rounding import RoundedUpdates
+from lightning_stability.guards.skips import Skips, default_max_skips
 from lightning_stability.policies.budget import Budget
 from lightning_stability.policies.loss_scale import ClimbBack, Fallback, SkipShare
 from lightning_stability.reporting.incident import compose
@@ -28,16 +35,27 @@ from lightning_stability.step.window import Window
 Wider = Literal["auto", "bf16", "fp32", "none"]
 
 _UNDERFLOW_SHARE = 0.2
+_WIDEN = 'normalise that module\'s inputs, run it outside autocast, or use precision="bf16-mixed".'
+_SKIP_WINDOW = 400  # steps, as in NaNRollback
 
 
-def wider_dtype(choice: Wider, device: torch.device) -> torch.dtype:
+def wider_dtype(choice: Wider, trainer: Trainer) -> torch.dtype:
     if choice == "auto":
-        if device.type == "cuda":
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            native = device.type == "cpu" or (device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0))
-        choice = "bf16" if native else "fp32"
+        choice = "bf16" if _bf16_helps(trainer.strategy.root_device, trainer.lightning_module) else "fp32"
     return torch.bfloat16 if choice == "bf16" else torch.float32
+
+
+def _bf16_helps(device: torch.device, module: nn.Module) -> bool:
+    if device.type == "cpu":
+        return True
+    if any(isinstance(part, nn.RNNBase) for part in module.modules()):
+        return False  # under autocast, cuDNN runs them in fp16 whatever was asked for, and other libraries may too
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    backend = torch.get_device_module(device)
+    if device.type in ("cuda", "xpu"):
+        return bool(backend.is_bf16_supported(including_emulation=False))
+    return torch.bfloat16 in getattr(backend, "get_amp_supported_dtype", tuple)()
 
 
 class OverflowGuard(Guard):
@@ -51,29 +69,39 @@ class OverflowGuard(Guard):
         self._scaler = seam.scaler(step.trainer)
         self._mixed = step.trainer.precision == "16-mixed" and not step.sharding.fsdp1  # which casts the weights itself
         self._may_fall_back = fallback != "none"
-        self._wider = wider_dtype(fallback, step.trainer.strategy.root_device)
+        self._wider = wider_dtype(fallback, step.trainer)
         self._wider_name = "bf16" if self._wider is torch.bfloat16 else "fp32"
         self._health = Health()
-        self._bad_batches = BadBatches(step, self._health, Budget(250, 400))
+        self._skips = Skips(step.stopper, Budget(default_max_skips(_SKIP_WINDOW), _SKIP_WINDOW), lambda: self._clock)
+        self._own_bad_batches = BadBatches(step, self._health, self._skips)
         self._climb, self._fallback, self._share = ClimbBack(), Fallback(), SkipShare()
         self._clock = 0
         self._underflow_reported = False
+        self._rounding = RoundedUpdates(step)
+        self._wider_fits = True
         self._widened = ExitStack()
         self._replayer = step.replayer
         self._floor = step.replayer.lowest_loss_scale = min_scale
 
-    @property
-    def _alone(self) -> bool:
+    @cached_property
+    def _bad_batches(self) -> BadBatches:
         """With ``NaNRollback`` beside it, that finds the bad batches, and this only tells which were overflows."""
-        return not any(guard.restores_state for guard in self._step.guards)
+        beside = (guard.bad_batches for guard in self._step.guards if isinstance(guard, RollbackGuard))
+        return next(beside, self._own_bad_batches)
+
+    @cached_property
+    def _alone(self) -> bool:
+        return self._bad_batches is self._own_bad_batches
 
     def start(self, state: dict[str, Any] | None) -> None:
         self._health.learn_design(self._trainer.lightning_module)
         if state:
-            self._clock, self._bad_batches.budget.recent = state["clock"], state["skips"]
+            self._clock, self._skips.budget.recent = state["clock"], state["skips"]
             self._climb, self._share = ClimbBack(**state["climb"]), SkipShare(**state["share"])
             self._fallback = Fallback(**state["fallback"]) if self._mixed and self._may_fall_back else Fallback()
+            self._skips.trained = self._share.any_update
             self._underflow_reported = state["underflow_reported"]
+            self._rounding.checked = state.get("rounding_checked", False)
             if self._fallback.wide:
                 self._widened.enter_context(seam.autocasting_to(self._trainer, self._wider))
         if problem := impossible_setting(self._trainer, scaled=self._scaler is not None):
@@ -91,17 +119,25 @@ class OverflowGuard(Guard):
     def state_dict(self) -> dict[str, Any]:
         return {
             "clock": self._clock,
-            "skips": list(self._bad_batches.budget.recent),
+            "skips": list(self._skips.budget.recent),
             "climb": asdict(self._climb),
             "fallback": asdict(self._fallback),
             "share": asdict(self._share),
             "underflow_reported": self._underflow_reported,
+            **({"rounding_checked": True} if self._rounding.checked else {}),
         }
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        self._rounding.start_again()
 
     def judge(self, reading: Reading) -> Fault | None:
         if self._fallback.wide and not reading.finite:  # nothing overflows here for the scale's sake
-            return self._bad_batches.judge(replace(reading, loss_scale=None))
+            return self._bad_batches.judge(reading, scaled=False)
         return self._bad_batches.judge(reading) if self._alone else None
+
+    def adjust(self, reading: Reading) -> None:
+        if self._rounding.due and reading.parameters:
+            self._rounding.before_update()
 
     def excuse(self, error: Exception) -> Fault | None:
         assert self._step.window is not None
@@ -116,7 +152,10 @@ class OverflowGuard(Guard):
         return fault
 
     def accepted(self, window: Window) -> None:
-        self._bad_batches.accepted(window)
+        if self._alone:
+            self._bad_batches.accepted(window)
+        if self._rounding.due:
+            self._rounding.after_update()
         scaled = [reading for reading in window.readings if reading.loss_scale is not None and reading.parameters]
         if self._fallback.wide:
             if scaled:
@@ -139,16 +178,16 @@ class OverflowGuard(Guard):
             why = f"{fault.what} The state is broken: {damage}."
             advice = "add NaNRollback, which restores earlier weights, and resume from a checkpoint."
             self._step.stopper.request("nonfinite_state", why, advice, error=fault.error, save=False)
-        elif place := self._overflow_place(window):
+        elif place := self._overflow_place():
             self._forward_overflow(window, fault, place)
         elif self._alone:
-            self._bad_batches.skip(window, fault, self._clock)
+            self._bad_batches.skip(window, fault)
         else:
             return False
         return True
 
     def finish(self) -> None:
-        self._bad_batches.finish()
+        self._skips.finish()
 
     def close(self) -> None:
         self._widened.close()
@@ -194,35 +233,45 @@ class OverflowGuard(Guard):
 
     # The precision.
 
-    def _overflow_place(self, window: Window) -> str | None:
+    def _overflow_place(self) -> str | None:
         """Where the batch in hand outgrew fp16, if that is what happened."""
         if not self._mixed or self._fallback.wide:
             return None
-        with seam.autocasting_to(self._trainer, self._wider):
-            wide = self._replayer.window()
-        if wide is None:
-            all_seen = len(self._replayer.known_batches) > seam.batch_index(self._trainer) - window.first_batch
-            unexplained = not self._bad_batches.nonfinite_input() and all_seen
-            return "a step that cannot be replayed, or its batch was bad" if unexplained else None
-        if not wide.sound:
-            return None
-        watch = FirstOverflow(self._trainer.lightning_module)
-        narrow = self._replayer.window(watch)
-        if narrow is None or narrow.sound:
-            return None
-        return self._step.ranks.first_text(watch.place) or "the loss, or the backward pass"
+        # Where some batch has a non-finite loss in any precision, the gradients of the step can still tell.
+        for passes in (attrgetter("sound"), attrgetter("fit_for_an_update")):
+            with seam.autocasting_to(self._trainer, self._wider):
+                wide = self._replayer.window(passes=passes)
+            self._wider_fits = wide is not None or not (self._replayer.possible and self._replayer.ran_out_of_memory)
+            if wide is None:
+                all_seen = not any(self._step.ranks.gather(bool(self._replayer.forgotten)))
+                unexplained = not self._bad_batches.nonfinite_input() and all_seen
+                step = (
+                    "cannot be replayed"
+                    if self._wider_fits
+                    else f"ran out of memory when replayed in {self._wider_name}"
+                )
+                return f"a step that {step}, or its batch was bad" if unexplained else None
+            if passes(wide):
+                watch = FirstOverflow(self._trainer.lightning_module)
+                narrow = self._replayer.window(watch, passes)
+                if narrow is None or passes(narrow):
+                    return None
+                return self._step.ranks.first_text(watch.place) or "the loss, or the backward pass"
+            if not wide.fit_for_an_update:
+                break
+        return None
 
     def _forward_overflow(self, window: Window, fault: Fault, place: str) -> None:
         cause = f"values outgrew fp16 in {place}; no loss scale can help"
-        self._bad_batches.skip(window, replace(fault, kind="forward_overflow"), self._clock, Diagnosis(cause))
-        if self._fallback.overflowed(self._clock) and self._may_fall_back:
+        self._bad_batches.skip(window, replace(fault, kind="forward_overflow"), Diagnosis(cause, remedy=_WIDEN))
+        if self._fallback.overflowed(self._clock) and self._may_fall_back and self._wider_fits:
             self._fallback.stay_wide(self._clock)
             self._widened.enter_context(seam.autocasting_to(self._trainer, self._wider))
             message = compose(
                 f"training goes on in {self._wider_name}, since fp16 keeps overflowing. It will be tried again in "
                 f"{self._fallback.retry_at - self._clock} steps.",
                 cause=cause,
-                try_='normalise that module\'s inputs, run it outside autocast, or use precision="bf16-mixed".',
+                try_=_WIDEN,
             )
             self._step.reporter.report("forward_overflow", "fallback", message, {"precision": self._wider_name})
 

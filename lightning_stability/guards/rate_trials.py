@@ -12,7 +12,7 @@ from lightning_stability.guards.good_state import GoodState
 from lightning_stability.memory.limits import host_room
 from lightning_stability.policies.divergence import largest_growth
 from lightning_stability.policies.rate_search import TRIAL_STEPS, Baseline, Choice, Trial, search
-from lightning_stability.state.attributes import holds_an_iterator
+from lightning_stability.state.attributes import holds_an_iterator, mark_attributes
 from lightning_stability.state.health import Health
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.state.tensors import map_leaves
@@ -57,13 +57,16 @@ class RateTrials:
     def gather(self, window: Window) -> bool:
         """Keep an accepted window. Return whether there are enough now, or no more can be kept."""
         batches = self._step.replayer.originals
-        if batches and any(reading.loss is not None for reading in window.readings):
+        # A trial leaves out the batches that have no loss to judge by. By hand, the update may be one of theirs.
+        usable = not window.lost or self._step.trainer.lightning_module.automatic_optimization
+        if batches and usable and any(reading.loss is not None for reading in window.readings):
             size = sum(batch.host_bytes for batch in batches)
             fits = 4 * size * (TRIAL_STEPS - len(self._windows)) < host_room()
             if not all(self._step.ranks.gather(fits and all(batch.replayable for batch in batches))):
                 self.give_up()
                 return True
-            self._windows.append(batches)
+            lost = {entry.batch for entry in window.lost if entry.rank == self._step.ranks.rank}
+            self._windows.append([batch for batch in batches if batch.index not in lost])
             self.host_bytes += size
         return len(self._windows) >= TRIAL_STEPS or (bool(batches) and not self._good.losses_are_from)
 
@@ -81,12 +84,14 @@ class RateTrials:
         A trial that cannot be made ends the block.
         """
         present = self._good.snapshot_now(self._health.scan(self._step.trainer)) if self.ready else None
+        put_attributes_back = mark_attributes(self._step.trainer.lightning_module)
         try:
             with self._using_up_the_batches():
                 yield present
         finally:
             if present is not None:
                 self._restore(present)
+                put_attributes_back()
 
     @contextmanager
     def from_the_target(self) -> Iterator[Snapshot | None]:
@@ -132,8 +137,10 @@ class RateTrials:
         step, trial = self._step, Trial([])
         self._restore(start)
         apprentice = Apprentice(step.trainer, step.ranks, set_rates)
-        with step.rates.borrowed(), step.replayer.occupied(), apprentice.at_work():
+        with step.replayer.occupied() as undo, apprentice.at_work(undo):
             for window in self._windows:
+                if step.ranks.sum([step.signals.overdue])[0]:
+                    raise TrialsFailed
                 loss, growth = apprentice.train_on(window), trial.growth
                 self.steps += 1
                 if set_rates is not None and math.isnan(loss) and not trial.losses:
@@ -147,6 +154,7 @@ class RateTrials:
         return trial
 
     def _restore(self, state: Snapshot) -> None:
+        self._step.signals.hold()
         state.restore(self._step.trainer, self._health.scan(self._step.trainer, optimizers=False))
 
 

@@ -1,5 +1,6 @@
 """``NaNRollback`` during a fit: what is skipped, what is rolled back, and when to give up."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +11,13 @@ from lightning_stability.guards.patience import Patience
 from lightning_stability.guards.quiet_divergence import Finding, QuietDivergence
 from lightning_stability.guards.rate_keeper import RateKeeper
 from lightning_stability.guards.rate_trials import RateTrials
+from lightning_stability.guards.skips import Skips, default_max_skips
 from lightning_stability.policies.budget import Budget
 from lightning_stability.policies.divergence import SUSPICIOUS_GROWTH, TELLING_GROWTH
 from lightning_stability.policies.escalation import Probation, RatePlan, Trouble
 from lightning_stability.reporting.incident import Detail, compose
 from lightning_stability.state.health import Health, Scan
+from lightning_stability.state.host_checkpoint import HostCheckpoint, Scalars
 from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Place, Storage
 from lightning_stability.step import seam
@@ -28,6 +31,7 @@ _ADVICE = {
     Trouble.DIVERGENCE: "the learning rate is probably too high. Configure a lower one, or a longer warm-up.",
     Trouble.ACCIDENT: "if it happens again, look for extreme batches, and for code that writes to that tensor.",
 }
+_AFTER_A_DRIFT = "mend the cause that the skips name. Pass a learned value that must stay positive through softplus."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,21 +63,26 @@ class RollbackGuard(Guard):
         self._patience = Patience(step, options.max_rollbacks)
         self._keeper = RateKeeper(step, self._good, self._trials, self._patience, allowed=options.lower_lr)
         self._quiet = QuietDivergence(step.rates, self._good, self._trials)
-        skips = Budget(options.max_skips, options.budget_window)
-        self._bad_batches = BadBatches(step, health, skips, save_batches=options.save_batches)
+        chosen = options.max_skips != default_max_skips(options.budget_window)
+        budget = Budget(options.max_skips, options.budget_window)
+        self._skips = Skips(step.stopper, budget, lambda: self._good.clock, chosen=chosen)
+        self.bad_batches = BadBatches(step, health, self._skips, save_batches=options.save_batches)
         self._rollbacks = Budget(options.max_rollbacks, options.budget_window)
         self._probation = Probation()
         self._bad_in_a_row = 0
         self._first_window = True
         self._mended_buffers: set[str] = set()
+        self._scalars: Scalars | None = None
+        self._scalars_due = 0 if step.ranks.device.type != "cpu" else math.inf
 
     def start(self, state: dict[str, Any] | None) -> None:
         if state is not None:
-            self._bad_batches.budget.recent, self._rollbacks.recent = state["skips"], state["rollbacks"]
+            self._skips.budget.recent, self._rollbacks.recent = state["skips"], state["rollbacks"]
             self._probation = Probation(**state["probation"])
             self._patience.load_state_dict(state.get("discounted_checks", ()))
             self._keeper.follow(RatePlan(**state["rate_plan"]))
             self._good.load_state_dict(state["history"])
+            self._skips.trained = self._good.updates > 0
         source = self._trainer.ckpt_path
         scan = self._health.scan(self._trainer, resumed=source is not None)
         if scan.broken:
@@ -86,7 +95,7 @@ class RollbackGuard(Guard):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "skips": list(self._bad_batches.budget.recent),
+            "skips": list(self._skips.budget.recent),
             "rollbacks": list(self._rollbacks.recent),
             "probation": vars(self._probation).copy(),
             "rate_plan": vars(self._keeper.plan).copy(),
@@ -102,23 +111,27 @@ class RollbackGuard(Guard):
                 self._good.begin_from(scan)
         elif seam.batch_index(self._trainer) == 0:
             self._snapshots.admit_new_parameters()
+        if self._good.clock >= self._scalars_due:
+            self._scalars_due = self._good.clock + self._options.snapshot_every
+            with self._step.rates.lifted():
+                self._scalars = Scalars(self._trainer)
 
     def judge(self, reading: Reading) -> Fault | None:
-        return self._bad_batches.judge(reading)
+        return self.bad_batches.judge(reading)
 
     def excuse(self, error: Exception) -> Fault | None:
         if isinstance(error, self._options.skip_exceptions):
             return Fault("listed_exception", f"{raised(error)} That type is listed in skip_exceptions.", error)
         assert self._step.window is not None
-        return self._bad_batches.excuse(error, self._step.window, lambda: self._damage(self._scan()))
+        return self.bad_batches.excuse(error, self._step.window, lambda: self._damage(self._scan()))
 
     def examine(self, window: Window) -> Fault | None:
-        return self._bad_batches.examine(window, always=False)
+        return self.bad_batches.examine(window, always=False)
 
     def accepted(self, window: Window) -> None:
         good = self._good
         self._bad_in_a_row = 0
-        self._bad_batches.accepted(window)
+        self.bad_batches.accepted(window)
         new_concern = good.observe(window.readings)
         if (new_concern or good.review_due) and self._roll_back_if_diverging():
             return
@@ -171,21 +184,39 @@ class RollbackGuard(Guard):
         growth, name = self._good.growth(scan)
         grown = growth >= (SUSPICIOUS_GROWTH if self._good.concerned else TELLING_GROWTH)
         # A long run of bad batches may be the weights' doing even if they look normal: a variance gone negative.
+        # Not while the loss is finite and calm: a run that has learned its way to a root of zero would do so again.
         long_run = self._bad_in_a_row >= 8 and self._bad_in_a_row.bit_count() == 1
-        if not (grown or long_run) or not fault.numerical or self._bad_batches.nonfinite_input():
+        long_run &= fault.kind != "nonfinite_gradient" or self._good.concerned
+        if not (grown or long_run) or not fault.numerical or self.bad_batches.nonfinite_input():
             return False
         if trouble := self._trouble(scan, growth):
             change = f"{name} grew {growth:.3g}x." if grown else "Earlier weights handle the same batch well."
-            self._roll_back("divergence", f"{fault.what} {change}", scan, trouble)
+            advice = None if grown or self._good.concerned else _AFTER_A_DRIFT
+            self._roll_back("divergence", f"{fault.what} {change}", scan, trouble, advice=advice)
         return trouble is not None
 
     def rejected(self, window: Window, fault: Fault) -> bool:
-        self._bad_batches.skip(window, fault, self._good.clock)
+        self.bad_batches.skip(window, fault)
         return True
+
+    def skipped(self, fault: Fault) -> None:
+        if fault.kind == "out_of_memory":  # the others are reported through `bad_batches`, which counts them
+            self._skips.spend(fault, remedy="use smaller batches.")
 
     def settle(self) -> None:
         self._roll_back_if_damaged(self._scan(), harmless=True)
         self._patience.put_back()
+        if self._scalars is not None:  # callbacks are about to note a score
+            self._scalars_due = 0
+
+    def device_lost(self, *, save: bool) -> tuple[dict[str, Any], str] | None:
+        self._snapshots.keep_for_ever()
+        if not save or self._scalars is None or (snapshot := self._good.last_good()) is None:
+            return None
+        self._step.rates.leave_device(self._scalars.on_host)
+        checkpoint = HostCheckpoint(self._trainer, snapshot, self._scalars, self.bad_batches.working_loss_scale)
+        without = f", without {' and '.join(checkpoint.lost)}" if checkpoint.lost else ""
+        return checkpoint.content, f"the state of step {snapshot.global_step}, from host memory{without}"
 
     def host_bytes(self) -> int:
         return self._snapshots.host_bytes + self._trials.host_bytes
@@ -193,8 +224,7 @@ class RollbackGuard(Guard):
     def finish(self) -> None:
         self._patience.put_back()
         self._keeper.finish()
-        if not self._good.updates:
-            self._bad_batches.finish()
+        self._skips.finish()
 
     def close(self) -> None:
         self._patience.close()
@@ -226,12 +256,21 @@ class RollbackGuard(Guard):
         damage = self._damage(scan)
         if damage is not None:
             self._mended_buffers |= scan.bystanders
+            self._step.take_back.note_broken(set(scan.broken))
             kind, trouble = ("nonfinite_state", Trouble.ACCIDENT) if scan.broken else ("divergence", Trouble.DIVERGENCE)
             what = symptom.strip() if damage in symptom else f"{symptom}{damage[0].upper()}{damage[1:]}."
             self._roll_back(kind, what, scan, Trouble.DIVERGENCE if self._good.concerned else trouble)
         return damage is not None
 
-    def _roll_back(self, kind: str, what: str, scan: Scan, trouble: Trouble, finding: Finding | None = None) -> None:
+    def _roll_back(
+        self,
+        kind: str,
+        what: str,
+        scan: Scan,
+        trouble: Trouble,
+        finding: Finding | None = None,
+        advice: str | None = None,
+    ) -> None:
         step, now = self._step, self._good.clock
         if not self._snapshots.kept:
             why = f"{what} There is no snapshot to go back to."
@@ -257,10 +296,10 @@ class RollbackGuard(Guard):
             step.stopper.request(kind, why, "check how that tensor is initialised.", save=False)
             self._snapshots.kept.clear()
         elif not within_budget:
-            self._give_up(what, snapshot.global_step)
+            self._give_up(what, snapshot.global_step, advice, diverged=trouble is Trouble.DIVERGENCE)
         else:
             details: dict[str, Detail] = {"restored_step": snapshot.global_step}
-            advice = _ADVICE[trouble]
+            advice = advice or _ADVICE[trouble]
             if finding is None:
                 change = self._keeper.after_rollback(trouble, returned=returned, proven=proven)
             else:
@@ -276,15 +315,17 @@ class RollbackGuard(Guard):
             step.reporter.report(kind, "rollback", compose(headline, before=before, try_=advice), details)
             step.reporter.log_metrics({"lr_scale": step.rates.scale})
 
-    def _give_up(self, what: str, restored_step: int) -> None:
+    def _give_up(self, what: str, restored_step: int, remedy: str | None, *, diverged: bool) -> None:
         rates = self._step.rates
         advice = "check any code that writes to weights or optimizer state, and the data for extreme values"
         if rates.scale < 1e-2:
             advice += (
                 f". Cutting the learning rate to {rates.scale:.2g}x did not help, and the checkpoint has it uncut."
             )
-        else:
+        elif diverged and remedy is None:
             advice += "; or lower the learning rate, or add warm-up or AdaptiveGradientClipping."
+        else:
+            advice += f"; or {remedy}" if remedy else "."
         # The checkpoint starts afresh, or a resumed run would barely learn, and stop at its first fault.
         rates.rescale(1.0)
         self._rollbacks.recent, self._probation = [], Probation()

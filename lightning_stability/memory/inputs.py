@@ -1,8 +1,12 @@
 """The sizes of a run's batches, at a cost that suits every step."""
 
 from itertools import islice
+from typing import Any
 
 from torch import Tensor
+
+from lightning_stability.state.inventory import own_attributes
+from lightning_stability.step import seam
 
 _MOST_PARTS = 48
 _MOST_SHAPES = 512
@@ -19,16 +23,21 @@ class Inputs:
     def shapes(self) -> int:
         return len(self._shapes)
 
-    def note(self, batch: object) -> None:
+    def note(self, batch: Any) -> None:
         parts, sizes = [batch], []
         for part in islice(parts, _MOST_PARTS):
-            if isinstance(part, Tensor):
+            kind = type(part)  # and through the base classes, so that none of the batch's own code runs
+            if kind is Tensor:
                 sizes.append(part.numel())
-            elif isinstance(part, (list, tuple)):
-                parts += islice(part, _MOST_PARTS)
+            elif issubclass(kind, Tensor):
+                with seam.without_subclass_code():
+                    sizes.append(Tensor.numel(part))
+            elif issubclass(kind, (list, tuple)):
+                parts += islice((list if issubclass(kind, list) else tuple).__iter__(part), _MOST_PARTS)
             else:
-                fields = part if isinstance(part, dict) else getattr(part, "__dict__", {})
-                parts += islice(fields.values(), _MOST_PARTS)
+                parts += islice(
+                    dict.values(part if issubclass(kind, dict) else own_attributes(part) or {}), _MOST_PARTS
+                )
         self._largest, self._in_hand = max(self._largest, self._in_hand), sum(sizes)
         if len(self._shapes) < _MOST_SHAPES:
             self._shapes.add(hash(tuple(sizes)))

@@ -30,6 +30,8 @@ class Reporter:
         self._file = IncidentFile(self.directory)
         self._console = Console(self._file.path)
         self._mentioned: set[str] = set()
+        self.unlogged: dict[str, float] = {}
+        self._unlogged_step = 0
         self.pinned_step: int | None = None  # the incidents of a batch are dated by the step that it began with
 
     @property
@@ -37,9 +39,16 @@ class Reporter:
         return self._trainer.global_step if self.pinned_step is None else self.pinned_step
 
     def report(
-        self, kind: str, action: str, message: str, details: Mapping[str, Detail], *, step: int | None = None
+        self,
+        kind: str,
+        action: str,
+        message: str,
+        details: Mapping[str, Detail],
+        *,
+        step: int | None = None,
+        alone: bool = False,
     ) -> Incident:
-        """Report what all ranks have decided together. Only the first one publishes it."""
+        """Report what all ranks have decided together. The first one publishes it, unless this one is ``alone``."""
         step = self.step if step is None else step
         incident = Incident(
             step=step,
@@ -51,7 +60,7 @@ class Reporter:
             details=details,
         )
         self.counts[action] = self.counts.get(action, 0) + 1
-        if self._ranks.rank == 0:
+        if self._ranks.rank == 0 or alone:
             self._publish(incident)
         return incident
 
@@ -80,13 +89,23 @@ class Reporter:
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
         """Log under ``stability/``, straight to the loggers, so that the module's logged values stay as they are."""
-        named = {f"stability/{name}": float(value) for name, value in metrics.items()}
-        for logger in self._trainer.loggers if self._ranks.rank == 0 else ():
-            with self.surviving(f"log to {type(logger).__name__}"):
-                logger.log_metrics(dict(named), step=seam.logger_step(self._trainer))
+        if self._ranks.rank == 0 and self._trainer.loggers:
+            self.flush_metrics()
+            self.unlogged.update({f"stability/{name}": float(value) for name, value in metrics.items()})
+
+    def flush_metrics(self, *, final: bool = False) -> None:
+        """A step's metrics go out in one call to each logger, once that step is over."""
+        step = seam.logger_step(self._trainer)
+        if self.unlogged and (final or step != self._unlogged_step):
+            metrics, self.unlogged = self.unlogged, {}
+            for logger in self._trainer.loggers:
+                with self.surviving(f"log to {type(logger).__name__}"):
+                    logger.log_metrics(dict(metrics), step=self._unlogged_step)
+        self._unlogged_step = step
 
     def sum_up(self) -> None:
         """The fit is over, one way or another. Only the first rank has published anything to sum up."""
+        self.flush_metrics(final=True)
         with self.surviving("print the summary"):
             if causes := self._causes.ranked():
                 say(summarise(causes, posixpath.dirname(self.directory)))

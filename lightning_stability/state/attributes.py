@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lightning_stability.state.inventory import own_attributes
 from lightning_stability.state.origin import is_users
+from lightning_stability.state.tensors import differ
 
 _LARGEST_TENSOR = 2**22  # elements
 _CONTAINERS = (list, dict, set, deque)
@@ -51,6 +52,17 @@ class Attributes:
             self._undos.append(partial(value.setstate, value.getstate()))
 
 
+def mark_attributes(module: nn.Module) -> Callable[[], None]:
+    """Return a function that puts back the attributes of the module and all its parts."""
+    marks = [Attributes(part) for part in module.modules()]
+
+    def restore() -> None:
+        for mark in marks:
+            mark.restore()
+
+    return restore
+
+
 def holds_an_iterator(module: nn.Module) -> bool:
     """Whether the module may draw on something that cannot be put back, such as a second loader."""
     holders = (holder for part in module.modules() for holder in (part, *_helpers(part)))
@@ -74,7 +86,7 @@ def _may_be_written(tensor: Tensor) -> bool:
 
 def _rewrite(tensor: Tensor, saved: Tensor) -> None:
     # Only if need be: an expanded tensor cannot be written to.
-    if tensor.shape == saved.shape and not ((tensor == saved) | ((tensor != tensor) & (saved != saved))).all():
+    if tensor.shape == saved.shape and differ(tensor, saved):
         tensor.detach().copy_(saved)
 
 

@@ -3,14 +3,16 @@
 import math
 import operator
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from lightning_stability.state.health import is_floating
-from lightning_stability.state.inventory import Slot, buffer_slots
-from lightning_stability.state.tensors import overwrite
+from lightning_stability.state.inventory import Role, Slot, buffer_slots
+from lightning_stability.state.layers import LayerFlags
+from lightning_stability.state.tensors import differ, overwrite
 from lightning_stability.step import seam
 from lightning_stability.step.measure import host_norms
 
@@ -65,19 +67,20 @@ class BufferUndo:
         self._held: list[Slot] = []
         self._replaced = False
         self._empty: set[Slot] = set()  # hold None, as opposed to a lazy tensor
+        self._flags = LayerFlags()
         self._as_marked = _Contents([])
         self._as_checked: tuple[_Contents, list[Tensor]] | None = None
 
-    def survey(self) -> None:
-        """Look again at which buffers there are, and at which of them change."""
-        slots = [(slot, slot.get()) for slot in buffer_slots(self._module)]
+    def survey(self, parameters: Sequence[Slot] = ()) -> None:
+        """Look again at which buffers there are, and at which of them change. ``parameters`` count as such."""
+        slots = [(slot, slot.get()) for slot in (*buffer_slots(self._module), *parameters)]
         floating = [(slot, tensor) for slot, tensor in slots if tensor is not None and is_floating(tensor)]
         norms = dict(zip((slot for slot, _ in floating), host_norms([t for _, t in floating]), strict=True))
         self.slots = []
         for slot, tensor in slots:
             if tensor is not None and tensor.layout is not torch.strided:
                 continue
-            if tensor is not None and tensor.numel() > _LARGE:
+            if tensor is not None and tensor.numel() > _LARGE and slot.role is Role.BUFFER:
                 fingerprint = (id(tensor), seam.writes(tensor), repr(norms.get(slot)))
                 unproven = slot.name not in self._fingerprints and slot in norms
                 if self._fingerprints.setdefault(slot.name, fingerprint) != fingerprint:
@@ -87,6 +90,7 @@ class BufferUndo:
             self.slots.append(slot)
         self._checked = [slot for slot in self.slots if norms.get(slot, math.nan) < math.inf]
         self._as_checked = None
+        self._flags.survey(self._module, self.slots)
 
     def checked(self) -> list[Tensor]:
         """The buffers that a forward pass may poison: those that are copied, and were finite at the last survey."""
@@ -101,6 +105,8 @@ class BufferUndo:
         surveyed, self._held = self._held is not self.slots, self.slots
         if not surveyed and not self._held:
             return
+        if self._flags.any:
+            self._flags.mark()
         if not surveyed and self._as_marked.same_tensors() and self._as_marked.same_shapes():
             # Switching autograd off costs more than the copy, and few buffers are part of a graph.
             with torch.no_grad() if self._as_marked.in_a_graph() else _AS_IT_IS:
@@ -120,13 +126,39 @@ class BufferUndo:
                 sources.append(tensor)
         self._groups = list(groups.values())
 
+    def pause(self) -> Callable[[], None]:
+        """Call the result later, and the buffers that have changed meanwhile are marked as they are then."""
+        before = [None if (tensor := slot.get()) is None else tensor.detach().clone() for slot in self._held]
+
+        def resume() -> None:
+            for index, (slot, then) in enumerate(zip(self._held, before, strict=True)):
+                now = slot.get()
+                if now is not None and (then is None or differ(now, then)):
+                    self._live[index], self._copies[index] = now, now.detach().clone()
+                    self._held = list(self._held)  # as after a survey, the next mark starts afresh
+
+        return resume
+
     def release(self) -> None:
         """The mark is no longer needed. Where buffers are replaced as training goes, its copies cannot be reused."""
         if self._replaced and not self._as_marked.same_tensors():
             self._held, self._live, self._copies, self._groups = [], [], [], []
             self._as_marked, self._as_checked = _Contents([]), None
 
+    def spoiled(self) -> dict[str, Tensor]:
+        """By name, the marked values of those that have turned non-finite since."""
+        marked = zip(self._held, self._copies, strict=True)
+        checked = set(self._checked)
+        held = [(slot, slot.get(), copy) for slot, copy in marked if slot in checked]
+        return {
+            slot.name: copy.clone()
+            for slot, t, copy in held
+            if t is not None and copy is not None and not t.isfinite().all()
+        }
+
     def restore(self) -> None:
+        if self._flags.any:
+            self._flags.restore(dict(zip(self._held, self._copies, strict=True)))
         for slot, tensor, copy in zip(self._held, self._live, self._copies, strict=True):
             if tensor is not None and copy is not None:
                 if tensor.shape != copy.shape:

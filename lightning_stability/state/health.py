@@ -115,8 +115,12 @@ class Health:
         """Describe the first of these buffers that holds a non-finite value which it should not."""
         for slot in slots:
             tensor = slot.get()
-            if tensor is not None and is_floating(tensor) and (found := self._unexpected(slot, tensor, trusted=True)):
-                return f"the buffer {slot.name} holds {found}"
+            if (
+                tensor is not None
+                and is_floating(tensor)
+                and (found := self._unexpected(slot, tensor, trusted=slot.role is Role.BUFFER))
+            ):
+                return f"the {slot.role.value} {slot.name} holds {found}"
         return None
 
     def _unexpected(self, slot: Slot, tensor: Tensor, *, trusted: bool) -> str:

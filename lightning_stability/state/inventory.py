@@ -28,6 +28,7 @@ _CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
 class Role(enum.Enum):
     PARAMETER = "parameter"
     BUFFER = "buffer"
+    ATTRIBUTE = "attribute"
     AVERAGE = "average"  # part of a copy of the model that is kept elsewhere: EMA, SWA
 
 
@@ -143,18 +144,23 @@ def private_optimizers(trainer: Trainer) -> list[Optimizer]:
 
 
 def own_attributes(value: object) -> dict[Any, Any] | None:
-    """An object's ``__dict__``, if it has one, without running its ``__getattr__``."""
-    found = vars(value) if type(value).__dictoffset__ else None
+    """An object's ``__dict__``, if it has one, without running any of its code."""
+    try:
+        found = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+    except (AttributeError, TypeError):  # a class, or an object of an extension
+        return None
     return found if isinstance(found, dict) else None
 
 
+def own_slots(path: str, module: nn.Module, table: str, role: Role) -> list[Slot]:
+    """Those in one table of the module at ``path``, without its submodules'."""
+    holder = getattr(module, table)
+    keys = holder.keys()  # a scripted module's table cannot be iterated
+    return [Slot(f"{path}.{key}" if path else key, role, holder, key) for key in keys]
+
+
 def _module_slots(module: nn.Module, table: str, role: Role, prefix: str = "") -> list[Slot]:
-    slots = []
-    for path, owner in module.named_modules(prefix=prefix):
-        holder = getattr(owner, table)
-        for key in holder.keys():  # noqa: SIM118 (a scripted module's table cannot be iterated)
-            slots.append(Slot(f"{path}.{key}" if path else key, role, holder, key))
-    return slots
+    return [slot for path, owner in module.named_modules(prefix=prefix) for slot in own_slots(path, owner, table, role)]
 
 
 def _address(tensor: Tensor) -> int:

@@ -1,7 +1,10 @@
 """Taking back what a batch did to torchmetrics states."""
 
+import operator
+from functools import reduce
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
@@ -39,6 +42,30 @@ class MetricUndo:
                 live[name][:] = saved
             else:
                 overwrite(live[name], saved)
+
+    def moved(self) -> bool:
+        """Whether it was updated or reset since the mark."""
+        before, now = self._attributes, vars(self._metric)
+        if isinstance(self._metric, MetricCollection):
+            return seam.compute_groups_merged(before, now)
+        replaced = any(now.get(name) is not before.get(name) for name in seam.metric_states(now))
+        return replaced or seam.metric_updated(before, now)
+
+    def leave_out_nonfinite(self, when: Tensor) -> None:
+        """If ``when`` holds and a state has turned non-finite since the mark, take the sums back, without a wait."""
+        live = vars(self._metric)
+        pairs: list[tuple[Any, Tensor]] = [
+            (live.get(name), saved) for name, saved in self._states.items() if isinstance(saved, Tensor)
+        ]
+        pairs = [(now, saved) for now, saved in pairs if isinstance(now, Tensor) and now.shape == saved.shape]
+        floating = [(now, saved) for now, saved in pairs if now.is_floating_point()]
+        if not floating or not self.moved():
+            return
+        with torch.no_grad():
+            flags = [(~now.isfinite() & (now != saved.to(now.device))).any() for now, saved in floating]
+            spoiled = reduce(operator.or_, flags) & seam.on_device_of(flags[0], when)
+            for now, saved in pairs:
+                overwrite(now, torch.where(seam.on_device_of(now, spoiled), saved.to(now.device), now))
 
     def _mark_list(self, name: str, state: list[Any]) -> None:
         # A copy of the list, because `reset` and `forward` clear it in place; extended, because it grows all epoch.

@@ -44,6 +44,14 @@ class OptimizerState:
             for group in optimizer.param_groups
         ]
 
+    def states(self, copies: Sequence[Tensor]) -> list[tuple[Optimizer, dict[Any, Any]]]:
+        """The state of the optimizer and of any inside it, made of those very copies."""
+
+        def found(leaf: Any) -> Any:
+            return copies[leaf.index] if isinstance(leaf, _Stored) else leaf
+
+        return [(optimizer, map_leaves(state, found)) for optimizer, state in self._states]
+
     def restore(self, copies: Sequence[Tensor]) -> None:
         """Put the state back from the copies of those tensors, and drop any that was created since."""
         for optimizer, state in self._states:

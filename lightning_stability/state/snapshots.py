@@ -1,10 +1,11 @@
 """A bounded list of verified copies of the training state."""
 
+import ctypes
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,9 +25,10 @@ from lightning_stability.state.inventory import (
     parameters_of,
     private_optimizers,
 )
+from lightning_stability.state.layers import LayerMark, layers
 from lightning_stability.state.optimizers import OptimizerState
 from lightning_stability.state.storage import Storage
-from lightning_stability.state.tensors import overwrite
+from lightning_stability.state.tensors import differ, overwrite
 from lightning_stability.step import seam
 from lightning_stability.step.measure import host_norms
 
@@ -41,6 +43,19 @@ class _Entry:
     version: int
     norm: str
     frozen: bool = False
+    device: torch.device | None = None
+
+    def put_back(self) -> None:
+        """In its slot, at its own size. A tensor that has taken its place may be the user's data, and is left alone."""
+        live, source = self.slot.get(), self.source()
+        if (
+            source is not None
+            and (live is source or self.slot.role is Role.ATTRIBUTE)
+            and not differ(source.cpu(), self.copy)
+        ):
+            self.slot.holder[self.slot.key] = source
+        elif live is None or self.slot.role is Role.ATTRIBUTE or live.shape != self.copy.shape:
+            self.slot.holder[self.slot.key] = self.copy.to(self.device, copy=True)
 
     def restore(self, scan: Scan) -> None:
         # A parameter may have moved to another slot, as pruning does; a buffer may have been replaced in its slot.
@@ -72,13 +87,20 @@ class Snapshot:
     _optimizers: list[OptimizerState]
     _moments: list[Tensor]
     _swa_counts: list[int]
+    _layers: list[LayerMark]
     _added: list[_Entry] = field(default_factory=list)  # parameters that are newer, as they were first seen
 
     def restore_model(self, scan: Scan) -> None:
-        """Put back weights and buffers. ``scan`` is of the state that they replace."""
+        """Put back weights, buffers and what layers note about them. ``scan`` is of the state that they replace."""
         for entry in (*self._entries.values(), *self._added):
-            if entry.slot.role is not Role.AVERAGE:
+            if entry.slot.role in (Role.PARAMETER, Role.BUFFER):
                 entry.restore(scan)
+        for layer in self._layers:
+            layer.restore(self._put_back)
+
+    def _put_back(self, slot: Slot) -> None:
+        if (entry := self._entries.get(slot.name)) is not None:
+            entry.put_back()
 
     def restore(self, trainer: Trainer, scan: Scan) -> None:
         averages = self._plan_averages(trainer)
@@ -94,6 +116,19 @@ class Snapshot:
         counts = iter(self._swa_counts)
         for counter in seam.swa_counters(trainer):
             counter.fill_(next(counts, 0))
+
+    def with_originals(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor of the model and its averages as it is now, and its copy."""
+        pairs = ((entry.slot.get(), entry.copy) for entry in (*self._added, *self._entries.values()))
+        return [(live, copy) for live, copy in pairs if live is not None and live.shape == copy.shape]
+
+    @contextmanager
+    def optimizers_on_host(self) -> Iterator[None]:
+        """Have the optimizers hold this snapshot's own copies as their state."""
+        with ExitStack() as stack:
+            for optimizer, state in (pair for saved in self._optimizers for pair in saved.states(self._moments)):
+                stack.enter_context(seam.replaced(optimizer, "state", state))
+            yield
 
     def copies(self) -> list[Tensor]:
         return [*(entry.copy for entry in (*self._entries.values(), *self._added)), *self._moments]
@@ -149,9 +184,9 @@ class Snapshots:
         trainer = self._trainer
         moments: list[Tensor] = []
         optimizers = [OptimizerState(each, moments) for each in (*trainer.optimizers, *private_optimizers(trainer))]
-        entries, copies = self._copy(scan, [slot for slot, _ in average_slots(trainer)], moments, spare)
+        entries, copies, marks = self._copy(scan, [slot for slot, _ in average_slots(trainer)], moments, spare)
         counts = [int(counter) for counter in seam.swa_counters(trainer)]
-        snapshot = Snapshot(clock, trainer.global_step, scan, extras, entries, optimizers, copies, counts)
+        snapshot = Snapshot(clock, trainer.global_step, scan, extras, entries, optimizers, copies, counts, marks)
         self.kept = [*(other for other in self.kept if other.clock != clock), snapshot]
         self._count_bytes()
 
@@ -174,8 +209,8 @@ class Snapshots:
 
     def set_aside(self, scan: Scan) -> Snapshot:
         """A passing copy of the weights and buffers alone, to come back to after trying others."""
-        entries, _ = self._copy(scan, [], [], [])
-        return Snapshot(-1, self._trainer.global_step, scan, None, entries, [], [], [])
+        entries, _, marks = self._copy(scan, [], [], [])
+        return Snapshot(-1, self._trainer.global_step, scan, None, entries, [], [], [], marks)
 
     def rewind(self, index: int, scan: Scan) -> Snapshot:
         """Restore a snapshot, and forget those that came after it."""
@@ -184,22 +219,29 @@ class Snapshots:
         self.kept[index].restore(self._trainer, scan)
         return self.kept[index]
 
+    def keep_for_ever(self) -> None:
+        """Once a CUDA device has failed, freeing pinned memory aborts the process, even as it exits."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object([copy for snapshot in self.kept for copy in snapshot.copies()]))
+
     def close(self) -> None:
         self.kept.clear()
         self._storage.close()
 
     def _copy(
         self, scan: Scan, averages: list[Slot], moments: list[Tensor], spare: list[Tensor]
-    ) -> tuple[dict[str, _Entry], list[Tensor]]:
+    ) -> tuple[dict[str, _Entry], list[Tensor], list[LayerMark]]:
         previous = self.kept[-1]._entries if self.kept else {}
         entries: dict[str, _Entry] = {}
         changing: list[_Entry] = []
         frozen: list[_Entry] = []
-        for slot in (*parameter_slots(self._trainer), *buffer_slots(self._trainer.lightning_module), *averages):
+        module = self._trainer.lightning_module
+        marks = [LayerMark(path, layer) for path, layer in layers(module)]
+        attributes = [slot for mark in marks for slot in mark.slots]
+        for slot in (*parameter_slots(self._trainer), *buffer_slots(module), *attributes, *averages):
             tensor = slot.get()
             if tensor is None:
                 continue
-            entry = _Entry(slot, weakref.ref(tensor), tensor, *_fingerprint(slot, tensor, scan))
+            entry = _Entry(slot, weakref.ref(tensor), tensor, *_fingerprint(slot, tensor, scan), device=tensor.device)
             entries[slot.name], old = entry, previous.get(slot.name)
             # Writes through `.data` leave the version as it is. The norm shows them, if not each tiny one.
             if old is not None and (old.source() is not tensor or old.norm != entry.norm):
@@ -217,7 +259,7 @@ class Snapshots:
         copies += self._storage.store([*(entry.copy for entry in changing), *moments], spare)
         for entry, copy in zip(frozen + changing, copies, strict=False):
             entry.copy = copy
-        return entries, copies[len(frozen) + len(changing) :]
+        return entries, copies[len(frozen) + len(changing) :], marks
 
 
 def _fingerprint(slot: Slot, tensor: Tensor | None, scan: Scan) -> tuple[int, str]:

@@ -28,6 +28,13 @@ def overwrite(target: object, saved: Tensor) -> bool:
     return True
 
 
+def differ(tensor: Tensor, saved: Tensor) -> bool:
+    """Whether it no longer holds what was saved. NaN equals NaN."""
+    if (tensor.shape, tensor.dtype, tensor.device) != (saved.shape, saved.dtype, saved.device):
+        return True
+    return bool(((tensor != saved) & ((tensor == tensor) | (saved == saved))).any())
+
+
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     """Rebuild nested dicts, lists and tuples with ``function`` applied to everything else."""
     if isinstance(value, dict):

@@ -14,7 +14,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from lightning_stability.reporting.reporter import Reporter
 from lightning_stability.reporting.sinks import say
 from lightning_stability.state.inventory import parameters_of
 from lightning_stability.state.optimizers import StepUndo
+from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
 from lightning_stability.step.agreement import Agreement
 from lightning_stability.step.batch import Batch
@@ -33,10 +33,12 @@ from lightning_stability.step.forward import ForwardShield
 from lightning_stability.step.guard import Fault, Guard
 from lightning_stability.step.measure import Reading, add_loss, measure
 from lightning_stability.step.ranks import Ranks
-from lightning_stability.step.rates import RateScale, impossible_rate
+from lightning_stability.step.rate_checks import impossible_rate
+from lightning_stability.step.rates import RateScale
 from lightning_stability.step.raw_steps import guard_raw_steps
 from lightning_stability.step.replayer import Replayer
 from lightning_stability.step.sharding import Sharding
+from lightning_stability.step.signals import HeldSignals
 from lightning_stability.step.stopping import Stopper
 from lightning_stability.step.survival import survives, survives_on_this_rank
 from lightning_stability.step.take_back import TakeBack
@@ -45,6 +47,10 @@ from lightning_stability.step.window import StepHabits, Window
 
 class _Veto(BaseException):
     """Leaves ``optimizer.step`` from inside its closure. No ``except Exception`` on the way can swallow it."""
+
+
+def _has_gradients(*optimizers: Optimizer) -> bool:
+    return any(parameter.grad is not None for parameter in parameters_of(*optimizers))
 
 
 class GuardedStep:
@@ -58,11 +64,12 @@ class GuardedStep:
         self.sharding.reshard()
         self.reporter = Reporter(trainer, self.ranks)
         self.stopper = Stopper(trainer, self.reporter, self.ranks)
-        self.forward = ForwardShield(trainer, self.sharding, partial(survives_on_this_rank, self))
-        self.replayer = Replayer(trainer, self.ranks, lambda: self.forward.self_contained)
+        self.forward = ForwardShield(trainer, self.sharding, self._survives_on_this_rank)
         self.rates = RateScale(trainer)
+        self.signals = HeldSignals(trainer)
+        self.replayer = Replayer(trainer, self.ranks, lambda: self.forward.self_contained, self._aside)
         self._patches = ExitStack()
-        self.take_back = TakeBack(trainer, self.rates, self._patches)
+        self.take_back = TakeBack(trainer, self.rates, self._patches, sharded=self.sharding.sharded)
         self._founder = founder
         self._automatic = trainer.lightning_module.automatic_optimization
         self._agreement = Agreement(self.ranks, self.sharding) if self.ranks.several else None
@@ -71,6 +78,7 @@ class GuardedStep:
         self._windows = 0
         self._held = False  # this batch made no update, so step schedulers wait
         self._held_this_epoch = 0
+        self._doubtful_loss: Tensor | None = None  # this batch's, unless it is known to be finite or taken back
         self.in_optimizer_step = False
         if self.ranks.several and self._automatic and not self.sharding.sharded:
             self._patches.enter_context(self.take_back.synced_logs.held(self._one_rank_may_have_raised))
@@ -120,6 +128,8 @@ class GuardedStep:
         if not self.trainer.training:
             return
         self._held = False
+        if self.reporter.unlogged:
+            self.reporter.flush_metrics()
         if new_epoch := seam.batch_index(self.trainer) == 0:
             self._held_this_epoch = 0
         self.take_back.mark_records(self._windows if self.window is None else None, new_epoch=new_epoch)
@@ -140,12 +150,18 @@ class GuardedStep:
         self.reporter.pinned_step = trainer.global_step
         try:
             outputs = self._run_surviving(window, original, args)
+            if self.take_back.frozen.watching:
+                self.take_back.after_watched_batch()
             if steps_now or seam.refreshing_batch_norm(trainer) or self._ends_manual_window(window):
                 self._close_window(window)
         finally:
             self.reporter.pinned_step = None
-            self.replayer.end(window_is_open=self.window is not None)
+            replayable = self.replayer.end(window_is_open=self.window is not None)
             self.rates.lower()
+        if (self.window is not None or window.lost) and self.take_back.cleans_means and not window.vetoed:
+            self._doubtful_loss = window.loss_of(index := seam.batch_index(trainer))
+            if self.window is not None and not replayable and not self.sharding.sharded:
+                window.probe(index, parameters_of(*trainer.optimizers))
         if window.discarded or outputs is None:
             communicates = self.forward.code_has_collectives
             self.take_back.shield_hooks(
@@ -153,7 +169,7 @@ class GuardedStep:
             )
         elif window.held and not self._automatic:
             self.take_back.hold_schedulers_in_hooks(window)
-        return {"loss": torch.tensor(math.nan)} if outputs is None else outputs
+        return {"loss": torch.full((), math.nan, device=self.ranks.device)} if outputs is None else outputs
 
     def _run_surviving(self, window: Window, original: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         try:
@@ -165,14 +181,29 @@ class GuardedStep:
             seam.leave_batch(self.trainer)
             if not survives(self, window, error):
                 raise
+            window.note_exception(seam.batch_index(self.trainer))
         seam.count_abandoned_step(self.trainer)
         return None
+
+    def end_batch(self, original: Callable[[], None]) -> None:
+        """After the last hook that may have logged the batch's loss."""
+        if self._doubtful_loss is not None and self.trainer.training:
+            loss, self._doubtful_loss = self._doubtful_loss, None
+            self.take_back.clean_means(loss)
+        original()
+        if self.signals.holding:
+            self.signals.release()
 
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Only with several ranks, where an exception must be caught further in."""
         if self.take_back.enabled:
             return self.forward.training_step(original, *args, **kwargs)
         return original(*args, **kwargs)
+
+    def _survives_on_this_rank(self, error: Exception) -> bool:
+        assert self.window is not None
+        self.window.note_exception(seam.batch_index(self.trainer))
+        return survives_on_this_rank(self, error)
 
     def _one_rank_may_have_raised(self) -> bool:
         """From the first forward pass of a window until the ranks have agreed on it."""
@@ -181,8 +212,10 @@ class GuardedStep:
     # 2 and 3. The update.
 
     def backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.window is not None:
-            self.window.loss = add_loss(self.window.loss, loss, constant=self._automatic)
+        if (window := self.window) is not None:
+            own = add_loss(None, loss, constant=self._automatic)
+            window.loss = own if window.loss is None else add_loss(window.loss, own, constant=True)
+            window.losses.append((-1 if (batch := self.replayer.batch) is None else batch.index, own))
         return original(loss, *args, **kwargs)
 
     def optimizer_step(
@@ -220,11 +253,15 @@ class GuardedStep:
             evaluations += 1
             if evaluations == 2:
                 self._habits.saw_second_evaluation(optimizer)
+            if self.rates.idle:
+                self.rates.refresh()
             result = closure()
             self._judge(window, optimizer, record=evaluations == 1)
             if window.fault is not None and evaluations == 1 and self._module_may_mend(window, window.fault):
                 window.fault, window.suspect = None, True
                 return result
+            if not window.losses and seam.refreshing_batch_norm(self.trainer) and not _has_gradients(optimizer):
+                raise _Veto  # SWA's last epoch steps on what gradients are left, and a skip leaves none to clip
             self._let_through(window, optimizer, final=not self.in_optimizer_step)
             return result
 
@@ -234,6 +271,8 @@ class GuardedStep:
         if window.vetoed:
             return
         reading = self._measure(window, optimizer)
+        if not reading.buffers_finite:
+            self.rates.doubt_probes()
         for guard in self.guards:
             window.fault = window.fault or guard.judge(reading)
         if window.fault is not None:
@@ -242,7 +281,7 @@ class GuardedStep:
             window.restore_scaler = window.restore_scaler or seam.mark_scaler(self.trainer)
             window.stateless = [p for p in reading.parameters if not optimizer.state.get(p)]
         if self._agreement is not None:
-            self.take_back.synced_logs.release()
+            self.take_back.synced_logs.release(finite_only=bool(window.lost))
             if optimizer is not None:
                 self.forward.note_gradients()
         for guard in self.guards:
@@ -253,7 +292,10 @@ class GuardedStep:
     def _measure(self, window: Window, optimizer: Optimizer | None) -> Reading:
         optimizers = self.trainer.optimizers
         index = optimizers.index(optimizer) if optimizer in optimizers else 0
-        subject = index, optimizer, window.loss, self.take_back.buffers.checked(), seam.loss_scale(self.trainer)
+        watched = self.take_back.buffers.checked()
+        if self.rates.any_on_device and optimizer is not None:
+            watched = [*watched, *self.rates.probes(optimizer)]
+        subject = index, optimizer, window.loss, watched, seam.loss_scale(self.trainer)
         if self._agreement is None:
             return measure(*subject)
         own = window.own_fault
@@ -270,6 +312,8 @@ class GuardedStep:
 
     def before_update(self, original: Callable[..., None], model: Any, optimizer: Optimizer) -> None:
         """``on_before_optimizer_step`` and Lightning's clipping: the last code that may set a rate or a gradient."""
+        if self.rates.idle and self.in_optimizer_step:
+            self.rates.refresh()
         original(model, optimizer)
         window = self.window
         if window is not None and self.in_optimizer_step:
@@ -279,7 +323,7 @@ class GuardedStep:
             self._let_through(window, optimizer, final=True)
 
     def _let_through(self, window: Window, optimizer: Optimizer, *, final: bool) -> None:
-        window.loss = None
+        window.loss, window.measured = None, len(window.losses)
         if problem := self.rates.check(optimizer):
             self.stopper.for_rate(problem, save=self._windows > 1)
             window.discarded = True
@@ -295,8 +339,7 @@ class GuardedStep:
         if self._automatic:
             return False
         over = window.steps or window.stepped_in_a_hook or window.vetoed
-        parameters = () if over else parameters_of(*self.trainer.optimizers)
-        return all(parameter.grad is None for parameter in parameters)
+        return bool(over) or not _has_gradients(*self.trainer.optimizers)
 
     def _close_window(self, window: Window) -> None:
         if not window.steps:
@@ -310,6 +353,8 @@ class GuardedStep:
                 self.replayer.be_watchful()
             if not any(guard.repair(window, fault) for guard in self.guards):
                 any(guard.rejected(window, fault) for guard in self.guards)
+                for guard in self.guards:
+                    guard.skipped(fault)
         else:
             for guard in self.guards:
                 if not window.discarded:
@@ -338,25 +383,39 @@ class GuardedStep:
     # Between batches.
 
     def dump_checkpoint(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        self.settle()
-        return original(*args, **kwargs)
+        if self.batch is None:
+            self.settle()
+            return original(*args, **kwargs)
+        # A signal handler, or the step itself, is saving. The batch is not judged yet, and may have spoiled buffers.
+        spoiled = self.take_back.spoiled_buffers()
+        if not any(self.ranks.gather(bool(spoiled))):
+            self.settle()
+        checkpoint = original(*args, **kwargs)
+        weights = checkpoint.get("state_dict", {})
+        weights.update({name: copy for name, copy in spoiled.items() if name in weights})
+        return checkpoint
 
     def settle(self) -> None:
         """Make the state fit to be validated or saved, even in the middle of an accumulation window."""
         self.sharding.reshard()
-        window = self.window
+        window, held = self.window, self.signals.holding
         if window is not None and self.batch is None and self.take_back.marked:
             self._judge(window, None, record=False)
             if window.vetoed:
                 self.take_back.discard(window)
         for guard in self.guards:
             guard.settle()
+        if not held:
+            self.signals.release()
 
     def interrupt(self, *, epoch_ends: bool) -> None:
         """Validation or an epoch's end comes between batches. What those record must outlast any later undo."""
         self.settle()
+        if not epoch_ends:
+            self.take_back.pause()
+            return
         self.take_back.unmark()
-        if epoch_ends and self.window is not None and self.window.vetoed:
+        if self.window is not None and self.window.vetoed:
             self._close_window(self.window)
 
     def before_epoch_end_hook(self) -> None:
@@ -382,8 +441,16 @@ class GuardedStep:
     # For the guards.
 
     @contextmanager
+    def _aside(self) -> Iterator[Undo]:
+        """Around a replay or a trial. Yields marks that cover the frozen parameters which training writes to."""
+        self.signals.hold()
+        with self.rates.borrowed(), self.signals.checkpoints_deferred():
+            yield self.take_back.for_a_replay()
+
+    @contextmanager
     def rewinding(self) -> Iterator[None]:
         """Around a rollback. The window in progress, if there is one, belongs to the state that is given up."""
+        self.signals.hold()
         if self.window is not None:
             self.take_back.discard(self.window)
         yield

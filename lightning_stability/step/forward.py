@@ -6,8 +6,9 @@ inside DDP's forward, a zero loss stands in, and the step is vetoed on all ranks
 
 import inspect
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,8 @@ class ForwardShield:
         self._excuse = excuse
         self._used: list[Tensor] = []  # of a static graph, the parameters that get gradients
         modules = list(trainer.lightning_module.modules()) if trainer.world_size > 1 else []
-        self._synced_norm = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+        self._always_communicates = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+        self._watches_precision = seam.precision_may_communicate(trainer)
         self.code_has_collectives = bool(modules) and _mention_collectives([*modules, *seam.callbacks(trainer)])
         self._wary_for = int(self.code_has_collectives)  # steps for which the forward pass is taken to make some
         self._calls = self._survived = 0
@@ -45,7 +47,7 @@ class ForwardShield:
     @property
     def self_contained(self) -> bool:
         """Whether a forward pass needs no other rank, as far as can be told."""
-        return not (self._sharding.sharded or self._synced_norm or self._wary_for)
+        return not (self._sharding.sharded or self._always_communicates or self._wary_for)
 
     def note_gradients(self) -> None:
         """Called when a step is found good."""
@@ -78,8 +80,22 @@ class ForwardShield:
             return output
 
         with ExitStack() as patch:
+            if self._watches_precision:
+                plugin = self._trainer.precision_plugin
+                watched = partial(self._watched, plugin.train_step_context)
+                patch.enter_context(seam.replaced(plugin, "train_step_context", watched))
             patch.enter_context(seam.replaced(module, "training_step", once))
             return original(*args, **kwargs)
+
+    @contextmanager
+    def _watched(self, context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+        """A replay runs in the precision plugin's context too, and must not if that waits for other ranks."""
+        made = -seam.collectives_made()
+        with context():
+            made += seam.collectives_made()
+            yield
+            made -= seam.collectives_made()
+        self._always_communicates |= made + seam.collectives_made() > 0
 
     def explain(self) -> str:
         """A note for an exception that ends the run."""

@@ -34,7 +34,8 @@ class Fault:
 class Guard:
     """One participant in the guarded step, alive for one fit. The methods are listed in the order they are called.
 
-    With several ranks, all but ``excuse`` are called on every rank with the same numbers, and must decide alike.
+    With several ranks, all but ``excuse`` and ``device_lost`` are called on every rank with the same numbers, and
+    must decide alike.
     """
 
     order = 0
@@ -78,6 +79,9 @@ class Guard:
         """No guard had anything to repair. Return True if this one has answered and reported the fault."""
         return False
 
+    def skipped(self, fault: Fault) -> None:
+        """Some guard has answered the fault, and nothing was rolled back."""
+
     def settle(self) -> None:
         """Someone is about to rely on the state: validation, a checkpoint, the end of an epoch."""
 
@@ -95,6 +99,10 @@ class Guard:
     def host_bytes(self) -> int:
         """How much host memory it holds on purpose."""
         return 0
+
+    def device_lost(self, *, save: bool) -> tuple[dict[str, Any], str] | None:
+        """The device answers no more. To ``save``, return a checkpoint made without it and words for that, if any."""
+        return None
 
     def finish(self) -> None:
         """Training has come to its end without an error."""

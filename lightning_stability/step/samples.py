@@ -25,14 +25,14 @@ class Collated(list[Any]):
 class Draw:
     """What a sampler gave for one batch. It is made sense of only when there is something to report."""
 
-    __slots__ = ("_loader", "_value")
+    __slots__ = ("_loader", "_position", "_value")
 
-    def __init__(self, loader: LoaderInternals, value: Any) -> None:
-        self._loader, self._value = loader, value
+    def __init__(self, loader: LoaderInternals, position: int, value: Any) -> None:
+        self._loader, self._position, self._value = loader, position, value
 
     def indices(self) -> object:
         """A list, or one index where the loader does no batching; ``None`` if they are not known."""
-        draw, dataset = _plain(self._value), self._loader.dataset
+        draw, dataset = _plain(self._asked_again() if self._value is None else self._value), self._loader.dataset
         if not isinstance(draw, list):
             return draw
         try:
@@ -42,6 +42,13 @@ class Draw:
             return None
         draw = list(map(_plain, draw))
         return draw if self._loader.collate_fn in (default_collate, default_convert) else Collated(draw)
+
+    def _asked_again(self) -> Any:
+        """It was drawn before the log began. A sampler that gives the same order each time can be asked again."""
+        sampler = self._loader.sampler
+        inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+        repeatable = type(inner) is SequentialSampler or (type(inner) is DistributedSampler and not inner.shuffle)
+        return next(islice(sampler, self._position, None), None) if repeatable and self._position >= 0 else None
 
 
 def _plain(value: Any) -> Any:
@@ -74,17 +81,9 @@ class SampleLog(Iterator[Any]):
 
     def current(self) -> Draw:
         """That of the batch that the loader gave last."""
-        return Draw(self._loader, self._latest_draw())
-
-    def _latest_draw(self) -> Any:
         position = self._loader.batches_given - 1
-        if 0 < self._drawn - position <= len(self._recent):
-            return self._recent[position - self._drawn]
-        # Drawn before the log began. A sampler that gives the same order each time can be asked again.
-        sampler = self._loader.sampler
-        inner = sampler.sampler if type(sampler) is BatchSampler else sampler
-        repeatable = type(inner) is SequentialSampler or (type(inner) is DistributedSampler and not inner.shuffle)
-        return next(islice(sampler, position, None), None) if repeatable and position >= 0 else None
+        noted = 0 < self._drawn - position <= len(self._recent)
+        return Draw(self._loader, position, self._recent[position - self._drawn] if noted else None)
 
     def detach(self) -> None:
         self._loader.swap_draws(self, self._source)

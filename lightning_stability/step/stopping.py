@@ -58,7 +58,7 @@ class Stopper:
 
     def save(self, name: str, what: str) -> tuple[str | None, str]:
         """Save a checkpoint from all ranks; return its path if that worked, and a phrase for the message."""
-        path = self._path(name)
+        path = self.path(name)
         # In two stages, and without `Trainer.save_checkpoint`'s barrier: either may fail on the first rank alone.
         checkpoint: dict[str, Any] = {}
         stages = (
@@ -75,7 +75,7 @@ class Stopper:
                 return None, f"nothing: {problem}. The module still holds {what}."
         return path, f"{what}; resume with ckpt_path={path!r}"
 
-    def _path(self, name: str) -> str:
+    def path(self, name: str) -> str:
         """A fit may replace its own checkpoint, but not that of another in the same folder. The first rank chooses."""
         if name not in self._paths:
             path = posixpath.join(self._reporter.directory, name)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from lightning_stability.diagnosis.batch import describe, name_indices
 from lightning_stability.diagnosis.constraints import explain_broken_constraint
 from lightning_stability.diagnosis.exceptions import release_frames
+from lightning_stability.reporting.printable import printable
 from lightning_stability.state.inventory import parameters_of
 from lightning_stability.step import seam
 from lightning_stability.step.guard import Fault
@@ -42,7 +43,7 @@ def survives_on_this_rank(step: "GuardedStep", error: Exception) -> bool:
 def _add_notes(step: "GuardedStep", error: Exception) -> None:
     assert step.batch is not None
     contents = [name_indices(step.batch.indices), describe(step.batch.data)]
-    error.add_note(f"Raised in {step.where()}: {'; '.join(filter(None, contents))}".removesuffix(": "))
+    error.add_note(printable(f"Raised in {step.where()}: {'; '.join(filter(None, contents))}".removesuffix(": ")))
     if step.ranks.several:
         error.add_note(step.forward.explain())
     if note := explain_broken_constraint(error, step.trainer.lightning_module):

@@ -1,15 +1,29 @@
 """The batches that lead up to an update, and what is known of them so far."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from itertools import takewhile
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_stability.state.optimizers import StepUndo
 from lightning_stability.step.guard import Fault
-from lightning_stability.step.measure import Reading
+from lightning_stability.step.measure import Reading, add_loss, device_norms, gradients_of, read
+from lightning_stability.step.replayer import MOST_BATCHES
+
+
+class LostLoss(NamedTuple):
+    """The non-finite loss of one batch, which has left no mark on the gradients."""
+
+    rank: int
+    batch: int
+    loss: float
 
 
 @dataclass(slots=True)
@@ -21,6 +35,11 @@ class Window:
         steps: How many optimizer steps were asked for.
         stepped_in_a_hook: One was made between two of its batches, where it could not be guarded.
         loss: The losses not yet measured, summed on the device.
+        losses: Each loss by itself, after the index of its batch.
+        measured: How many of those belong to earlier optimizer steps.
+        probes: The norm of the gradients so far, on the device, after each batch that cannot be run again.
+        raised_in: The index of the first batch that raised on this rank.
+        lost: The losses that are left out of the readings, on any rank.
         readings: One for each optimizer step that was allowed.
         overflows: Those of them that a GradScaler skipped.
         undos: How to take back those steps that may yet turn out to belong to a bad batch.
@@ -41,6 +60,11 @@ class Window:
     steps: int = 0
     stepped_in_a_hook: bool = False
     loss: Tensor | None = None
+    losses: list[tuple[int, Tensor]] = field(default_factory=list)
+    measured: int = 0
+    probes: list[tuple[int, Tensor]] = field(default_factory=list)
+    raised_in: int | None = None
+    lost: list[LostLoss] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     overflows: list[Reading] = field(default_factory=list)
     undos: list[StepUndo] = field(default_factory=list)
@@ -61,6 +85,35 @@ class Window:
         self.readings.append(reading)
         if reading.loss_scale is not None and not reading.finite:
             self.overflows.append(reading)
+
+    def loss_of(self, batch: int) -> Tensor | None:
+        """The sum of the last batch's losses, on the device."""
+        del self.losses[:-MOST_BATCHES]
+        own = [loss for _, loss in takewhile(lambda entry: entry[0] == batch, reversed(self.losses))]
+        return reduce(add_loss, own) if own else None
+
+    def probe(self, batch: int, parameters: Sequence[Tensor]) -> None:
+        """Note how the gradients stand after this batch, without waiting for the device."""
+        if norms := device_norms(gradients_of(parameters)[0]):
+            total = torch.stack([norm.to(norms[0].device) for norm in norms]).sum()
+            self.probes = [*self.probes[-MOST_BATCHES:], (batch, total.detach())]
+
+    def note_exception(self, batch: int) -> None:
+        self.raised_in = batch if self.raised_in is None else self.raised_in
+
+    def suspects(self, last_batch: int) -> list[int]:
+        """The batches that this rank's part in a fault may lie in, as far as their losses and gradients tell."""
+        if self.raised_in is not None:
+            return [self.raised_in]
+        losses, probes = (
+            list(zip((batch for batch, _ in entries), read([value for _, value in entries]), strict=True))
+            for entries in (self.losses, self.probes)
+        )
+        last = next((batch for batch, norm in probes if not math.isfinite(norm)), last_batch)
+        first = max((batch + 1 for batch, _ in probes if batch < last), default=min(last, self.first_batch))
+        # A non-finite loss after which the gradients were still finite is not the one.
+        unsound = [batch for batch, loss in losses if not math.isfinite(loss)]
+        return [batch for batch in unsound if first <= batch <= last] or [*range(first, last + 1)]
 
     @property
     def vetoed(self) -> bool:

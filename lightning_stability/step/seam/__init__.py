@@ -6,15 +6,18 @@
 from lightning_stability.step.seam.logs import (
     LoggedValues,
     SyncedLogs,
+    compute_groups_merged,
     logger_step,
     logs_this_step,
     metric_states,
     metric_updated,
+    on_device_of,
     unshare_compute_groups,
 )
 from lightning_stability.step.seam.patching import overridden, replaced
 from lightning_stability.step.seam.pytorch import (
     BUFFERS,
+    MODULE_MODES,
     MODULE_TABLES,
     PARAMETERS,
     LoaderInternals,
@@ -55,9 +58,12 @@ from lightning_stability.step.seam.trainer import (
     loss_scale,
     mark_scaler,
     missing,
+    precision_may_communicate,
+    raise_after_teardown,
     refreshing_batch_norm,
     restore_for_evaluation,
     scaler,
+    scaler_on_host,
     step_schedulers_counting,
     swa_counters,
     unsupported,

@@ -48,10 +48,14 @@ class SyncedLogs:
 
         return overridden(results, "log", log)
 
-    def release(self) -> None:
+    def release(self, *, finite_only: bool = False) -> None:
+        """With ``finite_only``, non-finite values stay out of the epoch's means."""
         waiting, self.waiting = self.waiting, []
         for call in waiting:
+            before = LoggedValues(self._trainer) if finite_only else None
             call()
+            if before is not None:
+                before.leave_out_nonfinite(torch.tensor(True, device="cpu"))
 
 
 class LoggedValues:
@@ -78,10 +82,32 @@ class LoggedValues:
             table.clear()
             table.update(saved)
 
+    def leave_out_nonfinite(self, when: Tensor) -> None:
+        """If ``when`` holds, take back what has made an epoch's value non-finite since the mark, without a wait."""
+        for key, result in self._results.items():
+            if not (result.is_tensor and result.meta.on_epoch):
+                continue
+            before = self._saved.get(key, result._defaults)
+            if result.value is not before["value"]:
+                spoiled = ~result.value.isfinite() & on_device_of(result.value, when)
+                for name in result._defaults:
+                    now = getattr(result, name)
+                    setattr(result, name, torch.where(spoiled, on_device_of(now, before[name]), now))
+
+    def carry_over(self, since: "LoggedValues") -> None:
+        """Make the values that others have published ``since`` that later mark part of this one."""
+        for (table, saved), (_, then) in zip(self._tables, since._tables, strict=True):
+            saved.update({name: value for name, value in table.items() if then.get(name) is not value})
+
     def mute_step(self) -> None:
         """Keep the previous step's values from being logged again as this step's."""
         for result in self._results.values():
             result._forward_cache = None
+
+
+def on_device_of(other: Tensor, scalar: Tensor) -> Tensor:
+    """Ready to be computed with. A scalar on the host is that already, and sending it would wait for the device."""
+    return scalar if scalar.is_cpu else scalar.to(other.device)
 
 
 # torchmetrics. These take a copy of an object's ``__dict__``, which is how a metric is marked.
@@ -94,6 +120,10 @@ def metric_states(attributes: dict[str, Any]) -> Iterable[str]:
 
 def metric_updated(before: dict[str, Any], now: dict[str, Any]) -> bool:
     return bool(now["_update_count"] != before.get("_update_count"))
+
+
+def compute_groups_merged(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    return bool(now["_groups_checked"] != before.get("_groups_checked"))
 
 
 def unshare_compute_groups(attributes: dict[str, Any]) -> None:

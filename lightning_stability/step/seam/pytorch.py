@@ -16,6 +16,9 @@ PARAMETERS, BUFFERS = "_parameters", "_buffers"
 MODULE_TABLES = ("_modules", PARAMETERS, BUFFERS)
 """Where a module keeps the attributes that are not in its ``__dict__``."""
 
+MODULE_MODES = frozenset({"training", "_is_full_backward_hook", "_compiled_call_impl", "_current_fx_name"})
+"""The plain attributes that torch and Lightning keep on any module, and that say nothing of its weights."""
+
 
 def unsaved_buffers(module: nn.Module) -> Container[str]:
     """The names of a module's own buffers that ``state_dict`` leaves out."""

@@ -26,8 +26,10 @@ _RELIED_ON = {  # by their owner's path from the Trainer
     f"{_LOOP}._results": "batch log",
     f"{_LOOP}.automatic_optimization": "run optim_progress.optimizer.step.total.completed",
     f"{_LOOP}.manual_optimization": "_on_after_step on_run_end run optim_step_progress.total.completed",
+    "_signal_connector": "teardown",
     "_checkpoint_connector": "_loaded_checkpoint dump_checkpoint resume_end",
-    "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics on_batch_start should_update_logs",
+    "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics on_batch_start on_batch_end "
+    "should_update_logs",
     "lightning_module": "_current_fx_name _param_requires_grad_state",
     "precision_plugin": "_after_closure forward_context train_step_context",
     "strategy": "backward optimizer_step training_step",
@@ -51,6 +53,7 @@ def install(trainer: Trainer, step: "GuardedStep", patches: ExitStack) -> None:
     routes: list[tuple[object, str, Callable[..., Any]]] = [
         (loop, "on_run_start", step.start_epoch),
         (trainer._logger_connector, "on_batch_start", step.start_batch),
+        (trainer._logger_connector, "on_batch_end", step.end_batch),
         (loop.automatic_optimization, "run", step.run_batch),
         (loop.manual_optimization, "run", step.run_batch),
         (trainer.strategy, "backward", step.backward),
@@ -145,6 +148,42 @@ def edits_gradients(trainer: Trainer) -> bool:
     hooks = (getattr(module, name) for name in ("on_before_optimizer_step", "configure_gradient_clipping"))
     overridden = any(not getattr(hook, "__module__", "").endswith((".core.hooks", ".core.module")) for hook in hooks)
     return overridden or (bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm == "value")
+
+
+def precision_may_communicate(trainer: Trainer) -> bool:
+    """Whether the precision plugin may make collectives of its own around the step, as Transformer Engine's does."""
+    kind = type(trainer.precision_plugin)
+    return not kind.__module__.startswith(("lightning.", "pytorch_lightning.")) or "TransformerEngine" in kind.__name__
+
+
+@contextmanager
+def scaler_on_host(trainer: Trainer, scale: float) -> Iterator[None]:
+    """Have the GradScaler's state be that of a new one, at this scale if it is known."""
+    with ExitStack() as stack:
+        if (found := scaler(trainer)) is not None:
+            for name, value in (
+                ("_scale", None),
+                ("_growth_tracker", None),
+                ("_init_scale", scale or found._init_scale),
+            ):
+                stack.enter_context(replaced(found, name, value))
+        yield
+
+
+def raise_after_teardown(trainer: Trainer, error: Exception, cause: BaseException) -> None:
+    """For ``on_exception``. Lightning next moves the model off the device, and that failure would hide ``error``."""
+    patch, teardown = ExitStack(), trainer._teardown
+
+    def once() -> None:
+        patch.close()
+        try:
+            teardown()
+        except RuntimeError:
+            trainer._signal_connector.teardown()
+        trainer.state.stage = None
+        raise error from cause
+
+    patch.enter_context(overridden(trainer, "_teardown", once))
 
 
 def leave_batch(trainer: Trainer) -> None:

@@ -1,0 +1,90 @@
+"""Finding the frozen parameters that training writes to: a teacher's weights, a codebook.
+
+Writes through ``.data`` leave no mark on a tensor, and a frozen model is too large to copy. So it is fingerprinted.
+"""
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_stability.state.inventory import PLAIN, Slot, parameter_slots, parameters_of, private_optimizers
+from lightning_stability.step import seam
+from lightning_stability.step.measure import read
+
+_SMALL = 2**16  # elements; cheap enough to copy on suspicion
+
+
+class FrozenWeights:
+    """Looks before a step now and then, and after that same step, which tells the step's writes from a hook's."""
+
+    def __init__(self, trainer: Trainer, *, enabled: bool) -> None:
+        self._trainer = trainer
+        self._enabled = enabled
+        self._frozen: list[tuple[Slot, Tensor]] = []
+        self._fingerprints: dict[str, object] = {}
+        self._restless: set[str] = set()  # have changed at any time
+        self._written: set[str] = set()  # by a step
+        self._surveys = self._known = 0
+        self.watching = False
+
+    def survey(self) -> None:
+        """Just before a step."""
+        self._surveys += 1
+        self.watching = False
+        self._look()
+        self.watching = bool(self._frozen)
+
+    def after_step(self) -> bool:
+        """Return whether it has written to any that was not known for that."""
+        self._look()
+        self.watching, known, self._known = False, self._known, len(self._written)
+        return self._known > known
+
+    def note_broken(self, names: set[str]) -> None:
+        """Whatever has written to these so rarely that it was never seen, it is worth undoing."""
+        self._written |= names
+
+    def to_undo_steps(self) -> list[Slot]:
+        def suspected(slot: Slot, tensor: Tensor) -> bool:
+            return tensor.numel() <= _SMALL and (self._surveys == 1 or slot.name in self._restless)
+
+        return [slot for slot, tensor in self._frozen if slot.name in self._written or suspected(slot, tensor)]
+
+    def to_undo_a_replay(self) -> list[Slot]:
+        """It repeats a step that has been made, so whatever it writes to has changed by now."""
+        self._look()
+        return [slot for slot, _ in self._frozen if slot.name in self._restless]
+
+    def _look(self) -> None:
+        self._frozen = self._find() if self._enabled else []
+        sums = read([_bit_sum(tensor) for _, tensor in self._frozen])
+        for (slot, tensor), total in zip(self._frozen, sums, strict=True):
+            fingerprint = id(tensor), seam.writes(tensor), total
+            if self._fingerprints.setdefault(slot.name, fingerprint) != fingerprint:
+                self._fingerprints[slot.name] = fingerprint
+                self._restless.add(slot.name)
+                if self.watching:
+                    self._written.add(slot.name)
+
+    def _find(self) -> list[tuple[Slot, Tensor]]:
+        """Those that no optimizer updates."""
+        trainer = self._trainer
+        trained = {id(p) for p in parameters_of(*trainer.optimizers) if p.requires_grad}
+        held = ((slot, slot.get()) for slot in parameter_slots(trainer))
+        found = [(slot, t) for slot, t in held if t is not None and id(t) not in trained and _has_plain_bits(t)]
+        private = set(map(id, parameters_of(*private_optimizers(trainer)))) if found else set()
+        return [(slot, tensor) for slot, tensor in found if id(tensor) not in private]
+
+
+def _has_plain_bits(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def _bit_sum(tensor: Tensor) -> Tensor:
+    """Changes with the last bit of any element, which a norm would not."""
+    values = tensor.detach().reshape(-1).contiguous()
+    if not values.numel():
+        return values.new_zeros((), dtype=torch.int32)
+    whole = not values.nbytes % 4 and not values.storage_offset() * values.itemsize % 4
+    bits = values.view(torch.int32 if whole else torch.int8)
+    return bits.sum(dtype=bits.dtype).int()
