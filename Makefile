@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest lint standin
 
 demo: $(VENV)/.speech
 	$(BIN)/python -m examples.speech.demo
@@ -18,6 +18,10 @@ test: $(VENV)/.dev
 # What depends on Lightning's private API, with its oldest supported release in front of the installed one.
 test-oldest: $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) tests/test_seam.py tests/test_namespaces.py
+
+# The device that tests/device runs on without a GPU. Those tests compile it themselves if this has not.
+standin: $(VENV)/.dev
+	$(BIN)/python -m tests.device.build
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -35,13 +35,13 @@ def _rank_main(function, args, rank, size, port, folder, timeout):
     os._exit(0)  # as a launcher would end it, without waiting for ranks that are gone
 
 
-def launch(function, *args, size=2, timeout=90):
+def launch(function, *args, size=2, timeout=90, context=CONTEXT):
     """Call `function(rank, *args)` on each rank; return ("returned", value) or ("raised", traceback) for each."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     processes = [
-        CONTEXT.Process(target=_rank_main, args=(function, args, rank, size, port, os.getcwd(), timeout))
+        context.Process(target=_rank_main, args=(function, args, rank, size, port, os.getcwd(), timeout))
         for rank in range(size)
     ]
     for process in processes:
@@ -53,6 +53,8 @@ def launch(function, *args, size=2, timeout=90):
         process.kill()
     if running:
         pytest.fail(f"{len(running)} of {size} ranks hung")
+    if any(codes := [process.exitcode for process in processes]):
+        pytest.fail(f"a rank crashed; the exit codes are {codes}")
     return [torch.load(f"rank{rank}.pt", weights_only=False) for rank in range(size)]
 
 
