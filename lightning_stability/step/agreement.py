@@ -21,14 +21,16 @@ class Agreement:
     """Builds the vector that is summed over the ranks, on the device, without waiting for it.
 
     The vector holds this rank's share of each parameter's squared norm; its buffers' norms, its loss and the loss
-    scale; then whether each parameter has a gradient here; and three counts.
+    scale; then whether each parameter has a gradient here; and three counts. It is in single precision on a
+    device that has no other, so a sum that overflows is made again from plain numbers.
     """
 
     def __init__(self, ranks: Ranks, sharding: Sharding) -> None:
         self._ranks = ranks
         self._sharding = sharding
+        self._dtype = ranks.dtype
         self._zero = torch.zeros((), device=ranks.device)
-        self._constants: dict[int, tuple[object, Tensor, Tensor]] = {}  # by optimizer
+        self._constants: dict[int, tuple[object, Tensor, Tensor, Tensor]] = {}  # by optimizer
 
     def measure(
         self,
@@ -58,6 +60,8 @@ class Agreement:
             careful = iter(host_norms(gradients))
             squares = ranks.sum([share and share * (norm := next(careful)) * norm for share in shares])
         origin = None if math.isfinite(losses) else ranks.first(None if loss is None or loss.isfinite() else True)
+        if origin is None and not math.isfinite(losses):  # each rank's is finite
+            [losses] = ranks.sum([0.0 if loss is None else float(loss)])
         if letters:
             ranks.deliver()
         norms = list(map(math.sqrt, compress(squares, present)))
@@ -90,19 +94,19 @@ class Agreement:
         device, zero, count = self._ranks.device, self._zero, len(gradients)
         measured = [*device_norms([*gradients, *buffers]), *(zero if x is None else x for x in scalars)]
         if set(map(_DEVICE, measured)) != {device}:
-            measured = [x.to(device) for x in measured]
+            measured = [x.to(device, self._dtype) for x in measured]
         norms, end = measured[:count], count + len(buffers)
         if count < len(shares):
             found = iter(norms)
             norms = [next(found) if share else zero for share in shares]
         buffer_sum = torch.stack(measured[count:end]).sum() if buffers else zero
-        return torch.stack([*norms, buffer_sum, *measured[end:]]).detach().double()
+        return torch.stack([*norms, buffer_sum, *measured[end:]]).detach().to(self._dtype)
 
     def _on_device(self, index: int, shares: list[float], counts: list[int]) -> tuple[Tensor, Tensor]:
         """The shares, and the end of the vector. They are the same step after step, and are sent when they change."""
         known = self._constants.get(index)
         if known is None or known[0] != (shares, counts):
-            numbers = torch.tensor([*shares, *map(bool, shares), *counts], dtype=torch.float64, device="cpu")
-            numbers = numbers.to(self._ranks.device, non_blocking=True)
-            known = self._constants[index] = (shares, counts), numbers[: len(shares)], numbers[len(shares) :]
+            source = torch.tensor([*shares, *map(bool, shares), *counts], dtype=self._dtype, device="cpu")
+            numbers = source.to(self._ranks.device, non_blocking=True)  # MPS reads the source later, so it is kept
+            known = self._constants[index] = (shares, counts), numbers[: len(shares)], numbers[len(shares) :], source
         return known[1], known[2]

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -22,6 +24,18 @@ class Ranks:
         self.outbox: list[tuple[str, Any]] = []
         self.subscribers: dict[str, Callable[[int, Any], None]] = {}
 
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """Not a collective. The widest float that the device computes in: MPS, for one, has no float64."""
+        try:
+            one = torch.ones((), dtype=torch.float64, device=self.device)
+            # Some devices refuse only the kernel, and some make do with float32 in silence.
+            return torch.float64 if float(one + 2**-40) > 1 else torch.float32
+        except torch.OutOfMemoryError:
+            raise  # no answer, and the ranks must not differ in it
+        except (TypeError, RuntimeError):
+            return torch.float32
+
     @contextmanager
     def solo(self) -> Iterator[None]:
         """For work that only this rank does: inside, every question gets this rank's own answer."""
@@ -32,11 +46,27 @@ class Ranks:
             self.several = several
 
     def sum(self, values: Tensor | list[float]) -> list[float]:
-        """One all-reduce on the strategy's device, as NCCL requires, and one read to the host."""
-        tensor = torch.as_tensor(values, dtype=torch.float64, device=self.device)
+        """One collective on the strategy's device, as NCCL requires, and one read to the host.
+
+        A tensor is summed in place, in its own precision. Plain numbers are summed in double precision on any device.
+        """
+        if not isinstance(values, Tensor):
+            if not self.several:
+                return list(map(float, values))
+            if self.dtype is not torch.float64:
+                return self._sum_on_host(values)
+            values = torch.tensor(values, dtype=torch.float64, device=self.device)
         if self.several:
-            dist.all_reduce(tensor)
-        return tensor.tolist()
+            dist.all_reduce(values)
+        return values.tolist()
+
+    def _sum_on_host(self, values: list[float]) -> list[float]:
+        """The device only carries each rank's bits. All add them up in the same order, and so get the same sums."""
+        own = torch.from_numpy(np.array(values, np.float64).view(np.int32)).to(self.device)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own)
+        rows = torch.stack(parts).cpu().numpy().view(np.float64).tolist()
+        return list(map(sum, zip(*rows, strict=True)))
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value. It pickles, so it belongs on the fault path."""
