@@ -1,5 +1,6 @@
 """Snapshots are bounded, share what is frozen, and go to disk when memory is short."""
 
+import itertools
 import resource
 import signal
 import weakref
@@ -9,7 +10,6 @@ import psutil
 import pytest
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from lightning_stability.memory.limits import host_room
 from lightning_stability.state import storage as storage_module
@@ -60,29 +60,6 @@ def test_host_buffers_are_reused(trainer):
     assert taken[5].keys() | taken[4].keys() == taken[0].keys() | taken[1].keys()
 
 
-def test_copies_off_a_device_do_not_wait_and_go_into_reused_pinned_buffers(trainer, monkeypatch):
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            kwargs = kwargs or {}
-            if func is torch.empty_like and kwargs.get("pin_memory"):
-                pinned[-1] += 1
-            if func is torch.Tensor.copy_ and kwargs.get("non_blocking"):
-                streamed[-1] += 1
-            return func(*args, **kwargs)
-
-    # The matrices count as on a device. The rest stays on the host, as Adam's step counts do.
-    monkeypatch.setattr(storage_module, "_streamed", lambda tensor: tensor.ndim == 2)
-    snapshots, pinned, streamed = Snapshots(trainer, Storage("host", "."), 2), [], []
-    for clock in range(5):
-        pinned.append(0)
-        streamed.append(0)
-        with Watch():
-            take(snapshots, trainer, clock)
-    moving, frozen = 2 * 3, 2  # two weights with Adam's two moments each
-    assert streamed == [moving + frozen, moving, moving, moving, moving]
-    assert pinned == [moving + frozen, moving, 0, 0, 0]
-
-
 def test_copies_of_buffers_keep_no_graph_alive():
     module = nn.BatchNorm1d(4)
     undo = BufferUndo(module)
@@ -117,6 +94,32 @@ def test_goes_to_disk_when_the_host_has_no_room():
     # A view of one number that would fill the machine if it were copied out.
     [copy] = storage.store([torch.full((1,), 7.0).expand(psutil.virtual_memory().total // 4)])
     assert storage.used_disk and copy[-1] == 7
+
+
+def test_returns_to_the_host_when_there_is_room_again(trainer, monkeypatch):
+    def take_with_room(room):
+        monkeypatch.setattr(storage_module, "host_room", lambda: room)
+        addresses = set(take(snapshots, trainer, next(clocks)))
+        held = [copy for snapshot in snapshots.kept for copy in snapshot.copies()]
+        return addresses, storage.host_bytes(held)
+
+    storage, clocks = Storage("auto", "snapshots"), itertools.count()
+    snapshots = Snapshots(trainer, storage, 2)
+    _, one = take_with_room(2**40)
+    assert one == sum(copy.nbytes for copy in snapshots.kept[0].copies()) and not storage.used_disk
+    assert take_with_room(0)[1] == one and storage.used_disk
+    taken = [take_with_room(2**40) for _ in range(4)]
+    frozen = 2 * 100 * 100 * 4  # shared by both
+    assert [size for _, size in taken[1:]] == [2 * one - frozen] * 3 and not storage.used_disk
+    assert taken[2][0] == taken[0][0] and taken[3][0] == taken[1][0]
+    assert snapshots.host_bytes == 2 * one - frozen
+    assert take_with_room(0) == taken[2]  # buffers that are there need no room
+
+
+def test_host_bytes_of_odd_tensors():
+    storage = Storage("host", ".")
+    copies = storage.store([torch.ones(0), torch.ones(1).expand(5), torch.eye(3).to_sparse()])
+    assert [storage.host_bytes([copy, copy]) for copy in copies] == [0, 20, 12]
 
 
 def test_snapshot_that_cannot_be_written_is_an_alert():

@@ -4,23 +4,38 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import Literal
-from weakref import WeakValueDictionary
+from contextlib import ExitStack, suppress
+from typing import Literal, NamedTuple
 
 import torch
 from fsspec.core import split_protocol
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_stability.memory.backend import pins_memory, waiter
 from lightning_stability.memory.limits import host_room
+from lightning_stability.memory.tensors import block_of
 from lightning_stability.state.inventory import PLAIN
 from lightning_stability.step.sharding import local
 
 Place = Literal["auto", "host", "disk"]
 
 
+class _Home(NamedTuple):
+    """Where a copy is kept: in a buffer made for that device's tensors, or else in a file."""
+
+    device: torch.device | None
+    host_bytes: int
+
+
+_IN_A_FILE = _Home(None, 0)
+
+
 class Storage:
-    """Makes copies that behave as host tensors wherever they are."""
+    """Makes copies that behave as host tensors wherever they are.
+
+    A copy is whole when ``store`` returns, so it can be read or saved at any time, even after its device has failed.
+    """
 
     def __init__(self, place: Place, directory: str) -> None:
         self._place = place
@@ -28,43 +43,72 @@ class Storage:
         protocol, path = split_protocol(directory)
         self._directory = path if protocol in (None, "file") else tempfile.gettempdir()
         self._undeleted: list[str] = []
-        self._for_devices: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # pinned, if that could be had
-        self.used_disk = False
+        self._homes = WeakTensorKeyDictionary()  # of each copy that is still in use
+
+    @property
+    def used_disk(self) -> bool:
+        """Whether any copy that is still in use is on disk."""
+        return _IN_A_FILE in self._homes.values()
+
+    def host_bytes(self, copies: Iterable[Tensor]) -> int:
+        """What these copies take in host memory, each counted once. Those on disk take none."""
+        distinct = {id(copy): copy for copy in copies}.values()
+        return sum(home.host_bytes if (home := self._homes.get(copy)) else _bytes(copy) for copy in distinct)
 
     def store(self, tensors: Sequence[Tensor], spare: Iterable[Tensor] = ()) -> list[Tensor]:
         """Copy ``tensors``. The ``spare`` copies are no longer needed, and may be written over."""
         if not tensors:
             return []
         tensors = [tensor if type(tensor) in PLAIN else local(tensor) for tensor in tensors]
-        pool: defaultdict[tuple[torch.Size, torch.dtype, bool], list[Tensor]] = defaultdict(list)
-        if not self.used_disk:  # writing over a mapped file would pull it into memory
-            for copy in filter(_plain, spare):
-                pool[copy.shape, copy.dtype, id(copy) in self._for_devices].append(copy)
-        targets = [
-            free.pop() if _plain(t) and (free := pool[t.shape, t.dtype, _streamed(t)]) else None for t in tensors
-        ]
-        needed = sum(t.nbytes for t, target in zip(tensors, targets, strict=True) if target is None and _plain(t))
+        targets = self._reuse(spare, tensors)
+        needed = sum(
+            _bytes(tensor, pinned=pins_memory(tensor.device))
+            for tensor, target in zip(tensors, targets, strict=True)
+            if target is None and _plain(tensor)
+        )
         # Leave as much room as is taken: the run itself needs some.
         if self._place == "disk" or (self._place == "auto" and needed and 2 * needed > host_room()):
             return self._to_disk(tensors)
-        with torch.no_grad():
-            return list(map(self._to_host, tensors, targets))
+        return self._to_host(tensors, targets)
 
     def close(self) -> None:
         paths, self._undeleted = self._undeleted, []
         for path in paths:
             self._delete(path)
 
-    def _to_host(self, tensor: Tensor, target: Tensor | None) -> Tensor:
-        if not _plain(tensor):
-            return tensor.detach().to("cpu", copy=True)
-        streamed = _streamed(tensor)
-        if target is None:
-            target = _host_buffer(tensor, pinned=streamed)
-            if streamed:
-                self._for_devices[id(target)] = target
-        # Nothing waits for a copy off a GPU: later updates, and any restore, queue behind it on the same stream.
-        return target.copy_(tensor, non_blocking=streamed)
+    def _reuse(self, spare: Iterable[Tensor], tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        """A spare buffer for each tensor that has one. Files are passed over: a write would pull them into memory."""
+        pool: defaultdict[tuple[torch.Size, torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
+        for copy in spare:
+            if (device := self._homes.get(copy, _IN_A_FILE).device) is not None:
+                pool[copy.shape, copy.dtype, device].append(copy)
+        return [free.pop() if _plain(t) and (free := pool[t.shape, t.dtype, t.device]) else None for t in tensors]
+
+    def _to_host(self, tensors: Sequence[Tensor], targets: Sequence[Tensor | None]) -> list[Tensor]:
+        """Queue all the copies, then wait once for each device. After an error too: no buffer is freed in mid-copy."""
+        waits = {device: wait for device in {tensor.device for tensor in tensors} if (wait := waiter(device))}
+        copies = []
+        with torch.no_grad(), ExitStack() as at_the_end:
+            for wait in waits.values():
+                at_the_end.callback(wait)
+            for tensor, target in zip(tensors, targets, strict=True):
+                if _plain(tensor):
+                    copies.append(self._new_buffer(tensor) if target is None else target)
+                    _copy(tensor, copies[-1], non_blocking=tensor.device in waits)
+                else:
+                    copies.append(tensor.detach().to("cpu", copy=True))
+        return copies
+
+    def _new_buffer(self, tensor: Tensor) -> Tensor:
+        buffer = None
+        if pins_memory(tensor.device):
+            with suppress(RuntimeError):  # pinned memory is scarcer than plain memory, and not every device has it
+                buffer = torch.empty_like(tensor, device="cpu", pin_memory=True)
+        home = _Home(tensor.device, _bytes(tensor, pinned=buffer is not None))
+        if buffer is None:
+            buffer = torch.empty_like(tensor, device="cpu")
+        self._homes[buffer] = home
+        return buffer
 
     def _to_disk(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Write a file, map it, and unlink it: it is freed with its last tensor, even if the job is killed."""
@@ -77,7 +121,8 @@ class Storage:
             copies: list[Tensor] = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
         finally:
             self._delete(path)
-        self.used_disk = True
+        for copy in copies:
+            self._homes[copy] = _IN_A_FILE
         return copies
 
     def _delete(self, path: str) -> None:
@@ -92,12 +137,16 @@ def _plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_quantized
 
 
-def _streamed(tensor: Tensor) -> bool:
-    return tensor.is_cuda or tensor.is_xpu
+def _bytes(tensor: Tensor, *, pinned: bool = False) -> int:
+    """The size of a copy. torch rounds a pinned one up to a power of two. Of a sparse one, the values count."""
+    if tensor.layout is not torch.strided:
+        return block.size if (block := block_of(tensor)) else 0
+    size = tensor.nbytes
+    return 1 << (size - 1).bit_length() if pinned and size else size
 
 
-def _host_buffer(tensor: Tensor, *, pinned: bool) -> Tensor:
-    if pinned:
-        with suppress(RuntimeError):  # pinned memory is scarcer than plain memory
-            return torch.empty_like(tensor, device="cpu", pin_memory=True)
-    return torch.empty_like(tensor, device="cpu")
+def _copy(tensor: Tensor, buffer: Tensor, *, non_blocking: bool) -> None:
+    if non_blocking and not buffer.is_contiguous():  # or MPS would reorder it on the host, before it has arrived
+        order = buffer.dim_order()
+        tensor, buffer = tensor.permute(order), buffer.permute(order)
+    buffer.copy_(tensor, non_blocking=non_blocking)

@@ -87,6 +87,11 @@ class Device:
         for other in values[1:]:
             assert_identical(other, values[0])
 
+    def need_the_stand_in(self):
+        """For a test that counts on its timing, or takes its module apart."""
+        if self.type != "standin":
+            pytest.skip("only for the stand-in")
+
     def allocated(self):
         return self.module.memory_allocated(self.torch)
 

@@ -26,8 +26,7 @@ def test_mixing_raises_and_waits_are_counted(device):
 
 @on_devices
 def test_a_copy_that_does_not_block_is_late_on_the_stand_in(device):
-    if device.type != "standin":
-        pytest.skip("a real device may be in time")
+    device.need_the_stand_in()
     values, copy = torch.ones(3, device=device.torch), torch.zeros(3)
     copy.copy_(values, non_blocking=True)
     values.add_(1)

@@ -1,0 +1,36 @@
+"""What torch can do with a device, found by asking for functions, so that no device needs to be known by name."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+
+def offered(device: torch.device, *names: str) -> Callable[..., Any] | None:
+    """The first of these functions that the device's module has, or else that ``torch.accelerator`` has for it."""
+    owners: list[object] = []
+    with suppress(RuntimeError):  # it has no module
+        owners.append(torch.get_device_module(device))
+    with suppress(RuntimeError):
+        if (accelerator := torch.accelerator.current_accelerator()) is not None and accelerator.type == device.type:
+            owners.append(torch.accelerator)
+    return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), None)
+
+
+def waiter(device: torch.device) -> Callable[[], object] | None:
+    """A function that waits for the work queued on an accelerator; ``None`` for the CPU, or if torch has none."""
+    if device.type == "cpu":
+        return None
+    if device.type == "mps":  # there is only one, and its function takes no device
+        return torch.mps.synchronize
+    if current_stream := offered(device, "current_stream"):
+        return lambda: current_stream(device).synchronize()
+    synchronize = offered(device, "synchronize")
+    return synchronize and partial(synchronize, device)
+
+
+def pins_memory(device: torch.device) -> bool:
+    """MPS shares the host's memory, and torch's own DataLoader does not pin for it."""
+    return device.type not in ("cpu", "mps")
