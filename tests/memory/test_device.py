@@ -1,4 +1,4 @@
-"""Device logic on traces of the allocator's counters, and on a real device where there is one."""
+"""Device logic on traces of the allocator's counters. tests/device has the tests that need a device."""
 
 import inspect
 import random
@@ -6,18 +6,13 @@ import random
 import pytest
 import torch
 
-from lightning_stability.memory.device import Device, from_stats
+from lightning_stability.memory.device import from_flat_stats, from_stats
 from lightning_stability.memory.monitor import Monitor, peak_findings
-from lightning_stability.memory.pools import Pools, device_samples
+from lightning_stability.memory.pools import device_samples
 from lightning_stability.policies.memory_cause import Census, Holding
 from lightning_stability.policies.memory_peaks import DeviceReading, Peaks
-from tests.helpers import actions, assert_identical, fit, outcome, without
-from tests.memory.support import MIB, Tiny, monitor, only, watch
-from tests.memory.test_out_of_memory import Greedy, with_large
 
 GIB = 2**30
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-ON_CUDA = {"accelerator": "cuda", "devices": 1}
 
 
 def findings(trace, steps, epoch, capacity, kept=lambda step: 0):
@@ -109,34 +104,6 @@ def test_the_counters_mean_what_torch_documents():
         "inactive_split_bytes": {"all": {"current": 4, "peak": 5}},
     }
     assert from_stats(stats) == DeviceReading(allocated=1, reserved=9, peak=3, split=4)
-    assert from_stats({}) == DeviceReading(0, 0, 0, 0)
-
-
-@needs_cuda
-def test_a_leak_on_the_device_is_named():
-    module = Tiny(lambda module, _: module.kept.append(torch.ones(MIB // 4, device="cuda")))
-    incident = only(watch(module, 500, **ON_CUDA))
-    assert (incident.details["pool"], incident.details["path"]) == ("device", "module.kept")
-
-
-@needs_cuda
-def test_a_batch_too_large_for_the_device():
-    def make():
-        return Greedy(lambda: torch.empty(2**40, device="cuda"))
-
-    data = with_large(10, [4])
-    callback, incidents = monitor()
-    guarded = fit(make(), data, callback, **ON_CUDA)
-    assert_identical(outcome(guarded), outcome(fit(make(), without(data, [4]), **ON_CUDA)))
-    assert actions(incidents) == ["skip"]
-    assert "device reserved" in incidents[0].message
-
-
-@needs_cuda
-def test_sampling_makes_no_sync():
-    pools = Pools(Device.of(torch.ones(1, device="cuda").device), None, None)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert pools.sample()["device"].used > 0
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    flat = {f"{name}.all.{key}": size for name, pools in stats.items() for key, size in pools["all"].items()}
+    assert from_flat_stats(flat) == from_stats(stats)
+    assert from_stats({}) == from_flat_stats({}) == DeviceReading(0, 0, 0, 0)
