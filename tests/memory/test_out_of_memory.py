@@ -1,13 +1,14 @@
 """Allocations that really fail."""
 
 import gc
+import re
 import weakref
 
 import numpy as np
 import pytest
 import torch
 
-from lightning_stability import NaNRollback, StabilityError
+from lightning_stability import NaNRollback, StabilityError, Stabilizer
 from tests.helpers import Net, actions, assert_identical, batches, fit, outcome, without
 from tests.memory.support import monitor, only
 
@@ -51,6 +52,48 @@ def test_other_allocators(ask):
     callback, incidents = monitor()
     fit(Greedy(ask), with_large(6, [3]), callback)
     assert actions(incidents) == ["skip"]
+
+
+def raising(words):
+    def ask():
+        raise RuntimeError(words)
+
+    return Greedy(ask)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUDA error: out of memory",
+        "CUDA driver error: out of memory",
+        "Triton Error [CUDA]: out of memory",
+        "Triton Error [HIP]:  Code: 2, Messsage: out of memory",
+        "cusolver error: CUSOLVER_STATUS_ALLOC_FAILED, when calling `cusolverDnCreate(handle)`",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "MPS backend out of memory (MPS allocated: 17.40 GB, other allocations: 0.68 GB, max allowed: 18.13 GB).",
+        "Invalid buffer size: 9.75 GB",
+        "Invalid buffer size: 19.38 GiB",
+    ],
+)
+def test_the_words_of_drivers_and_libraries(words):
+    incidents = []
+    fit(raising(words), with_large(4, [2]), Stabilizer(on_incident=incidents.append))
+    assert (only(incidents).kind, incidents[0].action) == ("out_of_memory", "skip")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUDA driver error: invalid argument",
+        "Triton Error [CUDA]: an illegal memory access was encountered",
+        "out of resource: shared memory, Required: 135200, Hardware limit: 101376.",  # a kernel's, whatever the batch
+        "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`",
+        "Invalid buffer size: -1",
+    ],
+)
+def test_their_other_errors_are_raised(words):
+    with pytest.raises(RuntimeError, match=re.escape(words)):
+        fit(raising(words), with_large(4, [2]), monitor()[0])
 
 
 def test_a_failure_in_the_backward_pass():
