@@ -1,6 +1,7 @@
 """``MemoryGrowthMonitor`` during a fit: when to sample, what to report, and what to do near the limit."""
 
 import math
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -8,7 +9,8 @@ from typing import Any, Literal
 from lightning_stability.guards.out_of_memory import OutOfMemory
 from lightning_stability.memory.device import Device
 from lightning_stability.memory.inputs import Inputs
-from lightning_stability.memory.monitor import Finding, Monitor, peak_findings
+from lightning_stability.memory.limits import shared_memory
+from lightning_stability.memory.monitor import Finding, Monitor, peak_findings, shared_memory_finding
 from lightning_stability.memory.pools import Pools
 from lightning_stability.memory.search import state_bytes, take_census
 from lightning_stability.policies.memory_cause import Census, Pool
@@ -46,6 +48,7 @@ class MemoryGuard(Guard):
         self._clock = self._sample_due = self._validated = self._validation_due = self._failures = 0
         self._boundary: Literal["epoch", "validation"] | None = None
         self._near: Finding | None = None  # waits for a point from which Lightning can resume
+        self._told_of_shared_memory = False
         self._out_of_memory = OutOfMemory(step, self._pools, options.max_oom_skips)
         self._restore = ExitStack()
         step.ranks.subscribers["near_limit"] = self._hear_of_limit
@@ -106,6 +109,7 @@ class MemoryGuard(Guard):
             for finding in (
                 *monitor.observe(clock, samples, horizon),
                 *peak_findings(self._clock, self._pools.peaks, samples),
+                *self._check_shared_memory(),
             ):
                 self._tell(finding, in_validation=monitor is self._validation)
             self._failures = 0
@@ -114,6 +118,12 @@ class MemoryGuard(Guard):
             if self._failures == _MOST_FAILURES:
                 message = compose("stopped watching memory, which cannot be read. Training goes on.", cause=repr(error))
                 self._step.reporter.report_own("memory_unreadable", "alert", message, {})
+
+    def _check_shared_memory(self) -> Iterator[Finding]:
+        matters = self._pools.workers.count and not self._told_of_shared_memory
+        if matters and (finding := shared_memory_finding(shared_memory())):
+            self._told_of_shared_memory = True
+            yield finding
 
     def _search(self, pool: Pool) -> Census:
         if pool in ("host", "device"):

@@ -1,5 +1,6 @@
 """How much more host memory this process may take."""
 
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,9 +9,13 @@ from typing import NamedTuple
 
 import psutil
 
-# For cgroup v2 and v1: the controller's folder, its limit, its usage, and the prefix of its statistics.
-_V2 = ("", "memory.max", "memory.current", "")
-_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+# For cgroup v2 and v1: the controller's folder, its limits, its usage, and the prefix of its statistics.
+# Past memory.high a job is not killed, but slowed to a crawl.
+_V2 = ("", ("memory.max", "memory.high"), "memory.current", "")
+_V1 = ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
+_NO_LIMIT = 2**62  # v1 says "max" with a number above this
+
+SHARED_MEMORY = "/dev/shm"
 
 
 class Limit(NamedTuple):
@@ -24,15 +29,24 @@ class Limit(NamedTuple):
 def host_room(root: Path = Path("/")) -> int:
     """Bytes left before the machine, or any container that this process is in, runs out; endless if that is unknown."""
     try:
-        return min(limit.room for limit in shared_limits(root, cache=("inactive_file",)))
+        return min(limit.room for limit in shared_limits(root))
     except OSError:
         return sys.maxsize
 
 
-def shared_limits(root: Path = Path("/"), cache: tuple[str, ...] = ("inactive_file", "active_file")) -> list[Limit]:
-    """The machine's and the containers'. Their file ``cache`` counts as room: it is dropped before a job is killed."""
+def shared_limits(root: Path = Path("/")) -> list[Limit]:
+    """The machine's and the containers'. Page cache, active or not, counts as room: it is reclaimed when needed."""
     machine = psutil.virtual_memory()
-    return [Limit(machine.available, machine.total, "the machine's memory"), *_cgroup_limits(root, cache)]
+    return [Limit(machine.available, machine.total, "the machine's memory"), *_cgroup_limits(root)]
+
+
+def shared_memory() -> Limit | None:
+    """The file system through which DataLoader workers send their batches, where there is one."""
+    try:
+        usage = shutil.disk_usage(SHARED_MEMORY)
+    except OSError:
+        return None
+    return Limit(usage.free, usage.total, SHARED_MEMORY)
 
 
 def process_limits() -> list[Limit]:
@@ -46,7 +60,7 @@ def process_limits() -> list[Limit]:
     return limits
 
 
-def _cgroup_limits(root: Path, cache: tuple[str, ...]) -> Iterator[Limit]:
+def _cgroup_limits(root: Path) -> Iterator[Limit]:
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -55,14 +69,20 @@ def _cgroup_limits(root: Path, cache: tuple[str, ...]) -> Iterator[Limit]:
         _, controllers, path = membership.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, limit_file, usage_file, prefix = _V1 if controllers else _V2
+        mount, limit_files, usage_file, prefix = _V1 if controllers else _V2
         own = Path(path.lstrip("/"))
         for group in (own, *own.parents):
             folder = root / "sys/fs/cgroup" / mount / group
-            with suppress(OSError, ValueError):  # not mounted here, or a limit of "max"
-                size = int((folder / limit_file).read_text())
-                if size < 2**62:  # how v1 says "max"
-                    room = size - int((folder / usage_file).read_text())
-                    stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                    cached = sum(int(stats.get(prefix + key, 0)) for key in cache)
-                    yield Limit(room + cached, size, "the container's limit")
+            with suppress(OSError, ValueError):  # not mounted here
+                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                inherited = int(stats.get("hierarchical_memory_limit", _NO_LIMIT))  # v1: from groups out of sight too
+                if (size := min(inherited, *(_read_limit(folder / name) for name in limit_files))) < _NO_LIMIT:
+                    cached = sum(int(stats.get(prefix + key, 0)) for key in ("inactive_file", "active_file"))
+                    yield Limit(size - int((folder / usage_file).read_text()) + cached, size, "the container's limit")
+
+
+def _read_limit(path: Path) -> int:
+    try:
+        return int(path.read_text())
+    except (OSError, ValueError):  # there is none, or it is "max"
+        return _NO_LIMIT

@@ -11,8 +11,15 @@ POOLS: dict[Pool, str] = {
     "device": "device memory",
     "device_cache": "the device's unusable cache",
 }
-DEVICE_FRAGMENTATION = "set PYTORCH_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed sizes."
+DEVICE_FRAGMENTATION = (  # every torch reads the first name for CUDA; up to 2.9 it ignores the second
+    "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (PYTORCH_ALLOC_CONF on a device other than CUDA), or pad "
+    "batches to a few fixed sizes."
+)
 SMALLER_BATCHES = "cap or crop the largest inputs, batch by total length, or use a smaller batch with accumulation."
+MORE_SHARED_MEMORY = (
+    "enlarge it (--shm-size in Docker), or lower num_workers or prefetch_factor. Call .clone() on any part of a batch "
+    "that you keep on the CPU: the batch stays in shared memory for as long as it is held."
+)
 
 _FIXES: dict[Kind, str] = {
     "tensors": "clear it once it has been used, as at the end of each epoch, or keep numbers (.item()) instead.",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from lightning_stability.memory import messages
+from lightning_stability.memory.limits import Limit
 from lightning_stability.memory.pools import Sample
 from lightning_stability.memory.sizes import format_size
 from lightning_stability.policies.memory_cause import Cause, Census, Pool, find_cause, worth_an_alert
@@ -15,6 +16,7 @@ from lightning_stability.policies.memory_watch import Event, Growth, Watch
 from lightning_stability.reporting.incident import Detail
 
 _MARGIN_SHARE, _MOST_MARGIN = 0.05, 2**30  # the limit is near with this much of it left
+_SHARED_MARGIN_SHARE = 0.25  # shared memory is often small, and fills a whole batch at a time
 
 
 @dataclass(frozen=True)
@@ -130,3 +132,15 @@ def peak_findings(step: int, peaks: Mapping[Pool, Peaks], samples: Mapping[Pool,
             details: dict[str, Detail] = {"pool": pool, "cause": "input_size", "largest_input": seen.largest}
             details |= {"room_bytes": limit.room, "limit_bytes": limit.size}
             yield Finding("memory_peaks", headline, {"cause": cause, "try_": messages.SMALLER_BATCHES}, details)
+
+
+def shared_memory_finding(limit: Limit | None) -> Finding | None:
+    """Whoever fills it, and however fast, it is the workers that die."""
+    if limit is None or limit.room >= min(_SHARED_MARGIN_SHARE * limit.size, _MOST_MARGIN):
+        return None
+    headline = (
+        f"{limit.name} has {format_size(limit.room)} of its {format_size(limit.size)} left. DataLoader workers send "
+        "their batches through it, and fail when it is full."
+    )
+    details: dict[str, Detail] = {"room_bytes": limit.room, "limit_bytes": limit.size}
+    return Finding("shared_memory_low", headline, {"try_": messages.MORE_SHARED_MEMORY}, details)

@@ -50,7 +50,7 @@ def test_wavenet_fragmentation_is_reported_early_with_the_setting():
     assert step < 10_000 / 3
     assert len(found) <= 6
     assert {finding.details["cause"] for _, finding in found} == {"fragmentation"}
-    assert "PYTORCH_ALLOC_CONF=expandable_segments:True" in first.lines["try_"]
+    assert "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True" in first.lines["try_"]
 
 
 def test_a_large_cache_that_can_be_released_is_no_trouble():

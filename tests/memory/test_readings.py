@@ -34,7 +34,28 @@ def test_the_limit_of_an_enclosing_cgroup(tmp_path, version):
         (folder / usage_file).write_text(f"{90 * MIB}\n")
         (folder / "memory.stat").write_text(f"{prefix}inactive_file {20 * MIB}\n{prefix}active_file {5 * MIB}\n")
     assert shared_limits(tmp_path)[1:] == [(35 * MIB, 100 * MIB, "the container's limit")]
-    assert host_room(tmp_path) == 30 * MIB
+    assert host_room(tmp_path) == 35 * MIB
+
+
+@pytest.mark.parametrize(
+    ("version", "files"),
+    [
+        ("v2", {"memory.max": "max", "memory.high": 100 * MIB}),
+        ("v2", {"memory.max": 200 * MIB, "memory.high": 100 * MIB}),
+        ("v2", {"memory.max": 100 * MIB, "memory.high": "max"}),
+        ("v1", {"memory.limit_in_bytes": 2**63 - 4096, "memory.stat": f"hierarchical_memory_limit {100 * MIB}"}),
+    ],
+    ids=["only high", "high below max", "only max", "a parent out of sight"],
+)
+def test_the_tightest_limit_of_a_cgroup(tmp_path, version, files):
+    membership, group, _, usage_file, _ = CGROUPS[version]
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"{membership}\n")
+    (folder := tmp_path / "sys/fs/cgroup" / group / "task").mkdir(parents=True)
+    for name, text in {usage_file: 90 * MIB, "memory.stat": "anon 0", **files}.items():
+        (folder / name).write_text(f"{text}\n")
+    assert shared_limits(tmp_path)[1:] == [(10 * MIB, 100 * MIB, "the container's limit")]
+    assert host_room(tmp_path) == 10 * MIB
 
 
 @pytest.mark.parametrize("read", [read_process, read_portably])
