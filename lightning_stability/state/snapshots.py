@@ -169,9 +169,7 @@ class Snapshots:
         return [snapshot.clock for snapshot in self.kept]
 
     def _count_bytes(self) -> None:
-        copies = {id(copy): copy for snapshot in self.kept for copy in snapshot.copies()}
-        dense = (copy for copy in copies.values() if copy.layout is torch.strided)
-        self.host_bytes = 0 if self._storage.used_disk else sum(copy.nbytes for copy in dense)
+        self.host_bytes = self._storage.host_bytes(copy for snapshot in self.kept for copy in snapshot.copies())
 
     def take(self, clock: int, scan: Scan, extras: Any, good_until: int) -> None:
         """Add a snapshot of the state that ``scan`` has just verified, in place of another if need be."""
