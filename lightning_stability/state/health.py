@@ -59,9 +59,12 @@ class Health:
 
     def learn_design(self, module: nn.Module, *, trusted: bool = True) -> None:
         """Note the buffers that are not yet known. ``trusted`` means that they are as the module made them."""
-        for slot in buffer_slots(module):
-            tensor = slot.get()
-            if tensor is not None and is_floating(tensor) and slot.name not in self._by_design:
+        unknown = (slot for slot in buffer_slots(module) if slot.name not in self._by_design)
+        held = [(slot, tensor) for slot in unknown if (tensor := slot.get()) is not None and is_floating(tensor)]
+        for (slot, tensor), norm in zip(held, host_norms([tensor for _, tensor in held]), strict=True):
+            if math.isfinite(norm):
+                self._by_design[slot.name] = _NONE
+            else:
                 self._unexpected(slot, tensor, trusted=trusted)
 
     def scan(self, trainer: Trainer, *, optimizers: bool = True, resumed: bool = False) -> Scan:
