@@ -141,8 +141,7 @@ class MemoryGuard(Guard):
     def _tell(self, finding: Finding, *, in_validation: bool) -> None:
         finding.details["in_validation"] = in_validation
         if in_validation and self._step.ranks.several:  # the ranks next agree at a training step, which may never come
-            with suppress(Exception):
-                say(f"[stability] On rank {self._step.ranks.rank}, {compose(finding.headline, **finding.lines)}")
+            say(f"[stability] On rank {self._step.ranks.rank}, {compose(finding.headline, **finding.lines)}")
         if finding.kind == "memory_near_limit" and self._options.near_limit != "alert":
             self._step.ranks.post("near_limit", finding)
             return
@@ -182,8 +181,7 @@ class MemoryGuard(Guard):
         if stop:
             seam.end_fit(self._trainer, self._restore)
         if stop and step.ranks.rank == 0:
-            with suppress(Exception):  # the console leaves a stop to its StabilityError, and there is none
-                say(f"[stability] {incident.message}")
+            say(f"[stability] {incident.message}")  # the console leaves a stop to its StabilityError, and there is none
 
     def accepted(self, window: Window) -> None:
         self._out_of_memory.trained = True

@@ -125,8 +125,7 @@ class Reporter:
         """Tell the console, once for each topic, of something that concerns our own files and not the training."""
         if topic not in self._mentioned:
             self._mentioned.add(topic)
-            with suppress(Exception):
-                say(f"[stability] {text} Training goes on; this is said only once.")
+            say(f"[stability] {text} Training goes on; this is said only once.")
 
 
 def _log_directory(trainer: Trainer) -> str:
