@@ -38,8 +38,8 @@ def test_file_handler_and_metrics_agree():
     assert logged == [
         ("2", "stability/skips", "1.0"),
         ("12", "stability/skips", "2.0"),
-        ("14", "stability/rollbacks", "1.0"),
         ("14", "stability/lr_scale", "1.0"),
+        ("14", "stability/rollbacks", "1.0"),
     ]
     with pytest.raises(dataclasses.FrozenInstanceError):
         incidents[0].step = 0
