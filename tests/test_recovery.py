@@ -84,7 +84,7 @@ def warm_up(optimizer):
 @pytest.mark.parametrize(
     ("module", "options"),
     [
-        (lambda: Classifier(0.5), dict),
+        (lambda: Classifier(0.4, activation=nn.ReLU), dict),
         (lambda: Classifier(2.0), dict),
         (lambda: Classifier(2.0, warm_up, nn.ReLU), dict),
         (lambda: Classifier(2.0, lambda o: schedules.OneCycleLR(o, 2.0, total_steps=121)), dict),
