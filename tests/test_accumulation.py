@@ -204,6 +204,17 @@ def with_and_without_accumulation(rank):
     return [on_one_rank(rank, accumulate) for accumulate in (1, 2)]
 
 
+def harmless_on_one_rank_and_bad_on_the_other(rank):
+    callback, incidents = guard()
+    fit_ddp(Tagger(), spoiled(labelled(4, seed=1), [2]) if rank else labelled(4, [2]), callback)
+    return incidents
+
+
+def test_harmless_nan_is_not_blamed_for_another_ranks_fault():
+    [incident], _ = on_ranks(harmless_on_one_rank_and_bad_on_the_other)
+    assert incident.details["rank"] == 1 and incident.details["cause"] == "batch[0] held non-finite values"
+
+
 # Naming the batch.
 
 

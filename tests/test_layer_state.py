@@ -30,7 +30,7 @@ class SelfFitting(nn.Module):
 
     def __init__(self, learned=True):
         super().__init__()
-        self.ready, self.calls = False, 0
+        self.ready, self.calls, self.temperature = False, 0, 1.0
         if learned:
             self.scale = nn.Parameter(torch.ones(8))
         else:
@@ -64,6 +64,7 @@ def test_flags_and_numbers_go_back_with_their_layer_and_records_go_on():
     def anneal(trainer, module):
         module.net[-1].p = 1e-9
         module.net[0].eval()
+        module.net[0].temperature, module.net[0].phase = 0.5, "late"
         poison_weight(trainer, module.net[1])
 
     callback, incidents = guard()
@@ -73,6 +74,8 @@ def test_flags_and_numbers_go_back_with_their_layer_and_records_go_on():
     assert module.net[0].scale.min() > 500 and module.net[0].calls == 0
     assert module.steps == 12 and module.results == list(range(12))
     assert module.net[-1].p == 1e-9 and not module.net[0].training
+    assert (module.net[0].temperature, module.net[0].phase) == (0.5, "late")  # a hook would not set them again
+    assert "reset: net.0.calls, net.0.ready" in incidents[0].message
 
 
 def test_layer_that_fitted_its_buffer_to_a_skipped_batch_fits_again():
@@ -140,10 +143,13 @@ class Taught(Net):
         return super().training_step(batch, batch_idx)
 
     def configure_optimizers(self):
-        return torch.optim.SGD([*self.net.parameters(), *self.student.parameters()], 0.01)
+        own = [*self.net.parameters(), *self.student.parameters()]
+        return torch.optim.SGD(self.parameters() if self.write == "in place" else own, 0.01)
 
 
-@pytest.mark.parametrize(("write", "frozen"), [("in place", True), ("through data", True), ("replaced", False)])
+@pytest.mark.parametrize(
+    ("write", "frozen"), [("in place", True), ("in place", False), ("through data", True), ("replaced", False)]
+)
 def test_replay_of_a_routine_overflow_does_not_update_a_teacher_twice(write, frozen):
     incidents, runs = [], []
     for callbacks in ([], [Stabilizer(clipping=False, on_incident=incidents.append)]):
@@ -199,3 +205,22 @@ def test_large_frozen_weights_that_the_step_leaves_alone_are_not_copied_for_it()
     with Copies() as copies:
         fit(module, batches(6), NaNRollback(), Teach(), max_epochs=2)
     assert copies.count == 0
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(4, dtype=torch.complex64).conj(),
+        lambda: torch.ones(1, 3, dtype=torch.float64)[:, 0],
+        lambda: torch.ones(3, dtype=torch.bool),
+        lambda: torch.ones(0),
+    ],
+    ids=["conjugate", "strided", "odd bytes", "empty"],
+)
+def test_unusual_frozen_parameter(make):
+    def module():
+        net = Net()
+        net.constant = nn.Parameter(make(), requires_grad=False)
+        return net
+
+    assert_as_if_unseen(module, spoiled(batches(4), [1]), [1])

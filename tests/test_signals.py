@@ -9,6 +9,8 @@ from lightning.pytorch import Callback
 from lightning_stability import NaNRollback
 from lightning_stability.step import signals
 from tests.helpers import Net, actions, assert_identical, batches, finite, fit, guard, sgd, spoiled
+from tests.ranks.launch import on_ranks
+from tests.ranks.test_ddp import fit_ddp
 
 NUMBER = signal.SIGTERM if not hasattr(signal, "SIGUSR1") else signal.SIGUSR1
 
@@ -96,3 +98,24 @@ def test_checkpoint_in_the_middle_of_a_bad_batch_costs_no_rollback(saver):
     callback, incidents = guard()
     fit(Signalled(), spoiled(batches(6), [3]), callback, saver)
     assert actions(incidents) == ["skip"] and finite(torch.load("signal.ckpt")["state_dict"])
+
+
+def signal_finds_ranks_in_different_places(rank):
+    class Signalled(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 3 and rank == 1:
+                signal.raise_signal(NUMBER)
+
+        def loss(self, prediction, target):
+            if self.trainer.fit_loop.epoch_loop.batch_idx == 3 and rank == 0:
+                signal.raise_signal(NUMBER)
+            return super().loss(prediction, target)
+
+    return fit_ddp(
+        Signalled(norm=False), batches(6, rank), NaNRollback(), Saver(), accumulate_grad_batches=2
+    ).global_step
+
+
+def test_checkpoint_while_one_rank_is_in_a_batch_and_the_other_is_not():
+    assert on_ranks(signal_finds_ranks_in_different_places, timeout=40) == [3, 3]
+    assert torch.load("signal.ckpt")["global_step"] == 1

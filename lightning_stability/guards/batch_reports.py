@@ -1,6 +1,8 @@
 """The incident of a bad batch: which batch of the window it was, on which rank, and why."""
 
-from lightning_stability.diagnosis.batch import describe, name_indices
+from dataclasses import replace
+
+from lightning_stability.diagnosis.batch import describe, name_indices, nonfinite_input
 from lightning_stability.diagnosis.investigator import Diagnosis, Investigator
 from lightning_stability.reporting.incident import compose
 from lightning_stability.step.batch import Batch
@@ -17,8 +19,11 @@ class BatchReports:
 
     def __init__(self, step: GuardedStep, *, save_batches: bool) -> None:
         self._step = step
-        # Each counts its own faults, so that harmless ones do not use up the investigations of the others.
-        self._investigators = {action: Investigator(step, save_batches=save_batches) for action in ("skip", "alert")}
+        # Harmless faults use up neither the investigations of the others, nor the room for their files.
+        self._investigators = {
+            "skip": Investigator(step, save_batches=save_batches),
+            "alert": Investigator(step, save_batches=False),
+        }
 
     def skip(
         self,
@@ -33,8 +38,13 @@ class BatchReports:
         step = self._step
         last = window.first_batch if step.batch is None else step.batch.index
         suspects = window.suspects(last)
-        if losses_may_be_nonfinite and fault.kind == "nonfinite_loss":  # so this one may be innocent
-            suspects = self._with_bad_gradients() or suspects
+        if fault.kind == "nonfinite_loss":
+            several = sum(step.ranks.gather(len(window.with_nonfinite_loss()))) > 1
+            if several or losses_may_be_nonfinite:  # so the first such loss may be innocent
+                guilty = self._with_bad_gradients(inputs_may_be_nonfinite)
+                suspects = guilty or suspects
+                if step.ranks.several and (found := step.ranks.first(guilty or None)):
+                    fault = replace(fault, rank=found[0])
         if diagnosis is None:
             diagnosis = self._diagnose("skip", fault, suspects, inputs_may_be_nonfinite)
         origin = self._origin(fault)
@@ -73,9 +83,12 @@ class BatchReports:
         outcome = self._step.replayer.window_unchanged()
         return None if outcome is None else outcome.unsound_rank
 
-    def _with_bad_gradients(self) -> list[int]:
-        """The first batch that spoils the gradients on this rank, if a replay finds one."""
+    def _with_bad_gradients(self, inputs_may_be_nonfinite: bool) -> list[int]:
+        """The first batch that spoils the gradients on this rank, if its inputs or a replay tell."""
         replayer = self._step.replayer
+        for batch in () if inputs_may_be_nonfinite else replayer.known_batches:
+            if nonfinite_input(batch.data):
+                return [batch.index]
         with self._step.ranks.solo():
             outcomes = ((batch, replayer.replay(batch, None)) for batch in replayer.known_batches)
             return next(([batch.index] for batch, found in outcomes if found and not found.fit_for_an_update), [])

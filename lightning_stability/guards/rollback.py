@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from lightning_stability.diagnosis.batch import first
 from lightning_stability.diagnosis.comparison import Blame
 from lightning_stability.guards.bad_batches import BadBatches, raised
 from lightning_stability.guards.good_state import GoodState
@@ -57,7 +58,7 @@ class RollbackGuard(Guard):
         self._options = options
         self._health = health
         storage = Storage(options.snapshot_storage, step.reporter.directory)
-        self._snapshots = Snapshots(step.trainer, storage, options.max_snapshots)
+        self._snapshots = Snapshots(step.trainer, storage, options.max_snapshots, step.take_back.layer_writes)
         self._good = GoodState(step, self._snapshots, options.snapshot_every)
         self._trials = RateTrials(step, health, self._good)
         self._patience = Patience(step, options.max_rollbacks)
@@ -191,7 +192,7 @@ class RollbackGuard(Guard):
             return False
         if trouble := self._trouble(scan, growth):
             change = f"{name} grew {growth:.3g}x." if grown else "Earlier weights handle the same batch well."
-            advice = None if grown or self._good.concerned else _AFTER_A_DRIFT
+            advice = None if grown else self._skips.last_remedy or _AFTER_A_DRIFT
             self._roll_back("divergence", f"{fault.what} {change}", scan, trouble, advice=advice)
         return trouble is not None
 
@@ -308,11 +309,14 @@ class RollbackGuard(Guard):
                 change = f"The learning rate is now {finding.scale:.3g}x the scheduled one."
                 advice = self._keeper.advice(finding.scale)
             sentences = f"rolled back to step {snapshot.global_step}.", what, forgotten.describe(), change
+            attributes = ", ".join(first(snapshot.attributes_restored, 4))
             headline = " ".join(filter(None, sentences))
             if step.rates.scale != 1 and not step.rates.idle:
                 details |= self._keeper.details(step.rates.scale)
             details["lr_scale"] = step.rates.scale
-            step.reporter.report(kind, "rollback", compose(headline, before=before, try_=advice), details)
+            step.reporter.report(
+                kind, "rollback", compose(headline, before=before, reset=attributes, try_=advice), details
+            )
             step.reporter.log_metrics({"lr_scale": step.rates.scale})
 
     def _give_up(self, what: str, restored_step: int, remedy: str | None, *, diverged: bool) -> None:

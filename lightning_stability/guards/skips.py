@@ -54,6 +54,10 @@ class Skips:
         elif self._count >= _HOPELESS_START and not (self.trained or self._chosen) and self._commonest().remedy:
             self._stop(f"The first {self._count} steps were skipped, and no update was ever made.", fault)
 
+    @property
+    def last_remedy(self) -> str | None:
+        return self._reasons[-1].remedy if self._reasons else None
+
     def finish(self) -> None:
         if not self.trained and self._count >= _NEVER_TRAINED:
             why, reason = f"All {self._count} steps were skipped, so nothing was learned.", self._commonest()

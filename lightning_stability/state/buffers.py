@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_stability.state.health import is_floating
 from lightning_stability.state.inventory import Role, Slot, buffer_slots
-from lightning_stability.state.layers import LayerFlags
+from lightning_stability.state.layers import LayerFlags, LayerWrites
 from lightning_stability.state.tensors import differ, overwrite
 from lightning_stability.step import seam
 from lightning_stability.step.measure import host_norms
@@ -55,7 +55,7 @@ class BufferUndo:
     survey on, unless a survey has seen it change.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, writes: LayerWrites | None = None) -> None:
         self._module = module
         self._fingerprints: dict[str, object] = {}
         self._moving: set[str] = set()
@@ -67,7 +67,7 @@ class BufferUndo:
         self._held: list[Slot] = []
         self._replaced = False
         self._empty: set[Slot] = set()  # hold None, as opposed to a lazy tensor
-        self._flags = LayerFlags()
+        self._flags = LayerFlags(writes or LayerWrites())
         self._as_marked = _Contents([])
         self._as_checked: tuple[_Contents, list[Tensor]] | None = None
 

@@ -3,6 +3,8 @@
 Writes through ``.data`` leave no mark on a tensor, and a frozen model is too large to copy. So it is fingerprinted.
 """
 
+from collections.abc import Iterable
+
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -24,6 +26,7 @@ class FrozenWeights:
         self._fingerprints: dict[str, object] = {}
         self._restless: set[str] = set()  # have changed at any time
         self._written: set[str] = set()  # by a step
+        self._trained: set[int] = set()
         self._surveys = self._known = 0
         self.watching = False
 
@@ -40,13 +43,19 @@ class FrozenWeights:
         self.watching, known, self._known = False, self._known, len(self._written)
         return self._known > known
 
+    def note_trained(self, parameters: Iterable[Tensor]) -> None:
+        """These have had a gradient."""
+        self._trained.update(map(id, parameters))
+
     def note_broken(self, names: set[str]) -> None:
         """Whatever has written to these so rarely that it was never seen, it is worth undoing."""
         self._written |= names
 
     def to_undo_steps(self) -> list[Slot]:
         def suspected(slot: Slot, tensor: Tensor) -> bool:
-            return tensor.numel() <= _SMALL and (self._surveys == 1 or slot.name in self._restless)
+            return tensor.numel() <= _SMALL and (
+                slot.name in self._restless or (self._surveys == 1 and not tensor.requires_grad)
+            )
 
         return [slot for slot, tensor in self._frozen if slot.name in self._written or suspected(slot, tensor)]
 
@@ -67,9 +76,12 @@ class FrozenWeights:
                     self._written.add(slot.name)
 
     def _find(self) -> list[tuple[Slot, Tensor]]:
-        """Those that no optimizer updates."""
+        """Those that no optimizer updates. A teacher may be frozen only by ``no_grad``, and be in the optimizer too."""
         trainer = self._trainer
-        trained = {id(p) for p in parameters_of(*trainer.optimizers) if p.requires_grad}
+        trainable = [p for p in parameters_of(*trainer.optimizers) if p.requires_grad]
+        by_hand = not trainer.lightning_module.automatic_optimization  # so not every update is seen
+        self.note_trained(p for p in trainable if by_hand or p.grad is not None)
+        trained = self._trained.intersection(map(id, trainable))
         held = ((slot, slot.get()) for slot in parameter_slots(trainer))
         found = [(slot, t) for slot, t in held if t is not None and id(t) not in trained and _has_plain_bits(t)]
         private = set(map(id, parameters_of(*private_optimizers(trainer)))) if found else set()
@@ -82,7 +94,9 @@ def _has_plain_bits(tensor: Tensor) -> bool:
 
 def _bit_sum(tensor: Tensor) -> Tensor:
     """Changes with the last bit of any element, which a norm would not."""
-    values = tensor.detach().reshape(-1).contiguous()
+    values = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    if values.stride() != (1,):
+        values = values.clone(memory_format=torch.contiguous_format)
     if not values.numel():
         return values.new_zeros((), dtype=torch.int32)
     whole = not values.nbytes % 4 and not values.storage_offset() * values.itemsize % 4

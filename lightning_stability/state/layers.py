@@ -1,12 +1,13 @@
-"""The plain attributes of a model's layers, which describe their weights and so must go back with them.
+"""The plain attributes that a step writes to a model's layers. They describe its weights, and must go back with them.
 
 A layer is a submodule that has parameters or buffers. The LightningModule's own attributes are the user's records of
-progress, and the settings of a part without weights, such as a dropout rate, are a schedule: both go on forward.
+progress, and what a hook sets between steps is a schedule: both go on forward.
 """
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from lightning_stability.step import seam
 _NUMBERS: frozenset[type] = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
 _PLAIN: frozenset[type] = _NUMBERS | {str, type(None)}
 _LARGEST_TENSOR = 2**22  # elements
+_OF_TORCH = {"torch", "builtins", "typing", "abc", "collections"}
 _ABSENT = object()
 
 
@@ -28,8 +30,8 @@ def layers(root: nn.Module) -> list[tuple[str, nn.Module]]:
     """With their paths. The attributes of torch's own classes are settings, such as a BatchNorm's momentum."""
 
     def is_layer(module: nn.Module) -> bool:
-        foreign = type(module).__module__.startswith("torch.")
-        if module is root or foreign or isinstance(module, Metric | MetricCollection):
+        packages = {cls.__module__.partition(".")[0] for cls in type(module).__mro__}
+        if module is root or packages <= _OF_TORCH or isinstance(module, Metric | MetricCollection):
             return False
         return next(chain(nn.Module.parameters(module), nn.Module.buffers(module)), None) is not None
 
@@ -44,6 +46,66 @@ def _tensors(layer: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in vars(layer).items() if isinstance(value, Tensor) and not value.requires_grad}
 
 
+class LayerWrites:
+    """Learns which attributes steps write to. It compares identities around each batch, with no loop in Python.
+
+    Attributes:
+        sharded: The wrappers of such a model keep views of freed memory in attributes, which must not be read.
+    """
+
+    def __init__(self, *, sharded: bool = False) -> None:
+        self.sharded = sharded
+        self._written: defaultdict[int, set[str]] = defaultdict(set)  # by the identity of a layer's `__dict__`
+        self._layers: list[nn.Module] = []
+        self._tables: list[dict[str, Any]] = []
+        self._names: list[set[str]] = []
+        self._holders: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        self._before: list[int] | None = None
+        self.any = False
+
+    def of(self, layer: nn.Module) -> set[str]:
+        """The names so far; the set grows."""
+        return self._written[id(vars(layer))]
+
+    def survey(self, root: nn.Module) -> None:
+        self._layers = [layer for _, layer in layers(root)]
+        self.any = bool(self._layers)
+        self._list_attributes()
+
+    def before_step(self) -> None:
+        if list(map(len, self._tables)) != list(map(len, self._names)):
+            self._list_attributes()
+        self._before = self._identities()
+
+    def after_step(self) -> None:
+        before, self._before = self._before, None
+        if before is None:
+            return
+        now = self._identities()
+        if now == before and list(map(len, self._tables)) == list(map(len, self._names)):
+            return
+        for holder, key in compress(zip(self._holders, self._keys, strict=True), map(operator.ne, now, before)):
+            self._written[id(holder)].add(key)
+        for table, names in zip(self._tables, self._names, strict=True):
+            self._written[id(table)] |= table.keys() - names
+        self._list_attributes()
+
+    def _identities(self) -> list[int]:
+        return list(map(id, map(dict.get, self._holders, self._keys)))
+
+    def _list_attributes(self) -> None:
+        self._tables = list(map(vars, self._layers))
+        self._names = list(map(set, self._tables))
+        unknown = [
+            (vars(layer), key)
+            for layer in self._layers
+            for key in (*_plain_values(layer), *_tensors(layer))
+            if key not in self.of(layer)
+        ]
+        self._holders, self._keys = [holder for holder, _ in unknown], [key for _, key in unknown]
+
+
 class LayerMark:
     """One layer's flags and numbers, for a snapshot.
 
@@ -53,43 +115,47 @@ class LayerMark:
         slots: The tensor attributes, for the caller to copy.
     """
 
-    def __init__(self, path: str, layer: nn.Module) -> None:
-        self._layer = layer
+    def __init__(self, path: str, layer: nn.Module, writes: LayerWrites) -> None:
+        self._path, self._layer = path, layer
+        self._written = writes.of(layer)
         self._values = _plain_values(layer)
         self._names = set(vars(layer))
-        self._buffers = [
-            (slot, slot.holder[slot.key] is None) for slot in own_slots(path, layer, seam.BUFFERS, Role.BUFFER)
-        ]
+        buffers = own_slots(path, layer, seam.BUFFERS, Role.BUFFER)
+        self._buffers = [(slot, slot.holder[slot.key] is None) for slot in buffers]
         tensors = _tensors(layer)
-        self._too_large = {key: id(tensor) for key, tensor in tensors.items() if not _worth_copying(tensor)}
-        copied = (key for key in tensors if key not in self._too_large)
+        copied = [key for key, tensor in tensors.items() if not writes.sharded and _worth_copying(tensor)]
+        self._not_copied = {key: id(tensor) for key, tensor in tensors.items() if key not in copied}
         self.slots = [Slot(f"{path}.{key}", Role.ATTRIBUTE, vars(layer), key) for key in copied]
 
-    def restore(self, put_back: Callable[[Slot], None]) -> None:
-        """``put_back`` gives a slot the tensor that it had, whatever it holds now."""
-        live = vars(self._layer)
-        new = _plain_values(self._layer).keys() - self._names
-        if not new and all(_same(live.get(key, _ABSENT), value) for key, value in self._values.items()):
-            return
-        if any(id(live.get(key)) != identity for key, identity in self._too_large.items()):
-            return  # a cache that cannot go back, so nor must what describes it
-        for key in new | (_tensors(self._layer).keys() - self._names):
-            del live[key]
+    def restore(self, put_back: Callable[[Slot], None]) -> list[str]:
+        """Return the names of those that go back. ``put_back`` gives a slot the tensor that it had."""
+        layer, live, written = self._layer, vars(self._layer), self._written
+        new = written & (_plain_values(layer).keys() - self._names)
         # What has become a submodule or a parameter since is no longer here, and stays.
-        live.update({key: value for key, value in self._values.items() if key in live or not hasattr(self._layer, key)})
+        here = (key for key in written & self._values.keys() if key in live or not hasattr(layer, key))
+        changed = {key: self._values[key] for key in here if not _same(live.get(key, _ABSENT), self._values[key])}
+        replaced = any(key in written and id(live.get(key)) != was for key, was in self._not_copied.items())
+        if replaced or not (new or changed):  # a cache that cannot go back must keep what describes it
+            return []
+        for key in new | (written & (_tensors(layer).keys() - self._names)):
+            del live[key]
+        live.update(changed)
         for slot in self.slots:
-            put_back(slot)
+            if slot.key in written:
+                put_back(slot)
         for slot, was_empty in self._buffers:
             if was_empty:
                 slot.holder[slot.key] = None
             else:
                 put_back(slot)
+        return [f"{self._path}.{key}" for key in sorted(new | changed.keys())]
 
 
 class LayerFlags:
     """For a skip: the flags and numbers of the layers whose buffers are taken back, at a cost that suits every step."""
 
-    def __init__(self) -> None:
+    def __init__(self, writes: LayerWrites) -> None:
+        self._writes = writes
         self._layers: list[tuple[nn.Module, list[Slot], list[str]]] = []
         self._holders: list[dict[str, Any]] = []
         self._keys: list[str] = []
@@ -101,7 +167,7 @@ class LayerFlags:
         by_owner: dict[str, list[Slot]] = {}
         for slot in slots:
             by_owner.setdefault(slot.name.rpartition(".")[0], []).append(slot)
-        for path, layer in layers(root) if slots else ():
+        for path, layer in layers(root) if slots and self._writes.any else ():
             if path in by_owner and (keys := list(_plain_values(layer, _NUMBERS))):
                 self._layers.append((layer, by_owner[path], keys))
         self._holders = [vars(layer) for layer, _, keys in self._layers for _ in keys]
@@ -113,10 +179,12 @@ class LayerFlags:
 
     def restore(self, copies: Mapping[Slot, Tensor | None]) -> None:
         """Ahead of the buffers, which are about to go back to these ``copies``."""
+        self._writes.after_step()  # which may have raised, and not be over
         values = iter(self._values)
         for layer, slots, keys in self._layers:
-            saved = {key: value for key, value in zip(keys, values, strict=False) if type(value) in _NUMBERS}
-            if all(map(operator.is_, map(vars(layer).get, saved), saved.values())) or _tensors(layer):
+            written, marked = self._writes.of(layer), zip(keys, values, strict=False)
+            saved = {key: value for key, value in marked if key in written and type(value) in _NUMBERS}
+            if not saved or not written.isdisjoint(_tensors(layer)):
                 continue  # they may describe a tensor that stays
             pairs = [(slot.get(), copies.get(slot)) for slot in slots]
             whole = [
@@ -132,4 +200,4 @@ def _same(now: object, then: object) -> bool:
 
 def _worth_copying(tensor: Tensor) -> bool:
     dense = type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
-    return dense and tensor.numel() <= _LARGEST_TENSOR
+    return dense and tensor.numel() <= _LARGEST_TENSOR and tensor.untyped_storage().nbytes() > 0

@@ -25,7 +25,7 @@ from lightning_stability.state.inventory import (
     parameters_of,
     private_optimizers,
 )
-from lightning_stability.state.layers import LayerMark, layers
+from lightning_stability.state.layers import LayerMark, LayerWrites, layers
 from lightning_stability.state.optimizers import OptimizerState
 from lightning_stability.state.storage import Storage
 from lightning_stability.state.tensors import differ, overwrite
@@ -77,6 +77,7 @@ class Snapshot:
         clock: The guard's own step count, which never goes back.
         global_step: The Trainer's, for messages.
         extras: Whatever else the guards want back with this state.
+        attributes_restored: The layers' flags and numbers that went back when it was last restored.
     """
 
     clock: int
@@ -89,14 +90,14 @@ class Snapshot:
     _swa_counts: list[int]
     _layers: list[LayerMark]
     _added: list[_Entry] = field(default_factory=list)  # parameters that are newer, as they were first seen
+    attributes_restored: list[str] = field(default_factory=list)
 
     def restore_model(self, scan: Scan) -> None:
         """Put back weights, buffers and what layers note about them. ``scan`` is of the state that they replace."""
         for entry in (*self._entries.values(), *self._added):
             if entry.slot.role in (Role.PARAMETER, Role.BUFFER):
                 entry.restore(scan)
-        for layer in self._layers:
-            layer.restore(self._put_back)
+        self.attributes_restored = [name for layer in self._layers for name in layer.restore(self._put_back)]
 
     def _put_back(self, slot: Slot) -> None:
         if (entry := self._entries.get(slot.name)) is not None:
@@ -156,7 +157,8 @@ class Snapshot:
 class Snapshots:
     """Up to ``capacity`` snapshots, oldest first. They share one copy of each tensor that stays as it is."""
 
-    def __init__(self, trainer: Trainer, storage: Storage, capacity: int) -> None:
+    def __init__(self, trainer: Trainer, storage: Storage, capacity: int, writes: LayerWrites | None = None) -> None:
+        self._writes = writes or LayerWrites()
         self._trainer = trainer
         self._storage = storage
         self._capacity = capacity
@@ -233,7 +235,7 @@ class Snapshots:
         changing: list[_Entry] = []
         frozen: list[_Entry] = []
         module = self._trainer.lightning_module
-        marks = [LayerMark(path, layer) for path, layer in layers(module)]
+        marks = [LayerMark(path, layer, self._writes) for path, layer in layers(module)]
         attributes = [slot for mark in marks for slot in mark.slots]
         for slot in (*parameter_slots(self._trainer), *buffer_slots(module), *attributes, *averages):
             tensor = slot.get()

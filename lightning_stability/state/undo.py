@@ -9,6 +9,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_stability.state.buffers import BufferUndo
 from lightning_stability.state.inventory import find_metrics
+from lightning_stability.state.layers import LayerWrites
 from lightning_stability.state.metrics import MetricUndo
 from lightning_stability.state.schedulers import SchedulerMark, mark_schedulers
 from lightning_stability.step import seam
@@ -56,9 +57,9 @@ class Undo:
     The model's part is its buffers and hand-stepped schedulers. ``later`` is for a second mark inside the window.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, writes: LayerWrites | None = None) -> None:
         self._trainer = trainer
-        self.buffers = BufferUndo(trainer.lightning_module)
+        self.buffers = BufferUndo(trainer.lightning_module, writes)
         self.records, self.later = Records(trainer), Records(trainer)
         self._schedulers: list[SchedulerMark] = []
         self._stepped_each_time: set[int] | None = None

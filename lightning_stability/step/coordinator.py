@@ -150,6 +150,8 @@ class GuardedStep:
         self.reporter.pinned_step = trainer.global_step
         try:
             outputs = self._run_surviving(window, original, args)
+            if self.take_back.layer_writes.any:
+                self.take_back.layer_writes.after_step()
             if self.take_back.frozen.watching:
                 self.take_back.after_watched_batch()
             if steps_now or seam.refreshing_batch_norm(trainer) or self._ends_manual_window(window):
@@ -273,6 +275,8 @@ class GuardedStep:
         reading = self._measure(window, optimizer)
         if not reading.buffers_finite:
             self.rates.doubt_probes()
+        if self.take_back.frozen.watching:
+            self.take_back.frozen.note_trained(reading.parameters)
         for guard in self.guards:
             window.fault = window.fault or guard.judge(reading)
         if window.fault is not None:
@@ -346,6 +350,8 @@ class GuardedStep:
             self._judge(window, None, record=True)
         for guard in () if window.discarded else self.guards:
             window.fault = window.fault or guard.examine(window)
+        if window.vetoed or window.lost:
+            self.signals.hold()  # on all ranks, though only one may go on to a replay
         if window.vetoed:
             self.take_back.discard(window)
         if (fault := window.fault) is not None:
@@ -383,23 +389,23 @@ class GuardedStep:
     # Between batches.
 
     def dump_checkpoint(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if self.batch is None:
-            self.settle()
-            return original(*args, **kwargs)
-        # A signal handler, or the step itself, is saving. The batch is not judged yet, and may have spoiled buffers.
-        spoiled = self.take_back.spoiled_buffers()
-        if not any(self.ranks.gather(bool(spoiled))):
-            self.settle()
+        # A signal handler may save while any rank is in a batch that is not yet judged, and has spoiled buffers.
+        spoiled = {} if self.batch is None else self.take_back.spoiled_buffers()
+        in_a_batch, any_spoiled = map(
+            any, zip(*self.ranks.gather((self.batch is not None, bool(spoiled))), strict=True)
+        )
+        if not any_spoiled:
+            self.settle(in_a_batch=in_a_batch)
         checkpoint = original(*args, **kwargs)
         weights = checkpoint.get("state_dict", {})
         weights.update({name: copy for name, copy in spoiled.items() if name in weights})
         return checkpoint
 
-    def settle(self) -> None:
+    def settle(self, *, in_a_batch: bool = False) -> None:
         """Make the state fit to be validated or saved, even in the middle of an accumulation window."""
         self.sharding.reshard()
         window, held = self.window, self.signals.holding
-        if window is not None and self.batch is None and self.take_back.marked:
+        if window is not None and not in_a_batch and self.take_back.marked:
             self._judge(window, None, record=False)
             if window.vetoed:
                 self.take_back.discard(window)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local
 from lightning_stability.state.frozen import FrozenWeights
 from lightning_stability.state.inventory import parameters_of
+from lightning_stability.state.layers import LayerWrites
 from lightning_stability.state.undo import Undo
 from lightning_stability.step import seam
 from lightning_stability.step.rates import RateScale
@@ -25,7 +26,8 @@ class TakeBack:
     def __init__(self, trainer: Trainer, rates: RateScale, patches: ExitStack, *, sharded: bool) -> None:
         self._trainer = trainer
         self._rates = rates
-        self._undo = Undo(trainer)
+        self.layer_writes = LayerWrites(sharded=sharded)
+        self._undo = Undo(trainer, self.layer_writes)
         self._hook_patch = patches.enter_context(ExitStack())
         self.buffers = self._undo.buffers
         self.frozen = FrozenWeights(trainer, enabled=not sharded)  # shards come and go within a step
@@ -58,9 +60,12 @@ class TakeBack:
             if self._survey_due:
                 self._survey_due = False
                 self.frozen.survey()
+                self.layer_writes.survey(self._trainer.lightning_module)
                 self.buffers.survey(self.frozen.to_undo_steps())
             self._undo.mark_model()
             self.marked = True
+        if self.layer_writes.any:
+            self.layer_writes.before_step()
 
     def after_watched_batch(self) -> None:
         if self.frozen.after_step():

@@ -101,19 +101,17 @@ class Window:
     def note_exception(self, batch: int) -> None:
         self.raised_in = batch if self.raised_in is None else self.raised_in
 
+    def with_nonfinite_loss(self) -> list[int]:
+        return _nonfinite(self.losses)
+
     def suspects(self, last_batch: int) -> list[int]:
         """The batches that this rank's part in a fault may lie in, as far as their losses and gradients tell."""
         if self.raised_in is not None:
             return [self.raised_in]
-        losses, probes = (
-            list(zip((batch for batch, _ in entries), read([value for _, value in entries]), strict=True))
-            for entries in (self.losses, self.probes)
-        )
-        last = next((batch for batch, norm in probes if not math.isfinite(norm)), last_batch)
-        first = max((batch + 1 for batch, _ in probes if batch < last), default=min(last, self.first_batch))
+        last = min(_nonfinite(self.probes), default=last_batch)
+        first = max((batch + 1 for batch, _ in self.probes if batch < last), default=min(last, self.first_batch))
         # A non-finite loss after which the gradients were still finite is not the one.
-        unsound = [batch for batch, loss in losses if not math.isfinite(loss)]
-        return [batch for batch in unsound if first <= batch <= last] or [*range(first, last + 1)]
+        return [batch for batch in self.with_nonfinite_loss() if first <= batch <= last] or [*range(first, last + 1)]
 
     @property
     def vetoed(self) -> bool:
@@ -123,6 +121,11 @@ class Window:
     def updates_kept(self) -> bool:
         """Whether a discarded window had finished an update that there was no undo copy for."""
         return len(self.readings) - len(self.overflows) > self.undone
+
+
+def _nonfinite(entries: list[tuple[int, Tensor]]) -> list[int]:
+    values = read([value for _, value in entries])
+    return sorted({batch for (batch, _), value in zip(entries, values, strict=True) if not math.isfinite(value)})
 
 
 class StepHabits:

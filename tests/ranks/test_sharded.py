@@ -195,3 +195,26 @@ def raising(rank):
 def test_one_ranks_exception_raises_promptly_and_says_why():
     (first, _), (second, text) = launch(raising)
     assert first == second == "raised" and "bad waveform" in text and "the model is sharded" in text
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.calls = nn.Parameter(torch.ones(8), requires_grad=False), 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.gain
+
+
+def with_a_frozen_flat_block(rank):
+    module, incidents = Model(), []
+    module.up = nn.Sequential(Gain(), module.up)
+    strategy = FSDPOnCPU(auto_wrap_policy={Gain}, use_orig_params=False, state_dict_type="sharded")
+    poison = After([3], lambda trainer, _: trainer.optimizers[0].param_groups[0]["params"][0].fill_(math.nan))
+    fit(module, batches(6), NaNRollback(on_incident=incidents.append), poison, strategy=strategy, devices=2)
+    return actions(incidents)
+
+
+def test_views_that_fsdp_keeps_in_attributes_are_not_read():
+    assert on_ranks(with_a_frozen_flat_block)[0] == ["rollback"]
