@@ -186,25 +186,45 @@ def test_frozen_parameter_that_was_never_seen_to_change_costs_one_rollback():
     assert actions(incidents) == ["rollback", "skip", "skip"]
 
 
-def test_large_frozen_weights_that_the_step_leaves_alone_are_not_copied_for_it():
+class Copies(torch.overrides.TorchFunctionMode):
+    """Counts those of a 300 by 300 tensor."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in ("clone", "_foreach_copy_"):
+            tensors = args[0] if isinstance(args[0], list) else [args[0]]
+            self.count += any(tensor.shape == (300, 300) for tensor in tensors)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("change", "bad"), [(0.001, []), (0.0, [4])], ids=["by a hook", "to the same values"])
+def test_large_frozen_weights_that_the_step_leaves_alone_are_not_copied_for_it(change, bad):
     class Teach(Callback):
         def on_train_batch_end(self, trainer, pl_module, *_):
-            pl_module.teacher.weight.data.add_(0.001)
-
-    class Copies(torch.overrides.TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func.__name__ in ("clone", "_foreach_copy_"):
-                tensors = args[0] if isinstance(args[0], list) else [args[0]]
-                self.count += any(tensor.shape == (300, 300) for tensor in tensors)
-            return func(*args, **(kwargs or {}))
+            pl_module.teacher.weight.add_(change)
 
     module = Net()
     module.teacher = nn.Linear(300, 300).requires_grad_(False)
     with Copies() as copies:
-        fit(module, batches(6), NaNRollback(), Teach(), max_epochs=2)
+        fit(module, spoiled(spoiled(batches(6), bad), bad, part=1), NaNRollback(), Teach(), max_epochs=2)
     assert copies.count == 0
+
+
+def test_player_that_is_left_frozen_between_its_turns_is_not_copied():
+    class Toggling(Net):
+        def training_step(self, batch, batch_idx):
+            self.wide.requires_grad_(True)
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx)["loss"] + self.wide.square().mean())
+            self.optimizers().step()
+            self.wide.requires_grad_(False)
+
+    module = Toggling(lambda parameters: torch.optim.SGD(parameters, 0.01))
+    module.automatic_optimization, module.wide = False, nn.Parameter(torch.ones(300, 300), requires_grad=False)
+    with Copies() as copies:
+        fit(module, batches(6), NaNRollback())
+    assert copies.count == 0 and module.wide.max() < 1
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ class FrozenWeights:
         self._trainer = trainer
         self._enabled = enabled
         self._frozen: list[tuple[Slot, Tensor]] = []
-        self._fingerprints: dict[str, object] = {}
+        self._fingerprints: dict[str, tuple[int, int, float]] = {}
         self._restless: set[str] = set()  # have changed at any time
         self._written: set[str] = set()  # by a step
         self._trained: set[int] = set()
@@ -69,11 +69,11 @@ class FrozenWeights:
         sums = read([_bit_sum(tensor) for _, tensor in self._frozen])
         for (slot, tensor), total in zip(self._frozen, sums, strict=True):
             fingerprint = id(tensor), seam.writes(tensor), total
-            if self._fingerprints.setdefault(slot.name, fingerprint) != fingerprint:
-                self._fingerprints[slot.name] = fingerprint
+            before, self._fingerprints[slot.name] = self._fingerprints.get(slot.name, fingerprint), fingerprint
+            if self.watching and before != fingerprint:
+                self._written.add(slot.name)
+            if before[-1] != total or slot.name in self._written:  # not for a swap and back, as an average makes
                 self._restless.add(slot.name)
-                if self.watching:
-                    self._written.add(slot.name)
 
     def _find(self) -> list[tuple[Slot, Tensor]]:
         """Those that no optimizer updates. A teacher may be frozen only by ``no_grad``, and be in the optimizer too."""
@@ -81,7 +81,8 @@ class FrozenWeights:
         trainable = [p for p in parameters_of(*trainer.optimizers) if p.requires_grad]
         by_hand = not trainer.lightning_module.automatic_optimization  # so not every update is seen
         self.note_trained(p for p in trainable if by_hand or p.grad is not None)
-        trained = self._trained.intersection(map(id, trainable))
+        # By hand, the module may also leave a player frozen between its turns.
+        trained = self._trained if by_hand else self._trained.intersection(map(id, trainable))
         held = ((slot, slot.get()) for slot in parameter_slots(trainer))
         found = [(slot, t) for slot, t in held if t is not None and id(t) not in trained and _has_plain_bits(t)]
         private = set(map(id, parameters_of(*private_optimizers(trainer)))) if found else set()
