@@ -114,39 +114,39 @@ class GuardCallback(EitherCallback):
         step.check_start()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None and self._founded.trainer is trainer:
+        if self._founded is not None:
             self._founded.after_epoch_end_hook()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._founded is not None and self._founded.trainer is trainer:
+        if self._founded is not None:
             self._founded.stopper.raise_if_requested()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._founded is not None and self._founded.trainer is trainer:
+        if self._founded is not None:
             self._founded.stopper.raise_if_requested()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None and self._founded.trainer is trainer:
+        if self._founded is not None and not self._serves_another(trainer):
             self._founded.interrupt(epoch_ends=False)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None and self._founded.trainer is trainer:
+        if self._founded is not None and not self._serves_another(trainer):
             self._founded.before_epoch_end_hook()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None and self._founded.trainer is trainer:
+        if self._founded is not None and not self._serves_another(trainer):
             self._founded.after_epoch_end_hook()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None and self._founded.trainer is trainer:
+        if self._founded is not None:
             self._founded.interrupt(epoch_ends=True)
             self._founded.stopper.raise_if_requested()
             self._founded.before_epoch_end_hook()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None and self._founded.trainer is trainer:
+        if self._founded is not None:
             self._founded.finish()
             self._founded.stopper.raise_if_requested()
         self._leave()

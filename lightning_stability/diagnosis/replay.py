@@ -52,15 +52,15 @@ class Outcome:
         """The outcome on all ranks: their mean losses, and unsound if any is. Gradient norms stay this rank's."""
         if not ranks.several:
             return self
-        everyone = ranks.gather((self.sound, self.error is not None, [reading.loss for reading in self.readings]))
-        losses = zip(*(losses for _, _, losses in everyone), strict=False)
+        own = self.sound, self.fit_for_an_update, self.error is not None, [reading.loss for reading in self.readings]
+        sound, fit, raised, by_rank = zip(*ranks.gather(own), strict=True)
+        losses = zip(*by_rank, strict=False)
         readings = [
             replace(reading, loss=None if None in each else sum(filter(None, each)) / len(each))
             for reading, each in zip(self.readings, losses, strict=False)
         ]
-        error = Exception if any(raised for _, raised, _ in everyone) else None
-        unsound_rank = next((rank for rank, (sound, _, _) in enumerate(everyone) if not sound), None)
-        return Outcome(readings, error, unsound_rank, not all(ranks.gather(self.fit_for_an_update)))
+        unsound_rank = None if all(sound) else sound.index(False)
+        return Outcome(readings, Exception if any(raised) else None, unsound_rank, not all(fit))
 
 
 class _RawStep(BaseException):

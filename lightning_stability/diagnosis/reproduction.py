@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_stability.diagnosis.batch import plain_tensor
 from lightning_stability.diagnosis.containers import attributes, contents, is_container
 from lightning_stability.reporting.lines import unused
+from lightning_stability.state.inventory import ATOMS
 from lightning_stability.step.batch import Batch
 from lightning_stability.step.measure import stored_values
 
@@ -22,7 +23,6 @@ MAX_BYTES = 256 * 2**20
 _FORMAT = 1
 _ENTRY_BYTES = 512  # what the file spends on a tensor, beyond its values and its name
 _MOST_OBJECTS = 100_000  # other than numbers and strings. A batch with more refers to its data set
-_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 class _TooLarge(Exception):
@@ -121,7 +121,7 @@ class _PlainCopier:
         self._copies: dict[int, tuple[object, Any]] = {}  # the original is held so that its id is not used again
 
     def copy(self, value: Any) -> Any:
-        if type(value) in _SCALARS:
+        if type(value) in ATOMS:
             return value
         if id(value) not in self._copies:
             self._copies[id(value)] = value, self._convert(value)
@@ -141,7 +141,7 @@ class _PlainCopier:
         if is_container(kind):
             return self._convert_container(value)
         scalar = value.item() if issubclass(kind, np.generic) else value
-        return scalar if type(scalar) in _SCALARS else repr(scalar)
+        return scalar if type(scalar) in ATOMS else repr(scalar)
 
     def _convert_container(self, value: object) -> Any:
         inside = contents(value)

@@ -65,8 +65,9 @@ class BadBatches:
 
         An overflow at a scale that has never worked is the scaler feeling its way, and is looked into only ``always``.
         """
-        if not window.overflows:
+        if not window.overflows or window.examined:  # both guards ask, and the one that asks ``always`` comes first
             return None
+        window.examined = True
         scale = min(reading.loss_scale or 0.0 for reading in window.overflows)
         if window.lost:
             return self._examine_lost_loss(window)

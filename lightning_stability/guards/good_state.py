@@ -250,12 +250,15 @@ class GoodState:
 
     def last_good(self) -> Snapshot | None:
         """The snapshot that a rollback would restore, if the state broke now."""
-        good_until = self._calm_until if self.concerned or self._held else self._last_good
         kept = self._snapshots.kept
-        return kept[choose_target(self._snapshots.clocks, good_until)] if kept else None
+        return kept[choose_target(self._snapshots.clocks, self._good_until)] if kept else None
+
+    @property
+    def _good_until(self) -> int:
+        return self._calm_until if self.concerned or self._held else self._last_good
 
     def restore(self, scan: Scan, *, before_the_climb: bool, further_back: bool) -> Snapshot:
-        good_until = self._calm_until if before_the_climb or self.concerned or self._held else self._last_good
+        good_until = self._calm_until if before_the_climb else self._good_until
         index = choose_target(self._snapshots.clocks, good_until, further_back=further_back)
         with self._step.rewinding():
             snapshot = self._snapshots.rewind(index, scan)

@@ -9,10 +9,9 @@ from torch import Tensor
 from lightning_stability.reporting.incident import compose
 from lightning_stability.state.inventory import parameters_of
 from lightning_stability.step.coordinator import GuardedStep
-from lightning_stability.step.measure import read
+from lightning_stability.step.measure import HALF, read
 from lightning_stability.step.sharding import local
 
-_HALF = (torch.float16, torch.bfloat16)
 _SPAN = 20  # updates. At a rate that works, most weights sit out any one update, but few sit out this many
 _SAMPLES = 1024  # of each tensor
 _STUCK_SHARE = 0.6
@@ -79,7 +78,7 @@ class RoundedUpdates:
     def _weights(self) -> Iterator[Tensor]:
         """Only those of torch's own optimizers: another may carry what is rounded off over to later steps."""
         plain = [each for each in self._step.trainer.optimizers if type(each).step.__module__.startswith("torch.optim")]
-        return (weight for weight in parameters_of(*plain) if weight.dtype in _HALF and weight.requires_grad)
+        return (weight for weight in parameters_of(*plain) if weight.dtype in HALF and weight.requires_grad)
 
 
 def _sample(tensor: Tensor) -> Tensor:

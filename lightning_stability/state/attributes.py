@@ -16,7 +16,7 @@ from lightning_stability.state.inventory import own_attributes
 from lightning_stability.state.origin import is_users
 from lightning_stability.state.tensors import differ
 
-_LARGEST_TENSOR = 2**22  # elements
+LARGEST_TENSOR = 2**22  # elements
 _CONTAINERS = (list, dict, set, deque)
 
 
@@ -81,7 +81,7 @@ def _helpers(owner: object) -> list[object]:
 
 def _may_be_written(tensor: Tensor) -> bool:
     plain = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_inference())
-    return plain and not tensor.requires_grad and tensor.numel() <= _LARGEST_TENSOR
+    return plain and not tensor.requires_grad and tensor.numel() <= LARGEST_TENSOR
 
 
 def _rewrite(tensor: Tensor, saved: Tensor) -> None:

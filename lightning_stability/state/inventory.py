@@ -21,7 +21,7 @@ PLAIN = (Tensor, nn.Parameter)
 
 _LONGEST_SEARCHED = 64  # a longer list is data, not a place where someone keeps a metric or a model
 _LONGEST_COPY = 5000  # tensors
-_ATOMS = frozenset({type(None), bool, int, float, str})
+ATOMS = frozenset({type(None), bool, int, float, str})
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
 
 
@@ -209,7 +209,7 @@ def _attributes(trainer: Trainer) -> Iterator[tuple[str, object]]:
         for name, value in vars(owner).items():
             if name in seam.MODULE_TABLES or value is trainer or value is trainer.lightning_module:
                 continue
-            if type(value) in _ATOMS or (type(value) in _CONTAINERS and not value):  # as most of a module's are
+            if type(value) in ATOMS or (type(value) in _CONTAINERS and not value):  # as most of a module's are
                 continue
             path = f"{type(owner).__name__}#{index}.{name}"
             yield path, value

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
+from lightning_stability.state.attributes import LARGEST_TENSOR
 from lightning_stability.state.inventory import Role, Slot, own_slots
 from lightning_stability.state.tensors import differ
 from lightning_stability.step import seam
 
 _NUMBERS: frozenset[type] = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
 _PLAIN: frozenset[type] = _NUMBERS | {str, type(None)}
-_LARGEST_TENSOR = 2**22  # elements
 _OF_TORCH = {"torch", "builtins", "typing", "abc", "collections"}
 _ABSENT = object()
 
@@ -200,4 +200,4 @@ def _same(now: object, then: object) -> bool:
 
 def _worth_copying(tensor: Tensor) -> bool:
     dense = type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
-    return dense and tensor.numel() <= _LARGEST_TENSOR and tensor.untyped_storage().nbytes() > 0
+    return dense and tensor.numel() <= LARGEST_TENSOR and tensor.untyped_storage().nbytes() > 0

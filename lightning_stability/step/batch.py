@@ -13,12 +13,12 @@ from torch import Tensor
 
 from lightning_stability.diagnosis.batch import plain_tensor
 from lightning_stability.diagnosis.containers import attributes, survey
+from lightning_stability.state.inventory import ATOMS
 from lightning_stability.state.tensors import deep_copy
 from lightning_stability.step import seam
 from lightning_stability.step.samples import Draw
 
 _LEAVES = frozenset({Tensor, int, float, str})
-_SMALL = frozenset({type(None), bool, int, float, str})
 _DEEPEST, _WIDEST = 3, 64  # beyond these, containers are data, which no step takes apart
 
 
@@ -63,7 +63,7 @@ class Batch:
 
     def size(self) -> float:
         """The bytes that keeping it would hold on to; endless if it has parts that cannot be sized."""
-        parts = survey(self.data, "batch", lambda kind: kind not in _SMALL)
+        parts = survey(self.data, "batch", lambda kind: kind not in ATOMS)
         if not parts.complete:
             return math.inf
         return self.random_state.host.nbytes + sum(_bytes(part) for _, part in parts.found)

@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ class GuardedStep:
         self.sharding.reshard()
         self.reporter = Reporter(trainer, self.ranks)
         self.stopper = Stopper(trainer, self.reporter, self.ranks)
-        self.forward = ForwardShield(trainer, self.sharding, self._survives_on_this_rank)
+        self.forward = ForwardShield(trainer, self.sharding, partial(survives_on_this_rank, self))
         self.rates = RateScale(trainer)
         self.signals = HeldSignals(trainer)
         self.replayer = Replayer(trainer, self.ranks, lambda: self.forward.self_contained, self._aside)
@@ -183,7 +184,6 @@ class GuardedStep:
             seam.leave_batch(self.trainer)
             if not survives(self, window, error):
                 raise
-            window.note_exception(seam.batch_index(self.trainer))
         seam.count_abandoned_step(self.trainer)
         return None
 
@@ -201,11 +201,6 @@ class GuardedStep:
         if self.take_back.enabled:
             return self.forward.training_step(original, *args, **kwargs)
         return original(*args, **kwargs)
-
-    def _survives_on_this_rank(self, error: Exception) -> bool:
-        assert self.window is not None
-        self.window.note_exception(seam.batch_index(self.trainer))
-        return survives_on_this_rank(self, error)
 
     def _one_rank_may_have_raised(self) -> bool:
         """From the first forward pass of a window until the ranks have agreed on it."""

@@ -16,7 +16,7 @@ from lightning_stability.state.inventory import PLAIN, parameters_of
 from lightning_stability.step import seam
 from lightning_stability.step.sharding import local, summed
 
-_HALF = (torch.float16, torch.bfloat16)
+HALF = (torch.float16, torch.bfloat16)
 _FULL = (torch.float32, torch.float64)
 _KIND = operator.attrgetter("__class__", "layout", "dtype", "device")
 _GRADIENT = operator.attrgetter("grad")
@@ -94,7 +94,7 @@ def add_loss(total: Tensor | None, loss: Tensor, *, constant: bool = False) -> T
     """
     value = loss.detach()
     if not (constant and type(value) is Tensor and value.dtype in _FULL and not value.ndim):
-        value = local(summed(value)).real.sum(dtype=torch.float32 if loss.dtype in _HALF else None)
+        value = local(summed(value)).real.sum(dtype=torch.float32 if loss.dtype in HALF else None)
     return value if total is None else total + value.to(total.device)
 
 
@@ -125,7 +125,7 @@ def _norms_of_a_kind(tensors: list[Tensor], *kind: Any) -> list[Tensor]:
         tensors = [stored_values(tensor) for tensor in tensors]
     if dtype.itemsize == 1:  # the 8-bit floats have no norm kernel
         return [torch.linalg.vector_norm(tensor.float()) for tensor in tensors]
-    return seam.fused_norms(tensors, torch.float32 if dtype in _HALF else None)
+    return seam.fused_norms(tensors, torch.float32 if dtype in HALF else None)
 
 
 def read(scalars: Sequence[Tensor]) -> list[float]:

@@ -81,7 +81,8 @@ class Replayer:
             self._earlier, self.originals, self.forgotten, self._kept_bytes = [], [], [], 0.0
             self._windows += 1
             return False
-        self._kept_bytes += batch.size()
+        if self._kept_bytes <= _MOST_KEPT_BYTES:  # past that, no size can matter
+            self._kept_bytes += batch.size()
         if self._kept_bytes <= _MOST_KEPT_BYTES:
             self._earlier.append(batch)
         elif self._windows < self._watchful_until and len(self._earlier) < MOST_BATCHES:

@@ -66,4 +66,7 @@ def _take_back_and_excuse(step: "GuardedStep", window: Window, error: Exception)
 
 
 def _excuse(step: "GuardedStep", error: Exception) -> Fault | None:
+    assert step.window is not None
+    if step.window.raised_in is None:
+        step.window.raised_in = seam.batch_index(step.trainer)
     return next(filter(None, (guard.excuse(error) for guard in step.guards)), None)

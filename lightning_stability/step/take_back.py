@@ -104,8 +104,7 @@ class TakeBack:
 
     def clean_means(self, loss: Tensor) -> None:
         """If the last batch's ``loss`` is not finite, keep any such value that it recorded out of the epoch's."""
-        if self.cleans_means:
-            self._before_batch.leave_out_nonfinite(~loss.isfinite())
+        self._before_batch.leave_out_nonfinite(~loss.isfinite())
 
     def discard(self, window: Window) -> None:
         """Take back all that the window has done so far."""

@@ -39,6 +39,7 @@ class Window:
         measured: How many of those belong to earlier optimizer steps.
         probes: The norm of the gradients so far, on the device, after each batch that cannot be run again.
         raised_in: The index of the first batch that raised on this rank.
+        examined: Its overflows have been looked into.
         lost: The losses that are left out of the readings, on any rank.
         readings: One for each optimizer step that was allowed.
         overflows: Those of them that a GradScaler skipped.
@@ -64,6 +65,7 @@ class Window:
     measured: int = 0
     probes: list[tuple[int, Tensor]] = field(default_factory=list)
     raised_in: int | None = None
+    examined: bool = False
     lost: list[LostLoss] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     overflows: list[Reading] = field(default_factory=list)
@@ -97,9 +99,6 @@ class Window:
         if norms := device_norms(gradients_of(parameters)[0]):
             total = torch.stack([norm.to(norms[0].device) for norm in norms]).sum()
             self.probes = [*self.probes[-MOST_BATCHES:], (batch, total.detach())]
-
-    def note_exception(self, batch: int) -> None:
-        self.raised_in = batch if self.raised_in is None else self.raised_in
 
     def with_nonfinite_loss(self) -> list[int]:
         return _nonfinite(self.losses)
