@@ -23,9 +23,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_stability import MemoryGrowthMonitor
-from lightning_stability.guards.memory import MemoryGuard
-from lightning_stability.memory.exhaustion import is_out_of_memory
+from lightning_stability.memory.guard import MemoryGuard
 from lightning_stability.memory.search import take_census
+from lightning_stability.tensors.devices import is_out_of_memory
 
 MONITOR = "lightning_stability.MemoryGrowthMonitor"
 # Each example's batches in an epoch, and the options that give it real data.

@@ -26,9 +26,9 @@ from benchmarks.relay import QUIET
 from benchmarks.tables import Row, append, read, table
 from lightning_stability import Incident, Stabilizer
 from lightning_stability.diagnosis.reproduction import MAX_BYTES as FAULTS_CAP
+from lightning_stability.incidents.sinks import IncidentFile
+from lightning_stability.incidents.trace import FILE_NAME, TraceFile
 from lightning_stability.memory.host import read_process
-from lightning_stability.reporting.sinks import IncidentFile
-from lightning_stability.reporting.trace import FILE_NAME, TraceFile
 
 EPOCH = 1000
 BAD_BATCHES = {"input": 0.3, "gradient": 0.1, "exception": 0.02, "outlier": 0.01, "memory": 0.0005}  # shares

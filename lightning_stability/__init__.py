@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from lightning_stability.callbacks.stabilizer import Stabilizer
 
 from lightning_stability.errors import StabilityError
-from lightning_stability.reporting.incident import Incident
+from lightning_stability.incidents.incident import Incident
 
 __all__ = [
     "AMPOverflowGuard",

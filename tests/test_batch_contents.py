@@ -10,15 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_stability.diagnosis.batch import (
-    as_floating,
-    describe,
-    leaves,
-    nonfinite_input,
-    row_count,
-    row_labels,
-    sample_lists,
-)
+from lightning_stability.tensors.batches import describe, leaves, nonfinite_input, row_count, row_labels, sample_lists
+from lightning_stability.tensors.values import as_floating
 from tests.helpers import NAN
 
 BAD = torch.tensor([1.0, NAN])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_stability.clipping import AdaGC, AutoClip, MedianClip, ZClip
-from lightning_stability.policies.clipping import SpikeWatch
+from lightning_stability.clipping.spikes import SpikeWatch
 
 norm_lists = st.lists(st.floats(1e-6, 1e6), min_size=1, max_size=150)
 

@@ -17,7 +17,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
 
 from lightning_stability import Stabilizer
-from lightning_stability.report import command as report
+from lightning_stability.incidents.report import command as report
 from tests.helpers import Net, actions, batches, finite, fit, spoiled
 
 ROOT = Path(__file__).parents[1]

@@ -10,9 +10,9 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from lightning_stability import NaNRollback
-from lightning_stability.report.run import read_run
-from lightning_stability.reporting.sinks import IncidentFile
-from lightning_stability.reporting.trace import TraceFile
+from lightning_stability.incidents.report.run import read_run
+from lightning_stability.incidents.sinks import IncidentFile
+from lightning_stability.incidents.trace import TraceFile
 from tests.helpers import Net, batches, fit, spoiled
 from tests.report.support import report, write_incident, write_trace
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_stability import Stabilizer
-from lightning_stability.step import seam
+from lightning_stability.compat.loop import missing_api
 from tests.helpers import actions, assert_identical, batches, finite, loader, outcome, read_incidents, spoiled, without
 
 PACKAGES = ["lightning.pytorch", "pytorch_lightning"]
@@ -126,7 +126,7 @@ def test_release_that_lacks_something_is_refused_at_start(pl, monkeypatch):
     assert f"{release}, which lacks _FitLoop._should_accumulate, Precision._after_closure." in str(caught.value)
     assert not trainer.optimizers
     monkeypatch.undo()
-    assert seam.missing(trainer) == []
+    assert missing_api(trainer) == []
 
 
 def test_importing_leaves_lightnings_messages_with_the_users_logger():

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_stability import policies
-from lightning_stability.policies.budget import Budget
-from lightning_stability.policies.divergence import LossTrend, largest_growth
-from lightning_stability.policies.escalation import Probation, Trouble, choose_eviction, choose_target
+from lightning_stability.rollback.divergence import LossTrend, largest_growth
+from lightning_stability.rollback.escalation import Probation, Trouble, choose_eviction, choose_target
+from lightning_stability.util.budget import Budget
 
 times = st.lists(st.integers(0, 500), unique=True, min_size=2, max_size=40).map(sorted)
 

@@ -5,8 +5,8 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_stability.policies.escalation import RatePlan, Trouble, coming_rate
-from lightning_stability.policies.rate_search import TRIAL_STEPS, Baseline, Trial, is_wasted, search
+from lightning_stability.rollback.escalation import RatePlan, Trouble, coming_rate
+from lightning_stability.rollback.lr_search import TRIAL_STEPS, Baseline, Trial, is_wasted, search
 
 UNTRAINED = [2.0 + 0.02 * (step % 2) for step in range(TRIAL_STEPS)]
 losses = st.lists(st.floats(-10, 10), min_size=TRIAL_STEPS, max_size=TRIAL_STEPS)

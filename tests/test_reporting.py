@@ -15,8 +15,8 @@ from lightning.pytorch.loggers import CSVLogger, Logger
 
 from lightning_stability import AMPOverflowGuard, MemoryGrowthMonitor, NaNRollback, StabilityError, Stabilizer
 from lightning_stability.diagnosis import reproduction
-from lightning_stability.reporting.incident import Incident, to_json
-from lightning_stability.reporting.sinks import IncidentFile
+from lightning_stability.incidents.incident import Incident, to_json
+from lightning_stability.incidents.sinks import IncidentFile
 from tests.helpers import After, Net, batches, finite, fit, guard, outcome, poison_weight, read_incidents, spoiled
 
 

@@ -10,8 +10,10 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from lightning_stability import AMPOverflowGuard, NaNRollback, Stabilizer
-from lightning_stability.step import seam
+from lightning_stability import AMPOverflowGuard, NaNRollback, Stabilizer, compat
+from lightning_stability.compat.callbacks import swa_counters
+from lightning_stability.compat.loop import install, refreshing_batch_norm
+from lightning_stability.compat.precision import loss_scale_of
 from tests.helpers import Net, batches, fit, fp16, loader, make_trainer
 
 
@@ -24,7 +26,7 @@ class Tracer(Callback):
         self.calls, self.patches = [], ExitStack()
 
     def on_train_start(self, trainer, pl_module):
-        seam.install(trainer, self, self.patches)
+        install(trainer, self, self.patches)
 
     def __getattr__(self, name):
         def note(original, *args, **kwargs):
@@ -66,7 +68,11 @@ def test_loss_scale_and_swa_state_are_where_they_are_looked_for():
     class Look(Callback):
         def on_train_batch_end(self, trainer, *_):
             seen.append(
-                (float(seam.loss_scale(trainer)), len(seam.swa_counters(trainer)), seam.refreshing_batch_norm(trainer))
+                (
+                    float(loss_scale_of(trainer)),
+                    len(swa_counters(trainer)),
+                    refreshing_batch_norm(trainer),
+                )
             )
 
     seen = []
@@ -121,8 +127,8 @@ def foreign_private_names(source):
 
 
 def test_private_api_is_used_only_in_the_seam():
-    package = Path(seam.__file__).parents[2]
-    in_seam = set(Path(seam.__file__).parent.glob("*.py"))
+    package = Path(compat.__file__).parents[1]
+    in_seam = set(Path(compat.__file__).parent.glob("*.py"))
     of_python = {"_io", "_getframe"}
 
     def found(paths):
@@ -130,7 +136,7 @@ def test_private_api_is_used_only_in_the_seam():
 
     assert not found(set(package.rglob("*.py")) - in_seam)
     assert found(in_seam) >= {
-        ("trainer.py", "_logger_connector"),
+        ("loop.py", "_logger_connector"),
         ("logs.py", "_update_count"),
         ("pytorch.py", "_foreach_norm"),
     }

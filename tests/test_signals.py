@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_stability import NaNRollback
-from lightning_stability.step import signals
+from lightning_stability.replay import signals
 from tests.helpers import Net, actions, assert_identical, batches, finite, fit, guard, sgd, spoiled
 from tests.ranks.launch import on_ranks
 from tests.ranks.test_ddp import fit_ddp

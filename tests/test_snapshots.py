@@ -11,12 +11,12 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_stability.memory.limits import host_room
 from lightning_stability.state import storage as storage_module
 from lightning_stability.state.buffers import BufferUndo
 from lightning_stability.state.health import Health
 from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Storage
+from lightning_stability.util.limits import host_room
 from tests.helpers import After, Net, actions, assert_identical, batches, finite, fit, guard, poison_weight
 
 

@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_stability import options
+from lightning_stability.amp.guard import OverflowGuard, wider_dtype
 from lightning_stability.callbacks.base import GuardCallback
-from lightning_stability.guards.overflow import OverflowGuard, wider_dtype
-from lightning_stability.reporting.incident import Incident
-from lightning_stability.step import seam
-from lightning_stability.step.coordinator import GuardedStep
-from lightning_stability.step.replayer import LOWEST_LOSS_SCALE
+from lightning_stability.compat.callbacks import restore_for_evaluation
+from lightning_stability.compat.precision import autocasting_to
+from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.replay.runner import LOWEST_LOSS_SCALE
+from lightning_stability.util import options
 
 
 class AMPOverflowGuard(GuardCallback):
@@ -68,7 +69,7 @@ class AMPOverflowGuard(GuardCallback):
         super().setup(trainer, pl_module, stage)
         if stage != "fit" and trainer.precision == "16-mixed":
             self._evaluation = ExitStack()
-            seam.restore_for_evaluation(trainer, self, self._evaluation)
+            restore_for_evaluation(trainer, self, self._evaluation)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_start(trainer, pl_module)
@@ -103,7 +104,7 @@ class AMPOverflowGuard(GuardCallback):
         if (state := self._readable_state()) and state["guard"]["fallback"]["wide"]:
             self._evaluation = ExitStack()
             dtype = wider_dtype(self._fallback, trainer)
-            self._evaluation.enter_context(seam.autocasting_to(trainer, dtype))
+            self._evaluation.enter_context(autocasting_to(trainer, dtype))
 
     def _narrow(self) -> None:
         if self._evaluation is not None:

@@ -9,15 +9,16 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_stability import options
 from lightning_stability.callbacks.namespaces import EitherCallback, release_of
+from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.compat.loop import missing_api, why_unsupported
+from lightning_stability.engine.device_loss import is_lost, stop_for_lost_device
+from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.engine.guard import Guard
+from lightning_stability.engine.trace import TraceGuard
 from lightning_stability.errors import StabilityError
-from lightning_stability.guards.trace import TraceGuard
-from lightning_stability.reporting.incident import Incident
-from lightning_stability.step import seam
-from lightning_stability.step.coordinator import GuardedStep
-from lightning_stability.step.device_loss import is_lost, stop_for_lost_device
-from lightning_stability.step.guard import Guard
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.util import options
 
 _FORMAT = 1
 _CLAIMS = threading.Lock()
@@ -32,7 +33,7 @@ class GuardGroup(EitherCallback):
 
 def _members(trainer: Trainer) -> Iterator[tuple[Callback, "GuardCallback"]]:
     """Each of our callbacks in this Trainer, after the entry of its list that it is, or is part of."""
-    for listed in seam.callbacks(trainer):
+    for listed in callbacks_of(trainer):
         if isinstance(listed, GuardCallback | GuardGroup):
             yield from ((listed, part) for part in (listed._parts if isinstance(listed, GuardGroup) else [listed]))
 
@@ -41,7 +42,7 @@ def _found_step(trainer: Trainer, founder: Callback) -> GuardedStep:
     """A step with the handlers and settings of all our callbacks, even of those that join it later or never."""
     step = GuardedStep(trainer, founder)
     members = [member for _, member in _members(trainer)]
-    groups = [listed for listed in seam.callbacks(trainer) if isinstance(listed, GuardGroup)]
+    groups = [listed for listed in callbacks_of(trainer) if isinstance(listed, GuardGroup)]
     for handler in [member._on_incident for member in members] + [group._on_incident for group in groups]:
         if handler is not None and handler not in step.reporter.handlers:
             step.reporter.handlers.append(handler)
@@ -86,12 +87,12 @@ class GuardCallback(EitherCallback):
             )
         if not self._applies_to(trainer):
             return
-        if absent := seam.missing(trainer):
+        if absent := missing_api(trainer):
             raise RuntimeError(
                 f"{name} cannot work with {release_of(trainer)}, which lacks {', '.join(absent)}. Install a release "
                 "of Lightning from 2.4 to 2.6, or upgrade lightning-stability."
             )
-        if (reason := seam.unsupported(trainer)) is not None:
+        if (reason := why_unsupported(trainer)) is not None:
             raise ValueError(f"{name} cannot guard this Trainer: {reason}.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -7,12 +7,12 @@ from typing import Literal
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_stability import options
 from lightning_stability.callbacks.base import GuardCallback
-from lightning_stability.guards.clipping import ClippingGuard
-from lightning_stability.policies.clipping import AGC, AdaGC, AutoClip, ClippingRule, MedianClip, ZClip
-from lightning_stability.reporting.incident import Incident
-from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.clipping import AGC, AdaGC, AutoClip, ClippingRule, MedianClip, ZClip
+from lightning_stability.clipping.guard import ClippingGuard
+from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.util import options
 
 _METHODS: dict[str, Callable[[], ClippingRule | AGC | AdaGC]] = {
     "median": MedianClip,

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_stability import options
 from lightning_stability.callbacks.base import GuardCallback
-from lightning_stability.guards.memory import MemoryGuard, MemoryOptions
-from lightning_stability.memory.sizes import parse_size
-from lightning_stability.reporting.incident import Incident
-from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.memory.guard import MemoryGuard, MemoryOptions
+from lightning_stability.util import options
+from lightning_stability.util.sizes import parse_size
 
 
 class MemoryGrowthMonitor(GuardCallback):

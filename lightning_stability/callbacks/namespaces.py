@@ -23,7 +23,7 @@ _import_both()
 
 from lightning.pytorch import Callback  # noqa: E402
 
-from lightning_stability.step import seam  # noqa: E402
+from lightning_stability.compat.callbacks import callbacks_of  # noqa: E402
 
 _Twin: Any = sys.modules["pytorch_lightning"].Callback  # to a type checker, the two have incompatible hooks
 
@@ -45,7 +45,7 @@ def _for_instances(hook: Callable[..., None]) -> Callable[..., None]:
         if isinstance(self, EitherCallback):
             hook(self, *args, **kwargs)
         elif hook.__name__ == "setup":
-            name = next(entry.__name__ for entry in seam.callbacks(self) if isinstance(entry, type))
+            name = next(entry.__name__ for entry in callbacks_of(self) if isinstance(entry, type))
             raise TypeError(f"The Trainer was given the class {name}, without parentheses. Write callbacks=[{name}()].")
 
     return checked

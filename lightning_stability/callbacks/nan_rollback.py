@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_stability import options
 from lightning_stability.callbacks.base import GuardCallback
-from lightning_stability.guards.rollback import RollbackGuard, RollbackOptions
-from lightning_stability.guards.skips import default_max_skips
-from lightning_stability.policies.escalation import KNOWN_CALM_WITHIN
-from lightning_stability.reporting.incident import Incident
+from lightning_stability.compat.patching import overridden
+from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.engine.skips import default_max_skips
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.rollback.escalation import KNOWN_CALM_WITHIN
+from lightning_stability.rollback.guard import RollbackGuard, RollbackOptions
 from lightning_stability.state.health import Health
-from lightning_stability.step import seam
-from lightning_stability.step.coordinator import GuardedStep
+from lightning_stability.util import options
 
 
 class NaNRollback(GuardCallback):
@@ -108,7 +108,7 @@ class NaNRollback(GuardCallback):
         self._awaiting_weights = ExitStack()
         for name in ("load_checkpoint", "setup"):
             first = partial(self._learn_design_before, getattr(strategy, name), pl_module)
-            self._awaiting_weights.enter_context(seam.overridden(strategy, name, first))
+            self._awaiting_weights.enter_context(overridden(strategy, name, first))
 
     def _learn_design_before(self, call: Callable[..., Any], module: LightningModule, *args: Any, **kwargs: Any) -> Any:
         self._stop_waiting()

@@ -6,13 +6,13 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_stability import options
 from lightning_stability.callbacks.amp_overflow import AMPOverflowGuard
 from lightning_stability.callbacks.base import GuardCallback, GuardGroup
 from lightning_stability.callbacks.gradient_clipping import AdaptiveGradientClipping
 from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
 from lightning_stability.callbacks.nan_rollback import NaNRollback
-from lightning_stability.reporting.incident import Incident
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.util import options
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_") or name in ("setup", "teardown")]
 

@@ -1,1 +1,1 @@
-"""Looking into batches, and working out why a step failed."""
+"""Finding out why a step failed, and saying so."""

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
-from lightning_stability.diagnosis.batch import first
+from lightning_stability.compat import dispatch
 from lightning_stability.diagnosis.sites import chain, sites
-from lightning_stability.step.seam import dispatch
+from lightning_stability.util.text import first
 
 
 def explain_broken_constraint(error: BaseException, module: nn.Module) -> str | None:

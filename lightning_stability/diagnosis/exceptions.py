@@ -12,7 +12,7 @@ import torch
 
 from lightning_stability.diagnosis.sites import chain, sites
 from lightning_stability.errors import StabilityError
-from lightning_stability.state.origin import in_loop, is_users
+from lightning_stability.util.origin import in_loop, is_users
 
 _NEVER_ABOUT_VALUES = (
     AttributeError,

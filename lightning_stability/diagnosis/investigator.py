@@ -11,8 +11,14 @@ from itertools import chain
 
 from torch import Tensor
 
-from lightning_stability.diagnosis.batch import (
-    as_floating,
+from lightning_stability.diagnosis.causes import MASK_FIRST, explain, explain_late_mask
+from lightning_stability.diagnosis.provenance import Origin, Provenance
+from lightning_stability.diagnosis.reproduction import MAX_BYTES, save_fault
+from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.engine.guard import Fault
+from lightning_stability.replay.batch import Batch
+from lightning_stability.replay.samples import Collated
+from lightning_stability.tensors.batches import (
     leaves,
     name_indices,
     nonfinite_rows,
@@ -20,16 +26,10 @@ from lightning_stability.diagnosis.batch import (
     row_labels,
     sample_lists,
 )
-from lightning_stability.diagnosis.causes import MASK_FIRST, explain, explain_late_mask
-from lightning_stability.diagnosis.containers import attributes, is_container
-from lightning_stability.diagnosis.provenance import Origin, Provenance
-from lightning_stability.diagnosis.reproduction import MAX_BYTES, save_fault
-from lightning_stability.policies.budget import is_milestone
-from lightning_stability.state.origin import is_users
-from lightning_stability.step.batch import Batch
-from lightning_stability.step.coordinator import GuardedStep
-from lightning_stability.step.guard import Fault
-from lightning_stability.step.samples import Collated
+from lightning_stability.tensors.tree import attributes, is_container
+from lightning_stability.tensors.values import as_floating
+from lightning_stability.util.budget import is_milestone
+from lightning_stability.util.origin import is_users
 
 _MEND = "mend or drop those samples, or look at the transform that makes this input."
 _MASK_OR_MEND = f"if they mark missing values, mask first: {MASK_FIRST} Otherwise {_MEND}"

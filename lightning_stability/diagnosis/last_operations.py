@@ -7,11 +7,11 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from lightning_stability.diagnosis.batch import as_floating, leaves
+from lightning_stability.compat import dispatch
 from lightning_stability.diagnosis.sites import IGNORES_NAN, deciding_lines, sites
-from lightning_stability.state.health import is_floating
-from lightning_stability.state.origin import in_loop
-from lightning_stability.step.seam import dispatch
+from lightning_stability.tensors.batches import leaves
+from lightning_stability.tensors.values import as_floating, is_floating
+from lightning_stability.util.origin import in_loop
 
 _A_NUMBER = "a number that the step checked or read"
 _Stack = list[tuple[FrameType, int]]  # frames and their lines, innermost first

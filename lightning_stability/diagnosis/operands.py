@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_stability.diagnosis.batch import as_floating
+from lightning_stability.tensors.values import as_floating
 
 ROOTS = ("sqrt", "rsqrt")
 LOGS = ("log", "log2", "log10", "xlogy")

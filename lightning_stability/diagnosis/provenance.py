@@ -15,13 +15,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from lightning_stability.diagnosis.batch import as_floating, leaves, nonfinite_rows
+from lightning_stability.compat import dispatch
+from lightning_stability.compat.pytorch import node_number
 from lightning_stability.diagnosis.operands import Operand, classify
 from lightning_stability.diagnosis.submodules import Submodules
-from lightning_stability.state.health import nonfinite_kinds
-from lightning_stability.state.origin import in_framework, is_users
-from lightning_stability.step import seam
-from lightning_stability.step.seam import dispatch
+from lightning_stability.tensors.batches import leaves, nonfinite_rows
+from lightning_stability.tensors.values import as_floating, nonfinite_kinds
+from lightning_stability.util.origin import in_framework, is_users
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Provenance(dispatch.TorchDispatchMode):
             site = (user_line(), self._submodules.innermost)
             self._sites.setdefault(dispatch.newest_node_number(), site)
         else:
-            site = self._sites.get(seam.node_number(node), ("", ""))
+            site = self._sites.get(node_number(node), ("", ""))
         arguments = (*dispatch.operands(name, args), *(kwargs or {}).values())
         given = [item for value in arguments for item in (value if isinstance(value, list | tuple) else [value])]
         parents = [(kinds, self._origin(leaf)) for leaf in given if (kinds := _kinds(leaf))]

@@ -10,12 +10,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from lightning_stability.diagnosis.batch import plain_tensor
-from lightning_stability.diagnosis.containers import attributes, contents, is_container
-from lightning_stability.reporting.lines import unused
-from lightning_stability.state.inventory import ATOMS
-from lightning_stability.step.batch import Batch
-from lightning_stability.step.measure import stored_values
+from lightning_stability.incidents.lines import unused
+from lightning_stability.replay.batch import Batch
+from lightning_stability.tensors.tree import ATOMS, attributes, contents, is_container
+from lightning_stability.tensors.values import plain_tensor, stored_values
 
 MAX_BYTES = 256 * 2**20
 """For the whole folder. When it is full, nothing more is saved: the first occurrences are the telling ones."""

@@ -15,8 +15,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from lightning_stability.diagnosis.batch import as_floating, leaves
-from lightning_stability.state.origin import in_lightning, in_loop
+from lightning_stability.tensors.batches import leaves
+from lightning_stability.tensors.values import as_floating
+from lightning_stability.util.origin import in_lightning, in_loop
 
 _FINITENESS_TESTS = frozenset({"isnan", "isinf", "isfinite"})
 _EXITS = (ast.Return, ast.Continue, ast.Break)

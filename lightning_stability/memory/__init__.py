@@ -1,1 +1,1 @@
-"""Memory readings, and finding what grows."""
+"""``MemoryGrowthMonitor`` during a fit."""

@@ -15,9 +15,9 @@ import numpy as np
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_stability.compat.pytorch import MODULE_TABLES, holds_hooks, tensor_hooks
+from lightning_stability.memory.cause import Holding
 from lightning_stability.memory.tensors import NODE_BYTES, TENSOR_BYTES, Block, Graphs, block_of, graph_of
-from lightning_stability.policies.memory_cause import Holding
-from lightning_stability.step import seam
 
 _MOST_OBJECTS = 60_000
 _SAMPLE = 24  # items; a longer container is sampled
@@ -117,7 +117,7 @@ class _Walk:
             length += int(visit.nodes)
             for saved in blocks:
                 self._add_block(visit, saved, factor)
-        return length, [(f".{name}", table) for name, table in seam.tensor_hooks(tensor).items()]
+        return length, [(f".{name}", table) for name, table in tensor_hooks(tensor).items()]
 
     def _enter_container(self, visit: _Visit, base: Any, value: Any) -> tuple[int, bool]:
         length = base.__len__(value)
@@ -142,7 +142,7 @@ class _Walk:
     def _add_child(self, parent: _Visit, suffix: str | None, value: object, stands_for: float = 1.0) -> None:
         named = parent.named and suffix is not None
         path = parent.path + suffix if named and suffix else parent.path
-        role = "hooks" if suffix and seam.holds_hooks(suffix.removeprefix(".")) else parent.role
+        role = "hooks" if suffix and holds_hooks(suffix.removeprefix(".")) else parent.role
         if value is not None and not (role == "hooks" and not named and type(value) is int):
             self.add(id(value), _Visit(value, path, parent, named, stands_for, role=role))
 
@@ -180,7 +180,7 @@ def _attributes(value: object) -> Iterator[_Child]:
         with suppress(AttributeError):
             attributes = dict(islice(object.__getattribute__(value, "__dict__").items(), _NAMED))
     if issubclass(kind, nn.Module):
-        for table in seam.MODULE_TABLES:
+        for table in MODULE_TABLES:
             attributes.update(islice(attributes.pop(table, {}).items(), _NAMED))  # type: ignore[attr-defined]
     for base in kind.__mro__:
         if "__slots__" in vars(base):

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from lightning_stability.memory.backend import offered
-from lightning_stability.policies.memory_peaks import DeviceReading
+from lightning_stability.memory.peaks import DeviceReading
+from lightning_stability.tensors.devices import offered
 
 
 def from_stats(stats: Mapping[str, Any]) -> DeviceReading:

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_stability.state.inventory import own_attributes
-from lightning_stability.step import seam
+from lightning_stability.compat.pytorch import without_subclass_code
+from lightning_stability.tensors.tree import own_attributes
 
 _MOST_PARTS = 48
 _MOST_SHAPES = 512
@@ -30,7 +30,7 @@ class Inputs:
             if kind is Tensor:
                 sizes.append(part.numel())
             elif issubclass(kind, Tensor):
-                with seam.without_subclass_code():
+                with without_subclass_code():
                     sizes.append(Tensor.numel(part))
             elif issubclass(kind, (list, tuple)):
                 parts += islice((list if issubclass(kind, list) else tuple).__iter__(part), _MOST_PARTS)

@@ -1,9 +1,9 @@
 """The words of memory incidents."""
 
-from lightning_stability.memory.limits import Limit
-from lightning_stability.memory.sizes import format_size, format_time
-from lightning_stability.policies.memory_cause import Cause, Kind, Pool, Suspect, kind_of
-from lightning_stability.policies.memory_watch import Growth
+from lightning_stability.memory.cause import Cause, Kind, Pool, Suspect, kind_of
+from lightning_stability.memory.watch import Growth
+from lightning_stability.util.limits import Limit
+from lightning_stability.util.sizes import format_size, format_time
 
 POOLS: dict[Pool, str] = {
     "host": "host memory",

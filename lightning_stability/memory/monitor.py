@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from lightning_stability.incidents.incident import Detail
 from lightning_stability.memory import messages
-from lightning_stability.memory.limits import Limit
+from lightning_stability.memory.cause import Cause, Census, Pool, find_cause, worth_an_alert
+from lightning_stability.memory.peaks import LARGER, STRANDED_SHARE, Peaks
 from lightning_stability.memory.pools import Sample
-from lightning_stability.memory.sizes import format_size
-from lightning_stability.policies.memory_cause import Cause, Census, Pool, find_cause, worth_an_alert
-from lightning_stability.policies.memory_peaks import LARGER, STRANDED_SHARE, Peaks
-from lightning_stability.policies.memory_watch import Event, Growth, Watch
-from lightning_stability.reporting.incident import Detail
+from lightning_stability.memory.watch import Event, Growth, Watch
+from lightning_stability.util.limits import Limit
+from lightning_stability.util.sizes import format_size
 
 _MARGIN_SHARE, _MOST_MARGIN = 0.05, 2**30  # the limit is near with this much of it left
 _SHARED_MARGIN_SHARE = 0.25  # shared memory is often small, and fills a whole batch at a time

@@ -3,12 +3,12 @@
 import time
 from typing import NamedTuple
 
+from lightning_stability.memory.cause import Pool
 from lightning_stability.memory.device import Device
 from lightning_stability.memory.host import HostReading, Workers, read_process
-from lightning_stability.memory.limits import Limit, process_limits, shared_limits
-from lightning_stability.memory.sizes import format_size
-from lightning_stability.policies.memory_cause import Pool
-from lightning_stability.policies.memory_peaks import DeviceReading, Peaks
+from lightning_stability.memory.peaks import DeviceReading, Peaks
+from lightning_stability.util.limits import Limit, process_limits, shared_limits
+from lightning_stability.util.sizes import format_size
 
 _LIMITS_EVERY = 2.0  # seconds; in between, room is worked out from our own use
 

@@ -9,13 +9,13 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_stability.diagnosis.batch import leaves
+from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.engine.guard import Guard
+from lightning_stability.memory.cause import Census
 from lightning_stability.memory.census import measure
 from lightning_stability.memory.tensors import heap_free, tally
-from lightning_stability.policies.memory_cause import Census
-from lightning_stability.step import seam
-from lightning_stability.step.coordinator import GuardedStep
-from lightning_stability.step.guard import Guard
+from lightning_stability.tensors.batches import leaves
 
 _SECONDS = 1.0  # of CPU time for the named paths, and as much again for all other tensors
 
@@ -45,7 +45,7 @@ def state_bytes(trainer: Trainer) -> int:
 def _roots(trainer: Trainer) -> dict[str, object]:
     roots: dict[str, object] = {"module": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
     seen: Counter[str] = Counter()
-    for owner in (*seam.callbacks(trainer), *trainer.loggers, *trainer.optimizers):
+    for owner in (*callbacks_of(trainer), *trainer.loggers, *trainer.optimizers):
         name = type(owner).__name__
         seen[name] += 1
         roots[name if seen[name] == 1 else f"{name}#{seen[name]}"] = owner

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_stability.policies.memory_cause import Tally
-from lightning_stability.step import seam
-from lightning_stability.step.seam import dispatch
+from lightning_stability.compat import dispatch
+from lightning_stability.compat.pytorch import node_number, saved_tensor_names, sparse_values, without_subclass_code
+from lightning_stability.memory.cause import Tally
 
 TENSOR_BYTES = 400  # about what a tensor costs on the host besides its values
 NODE_BYTES = 600  # and a node of a graph
@@ -31,8 +31,8 @@ class Block(NamedTuple):
 
 
 def block_of(tensor: Tensor) -> Block | None:
-    with suppress(Exception), seam.without_subclass_code():  # lazy, nested or wrapped tensors have no storage
-        values = seam.sparse_values(tensor) if tensor.is_sparse else tensor
+    with suppress(Exception), without_subclass_code():  # lazy, nested or wrapped tensors have no storage
+        values = sparse_values(tensor) if tensor.is_sparse else tensor
         if not values.is_meta:
             storage = values.untyped_storage()
             return Block(storage.data_ptr(), storage.nbytes(), values.is_cpu)
@@ -40,7 +40,7 @@ def block_of(tensor: Tensor) -> Block | None:
 
 
 def graph_of(tensor: Tensor) -> Any:
-    with suppress(Exception), seam.without_subclass_code():
+    with suppress(Exception), without_subclass_code():
         return tensor.grad_fn
     return None
 
@@ -55,7 +55,7 @@ class Graphs:
     def measure(self, head: Any) -> tuple[int, float, list[Block]]:
         """The nodes walked, the factor by which the whole graph is larger, and the storages that they keep."""
         blocks: list[Block] = []
-        newest = oldest = seam.node_number(head)
+        newest = oldest = node_number(head)
         queue, walked = [head], 0
         for node in queue:
             if node in self._seen:
@@ -65,7 +65,7 @@ class Graphs:
                 return walked, max(1.0, newest / max(1, newest - oldest)), blocks
             self._seen.add(node)
             walked += 1
-            oldest = min(oldest, seam.node_number(node))
+            oldest = min(oldest, node_number(node))
             blocks += filter(None, map(block_of, _kept_by(node)))
             queue += (following for following, _ in node.next_functions if following is not None)
         return walked, 1.0, blocks
@@ -73,7 +73,7 @@ class Graphs:
 
 def _kept_by(node: Any) -> Iterator[Tensor]:
     kept = list(getattr(node, "__dict__", {}).values())  # a custom Function's context
-    for name in seam.saved_tensor_names(type(node)):  # type: ignore[arg-type]
+    for name in saved_tensor_names(type(node)):  # type: ignore[arg-type]
         with suppress(Exception):  # freed by the backward pass
             saved = getattr(node, name)
             kept += (one.data for one in (saved if isinstance(saved, tuple) else (saved,)))

@@ -1,1 +1,1 @@
-"""Pure decisions on plain numbers. Nothing here imports Lightning or torch."""
+"""Only a former home of the clipping rules."""

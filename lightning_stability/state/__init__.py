@@ -1,1 +1,1 @@
-"""Finding, checking, copying and restoring training state."""
+"""Saving, checking and restoring training state."""

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_stability.state.inventory import own_attributes
-from lightning_stability.state.origin import is_users
-from lightning_stability.state.tensors import differ
+from lightning_stability.tensors.tree import own_attributes
+from lightning_stability.tensors.values import differ
+from lightning_stability.util.origin import is_users
 
 LARGEST_TENSOR = 2**22  # elements
 _CONTAINERS = (list, dict, set, deque)

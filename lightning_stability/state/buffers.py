@@ -9,12 +9,11 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from lightning_stability.state.health import is_floating
+from lightning_stability.compat.pytorch import fused_copy, version_of
 from lightning_stability.state.inventory import Role, Slot, buffer_slots
 from lightning_stability.state.layers import LayerFlags, LayerWrites
-from lightning_stability.state.tensors import differ, overwrite
-from lightning_stability.step import seam
-from lightning_stability.step.measure import host_norms
+from lightning_stability.tensors.norms import host_norms
+from lightning_stability.tensors.values import differ, is_floating, overwrite
 
 _LARGE = 2**16  # elements
 _SHAPE = operator.attrgetter("shape")
@@ -81,7 +80,7 @@ class BufferUndo:
             if tensor is not None and tensor.layout is not torch.strided:
                 continue
             if tensor is not None and tensor.numel() > _LARGE and slot.role is Role.BUFFER:
-                fingerprint = (id(tensor), seam.writes(tensor), repr(norms.get(slot)))
+                fingerprint = (id(tensor), version_of(tensor), repr(norms.get(slot)))
                 unproven = slot.name not in self._fingerprints and slot in norms
                 if self._fingerprints.setdefault(slot.name, fingerprint) != fingerprint:
                     self._moving.add(slot.name)
@@ -111,7 +110,7 @@ class BufferUndo:
             # Switching autograd off costs more than the copy, and few buffers are part of a graph.
             with torch.no_grad() if self._as_marked.in_a_graph() else _AS_IT_IS:
                 for copies, sources in self._groups:
-                    seam.fused_copy(copies, sources)
+                    fused_copy(copies, sources)
             return
         live, self._as_marked = [slot.get() for slot in self.slots], _Contents(self.slots)
         self._replaced = not surveyed or self._replaced

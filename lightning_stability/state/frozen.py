@@ -9,9 +9,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stability.state.inventory import PLAIN, Slot, parameter_slots, parameters_of, private_optimizers
-from lightning_stability.step import seam
-from lightning_stability.step.measure import read
+from lightning_stability.compat.pytorch import version_of
+from lightning_stability.state.inventory import Slot, parameter_slots, private_optimizers
+from lightning_stability.tensors.norms import parameters_of, read
+from lightning_stability.tensors.values import PLAIN
 
 _SMALL = 2**16  # elements; cheap enough to copy on suspicion
 
@@ -68,7 +69,7 @@ class FrozenWeights:
         self._frozen = self._find() if self._enabled else []
         sums = read([_bit_sum(tensor) for _, tensor in self._frozen])
         for (slot, tensor), total in zip(self._frozen, sums, strict=True):
-            fingerprint = id(tensor), seam.writes(tensor), total
+            fingerprint = id(tensor), version_of(tensor), total
             before, self._fingerprints[slot.name] = self._fingerprints.get(slot.name, fingerprint), fingerprint
             if self.watching and before != fingerprint:
                 self._written.add(slot.name)

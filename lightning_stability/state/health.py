@@ -8,10 +8,11 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_stability.state.inventory import PLAIN, Role, Slot, buffer_slots, parameter_slots, with_inner
-from lightning_stability.step.measure import host_norms, stored_values
-from lightning_stability.step.ranks import Ranks
-from lightning_stability.step.sharding import local
+from lightning_stability.compat.pytorch import local
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.state.inventory import Role, Slot, buffer_slots, parameter_slots, with_inner
+from lightning_stability.tensors.norms import host_norms
+from lightning_stability.tensors.values import PLAIN, is_floating, nonfinite_kinds
 
 _NAN, _PLUS, _MINUS = "NaN", "inf", "-inf"
 _NONE: frozenset[str] = frozenset()
@@ -136,21 +137,6 @@ class Health:
 
 def _learned(slot: Slot, tensor: Tensor) -> bool:
     return tensor.requires_grad or str(slot.key).startswith("running_")
-
-
-def is_floating(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def nonfinite_kinds(tensor: Tensor) -> frozenset[str]:
-    """Which of ``"NaN"``, ``"inf"`` and ``"-inf"`` the tensor holds."""
-    values = stored_values(tensor.detach())
-    if values.dtype.itemsize == 1:
-        values = values.float()
-    infinite = values.isinf()
-    minus = infinite & (values.real < 0)
-    tests = {_NAN: values.isnan(), _PLUS: infinite & ~minus, _MINUS: minus}
-    return frozenset(kind for kind, found in tests.items() if found.any())
 
 
 def _list(kinds: frozenset[str]) -> str:

@@ -8,11 +8,13 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stability.state.inventory import own_attributes
+from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.compat.loop import dump_checkpoint
+from lightning_stability.compat.patching import replaced
+from lightning_stability.compat.precision import scaler_on_host
 from lightning_stability.state.snapshots import Snapshot
-from lightning_stability.state.tensors import map_leaves
-from lightning_stability.step import seam
-from lightning_stability.step.measure import read
+from lightning_stability.tensors.norms import read
+from lightning_stability.tensors.tree import map_leaves, own_attributes
 
 _LONGEST = 256  # a longer container is data
 
@@ -36,7 +38,7 @@ class Scalars:
 
 
 def _scalars(trainer: Trainer) -> Iterator[Tensor]:
-    owners = [*seam.callbacks(trainer), *(config.scheduler for config in trainer.lr_scheduler_configs)]
+    owners = [*callbacks_of(trainer), *(config.scheduler for config in trainer.lr_scheduler_configs)]
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     for holder in (*filter(None, map(own_attributes, owners)), *groups):
         for key, value in holder.items():
@@ -63,13 +65,13 @@ class HostCheckpoint:
         self._scalars = scalars
         self._missed = 0
         self.lost: list[str] = []
-        module, callbacks = trainer.lightning_module, seam.callbacks(trainer)
+        module, callbacks = trainer.lightning_module, callbacks_of(trainer)
         with ExitStack() as stack:
             stack.enter_context(snapshot.optimizers_on_host())
-            stack.enter_context(seam.scaler_on_host(trainer, loss_scale))
-            stack.enter_context(seam.replaced(trainer, "callbacks", []))
-            stack.enter_context(seam.replaced(module, "on_save_checkpoint", lambda checkpoint: None))
-            content = self.content = seam.dump_checkpoint(trainer)
+            stack.enter_context(scaler_on_host(trainer, loss_scale))
+            stack.enter_context(replaced(trainer, "callbacks", []))
+            stack.enter_context(replaced(module, "on_save_checkpoint", lambda checkpoint: None))
+            content = self.content = dump_checkpoint(trainer)
         for callback in callbacks:
             with self._piece(f"the state of {type(callback).__name__}"):
                 if state := self._whole(callback.state_dict()):

@@ -13,15 +13,21 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torchmetrics import Metric, MetricCollection
 
-from lightning_stability.step import seam
-from lightning_stability.step.sharding import local
-
-PLAIN = (Tensor, nn.Parameter)
-"""The classes of tensors that are no more than they seem."""
+from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.compat.pytorch import (
+    BUFFERS,
+    MODULE_TABLES,
+    PARAMETERS,
+    local,
+    takes_step_hooks,
+    unsaved_buffers,
+)
+from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.tensors.tree import ATOMS, own_attributes
+from lightning_stability.tensors.values import PLAIN
 
 _LONGEST_SEARCHED = 64  # a longer list is data, not a place where someone keeps a metric or a model
 _LONGEST_COPY = 5000  # tensors
-ATOMS = frozenset({type(None), bool, int, float, str})
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
 
 
@@ -51,22 +57,14 @@ class Slot:
         return tensor if usable and not tensor.is_meta else None
 
 
-def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
-    parameters = []
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            parameters += group["params"]
-    return parameters
-
-
 def buffer_slots(module: nn.Module) -> list[Slot]:
-    return _module_slots(module, seam.BUFFERS, Role.BUFFER)
+    return _module_slots(module, BUFFERS, Role.BUFFER)
 
 
 def parameter_slots(trainer: Trainer) -> list[Slot]:
     """Each parameter once, with those that only an optimizer knows of."""
     unique: dict[int, Slot] = {}
-    for slot in _module_slots(trainer.lightning_module, seam.PARAMETERS, Role.PARAMETER):
+    for slot in _module_slots(trainer.lightning_module, PARAMETERS, Role.PARAMETER):
         unique.setdefault(id(slot.holder[slot.key]), slot)
     for i, optimizer in enumerate(trainer.optimizers):
         for j, group in enumerate(optimizer.param_groups):
@@ -130,7 +128,7 @@ def with_inner(optimizer: Optimizer) -> list[Optimizer]:
 
 def with_base(optimizer: Optimizer) -> list[Optimizer]:
     """An optimizer and any that makes its updates for it, which SAM's ``second_step`` reaches past its own ``step``."""
-    hookable = filter(seam.takes_step_hooks, with_inner(optimizer))
+    hookable = filter(takes_step_hooks, with_inner(optimizer))
     return [inner for inner in hookable if inner.param_groups is optimizer.param_groups]
 
 
@@ -141,15 +139,6 @@ def private_optimizers(trainer: Trainer) -> list[Optimizer]:
     others = {id(optimizer.state): optimizer for optimizer in held if id(optimizer.state) not in known}
     own = set(map(id, trainer.lightning_module.parameters())) if others else set()
     return [optimizer for optimizer in others.values() if not own.isdisjoint(map(id, parameters_of(optimizer)))]
-
-
-def own_attributes(value: object) -> dict[Any, Any] | None:
-    """An object's ``__dict__``, if it has one, without running any of its code."""
-    try:
-        found = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
-    except (AttributeError, TypeError):  # a class, or an object of an extension
-        return None
-    return found if isinstance(found, dict) else None
 
 
 def own_slots(path: str, module: nn.Module, table: str, role: Role) -> list[Slot]:
@@ -177,7 +166,7 @@ def _layouts(module: nn.Module) -> dict[tuple[Any, ...], list[Tensor]]:
         parameters: list[Tensor] = list(part.parameters())
         saved: list[Tensor] = []  # as in `state_dict()`, which is not called because it may run hooks
         for _, owner in part.named_modules(remove_duplicate=False):
-            transient = seam.unsaved_buffers(owner)
+            transient = unsaved_buffers(owner)
             saved += owner.parameters(recurse=False)
             saved += (buffer for key, buffer in owner.named_buffers(recurse=False) if key not in transient)
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
@@ -191,9 +180,9 @@ def _layouts(module: nn.Module) -> dict[tuple[Any, ...], list[Tensor]]:
 def _candidate_slots(path: str, value: object) -> tuple[list[Slot], list[Slot]]:
     """The slots by which ``value`` would be recognised as a copy, and any more that belong to it."""
     if isinstance(value, nn.Module):
-        parameters = _module_slots(value, seam.PARAMETERS, Role.AVERAGE, path)
+        parameters = _module_slots(value, PARAMETERS, Role.AVERAGE, path)
         unique = {id(tensor): slot for slot in parameters if (tensor := slot.get()) is not None}
-        return list(unique.values()), _module_slots(value, seam.BUFFERS, Role.AVERAGE, path)
+        return list(unique.values()), _module_slots(value, BUFFERS, Role.AVERAGE, path)
     if isinstance(value, dict | list) and 0 < len(value) <= _LONGEST_COPY:
         keys = value.keys() if isinstance(value, dict) else range(len(value))
         if isinstance(value[next(iter(keys))], Tensor):
@@ -203,11 +192,11 @@ def _candidate_slots(path: str, value: object) -> tuple[list[Slot], list[Slot]]:
 
 def _attributes(trainer: Trainer) -> Iterator[tuple[str, object]]:
     """The attributes of the module and the callbacks, and one level into containers and helper objects."""
-    for index, owner in enumerate([trainer.lightning_module, *seam.callbacks(trainer)]):
+    for index, owner in enumerate([trainer.lightning_module, *callbacks_of(trainer)]):
         if type(owner).__module__.startswith("lightning_stability."):
             continue
         for name, value in vars(owner).items():
-            if name in seam.MODULE_TABLES or value is trainer or value is trainer.lightning_module:
+            if name in MODULE_TABLES or value is trainer or value is trainer.lightning_module:
                 continue
             if type(value) in ATOMS or (type(value) in _CONTAINERS and not value):  # as most of a module's are
                 continue

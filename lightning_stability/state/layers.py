@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
+from lightning_stability.compat.pytorch import BUFFERS, MODULE_MODES
 from lightning_stability.state.attributes import LARGEST_TENSOR
 from lightning_stability.state.inventory import Role, Slot, own_slots
-from lightning_stability.state.tensors import differ
-from lightning_stability.step import seam
+from lightning_stability.tensors.values import differ
 
 _NUMBERS: frozenset[type] = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
 _PLAIN: frozenset[type] = _NUMBERS | {str, type(None)}
@@ -39,7 +39,7 @@ def layers(root: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _plain_values(layer: nn.Module, kinds: frozenset[type] = _PLAIN) -> dict[str, Any]:
-    return {key: value for key, value in vars(layer).items() if type(value) in kinds and key not in seam.MODULE_MODES}
+    return {key: value for key, value in vars(layer).items() if type(value) in kinds and key not in MODULE_MODES}
 
 
 def _tensors(layer: nn.Module) -> dict[str, Tensor]:
@@ -120,7 +120,7 @@ class LayerMark:
         self._written = writes.of(layer)
         self._values = _plain_values(layer)
         self._names = set(vars(layer))
-        buffers = own_slots(path, layer, seam.BUFFERS, Role.BUFFER)
+        buffers = own_slots(path, layer, BUFFERS, Role.BUFFER)
         self._buffers = [(slot, slot.holder[slot.key] is None) for slot in buffers]
         tensors = _tensors(layer)
         copied = [key for key, tensor in tensors.items() if not writes.sharded and _worth_copying(tensor)]

@@ -8,8 +8,14 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from lightning_stability.state.tensors import overwrite
-from lightning_stability.step import seam
+from lightning_stability.compat.logs import (
+    compute_groups_merged,
+    metric_states,
+    metric_updated,
+    on_device_of,
+    unshare_compute_groups,
+)
+from lightning_stability.tensors.values import overwrite
 
 
 class MetricUndo:
@@ -24,10 +30,10 @@ class MetricUndo:
         before, now = self._attributes, vars(self._metric).copy()
         self._attributes = now
         if isinstance(self._metric, MetricCollection):
-            seam.unshare_compute_groups(now)
+            unshare_compute_groups(now)
             return
-        updated = seam.metric_updated(before, now)
-        for name in seam.metric_states(now):
+        updated = metric_updated(before, now)
+        for name in metric_states(now):
             state = now.get(name)
             if isinstance(state, list):
                 self._mark_list(name, state)
@@ -47,9 +53,9 @@ class MetricUndo:
         """Whether it was updated or reset since the mark."""
         before, now = self._attributes, vars(self._metric)
         if isinstance(self._metric, MetricCollection):
-            return seam.compute_groups_merged(before, now)
-        replaced = any(now.get(name) is not before.get(name) for name in seam.metric_states(now))
-        return replaced or seam.metric_updated(before, now)
+            return compute_groups_merged(before, now)
+        replaced = any(now.get(name) is not before.get(name) for name in metric_states(now))
+        return replaced or metric_updated(before, now)
 
     def leave_out_nonfinite(self, when: Tensor) -> None:
         """If ``when`` holds and a state has turned non-finite since the mark, take the sums back, without a wait."""
@@ -63,9 +69,9 @@ class MetricUndo:
             return
         with torch.no_grad():
             flags = [(~now.isfinite() & (now != saved.to(now.device))).any() for now, saved in floating]
-            spoiled = reduce(operator.or_, flags) & seam.on_device_of(flags[0], when)
+            spoiled = reduce(operator.or_, flags) & on_device_of(flags[0], when)
             for now, saved in pairs:
-                overwrite(now, torch.where(seam.on_device_of(now, spoiled), saved.to(now.device), now))
+                overwrite(now, torch.where(on_device_of(now, spoiled), saved.to(now.device), now))
 
     def _mark_list(self, name: str, state: list[Any]) -> None:
         # A copy of the list, because `reset` and `forward` clear it in place; extended, because it grows all epoch.

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.state.inventory import parameters_of, with_inner
-from lightning_stability.state.tensors import map_leaves, overwrite
+from lightning_stability.state.inventory import with_inner
+from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.tensors.tree import map_leaves
+from lightning_stability.tensors.values import overwrite
 
 # What schedulers and users set. Other entries of a group may be state: Prodigy and schedule-free optimizers do that.
 _SETTINGS = frozenset(

@@ -8,8 +8,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_stability.step.rates import RateScale
-from lightning_stability.step.seam.patience import early_stoppers, set_last_rates
+from lightning_stability.compat.callbacks import early_stoppers, set_last_rates
+from lightning_stability.state.learning_rates import RateScale
 
 _OF_A_STOPPER = ("best_score", "wait_count")
 _OF_A_PLATEAU = ("best", "num_bad_epochs", "cooldown_counter")

@@ -5,8 +5,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stability.state.tensors import overwrite
-from lightning_stability.step import seam
+from lightning_stability.compat.pytorch import scheduler_parts
+from lightning_stability.tensors.values import overwrite
 
 _SCHEDULED = ("lr", "momentum", "betas")
 
@@ -16,7 +16,7 @@ class SchedulerMark:
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
-        self._attributes = [(part, vars(part).copy()) for part in seam.scheduler_parts(scheduler)]
+        self._attributes = [(part, vars(part).copy()) for part in scheduler_parts(scheduler)]
         groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
         self._settings = [
             (group, key, group[key].clone() if isinstance(group[key], Tensor) else group[key])

@@ -13,24 +13,25 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stability.policies.escalation import choose_eviction
+from lightning_stability.compat.callbacks import swa_counters
+from lightning_stability.compat.patching import replaced
+from lightning_stability.compat.pytorch import version_of
+from lightning_stability.rollback.escalation import choose_eviction
 from lightning_stability.state.buffers import is_rebuilt_cache
-from lightning_stability.state.health import Scan, is_floating
+from lightning_stability.state.health import Scan
 from lightning_stability.state.inventory import (
     Role,
     Slot,
     average_slots,
     buffer_slots,
     parameter_slots,
-    parameters_of,
     private_optimizers,
 )
 from lightning_stability.state.layers import LayerMark, LayerWrites, layers
 from lightning_stability.state.optimizers import OptimizerState
 from lightning_stability.state.storage import Storage
-from lightning_stability.state.tensors import differ, overwrite
-from lightning_stability.step import seam
-from lightning_stability.step.measure import host_norms
+from lightning_stability.tensors.norms import host_norms, parameters_of
+from lightning_stability.tensors.values import differ, is_floating, overwrite
 
 _TOO_SMALL_TO_SHARE = 1024  # elements
 
@@ -115,7 +116,7 @@ class Snapshot:
             else:
                 state.restore(self._moments)
         counts = iter(self._swa_counts)
-        for counter in seam.swa_counters(trainer):
+        for counter in swa_counters(trainer):
             counter.fill_(next(counts, 0))
 
     def with_originals(self) -> list[tuple[Tensor, Tensor]]:
@@ -128,7 +129,7 @@ class Snapshot:
         """Have the optimizers hold this snapshot's own copies as their state."""
         with ExitStack() as stack:
             for optimizer, state in (pair for saved in self._optimizers for pair in saved.states(self._moments)):
-                stack.enter_context(seam.replaced(optimizer, "state", state))
+                stack.enter_context(replaced(optimizer, "state", state))
             yield
 
     def copies(self) -> list[Tensor]:
@@ -185,7 +186,7 @@ class Snapshots:
         moments: list[Tensor] = []
         optimizers = [OptimizerState(each, moments) for each in (*trainer.optimizers, *private_optimizers(trainer))]
         entries, copies, marks = self._copy(scan, [slot for slot, _ in average_slots(trainer)], moments, spare)
-        counts = [int(counter) for counter in seam.swa_counters(trainer)]
+        counts = [int(counter) for counter in swa_counters(trainer)]
         snapshot = Snapshot(clock, trainer.global_step, scan, extras, entries, optimizers, copies, counts, marks)
         self.kept = [*(other for other in self.kept if other.clock != clock), snapshot]
         self._count_bytes()
@@ -263,7 +264,7 @@ class Snapshots:
 
 
 def _fingerprint(slot: Slot, tensor: Tensor | None, scan: Scan) -> tuple[int, str]:
-    version = 0 if tensor is None else seam.writes(tensor)
+    version = 0 if tensor is None else version_of(tensor)
     return version, repr(scan.norms.get(slot.name))  # as text, so that NaN equals NaN
 
 

@@ -12,11 +12,10 @@ from fsspec.core import split_protocol
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_stability.memory.backend import pins_memory, waiter
-from lightning_stability.memory.limits import host_room
-from lightning_stability.memory.tensors import block_of
-from lightning_stability.state.inventory import PLAIN
-from lightning_stability.step.sharding import local
+from lightning_stability.compat.pytorch import local, sparse_values
+from lightning_stability.tensors.devices import pins_memory, waiter
+from lightning_stability.tensors.values import PLAIN
+from lightning_stability.util.limits import host_room
 
 Place = Literal["auto", "host", "disk"]
 
@@ -140,7 +139,7 @@ def _plain(tensor: Tensor) -> bool:
 def _bytes(tensor: Tensor, *, pinned: bool = False) -> int:
     """The size of a copy. torch rounds a pinned one up to a power of two. Of a sparse one, the values count."""
     if tensor.layout is not torch.strided:
-        return block.size if (block := block_of(tensor)) else 0
+        return sparse_values(tensor).nbytes if tensor.is_sparse else 0
     size = tensor.nbytes
     return 1 << (size - 1).bit_length() if pinned and size else size
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import Metric, MetricCollection
 
+from lightning_stability.compat.logs import LoggedValues
 from lightning_stability.state.buffers import BufferUndo
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.layers import LayerWrites
 from lightning_stability.state.metrics import MetricUndo
 from lightning_stability.state.schedulers import SchedulerMark, mark_schedulers
-from lightning_stability.step import seam
 
 
 class Records:
@@ -21,13 +21,13 @@ class Records:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._metrics: dict[int, MetricUndo] = {}
-        self._logged = seam.LoggedValues(trainer)
+        self._logged = LoggedValues(trainer)
 
     def follow(self, metrics: Sequence[Metric | MetricCollection]) -> None:
         self._metrics = {id(m): self._metrics.get(id(m)) or MetricUndo(m) for m in metrics}
 
     def mark(self) -> None:
-        self._logged = seam.LoggedValues(self._trainer)
+        self._logged = LoggedValues(self._trainer)
         for metric in self._metrics.values():
             metric.mark()
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 
 from lightning_stability import AdaptiveGradientClipping, Stabilizer
-from lightning_stability.step.ranks import Ranks
+from lightning_stability.distributed.ranks import Ranks
 from tests.device import test_guards, test_ranks
 from tests.device.running import on_devices
 from tests.helpers import (

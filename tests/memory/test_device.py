@@ -6,11 +6,11 @@ import random
 import pytest
 import torch
 
+from lightning_stability.memory.cause import Census, Holding
 from lightning_stability.memory.device import from_flat_stats, from_stats
 from lightning_stability.memory.monitor import Monitor, peak_findings
+from lightning_stability.memory.peaks import DeviceReading, Peaks
 from lightning_stability.memory.pools import device_samples
-from lightning_stability.policies.memory_cause import Census, Holding
-from lightning_stability.policies.memory_peaks import DeviceReading, Peaks
 
 GIB = 2**30
 

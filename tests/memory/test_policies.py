@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_stability.policies.memory_cause import Census, Holding, Tally, find_cause
-from lightning_stability.policies.memory_watch import Event, Watch
+from lightning_stability.memory.cause import Census, Holding, Tally, find_cause
+from lightning_stability.memory.watch import Event, Watch
 
 MIB, GIB = 2**20, 2**30
 

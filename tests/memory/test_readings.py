@@ -9,11 +9,11 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from lightning_stability.memory.cause import Census, find_cause
 from lightning_stability.memory.census import measure
 from lightning_stability.memory.host import read_portably, read_process
-from lightning_stability.memory.limits import host_room, shared_limits
-from lightning_stability.memory.sizes import parse_size
-from lightning_stability.policies.memory_cause import Census, find_cause
+from lightning_stability.util.limits import host_room, shared_limits
+from lightning_stability.util.sizes import parse_size
 from tests.memory.support import MIB, isolated, mebibytes
 
 CGROUPS = {

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 from torch.utils.data import DataLoader
 
-from lightning_stability.memory.limits import SHARED_MEMORY, shared_memory
+from lightning_stability.util.limits import SHARED_MEMORY, shared_memory
 from tests.memory.support import MIB, Tiny, isolated, linux_only, only, rows, watch
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_stability.report.command import main
-from lightning_stability.reporting.incident import Incident
-from lightning_stability.reporting.sinks import IncidentFile
-from lightning_stability.reporting.trace import SERIES, TraceFile
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.incidents.report.command import main
+from lightning_stability.incidents.sinks import IncidentFile
+from lightning_stability.incidents.trace import SERIES, TraceFile
 
 
 def write_incident(step, kind="nonfinite_loss", action="skip", message="text", folder="stability", **details):

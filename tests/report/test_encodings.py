@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lightning_stability import NaNRollback
-from lightning_stability.report.run import read_run
+from lightning_stability.incidents.report.run import read_run
 from tests.helpers import Net, batches, fit, spoiled
 from tests.report.support import report, write_incident
 

@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_stability import AdaptiveGradientClipping, NaNRollback, Stabilizer
-from lightning_stability.report.run import read_run
-from lightning_stability.reporting.trace import SERIES, TraceFile
+from lightning_stability.incidents.report.run import read_run
+from lightning_stability.incidents.trace import SERIES, TraceFile
 from tests.helpers import After, Net, TwoPlayers, adamw, batches, fit, fp16, guard, poison_weight, spoiled
 from tests.report.support import read_trace, write_trace
 

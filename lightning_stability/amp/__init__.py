@@ -1,0 +1,1 @@
+"""``AMPOverflowGuard`` during a fit."""

@@ -1,0 +1,86 @@
+"""Noticing updates that are too small for 16-bit weights, as under ``bf16-true`` at a fine-tuning learning rate."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from lightning_stability.compat.pytorch import local
+from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.incidents.incident import compose
+from lightning_stability.tensors.norms import parameters_of, read
+from lightning_stability.tensors.values import HALF
+
+_SPAN = 20  # updates. At a rate that works, most weights sit out any one update, but few sit out this many
+_SAMPLES = 1024  # of each tensor
+_STUCK_SHARE = 0.6
+
+
+class RoundedUpdates:
+    """Follows a sample of the weights over a few updates, once in a run: as soon as any warm-up is over.
+
+    Later, a run that has converged or whose rate has decayed would look the same.
+    """
+
+    def __init__(self, step: GuardedStep) -> None:
+        self._step = step
+        self._applies = any(step.ranks.gather(next(self._weights(), None) is not None))
+        self.checked = False
+        self._marks: list[tuple[Tensor, Tensor, Tensor]] = []  # a weight, its sample, and where that had a gradient
+        self._rates: list[float] | None = None
+        self._updates = 0
+
+    @property
+    def due(self) -> bool:
+        return self._applies and not self.checked
+
+    def before_update(self) -> None:
+        if self._rates is not None:
+            return
+        self._rates, self._updates = self._step.rates.scheduled(), 0
+        dense = [w for w in self._weights() if w.grad is not None and w.grad.layout is torch.strided]
+        self._marks = [(w, _sample(w).clone(), _sample(w.grad) != 0) for w in dense if w.grad is not None]
+
+    def after_update(self) -> None:
+        self._updates += 1
+        if self._rates is None or self._updates < _SPAN:
+            return
+        rates = self._step.rates
+        trend = zip(self._rates, rates.scheduled(), rates.configured(), strict=False)
+        at_full_rate = any(0.5 * configured <= then and now <= then for then, now, configured in trend if then)
+        if all(self._step.ranks.gather(at_full_rate and rates.scale == 1 and not rates.idle)):
+            self.checked = True
+            self._judge()
+        self.start_again()
+
+    def start_again(self) -> None:
+        self._marks, self._rates = [], None
+
+    def _judge(self) -> None:
+        counts = [
+            torch.stack([((_sample(w) == then) & live).sum(), live.sum()]).float() for w, then, live in self._marks
+        ]
+        values = read([count for pair in counts for count in pair])
+        weights = [local(w).numel() / max(1, len(then)) for w, then, _ in self._marks]
+        stuck, total = self._step.ranks.sum(
+            [math.fsum(map(math.prod, zip(values[i::2], weights, strict=True))) for i in (0, 1)]
+        )
+        if total and (share := stuck / total) >= _STUCK_SHARE:
+            message = compose(
+                f"{share:.0%} of the 16-bit weights that have a gradient did not move in {_SPAN} steps. Their updates "
+                "are smaller than the gap between two 16-bit numbers, and round away.",
+                try_='keep the weights in fp32, with precision="bf16-mixed"; or use an optimizer with Kahan '
+                "summation or stochastic rounding.",
+            )
+            self._step.reporter.report("update_underflow", "alert", message, {"share": share})
+
+    def _weights(self) -> Iterator[Tensor]:
+        """Only those of torch's own optimizers: another may carry what is rounded off over to later steps."""
+        plain = [each for each in self._step.trainer.optimizers if type(each).step.__module__.startswith("torch.optim")]
+        return (weight for weight in parameters_of(*plain) if weight.dtype in HALF and weight.requires_grad)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    values = local(tensor.detach()).reshape(-1)
+    return values[:: len(values) // _SAMPLES | 1]  # an odd stride meets every column

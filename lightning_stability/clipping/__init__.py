@@ -1,0 +1,191 @@
+"""The methods of ``AdaptiveGradientClipping``, for setting their options, and the base class for rules of your own."""
+
+import copy
+import math
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_stability.clipping.history import ClippingMethod
+from lightning_stability.util import options
+from lightning_stability.util.quantiles import QuantileSketch, Recent
+
+__all__ = ["AGC", "AdaGC", "AutoClip", "ClippingRule", "MedianClip", "ZClip"]
+
+
+class ClippingRule(ClippingMethod, ABC):
+    """A limit on the norm of all of an optimizer's gradients together. Subclass this for a rule of your own.
+
+    Norms are finite, and free of any loss scale. Keep the history in numbers, lists, dicts or deques, or override
+    ``state_dict`` and ``load_state_dict``.
+    """
+
+    @abstractmethod
+    def threshold(self, norm: float) -> float:
+        """The limit for a step whose norm is ``norm``; ``math.inf`` for none. It must not change the history."""
+
+    def learn(self, norm: float) -> None:
+        """Take in the norm, before clipping, of a step that was really made."""
+
+
+class MedianClip(ClippingRule):
+    """Cuts a norm that stands out down to the median of the recent ones, and leaves the others alone.
+
+    To stand out is to be twice the median where norms are steady, and four times it where they are noisy or still few.
+
+    After icefall's rule of twice the median, with two changes for a run that is blowing up. A spike is cut to the
+    median rather than to the limit, so it never outweighs an ordinary step. And the median is of the norms as they
+    were clipped, so the run cannot drag its own limit along. A rise is accepted once it fills three quarters of the
+    history.
+
+    Args:
+        window: How many recent steps count.
+    """
+
+    _HISTORY = ("recent", "unclipped")
+    _FEW = 32  # a spread judged from fewer norms can come out too narrow, and clipping would then keep it so
+
+    def __init__(self, *, window: int = 256) -> None:
+        self.window = options.count("window", window, 2)
+        self._recent = Recent((), window)
+        self._unclipped = Recent((), window)
+
+    def threshold(self, norm: float) -> float:
+        if not (ordered := self._recent.ordered):
+            return math.inf
+        last = len(ordered) - 1
+        median, upper_quartile = ordered[last // 2], ordered[3 * len(ordered) // 4]
+        usual = max(median, self._unclipped.ordered[last // 4])
+        # For log-normal norms, the upper quartile's ratio to the fourth power lies 2.7 standard deviations out.
+        spread = math.inf if len(ordered) < self._FEW else min(2.0, upper_quartile / median) ** 4
+        limit = usual * min(4.0, max(2.0, spread))
+        return limit if norm <= limit else usual
+
+    def learn(self, norm: float) -> None:
+        if norm > 0:  # a limit of zero could never rise again
+            self._recent.append(min(norm, self.threshold(norm)))
+            self._unclipped.append(norm)
+
+
+class AutoClip(ClippingRule):
+    """Clips at a percentile of all norms so far, the present one included (Seetharaman et al., 2020).
+
+    Exact for the first 1,024 steps. Then the history is a histogram of that many bins, each a percent or so wide.
+
+    Args:
+        percentile: From 0 to 100. The paper's 10 clips nine steps in ten.
+    """
+
+    def __init__(self, *, percentile: float = 10.0) -> None:
+        self.percentile = options.number("percentile", percentile, up_to=100)
+        self._sketch = QuantileSketch()
+
+    def threshold(self, norm: float) -> float:
+        return self._sketch.quantile_with(norm, self.percentile / 100) if norm > 0 else math.inf
+
+    def learn(self, norm: float) -> None:
+        if norm > 0:
+            self._sketch.add(norm)
+
+    def state_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(vars(self._sketch))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sketch = QuantileSketch(**copy.deepcopy(dict(state)))
+
+
+class ZClip(ClippingRule):
+    """Clips norms that stand out from a running mean and variance, the more the further out (Kumar et al., 2025).
+
+    Args:
+        z_threshold: The z-score above which a norm is a spike.
+        alpha: The weight of the past in the running statistics.
+        warmup_steps: Steps that only gather statistics, and are not clipped.
+    """
+
+    _HISTORY = ("first", "mean", "deviation")
+
+    def __init__(self, *, z_threshold: float = 2.5, alpha: float = 0.97, warmup_steps: int = 25) -> None:
+        self.z_threshold = options.number("z_threshold", z_threshold)
+        self.alpha = options.number("alpha", alpha, up_to=1)
+        self.warmup_steps = options.count("warmup_steps", warmup_steps, 1)
+        self._first: list[float] = []
+        self._mean: float | None = None
+        self._deviation = 0.0  # rather than the variance, which overflows sooner
+
+    def threshold(self, norm: float) -> float:
+        if self._mean is None:
+            return math.inf
+        z = (norm - self._mean) / (self._deviation + 1e-6)
+        if z > self.z_threshold:
+            return self._mean + self.z_threshold**2 / z * self._deviation
+        return self._mean + self.z_threshold * (self._deviation + 1e-6)
+
+    def learn(self, norm: float) -> None:
+        if norm == 0:  # a mean and deviation of zero would clip all that follows to zero
+            return
+        if self._mean is None:
+            self._first.append(norm)
+            if len(self._first) >= self.warmup_steps:
+                self._mean, self._deviation = statistics.fmean(self._first), statistics.pstdev(self._first)
+                self._first = []
+            return
+        kept, past = min(norm, self.threshold(norm)), self.alpha
+        self._mean = past * self._mean + (1 - past) * kept
+        self._deviation = math.hypot(math.sqrt(past) * self._deviation, math.sqrt(1 - past) * (kept - self._mean))
+
+
+class AdaGC(ClippingMethod):
+    """Clips each tensor against a running mean of its own clipped norms (Wang et al., 2025).
+
+    Args:
+        headroom: How far above that mean a norm may be.
+        beta: The weight of the past in the mean.
+        warmup_steps: Steps under one global limit, in which each mean starts as the least norm seen.
+        warmup_norm: That global limit. A tensor that joins later has it for its first step.
+    """
+
+    _HISTORY = ("steps", "means")
+
+    def __init__(
+        self, *, headroom: float = 1.05, beta: float = 0.98, warmup_steps: int = 100, warmup_norm: float = 1.0
+    ) -> None:
+        self.headroom = options.number("headroom", headroom)
+        self.beta = options.number("beta", beta, up_to=1)
+        self.warmup_steps = options.count("warmup_steps", warmup_steps, 0)
+        self.warmup_norm = options.number("warmup_norm", warmup_norm)
+        self._steps = 0
+        self._means: dict[str, float] = {}
+
+    def thresholds(self, norms: Mapping[str, float]) -> dict[str, float]:
+        """The limit for each tensor, given each one's norm."""
+        total = math.hypot(*norms.values())
+        share = self.warmup_norm / total if total else 0.0
+        means = self._means if self._steps >= self.warmup_steps else {}
+        return {name: self.headroom * means[name] if name in means else share * norm for name, norm in norms.items()}
+
+    def learn(self, norms: Mapping[str, float]) -> None:
+        for name, limit in self.thresholds(norms).items():
+            kept = min(norms[name], limit)
+            if name in self._means and self._steps >= self.warmup_steps:
+                self._means[name] = self.beta * self._means[name] + (1 - self.beta) * kept
+            elif kept > 0:  # a least norm of zero, as behind a zero-initialised layer, would freeze the tensor
+                self._means[name] = min(kept, self._means.get(name, math.inf))
+        self._steps += 1
+
+
+class AGC(ClippingMethod):
+    """Clips each output unit's gradient to a fraction of the norm of its weights (Brock et al., 2021).
+
+    Args:
+        ratio: That fraction.
+        eps: The least that a unit's weight norm counts as.
+        exclude: Names of layers or parameters to leave unclipped, as in ``named_modules()``; ``*`` is a wildcard.
+            By default the module's last layer, which is taken to be the classifier.
+    """
+
+    def __init__(self, *, ratio: float = 0.01, eps: float = 1e-3, exclude: Sequence[str] | None = None) -> None:
+        self.ratio = options.number("ratio", ratio)
+        self.eps = options.number("eps", eps)
+        self.exclude = None if exclude is None else options.names("exclude", exclude)

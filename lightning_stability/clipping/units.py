@@ -1,0 +1,41 @@
+"""Clipping each output unit's gradient against its weights, for ``AGC``."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_stability.tensors.norms import read
+
+
+def clip_units(
+    parameters: Sequence[Tensor], ratio: float, eps: float, loss_scale: float
+) -> tuple[list[float], list[float]]:
+    """Clip each output unit's gradient against its weights; return each tensor's new true norm, and its limit."""
+    results = []
+    with torch.no_grad():
+        for parameter in parameters:
+            gradient = parameter.grad
+            assert gradient is not None
+            limits = _unit_norms(parameter).clamp_(min=eps).mul_(ratio * loss_scale)
+            if gradient.is_sparse:
+                gradient = parameter.grad = gradient.coalesce()
+                units = gradient.indices()[0] if parameter.ndim > 1 else torch.zeros_like(gradient.indices()[0])
+                values = gradient.values()
+                squares = _unit_norms(values.reshape(len(values), -1)).square() if len(values) else limits[:0]
+                norms = torch.zeros_like(limits).index_add_(0, units, squares).sqrt_()
+                factors = (limits / norms).clamp_(max=1)[units]
+            else:
+                values, norms = gradient, _unit_norms(gradient)
+                factors = (limits / norms).clamp_(max=1)
+            values.mul_(factors.reshape(-1, *[1] * (values.ndim - 1)) if values.ndim else factors[0])
+            results += [torch.minimum(norms, limits).norm(), limits.norm()]
+    numbers = [number / loss_scale for number in read(results)]
+    return numbers[::2], numbers[1::2]
+
+
+def _unit_norms(tensor: Tensor) -> Tensor:
+    """One norm for each slice along the first dimension; a vector counts as one unit."""
+    rows = tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(1, -1)
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return norms

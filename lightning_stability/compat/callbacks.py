@@ -1,0 +1,101 @@
+"""The Trainer's callbacks and their hooks: early stopping, weight averaging, and plateau schedulers with them."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lightning_stability.compat.patching import overridden, replaced
+
+_CHECK = "_run_early_stopping_check"
+
+
+def early_stoppers(trainer: Trainer) -> list[Any]:
+    """Of either namespace."""
+    names = (_CHECK, "best_score", "wait_count")
+    return [callback for callback in callbacks_of(trainer) if all(hasattr(callback, name) for name in names)]
+
+
+@contextmanager
+def scores_unchecked(trainer: Trainer) -> Iterator[None]:
+    """Have Lightning show no score to either. Nothing changes that goes into a checkpoint."""
+    with ExitStack() as stack:
+        for stopper in early_stoppers(trainer):
+            stack.enter_context(overridden(stopper, _CHECK, lambda trainer: None))
+        for config in trainer.lr_scheduler_configs:
+            if config.reduce_on_plateau:
+                stack.enter_context(replaced(config, "frequency", sys.maxsize))
+        yield
+
+
+def skip_next_check(stopper: Any, patches: ExitStack, skipped: Callable[[], object]) -> None:
+    """Have Lightning show the next score to all but this ``EarlyStopping``, unless ``patches`` is closed first."""
+    patch = patches.enter_context(ExitStack())
+
+    def skip(trainer: Trainer) -> None:
+        patch.close()
+        skipped()
+
+    patch.enter_context(overridden(stopper, _CHECK, skip))
+
+
+def set_last_rates(scheduler: ReduceLROnPlateau, rates: list[float]) -> None:
+    """Set what ``get_last_lr`` returns."""
+    scheduler._last_lr = list(rates)
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+
+
+def hold_weight_averaging(trainer: Trainer) -> None:
+    """Keep ``WeightAveraging`` from averaging the same weights twice after a step that made no update."""
+    for callback in callbacks_of(trainer):
+        if hasattr(callback, "_average_model") and hasattr(callback, "_latest_update_step"):
+            callback._latest_update_step = trainer.global_step
+
+
+def swa_counters(trainer: Trainer) -> list[Tensor]:
+    """How many models each ``StochasticWeightAveraging`` has averaged; a counter appears when averaging starts."""
+    counters = (getattr(callback, "n_averaged", None) for callback in callbacks_of(trainer))
+    return [counter for counter in counters if isinstance(counter, Tensor)]
+
+
+def wrap_batch_end_hooks(trainer: Trainer, around: Callable[[Callable[[], Any]], None], patches: ExitStack) -> None:
+    """Call each ``on_train_batch_end`` of this one batch through ``around``.
+
+    Each wrapper removes itself on entry and sets the next on exit, so no hook ever meets a patched module.
+    """
+    owners = iter([*callbacks_of(trainer), trainer.lightning_module])
+
+    def wrap_next() -> None:
+        owner = next(owners, None)
+        if owner is None:
+            return
+        hook = owner.on_train_batch_end
+
+        def once(*args: Any, **kwargs: Any) -> None:
+            patches.close()
+            around(partial(hook, *args, **kwargs))
+            wrap_next()
+
+        patches.enter_context(replaced(owner, "on_train_batch_end", once))
+
+    wrap_next()
+
+
+def restore_for_evaluation(trainer: Trainer, callback: Any, patches: ExitStack) -> None:
+    """Give ``callback`` its state from the checkpoint that is about to be loaded. Lightning 2.4 does only in a fit."""
+    connector = trainer._checkpoint_connector
+
+    def once() -> None:
+        patches.close()
+        callback.on_load_checkpoint(trainer, trainer.lightning_module, connector._loaded_checkpoint)
+        connector.resume_end()
+
+    patches.enter_context(overridden(connector, "resume_end", once))

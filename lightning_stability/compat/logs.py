@@ -1,0 +1,132 @@
+"""What ``self.log`` and torchmetrics accumulate."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch import Tensor
+
+from lightning_stability.compat.patching import overridden
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The x value that Lightning gives to logged metrics; ``global_step`` counts each optimizer separately."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def logs_this_step(trainer: Trainer) -> bool:
+    """Whether ``log_every_n_steps`` makes this a step whose metrics go to the loggers."""
+    return bool(trainer.loggers) and trainer._logger_connector.should_update_logs
+
+
+class SyncedLogs:
+    """Holds back each ``self.log(sync_dist=True, on_step=True)``, a collective that a rank which raised would miss."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._results = trainer.fit_loop.epoch_loop._results
+        self.waiting: list[Callable[[], None]] = []
+
+    def held(self, when: Callable[[], bool] = lambda: True) -> AbstractContextManager[None]:
+        results = self._results
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def log(fx: str, name: str, value: Any, **options: Any) -> None:
+            call = partial(type(results).log, results, fx, name, value, **options)
+            if not (options["sync_dist"] and options["on_step"] and isinstance(value, Tensor) and when()):
+                call()
+                return
+            if options["on_epoch"] and options["batch_size"] is None and results.batch is not None:
+                call = partial(call, batch_size=extract_batch_size(results.batch))
+            self.waiting.append(call)
+            for key in (name, f"{name}_step") if options["on_epoch"] else (name,):  # meanwhile, this rank's own value
+                self._trainer._logger_connector._callback_metrics[key] = value
+
+        return overridden(results, "log", log)
+
+    def release(self, *, finite_only: bool = False) -> None:
+        """With ``finite_only``, non-finite values stay out of the epoch's means."""
+        waiting, self.waiting = self.waiting, []
+        for call in waiting:
+            before = LoggedValues(self._trainer) if finite_only else None
+            call()
+            if before is not None:
+                before.leave_out_nonfinite(torch.tensor(True, device="cpu"))
+
+
+class LoggedValues:
+    """A mark in what ``self.log`` has accumulated. Lightning replaces these tensors and never writes into them."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        connector = trainer._logger_connector
+        self._results = trainer.fit_loop.epoch_loop._results
+        self._saved = {key: vars(result).copy() for key, result in self._results.items()}
+        tables: list[dict[str, Any]] = [
+            connector._callback_metrics,
+            connector._logged_metrics,
+            connector._progress_bar_metrics,
+        ]
+        self._tables = [(table, table.copy()) for table in tables]
+
+    def restore(self) -> None:
+        for key in list(self._results):
+            if key in self._saved:
+                vars(self._results[key]).update(self._saved[key])
+            else:
+                del self._results[key]
+        for table, saved in self._tables:
+            table.clear()
+            table.update(saved)
+
+    def leave_out_nonfinite(self, when: Tensor) -> None:
+        """If ``when`` holds, take back what has made an epoch's value non-finite since the mark, without a wait."""
+        for key, result in self._results.items():
+            if not (result.is_tensor and result.meta.on_epoch):
+                continue
+            before = self._saved.get(key, result._defaults)
+            if result.value is not before["value"]:
+                spoiled = ~result.value.isfinite() & on_device_of(result.value, when)
+                for name in result._defaults:
+                    now = getattr(result, name)
+                    setattr(result, name, torch.where(spoiled, on_device_of(now, before[name]), now))
+
+    def carry_over(self, since: "LoggedValues") -> None:
+        """Make the values that others have published ``since`` that later mark part of this one."""
+        for (table, saved), (_, then) in zip(self._tables, since._tables, strict=True):
+            saved.update({name: value for name, value in table.items() if then.get(name) is not value})
+
+    def mute_step(self) -> None:
+        """Keep the previous step's values from being logged again as this step's."""
+        for result in self._results.values():
+            result._forward_cache = None
+
+
+def on_device_of(other: Tensor, scalar: Tensor) -> Tensor:
+    """Ready to be computed with. A scalar on the host is that already, and sending it would wait for the device."""
+    return scalar if scalar.is_cpu else scalar.to(other.device)
+
+
+# torchmetrics. These take a copy of an object's ``__dict__``, which is how a metric is marked.
+
+
+def metric_states(attributes: dict[str, Any]) -> Iterable[str]:
+    """The names of the attributes that ``add_state`` has made."""
+    return attributes["_defaults"]  # type: ignore[no-any-return]
+
+
+def metric_updated(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    return bool(now["_update_count"] != before.get("_update_count"))
+
+
+def compute_groups_merged(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    return bool(now["_groups_checked"] != before.get("_groups_checked"))
+
+
+def unshare_compute_groups(attributes: dict[str, Any]) -> None:
+    """Copy a collection's groups, while its first update has yet to merge the metrics whose states come out equal."""
+    if not attributes["_groups_checked"]:
+        attributes["_groups"] = {index: list(names) for index, names in attributes["_groups"].items()}

@@ -1,0 +1,64 @@
+"""Lightning's precision plugins, and the GradScaler."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from lightning_stability.compat.patching import replaced
+
+
+def scaler_of(trainer: Trainer) -> GradScaler | None:
+    found = getattr(trainer.precision_plugin, "scaler", None)
+    return found if found is not None and found.is_enabled() else None
+
+
+def loss_scale_of(trainer: Trainer) -> Tensor | None:
+    """The GradScaler's scale, still on its device. There is none before the first backward pass."""
+    return getattr(getattr(trainer.precision_plugin, "scaler", None), "_scale", None)
+
+
+def mark_scaler(trainer: Trainer) -> Callable[[], None]:
+    """Return a function that puts the GradScaler's scale and growth count back to what they are now."""
+    found: Any = scaler_of(trainer)
+    saved = found._scale.clone(), found._growth_tracker.clone()
+
+    def restore() -> None:
+        found._scale.copy_(saved[0])
+        found._growth_tracker.copy_(saved[1])
+        found._per_optimizer_states.clear()  # an exception may have come between `unscale_` and `update`
+
+    return restore
+
+
+@contextmanager
+def scaler_on_host(trainer: Trainer, scale: float) -> Iterator[None]:
+    """Have the GradScaler's state be that of a new one, at this scale if it is known."""
+    with ExitStack() as stack:
+        if (found := scaler_of(trainer)) is not None:
+            for name, value in (
+                ("_scale", None),
+                ("_growth_tracker", None),
+                ("_init_scale", scale or found._init_scale),
+            ):
+                stack.enter_context(replaced(found, name, value))
+        yield
+
+
+def autocasting_to(trainer: Trainer, dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Have a mixed-precision plugin run all steps in ``dtype`` instead of its own."""
+    plugin: Any = trainer.precision_plugin
+    device = trainer.strategy.root_device.type
+    wanted = {"enabled": False} if dtype is torch.float32 else {"dtype": dtype}
+    return replaced(plugin, "forward_context", partial(torch.autocast, device, cache_enabled=False, **wanted))
+
+
+def precision_may_communicate(trainer: Trainer) -> bool:
+    """Whether the precision plugin may make collectives of its own around the step, as Transformer Engine's does."""
+    kind = type(trainer.precision_plugin)
+    return not kind.__module__.startswith(("lightning.", "pytorch_lightning.")) or "TransformerEngine" in kind.__name__

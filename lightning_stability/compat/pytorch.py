@@ -1,0 +1,156 @@
+"""The inside of torch's data loaders, optimizers, autograd graphs and sharded models."""
+
+from collections import OrderedDict
+from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_stability.compat.patching import replaced
+
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+MODULE_TABLES = ("_modules", PARAMETERS, BUFFERS)
+"""Where a module keeps the attributes that are not in its ``__dict__``."""
+
+MODULE_MODES = frozenset({"training", "_is_full_backward_hook", "_compiled_call_impl", "_current_fx_name"})
+"""The plain attributes that torch and Lightning keep on any module, and that say nothing of its weights."""
+
+
+def unsaved_buffers(module: nn.Module) -> Container[str]:
+    """The names of a module's own buffers that ``state_dict`` leaves out."""
+    return getattr(module, "_non_persistent_buffers_set", ())
+
+
+class LoaderInternals:
+    """The inside of an iterator over a DataLoader."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+        self.dataset = iterator._dataset
+        self.collate_fn = iterator._collate_fn
+        self.sampler = iterator._index_sampler
+        self.draws = iterator._sampler_iter
+        self.in_order: bool = getattr(iterator, "_in_order", True)
+        self.already_drawn: int = getattr(iterator, "_send_idx", self.batches_given)  # workers are given some at once
+        self.most_ahead: int = getattr(iterator, "_prefetch_factor", 0) * iterator._num_workers
+
+    @classmethod
+    def of(cls, iterator: object) -> "LoaderInternals | None":
+        """``None`` for anyone else's iterator, or one of a torch release that has changed inside."""
+        kind = type(iterator)
+        plain = kind.__name__ in ("_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter")
+        with suppress(AttributeError):
+            return cls(iterator) if plain and kind.__module__.startswith("torch.") else None
+        return None
+
+    @property
+    def batches_given(self) -> int:
+        return self._iterator._num_yielded  # type: ignore[no-any-return]
+
+    def swap_draws(self, old: object, new: object) -> None:
+        """Take indices from ``new``, unless the loader has been reset and no longer takes them from ``old``."""
+        if self._iterator._sampler_iter is old:
+            self._iterator._sampler_iter = new
+
+
+# Optimizers and schedulers.
+
+
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper that has left out ``Optimizer.__init__``, as most versions of Lookahead do."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks") and hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
+@contextmanager
+def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    with (
+        replaced(optimizer, "_optimizer_step_pre_hooks", OrderedDict()),
+        replaced(optimizer, "_optimizer_step_post_hooks", OrderedDict()),
+    ):
+        yield
+
+
+def scheduler_parts(scheduler: Any) -> list[Any]:
+    """A scheduler, and all those that it chains or runs in sequence."""
+    return [scheduler, *(part for inner in getattr(scheduler, "_schedulers", ()) for part in scheduler_parts(inner))]
+
+
+# Tensors and their graphs.
+
+
+def fused_norms(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
+    """The 2-norm of each."""
+    return list(torch._foreach_norm(tensors, 2, dtype))
+
+
+fused_copy = torch._foreach_copy_
+fused_multiply = torch._foreach_mul_
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been written to in place. Writes through ``.data`` are missed."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def without_subclass_code() -> AbstractContextManager[None]:
+    """Keep the ``__torch_function__`` of tensor subclasses from running."""
+    return torch._C.DisableTorchFunction()
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values of a COO tensor, coalesced or not."""
+    return tensor._values()
+
+
+def tensor_hooks(tensor: Tensor) -> dict[str, object]:
+    """The tables of hooks that are not empty, by attribute. No property of a subclass is run."""
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    return {name: table for name in names if (table := getattr(Tensor, name).__get__(tensor))}
+
+
+def holds_hooks(attribute: str) -> bool:
+    """Whether torch would give this name to a table of hooks, on a tensor, a module or an optimizer."""
+    return attribute.startswith("_") and attribute.endswith("_hooks")
+
+
+def node_number(node: Any) -> int:
+    """Nodes of autograd graphs are numbered as they are made."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+@cache
+def saved_tensor_names(node_type: type) -> tuple[str, ...]:
+    """The attributes that give what a node has saved for the backward pass, without unpacking it."""
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+# Several ranks.
+
+
+def collectives_made() -> int:
+    """How many collectives this rank has issued so far, in all process groups."""
+    total = 0
+    for group in torch.distributed.distributed_c10d._world.pg_map:
+        try:
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        except RuntimeError:  # a back end that does not count
+            continue
+    return total
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def fsdp1_shards(wrapper: nn.Module) -> tuple[dict[Tensor, int], bool]:
+    """How many shards each parameter of an FSDP1 unit is cut into, and whether the optimizer sees only the flat one."""
+    handle: Any = getattr(wrapper, "_handle", None)
+    if handle is None:
+        return {}, False
+    shards = handle.world_size if handle.uses_sharded_strategy else 1
+    return dict.fromkeys((handle.flat_param, *(handle.flat_param._params or ())), shards), not handle._use_orig_params

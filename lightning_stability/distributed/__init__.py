@@ -1,0 +1,1 @@
+"""Several ranks: agreeing, and how parameters are sharded."""

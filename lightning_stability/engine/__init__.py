@@ -1,0 +1,1 @@
+"""The guarded step, which all our callbacks in one Trainer share."""

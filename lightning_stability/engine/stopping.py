@@ -1,0 +1,95 @@
+"""Ending a hopeless run."""
+
+import posixpath
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.compat.loop import dump_checkpoint
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.errors import StabilityError
+from lightning_stability.incidents.incident import compose
+from lightning_stability.incidents.lines import unused
+from lightning_stability.incidents.reporter import Reporter
+
+
+@dataclass(frozen=True)
+class _Request:
+    step: int
+    kind: str
+    why: str
+    advice: str
+    cause: str | None
+    error: Exception | None
+    save: bool
+
+
+class Stopper:
+    """A stop is asked for at any time, and carried out at the next point from which Lightning can resume."""
+
+    def __init__(self, trainer: Trainer, reporter: Reporter, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._trainer = trainer
+        self._reporter = reporter
+        self._request: _Request | None = None
+        self._paths: dict[str, str] = {}  # of this fit's own checkpoints, by name
+
+    def request(
+        self,
+        kind: str,
+        why: str,
+        advice: str,
+        *,
+        cause: str | None = None,
+        error: Exception | None = None,
+        save: bool = True,
+    ) -> None:
+        """Ask for a stop. With ``save``, the caller has seen to it that the present state is the last good one."""
+        self._request = self._request or _Request(self._reporter.step, kind, why, advice, cause, error, save)
+
+    def for_rate(self, problem: str, *, save: bool) -> None:
+        advice = (
+            "check what the rate is computed from. A negative number to a fractional power is complex, as in a Noam "
+            "schedule with a model size of -1; a decay that runs past its last step turns negative."
+        )
+        self.request("invalid_learning_rate", problem, advice, save=save)
+
+    def save(self, name: str, what: str) -> tuple[str | None, str]:
+        """Save a checkpoint from all ranks; return its path if that worked, and a phrase for the message."""
+        path = self.path(name)
+        # In two stages, and without `Trainer.save_checkpoint`'s barrier: either may fail on the first rank alone.
+        checkpoint: dict[str, Any] = {}
+        stages = (
+            lambda: checkpoint.update(dump_checkpoint(self._trainer)),
+            lambda: self._trainer.strategy.save_checkpoint(checkpoint, path),
+        )
+        for stage in stages:
+            failure = None
+            try:
+                stage()
+            except Exception as error:
+                failure = repr(error)
+            if problem := self._ranks.first_text(failure):
+                return None, f"nothing: {problem}. The module still holds {what}."
+        return path, f"{what}; resume with ckpt_path={path!r}"
+
+    def path(self, name: str) -> str:
+        """A fit may replace its own checkpoint, but not that of another in the same folder. The first rank chooses."""
+        if name not in self._paths:
+            path = posixpath.join(self._reporter.directory, name)
+            with suppress(Exception):  # a folder that cannot be read will fail the save too, which says why
+                path = unused(path)
+            self._paths[name] = self._ranks.gather(path)[0]
+        return self._paths[name]
+
+    def raise_if_requested(self) -> None:
+        if self._request is None:
+            return
+        request, self._request = self._request, None
+        path, saved = self.save("last_good.ckpt", "the last good state") if request.save else (None, None)
+        message = compose(f"stopped training. {request.why}", cause=request.cause, saved=saved, try_=request.advice)
+        incident = self._reporter.report(request.kind, "stop", message, {"checkpoint": path}, step=request.step)
+        self._ranks.gather(None)  # a launcher kills all ranks when one exits, so wait until the incident is written
+        raise StabilityError(incident.message, path) from request.error

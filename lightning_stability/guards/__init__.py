@@ -1,1 +1,0 @@
-"""What each callback does during a fit, as a participant in the guarded step."""

@@ -1,0 +1,94 @@
+"""Incidents grouped by cause, for the summary at the end of a fit and for the report."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.util.text import one_line
+
+# The gravest first.
+_NOUNS = {
+    "stop": "stop",
+    "rollback": "rollback",
+    "rescale": "rate change",
+    "checkpoint": "checkpoint",
+    "fallback": "precision fallback",
+    "skip": "skip",
+    "alert": "alert",
+    "clip": "clipped spike",
+    "switchback": "precision retry",
+}
+_GRAVITY = {action: place for place, action in enumerate(_NOUNS)}
+_CAUSE_IS_A_KEYWORD = ("memory_growth", "memory_near_limit", "memory_peaks")
+
+
+@dataclass
+class Cause:
+    """The incidents that share a diagnosed cause, or else a kind and an action."""
+
+    title: str
+    first: Incident
+    last: Incident
+    lowest_step: int
+    highest_step: int
+    actions: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def count(self) -> int:
+        return self.actions.total()
+
+    @property
+    def tally(self) -> str:
+        """Such as ``3 skips, steps 12 to 410``."""
+        low, high = self.lowest_step, self.highest_step
+        return f"{count_actions(self.actions)}, {f'step {low}' if low == high else f'steps {low} to {high}'}"
+
+
+class Causes:
+    """Counts incidents as they come. Past ``most`` causes, a new one goes by its kind, which bounds the memory."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._causes: dict[tuple[str, str | None], Cause] = {}
+
+    def add(self, incident: Incident) -> Cause:
+        named = str(incident.details.get("cause") or "")
+        if named and incident.kind in _CAUSE_IS_A_KEYWORD:  # which says little without its kind
+            named = _words(f"{incident.kind} ({named})")
+        key: tuple[str, str | None] = (named, None)
+        if not named or (key not in self._causes and len(self._causes) >= self._most):
+            key = (_words(incident.kind), incident.action)
+        if (cause := self._causes.get(key)) is None:
+            cause = self._causes[key] = Cause(one_line(key[0]), incident, incident, incident.step, incident.step)
+        cause.last = incident
+        cause.lowest_step = min(cause.lowest_step, incident.step)
+        cause.highest_step = max(cause.highest_step, incident.step)
+        cause.actions[incident.action] += 1
+        return cause
+
+    def ranked(self) -> list[Cause]:
+        """The gravest first, then the most frequent."""
+        return sorted(self._causes.values(), key=lambda cause: (min(map(_gravity, cause.actions)), -cause.count))
+
+
+def all_actions(causes: Iterable[Cause]) -> Counter[str]:
+    return sum((cause.actions for cause in causes), Counter())
+
+
+def count_actions(actions: Mapping[str, int]) -> str:
+    """Such as ``1 rollback, 3 skips``."""
+    return ", ".join(counted(actions[action], _NOUNS.get(action, action)) for action in sorted(actions, key=_gravity))
+
+
+def counted(number: int, noun: str) -> str:
+    plural = f"{noun[:-1]}ies" if noun.endswith("ry") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def _words(name: str) -> str:
+    return name.replace("nonfinite", "non-finite").replace("_", " ")
+
+
+def _gravity(action: str) -> int:
+    return _GRAVITY.get(action, len(_GRAVITY))

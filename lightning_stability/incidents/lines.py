@@ -1,0 +1,101 @@
+"""Files of one JSON object a line, on any filesystem, which a kill or a full disk may cut short at any byte."""
+
+import json
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import fsspec
+
+from lightning_stability.incidents.appending import can_append
+
+T = TypeVar("T")
+
+_LEFT_BY_A_CRASH = re.compile(rb"\A\0+(?=[^\0]{4})")  # zeros where a file's first block was never written
+
+
+def size_of(url: str) -> int:
+    filesystem, path = fsspec.url_to_fs(url)
+    return int(filesystem.size(path)) if filesystem.exists(path) else 0
+
+
+def unused(url: str) -> str:
+    """``url``, or the first of ``name-v1.ext``, ``name-v2.ext`` and so on that no other run has taken."""
+    filesystem, _ = fsspec.url_to_fs(url)
+    stem, extension = posixpath.splitext(url)
+    version = 0
+    while filesystem.exists(url):
+        version += 1
+        url = f"{stem}-v{version}{extension}"
+    return url
+
+
+def append(url: str, lines: bytes) -> None:
+    """Where the filesystem cannot append, the file is written anew, so the caller should keep it small."""
+    filesystem, path = fsspec.url_to_fs(url)
+    filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+    if (size := size_of(url)) and filesystem.cat_file(path, start=size - 1) != b"\n":
+        lines = b"\n" + lines  # do not let a line that was cut short spoil the next
+    mode = "ab" if size else "wb"  # some filesystems append only to a file that exists
+    if size and not can_append(posixpath.dirname(url)):
+        mode, lines = "wb", filesystem.cat_file(path) + lines  # an object store swaps it in whole, or not at all
+    with filesystem.open(path, mode) as file:
+        file.write(lines)
+
+
+def move_onto(url: str, onto: str, most_bytes: int) -> None:
+    """Move a file's lines to the end of another, which drops its earliest if it would hold more than ``most_bytes``."""
+    filesystem, path = fsspec.url_to_fs(url)
+    _, target = fsspec.url_to_fs(onto)
+    earlier = filesystem.cat_file(target).removesuffix(b"\n") + b"\n" if size_of(onto) else b""
+    lines = earlier + filesystem.cat_file(path)
+    if len(lines) > most_bytes:
+        lines = lines[-most_bytes - 1 :].partition(b"\n")[2]
+    filesystem.pipe_file(target, lines)
+    filesystem.rm(path)  # last, so that a failure repeats lines rather than losing them
+
+
+def replace(url: str, lines: bytes) -> None:
+    """A reader, or a kill, finds either the old file or the new one."""
+    filesystem, path = fsspec.url_to_fs(url)
+    draft = f"{path}.part"
+    try:
+        filesystem.pipe_file(draft, lines)
+        filesystem.mv(draft, path)
+    finally:
+        if filesystem.exists(draft):
+            filesystem.rm(draft)
+
+
+@dataclass
+class Unread:
+    """The lines that a reader passed over: how many made no sense, the first of those, and how many are too new."""
+
+    damaged: int = 0
+    first_damaged: int = 0
+    newer: int = 0
+
+
+def read(url: str, format_: int, parse: Callable[[dict[str, Any]], T], unread: Unread) -> Iterator[T]:
+    """Parse each line that can be, and count the others in ``unread``. A missing file has no lines."""
+    filesystem, path = fsspec.url_to_fs(url)
+    try:
+        with filesystem.open(path, "rb") as file:
+            content = file.read(size_of(url))
+    except FileNotFoundError:
+        return
+    text = content.decode(json.detect_encoding(_LEFT_BY_A_CRASH.sub(b"", content)), errors="replace")
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+            if record["format"] > format_:
+                unread.newer += 1
+            else:
+                yield parse(record)
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            unread.damaged += 1
+            unread.first_damaged = unread.first_damaged or number

@@ -1,0 +1,68 @@
+"""The ``lightning-stability`` command."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from lightning_stability.incidents.report.locating import ReportError
+from lightning_stability.incidents.report.run import Run, read_run
+from lightning_stability.incidents.report.text import render_text
+from lightning_stability.util.text import one_line, printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit with 0 if a report was made, whatever it says, and with 2 if not."""
+    options = _parser().parse_args(arguments)
+    try:
+        run = read_run(options.log_dir)
+        _print(render_text(run))
+        if options.html is not None:
+            _write_page(run, options.html)
+            _print(f"\nWrote {one_line(str(options.html))}")
+    except (ReportError, OSError) as error:
+        print(f"lightning-stability: {printable(str(error))}", file=sys.stderr)
+        return 2
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(one_line(message))  # it quotes the arguments, which a shell's wildcard may have supplied
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="lightning-stability", description="Look into a guarded training run.")
+    summary = "Print a run's incidents, grouped by cause. The run may be live, finished or killed."
+    report = parser.add_subparsers(dest="command", required=True).add_parser(
+        "report", help=summary, description=summary
+    )
+    report.add_argument("log_dir", metavar="LOG_DIR", help="the Trainer's log directory, or its stability folder")
+    report.add_argument("--html", metavar="FILE", type=Path, help="also write one self-contained page, with curves")
+    return parser
+
+
+def _write_page(run: Run, path: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ReportError(
+            "--html needs matplotlib. Install this package's `report` extra, or `pip install matplotlib`."
+        )
+    from lightning_stability.incidents.report.page import render_page
+
+    page = render_page(run)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise ReportError(f"cannot write the page to {path}: {error.strerror}.") from error
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as under `head`; Python would complain again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,106 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+import html
+import re
+from collections.abc import Sequence
+
+from lightning_stability.incidents.causes import Cause
+from lightning_stability.incidents.report import charts
+from lightning_stability.incidents.report.run import Run
+from lightning_stability.incidents.report.text import list_steps
+from lightning_stability.util.text import printable
+
+_LABELLED = re.compile(r"\n  ([a-z]+): *")  # a line that `compose` has added to a message
+
+_STYLE = """
+* { box-sizing: border-box }
+body { margin: 0 auto; max-width: 1500px; padding: 24px 28px; background: #f4f5f8; color: #1c2330;
+  font: 14px/1.45 system-ui, sans-serif; overflow-wrap: anywhere }
+h1 { margin: 0; font-size: 22px }
+h1 span { margin-left: 10px; color: #566070; font-size: 15px; font-weight: 400 }
+header p { margin: 4px 0 16px; font-size: 16px }
+main { display: grid; grid-template-columns: minmax(0, 3fr) minmax(0, 2fr); gap: 16px; align-items: start }
+figure, article, .note { margin: 0 0 10px; padding: 11px 14px; border: 1px solid #dfe3ea; border-radius: 8px;
+  background: #fff }
+.note { border-color: #ecd9a0; background: #fffaeb }
+svg { display: block; width: 100%; height: auto }
+svg text { font-family: system-ui, sans-serif !important }
+figcaption, .tally, dt, summary, .steps { color: #566070; font-size: 13px }
+article { border-left: 4px solid var(--cause) }
+article:target { outline: 2px solid var(--cause) }
+h2 { display: flex; gap: 8px; align-items: baseline; margin: 0; font-size: 15px }
+h2 b { flex: none; min-width: 22px; padding: 0 5px; border-radius: 11px; background: var(--cause); color: #fff;
+  font-size: 13px; line-height: 22px; text-align: center }
+article p { margin: 5px 0 0; white-space: pre-wrap }
+dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: 1px 10px; margin: 4px 0 0;
+  align-items: baseline }
+dd { margin: 0; white-space: pre-wrap }
+summary { margin-top: 4px; cursor: pointer }
+@media (min-width: 1001px) and (min-height: 900px) { figure { position: sticky; top: 10px } }
+@media (max-width: 1000px) { main { display: block } body { padding: 12px } }
+"""
+
+
+def render_page(run: Run) -> str:
+    name = _text(_short_name(run.source))
+    notes = "".join(f'<p class="note">{_text(note)}</p>' for note in run.notes)
+    cards = "\n".join(map(_card, range(len(run.causes)), run.causes, run.steps))
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Stability report: {name}</title>
+<style>{_STYLE}</style>
+</head>
+<body>
+<header><h1>Stability report<span>{name}</span></h1><p>{_text(run.headline)}.</p></header>
+{notes}
+<main>
+<figure>{charts.draw(run)}<figcaption>{_caption(run)}</figcaption></figure>
+<section>{cards or "<article>Nothing had to be skipped, rolled back or reported.</article>"}</section>
+</main>
+</body>
+</html>
+"""
+
+
+def _caption(run: Run) -> str:
+    sentences = {
+        "Click a mark for its cause.": bool(run.causes),
+        "Lines are means over blocks of steps; bands span their extremes.": run.blocks,
+        "Grey curves were run again by a later fit.": run.superseded,
+        "There are no curves, since no trace was found.": not run.blocks,
+    }
+    return " ".join(sentence for sentence, applies in sentences.items() if applies)
+
+
+def _card(index: int, cause: Cause, steps: Sequence[int]) -> str:
+    more = ""
+    if cause.count > 1:
+        listed = f'<p class="steps">At steps {list_steps(steps)}.</p>'
+        more = (
+            f"<details><summary>Their steps, and the latest</summary>{listed}{_message(cause.last.message)}</details>"
+        )
+    return (
+        f'<article id="cause-{index + 1}" style="--cause: {charts.colour(index)}">'
+        f"<h2><b>{index + 1}</b>{_text(cause.title)}</h2>"
+        f'<p class="tally">{_text(cause.tally)}</p>{_message(cause.first.message)}{more}</article>'
+    )
+
+
+def _message(message: str) -> str:
+    headline, *rest = map(_text, _LABELLED.split(message))
+    lines = "".join(f"<dt>{label}</dt><dd>{text}</dd>" for label, text in zip(rest[::2], rest[1::2], strict=True))
+    return f"<p>{headline}</p>" + (f"<dl>{lines}</dl>" if lines else "")
+
+
+def _short_name(source: str) -> str:
+    """The end of the log directory's path, such as ``lightning_logs/version_0``."""
+    parts = [part for part in re.split(r"[/\\]", source) if part not in ("", ".", "..")]
+    return "/".join((parts[:-1] if parts[-1:] == ["stability"] else parts)[-2:])
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))

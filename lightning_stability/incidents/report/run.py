@@ -1,0 +1,103 @@
+"""All that is known of one run, read from its files."""
+
+import posixpath
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import fsspec
+
+from lightning_stability.incidents import incident, lines, trace
+from lightning_stability.incidents.causes import Cause, Causes, all_actions, count_actions, counted
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.incidents.report.locating import ReportError, locate
+from lightning_stability.incidents.sinks import IncidentFile
+
+_MOST_CAUSES = 200
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run as its files stood when they were read.
+
+    Attributes:
+        source: The folder or the file that it was read from.
+        causes: Its incidents by cause, the gravest first.
+        steps: For each of ``causes``, the steps that it struck at, in the order of the files.
+        blocks: The trace.
+        superseded: Parts of the trace that a later fit in the same folder went back behind.
+        notes: What a reader should know about the files.
+    """
+
+    source: str
+    causes: list[Cause]
+    steps: list[list[int]]
+    blocks: list[trace.Block]
+    superseded: list[trace.Block]
+    notes: list[str]
+
+    @property
+    def headline(self) -> str:
+        """Such as ``4 incidents in steps 0 to 999: 1 rollback, 3 skips``."""
+        ends = [step for block in (*self.superseded, *self.blocks) for step in (block.step, block.last_step)]
+        ends += [step for cause in self.causes for step in (cause.lowest_step, cause.highest_step)]
+        span = f" in steps {min(ends)} to {max(ends)}" if self.blocks else ""
+        actions = all_actions(self.causes)
+        if not actions:
+            return f"No incidents{span}"
+        return f"{counted(actions.total(), 'incident')}{span}: {count_actions(actions)}"
+
+
+def read_run(given: str) -> Run:
+    source = locate(given)
+    filesystem, path = fsspec.url_to_fs(source)
+    is_folder = filesystem.isdir(path)
+    unread: defaultdict[str, lines.Unread] = defaultdict(lines.Unread)  # by the file's name
+    causes = Causes(_MOST_CAUSES)
+    steps: defaultdict[int, list[int]] = defaultdict(list)  # by the cause's identity
+    names = (IncidentFile.OLD_NAME, IncidentFile.NAME)
+    for url in [posixpath.join(source, name) for name in names] if is_folder else [source]:
+        for found in lines.read(url, incident.FORMAT, _parse, unread[posixpath.basename(url)]):
+            steps[id(causes.add(found))].append(found.step)
+    superseded, blocks = trace.split(trace.TraceFile(source).read(unread[trace.FILE_NAME]) if is_folder else [])
+    ranked = causes.ranked()
+    notes = [note for name, passed in unread.items() for note in _notes(name, passed)]
+    if is_folder and filesystem.exists(log := posixpath.join(path, IncidentFile.NAME)) and not filesystem.size(log):
+        notes.append(f"{IncidentFile.NAME} is empty, as a full disk leaves it, so incidents may be missing.")
+    if (notes or not is_folder) and not ranked and not blocks:
+        raise ReportError("\n  ".join([f"{source} holds nothing that can be read as a run.", *notes]))
+    # A smaller old file is still gathering lines, as it does on a filesystem that cannot append.
+    if is_folder and lines.size_of(posixpath.join(source, IncidentFile.OLD_NAME)) > IncidentFile.MAX_BYTES / 2:
+        notes.append("The incident file has reached its cap at least once, so the earliest incidents may be gone.")
+    if superseded:
+        notes.append("A resume or another fit in this folder ran some steps again. The incidents of all are counted.")
+    return Run(source, ranked, [steps[id(cause)] for cause in ranked], blocks, superseded, notes)
+
+
+def _parse(record: dict[str, Any]) -> Incident:
+    kind, action, message = record["kind"], record["action"], record["message"]
+    if not (isinstance(kind, str) and isinstance(action, str) and isinstance(message, str)):
+        raise TypeError("not an incident")
+    return Incident(
+        step=int(record["step"]),
+        epoch=int(record["epoch"]),
+        kind=kind,
+        action=action,
+        message=message,
+        time=float(record.get("time") or 0.0),
+        details=dict(record.get("details") or {}),
+    )
+
+
+def _notes(name: str, unread: lines.Unread) -> list[str]:
+    notes = []
+    if unread.damaged:
+        notes.append(
+            f"Left out {counted(unread.damaged, 'line')} of {name}, from line {unread.first_damaged} on: cut short, as "
+            "by a kill or a full disk, or not one of its JSON records."
+        )
+    if unread.newer:
+        notes.append(
+            f"Left out {counted(unread.newer, 'line')} of {name} in a newer format. Upgrade lightning-stability."
+        )
+    return notes

@@ -1,0 +1,136 @@
+"""Sends each incident to the file, the console, the loggers and the user's handlers."""
+
+import posixpath
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.compat.logs import logger_step
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.incidents.causes import Causes
+from lightning_stability.incidents.incident import Detail, Incident
+from lightning_stability.incidents.sinks import Console, IncidentFile, say
+from lightning_stability.incidents.summary import summarise
+
+
+class Reporter:
+    """Reports for all guards of one Trainer. No failure in here ends a run."""
+
+    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
+        self._ranks = ranks
+        ranks.subscribers["incident"] = self._receive
+        self._trainer = trainer
+        self.directory = posixpath.join(_log_directory(trainer), "stability")
+        self.handlers: list[Callable[[Incident], object]] = []
+        self.counts: dict[str, int] = {}  # by action
+        self.published = 0  # in this fit, on this rank
+        self._causes = Causes(most=100)
+        self._file = IncidentFile(self.directory)
+        self._console = Console(self._file.path)
+        self._mentioned: set[str] = set()
+        self.unlogged: dict[str, float] = {}
+        self._unlogged_step = 0
+        self.pinned_step: int | None = None  # the incidents of a batch are dated by the step that it began with
+
+    @property
+    def step(self) -> int:
+        return self._trainer.global_step if self.pinned_step is None else self.pinned_step
+
+    def report(
+        self,
+        kind: str,
+        action: str,
+        message: str,
+        details: Mapping[str, Detail],
+        *,
+        step: int | None = None,
+        alone: bool = False,
+    ) -> Incident:
+        """Report what all ranks have decided together. The first one publishes it, unless this one is ``alone``."""
+        step = self.step if step is None else step
+        incident = Incident(
+            step=step,
+            epoch=self._trainer.current_epoch,
+            kind=kind,
+            action=action,
+            message=f"step {step}: {message}",
+            time=time.time(),
+            details=details,
+        )
+        self.counts[action] = self.counts.get(action, 0) + 1
+        if self._ranks.rank == 0 or alone:
+            self._publish(incident)
+        return incident
+
+    def report_own(self, kind: str, action: str, message: str, details: Mapping[str, Detail]) -> None:
+        """Report what only this rank knows. With several ranks, it reaches the one log at the next step."""
+        self._ranks.post("incident", (kind, action, message, details, self.step))
+
+    def _receive(self, rank: int, letter: tuple[str, str, str, Mapping[str, Detail], int]) -> None:
+        kind, action, message, details, step = letter
+        if self._ranks.several:
+            message, details = f"on rank {rank}, {message}", {**details, "rank": rank}
+        self.report(kind, action, message, details, step=step)
+
+    def _publish(self, incident: Incident) -> None:
+        self.published += 1
+        with self.surviving("count the incident"):
+            self._causes.add(incident)
+        with self.surviving("print to the console"):
+            self._console.write(incident)
+        with self.surviving(f"write {self._file.path}"):
+            self._file.write(incident)
+        self.log_metrics({f"{incident.action}s": self.counts[incident.action]})
+        for handler in self.handlers:
+            with self.surviving("run the on_incident handler"):
+                handler(incident)
+
+    def log_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Log under ``stability/``, straight to the loggers, so that the module's logged values stay as they are."""
+        if self._ranks.rank == 0 and self._trainer.loggers:
+            self.flush_metrics()
+            self.unlogged.update({f"stability/{name}": float(value) for name, value in metrics.items()})
+
+    def flush_metrics(self, *, final: bool = False) -> None:
+        """A step's metrics go out in one call to each logger, once that step is over."""
+        step = logger_step(self._trainer)
+        if self.unlogged and (final or step != self._unlogged_step):
+            metrics, self.unlogged = self.unlogged, {}
+            for logger in self._trainer.loggers:
+                with self.surviving(f"log to {type(logger).__name__}"):
+                    logger.log_metrics(dict(metrics), step=self._unlogged_step)
+        self._unlogged_step = step
+
+    def sum_up(self) -> None:
+        """The fit is over, one way or another. Only the first rank has published anything to sum up."""
+        self.flush_metrics(final=True)
+        with self.surviving("print the summary"):
+            if causes := self._causes.ranked():
+                say(summarise(causes, posixpath.dirname(self.directory)))
+
+    @contextmanager
+    def surviving(self, task: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.mention_failure(task, error)
+
+    def mention_failure(self, task: str, error: Exception) -> None:
+        with suppress(Exception):
+            self.mention(task, f"Could not {task}: {error!r}.")
+
+    def mention(self, topic: str, text: str) -> None:
+        """Tell the console, once for each topic, of something that concerns our own files and not the training."""
+        if topic not in self._mentioned:
+            self._mentioned.add(topic)
+            say(f"[stability] {text} Training goes on; this is said only once.")
+
+
+def _log_directory(trainer: Trainer) -> str:
+    """To be read once: ``log_dir`` is a collective when there are several ranks."""
+    directory = trainer.log_dir
+    # For MLflow that is the root of its store, where it takes any folder for an experiment, and warns of a broken one.
+    is_store = any(cls.__name__ == "MLFlowLogger" for cls in type(trainer.logger).__mro__)
+    return str(directory if directory and not is_store else trainer.default_root_dir)

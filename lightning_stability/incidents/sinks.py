@@ -1,0 +1,99 @@
+"""The incident file and the console."""
+
+import logging
+import posixpath
+import sys
+from collections import Counter
+from contextlib import ExitStack, suppress
+
+import fsspec
+from tqdm import tqdm
+
+from lightning_stability.incidents import lines
+from lightning_stability.incidents.appending import can_append
+from lightning_stability.incidents.incident import Incident, to_json
+from lightning_stability.util.budget import is_milestone
+from lightning_stability.util.text import printable
+
+_log = logging.getLogger("lightning_stability")
+_mentioned: set[type[Exception]] = set()  # for the whole process, as the log's handlers are
+
+
+def say(text: str) -> None:
+    """Log a warning, with any tqdm bar cleared first and redrawn after. Rich's bar does that by itself.
+
+    It never raises, whatever has become of the streams, the bars or the log's handlers.
+    """
+    with suppress(Exception), ExitStack() as bars:
+        with suppress(Exception):  # the log may lead elsewhere than a bar's broken stream
+            bars.enter_context(tqdm.external_write_mode(file=sys.stderr))
+        try:
+            _log.warning(printable(text))
+        except Exception as error:
+            _mention_broken_log(type(error))
+
+
+def _mention_broken_log(failure: type[Exception]) -> None:
+    """Straight to stderr, since the log cannot tell of its own failure."""
+    if failure in _mentioned:
+        return
+    _mentioned.add(failure)
+    sys.stderr.write(
+        f"[stability] Could not log a warning: a handler or filter of the {_log.name!r} logger raised "
+        f"{failure.__name__}. Training goes on; this is said only once.\n"
+    )
+
+
+class IncidentFile:
+    """Appends to ``incidents.jsonl``, which is created by the first incident, and becomes the old file at its cap.
+
+    Where each append writes the file anew, it is kept far smaller, and the old file gathers its lines up to the cap.
+    """
+
+    NAME = "incidents.jsonl"
+    OLD_NAME = "incidents.old.jsonl"
+    MAX_BYTES = 32 * 2**20
+    MAX_REWRITTEN_BYTES = 2**20
+
+    def __init__(self, directory: str) -> None:
+        self.path = posixpath.join(directory, self.NAME)
+        self._old_path = posixpath.join(directory, self.OLD_NAME)
+
+    def write(self, incident: Incident) -> None:
+        line = to_json(incident).encode() + b"\n"
+        if size := lines.size_of(self.path):
+            self._make_room(size + len(line))
+        lines.append(self.path, line)
+
+    def _make_room(self, size: int) -> None:
+        if not can_append(posixpath.dirname(self.path)):
+            if size >= min(self.MAX_REWRITTEN_BYTES, self.MAX_BYTES):
+                lines.move_onto(self.path, self._old_path, self.MAX_BYTES)
+        elif size >= self.MAX_BYTES:
+            filesystem, path = fsspec.url_to_fs(self.path)
+            filesystem.mv(path, posixpath.join(posixpath.dirname(path), self.OLD_NAME))
+
+
+class Console:
+    """Shows the first few incidents of each sort, then the 10th, the 100th and so on, and one after a long silence."""
+
+    _TALLY_FROM = 3
+    _SILENCE_SECONDS = 600.0
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._last_shown: dict[tuple[str, str], float] = {}
+
+    def write(self, incident: Incident) -> None:
+        if incident.action == "stop":
+            return  # the StabilityError carries the same message
+        sort = (incident.kind, incident.action)
+        self._counts[sort] += 1
+        count = self._counts[sort]
+        # Rollbacks are few, by their budget, and a change of the learning rate follows from one.
+        always = count < self._TALLY_FROM or incident.action in ("rollback", "rescale")
+        if always or is_milestone(count) or incident.time - self._last_shown[sort] > self._SILENCE_SECONDS:
+            self._last_shown[sort] = incident.time
+            tally = "" if always else f"\n  ({count} like this so far; few more are shown, all are in {self._path})"
+            say(f"[stability] {incident.message}{tally}")

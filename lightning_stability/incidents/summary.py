@@ -1,0 +1,41 @@
+"""The few lines that a fit ends with, if anything happened in it."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from lightning_stability.incidents.causes import Cause, all_actions, counted
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.util.text import one_line
+
+_SHOWN = 5
+
+
+def summarise(causes: Sequence[Cause], log_directory: str) -> str:
+    lines = [f"[stability] This fit had {counted(all_actions(causes).total(), 'incident')}:"]
+    lines += [f"  {cause.title}: {cause.tally}" for cause in causes[:_SHOWN]]
+    if rest := causes[_SHOWN:]:
+        lines.append(f"  and {counted(all_actions(rest).total(), 'incident')} of {counted(len(rest), 'other cause')}")
+    if (rate := _suggested_rate(causes)) is not None:
+        lines.append(f"  Learning rate to configure next time: {rate:.3g}")
+    lines.append(f"  For the whole story: {report_command(log_directory)}")
+    return "\n".join(lines)
+
+
+def report_command(log_directory: str, platform: str = sys.platform) -> str:
+    """To be pasted into a shell. Windows' ``cmd`` takes single quotes for part of the path."""
+    quoted = subprocess.list2cmdline([log_directory]) if platform == "win32" else shlex.quote(log_directory)
+    return f"lightning-stability report {one_line(quoted)}"
+
+
+def _suggested_rate(causes: Sequence[Cause]) -> float | None:
+    """The last one, unless the rate has been given back since, or lowering it did not help."""
+    incidents = [incident for cause in causes for incident in (cause.first, cause.last) if _is_about_the_rate(incident)]
+    last = max(incidents, key=lambda incident: (incident.step, incident.time), default=None)
+    rate = None if last is None else last.details.get("suggested_lr")
+    return rate if isinstance(rate, float) else None
+
+
+def _is_about_the_rate(incident: Incident) -> bool:
+    return "suggested_lr" in incident.details or incident.action == "rescale" or incident.kind == "rollback_budget"

@@ -1,0 +1,1 @@
+"""``NaNRollback`` during a fit."""

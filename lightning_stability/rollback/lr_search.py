@@ -1,0 +1,148 @@
+"""Choosing a learning rate from short trials: the same few batches, from the same weights, at one rate after another.
+
+Each loss is taken before its batch is trained on, so a trial needs no separate evaluation.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH
+
+TRIAL_STEPS = 8
+NOTCH = 10**-0.5
+"""The ratio between one rate that is tried and the one before."""
+
+_SOME_GAIN = 0.02
+_MOST_STEPS = 64  # in one descent
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The loss of each step, ending in NaN if one failed; and the largest factor by which a weight tensor grew."""
+
+    losses: Sequence[float]
+    growth: float = 1.0
+
+    @property
+    def complete(self) -> bool:
+        return len(self.losses) == TRIAL_STEPS and math.isfinite(sum(self.losses))
+
+    @property
+    def ran_away(self) -> bool:
+        return self.growth >= SUSPICIOUS_GROWTH
+
+    @property
+    def late(self) -> Sequence[float]:
+        return self.losses[TRIAL_STEPS // 2 :]
+
+    @property
+    def score(self) -> float:
+        return statistics.fmean(self.late)
+
+
+class Baseline:
+    """What the batches give on weights that are not trained at all. Trials are judged against it batch by batch."""
+
+    def __init__(self, untrained: Trial) -> None:
+        self.losses = untrained.losses
+        self.score = untrained.score
+        self.noise = statistics.stdev(untrained.losses)
+        self.tolerance = 0.25 * self.noise
+        self.size = max(abs(statistics.fmean(untrained.losses)), self.noise)
+
+    def spiked(self, trial: Trial, sizes: float = 1.0) -> bool:
+        """Whether a loss rose by that many times its own size: by default, whether a positive one doubled."""
+        pairs = zip(trial.losses, self.losses, strict=False)
+        return any(not loss - before <= sizes * max(self.size, abs(before)) for loss, before in pairs)
+
+    def rules_out(self, trial: Trial) -> bool:
+        """Whether a trial, finished or not, shows that its rate is not one to choose."""
+        return trial.ran_away or self.spiked(trial)
+
+    def condemns(self, trial: Trial) -> bool:
+        """Whether it shows a divergence."""
+        return trial.ran_away and self.spiked(trial)
+
+    def gain(self, trial: Trial) -> float:
+        """How much lower a complete trial's losses are, as a share of their size."""
+        return (self.score - trial.score) / (self.size or 1.0)
+
+    def is_beaten_by(self, trial: Trial) -> bool:
+        return trial.complete and not self.rules_out(trial) and trial.score < self.score - self.noise
+
+    def breaks(self, trial: Trial) -> bool:
+        """Whether it is bad even for a rate that has worked, and that a spell at a lower one makes look worse."""
+        return self.spiked(trial, 10.0) or (trial.ran_away and trial.complete and trial.score > self.score)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The scale to go on with, and the best trial."""
+
+    scale: float
+    best: Trial
+
+
+Run = Callable[[Callable[[Trial], bool], float], Trial]
+"""Makes a trial at a scale, and cuts it short once the given test is true of it."""
+
+
+def search(run: Run, baseline: Baseline, top: float, *, may_keep_top: bool) -> Choice | None:
+    """Go down from ``top`` a notch at a time while that clearly helps, and choose a scale below the best one.
+
+    What is fastest over a few steps is at the edge of what a long run can bear. So the choice is a notch lower, or half
+    a notch if a whole one is much slower and no weight has doubled. Only a ``top`` that no lower scale beats may be
+    kept as it is.
+
+    Scales that make weights run away are passed over, since a model that they ruin can score fairly well. But weights
+    must grow if their targets are far off, so those scales get a second look if the others teach next to nothing.
+    """
+    choice = _descend(run, baseline, baseline.rules_out, top, may_keep_top)
+    if choice is None or (choice.scale < top * NOTCH**2 and baseline.gain(choice.best) < 0.1):
+        other = _descend(run, baseline, baseline.spiked, top, may_keep_top)
+        return other if other is not None and baseline.gain(other.best) > 0.25 else choice
+    return choice
+
+
+def _descend(
+    run: Run, baseline: Baseline, is_out: Callable[[Trial], bool], top: float, may_keep_top: bool
+) -> Choice | None:
+    best: tuple[int, Trial] | None = None
+    notches = steps = 0
+    margin = 1.0
+    while steps + TRIAL_STEPS <= _MOST_STEPS:
+        trial = run(is_out, top * NOTCH**notches)
+        steps += max(1, len(trial.losses))
+        usable = trial.complete and not is_out(trial) and trial.score <= baseline.score + baseline.tolerance
+        at_the_edge = best is not None and best[1].growth >= 2  # so a tie goes to the lower scale
+        if usable and (best is None or trial.score < best[1].score + baseline.tolerance * (1 if at_the_edge else -1)):
+            best = notches, trial
+        elif best is not None:
+            gain = max(baseline.score - best[1].score, baseline.noise)
+            much_slower = usable and trial.score - best[1].score > 0.2 * gain
+            margin = 0.5 if much_slower and not at_the_edge else 1.0
+            break
+        notches += 1
+    if best is None:
+        return None
+    return Choice(top if may_keep_top and not best[0] else top * NOTCH ** (best[0] + margin), best[1])
+
+
+def is_wasted(reached: Trial, best: Trial, baseline: Baseline) -> bool:
+    """Whether a run has ``reached`` clearly less than a few steps at another rate do, on every batch."""
+    behind, gain = reached.score - best.score, baseline.score - best.score
+    on_every_batch = all(loss > other for loss, other in zip(reached.late, best.late, strict=True))
+    share = 0.05 if baseline.gain(best) >= _SOME_GAIN else 0.25  # of the loss
+    return on_every_batch and behind > max(0.25 * gain, 0.5 * baseline.noise, share * baseline.size)
+
+
+def data_is_shifting(level: float, best: Trial, baseline: Baseline) -> bool:
+    """Whether no rate learns from these batches, although the run has got from the same weights down to ``level``."""
+    return baseline.gain(best) < _SOME_GAIN and level < baseline.score - max(0.05 * baseline.size, baseline.noise)
+
+
+def has_recovered(reached: Trial, best: Trial, baseline: Baseline) -> bool:
+    """Whether a run is so far ahead of those few steps that an early spike has plainly done it no harm."""
+    return best.score - reached.score > 0.5 * min(max(baseline.score - best.score, baseline.noise), abs(best.score))

@@ -1,1 +1,0 @@
-"""The guarded optimizer step that all callbacks of one Trainer share."""

@@ -1,0 +1,1 @@
+"""Walking, measuring and writing to tensors, batches and other trees of them."""

@@ -1,0 +1,116 @@
+"""Looking inside a batch, or any other nest of containers. None of the user's code runs, and the time is bounded."""
+
+import re
+from collections.abc import Container, Iterator, Mapping
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from lightning_stability.tensors.tree import Survey, contents, is_container, survey
+from lightning_stability.tensors.values import as_floating, is_floating, regular_tensor
+from lightning_stability.util.text import first
+
+_LONGEST_STRING = 80
+_MOST_PARTS = 64
+
+
+def leaves(value: object, path: str = "batch") -> Iterator[tuple[str, object]]:
+    """The things inside ``value`` with their paths, up to a bound; but no integers, strings, bytes or ``None``."""
+    return iter(survey(value, path, _is_leaf).found)
+
+
+def _is_leaf(kind: type) -> bool:
+    return not issubclass(kind, int | str | bytes | None)
+
+
+def nonfinite_input(batch: object) -> str | None:
+    """The path of the first tensor in the batch that holds NaN or infinity."""
+    for path, leaf in leaves(batch):
+        values = as_floating(leaf)
+        if values is not None and not values.isfinite().all():
+            return path
+    return None
+
+
+def describe(batch: object) -> str:
+    """What a person needs to find the batch again: its strings, which are often file names, and its shapes."""
+    strings, tensors = _strings(batch), survey(batch, "batch", lambda kind: issubclass(kind, Tensor))
+    labels = [_label(path, text) for path, text in strings.found]
+    shapes = [
+        f"{path}: {tuple(plain.shape)}" for path, leaf in tensors.found if (plain := regular_tensor(leaf)) is not None
+    ]
+    parts = [*first(labels, 32, complete=strings.complete), *first(shapes, 6, complete=tensors.complete)]
+    return ", ".join(parts) or type(batch).__name__
+
+
+def _strings(batch: object) -> Survey:
+    return survey(batch, "batch", lambda kind: issubclass(kind, str))
+
+
+def _label(path: str, text: str) -> str:
+    end = str.__getitem__(text, slice(-_LONGEST_STRING, None))
+    return f"{path}={'...' if str.__len__(text) > _LONGEST_STRING else ''}{str.__repr__(end)}"
+
+
+def row_count(batch: object, indices: object) -> int | None:
+    """How many samples the batch holds, if that agrees with how many were drawn.
+
+    That is the length of its first part; or of its first floating tensor, as a list of tokens may come before it.
+    """
+    parts = _parts(batch) if is_container(type(batch)) else [batch]
+    head = parts[0] if parts else None
+    for _ in range(_MOST_PARTS):  # mappings may hold each other
+        if issubclass(type(head), Mapping):
+            head = next(iter(_parts(head)), None)
+    if not isinstance(indices, list):
+        return _length(head)
+    floating = next(
+        (tensor for tensor in map(regular_tensor, parts) if tensor is not None and is_floating(tensor)), None
+    )
+    counts = _length(head), _length(floating), _length(batch) if issubclass(type(batch), list) else None
+    return len(indices) if len(indices) in counts else None
+
+
+def sample_lists(value: object, count: int | None) -> Iterator[str]:
+    """The paths of the lists that have one entry for each sample, as detection batches do; outer ones first."""
+    for path, container in survey(value, "batch", lambda kind: False).containers:
+        if count is not None and _length(container) == count:
+            items = _parts(container)
+            stacked = container is value and all(_length(item) == count for item in items)  # `(x, y)` for two samples
+            if len(set(map(type, items))) == 1 and not stacked:
+                yield path
+
+
+def _parts(container: object) -> list[object]:
+    return list(islice(contents(container).items(), _MOST_PARTS))
+
+
+def _length(value: object) -> int | None:
+    if issubclass(type(value), list | tuple):
+        return contents(value).size
+    return len(tensor) if (tensor := regular_tensor(value)) is not None and tensor.ndim else None
+
+
+def nonfinite_rows(values: Tensor, count: int | None) -> tuple[int, ...]:
+    """The rows with a non-finite value, if it is clear which dimension counts the samples."""
+    matches = [dimension for dimension, size in enumerate(values.shape) if size == count]
+    if not matches or (matches[0] and len(matches) > 1) or values.layout is not torch.strided:
+        return ()
+    flags = (~values.isfinite()).movedim(matches[0], 0).reshape(count or 0, -1).any(1)
+    return tuple(flags.nonzero().flatten().tolist())
+
+
+def row_labels(batch: object, rows: Container[int], count: int | None) -> list[str]:
+    """The strings that belong to these rows, of ``count`` in all. They are often file names."""
+    strings = _strings(batch)
+    lists = {path for path, container in strings.containers if _length(container) == count}
+    entries = ((re.fullmatch(r"(batch.+)\[(\d+)\](\[\D[^]]*\]|\.\w+)*", path), text) for path, text in strings.found)
+    labels = [_label(at[0], text) for at, text in entries if at and at[1] in lists and int(at[2]) in rows]
+    return first(labels, 8, complete=strings.complete)
+
+
+def name_indices(indices: object) -> str:
+    if not isinstance(indices, list):
+        return "" if indices is None else f"dataset item {indices}"
+    return f"dataset {'index' if len(indices) == 1 else 'indices'} {', '.join(first([str(i) for i in indices], 32))}"

@@ -1,0 +1,186 @@
+"""Reading a nest of containers by what they store, in bounded time, without running any of their code.
+
+Types are tested with ``issubclass(type(value), ...)``, since ``isinstance`` asks a proxy for its ``__class__``.
+"""
+
+import copy
+import gc
+import heapq
+from collections import UserDict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import lru_cache
+from itertools import compress, islice
+from types import GetSetDescriptorType, MappingProxyType, MemberDescriptorType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+T = TypeVar("T")
+ATOMS = frozenset({type(None), bool, int, float, str})
+
+_MOST_VISITED = 4096  # things that get a path
+_MOST_SCANNED = 2**17  # items whose type is looked at, which takes a hundredth of the time
+_DEEPEST = 6
+
+
+class Contents(NamedTuple):
+    """What a container stores. ``keys`` are a sequence's positions, a mapping's keys, or the names of attributes."""
+
+    size: int
+    keys: Iterable[Any]
+    items: Callable[[], Iterable[Any]]
+    are_attributes: bool = False
+
+
+@dataclass
+class Survey:
+    """What a walk met, with its paths, in the order in which it is stored."""
+
+    found: list[tuple[str, Any]] = field(default_factory=list)
+    containers: list[tuple[str, Any]] = field(default_factory=list)
+    complete: bool = True
+
+
+def survey(value: object, path: str, wanted: Callable[[type], bool]) -> Survey:
+    """Find the things of a wanted type. Each container is opened once.
+
+    Small containers near the top are opened first, so that a long list cannot use up the time of its neighbours.
+    """
+    if not is_container(type(value)):
+        return Survey([(path, value)] if wanted(type(value)) else [])
+    found: list[tuple[tuple[int, ...], str, object]] = []
+    opened: list[tuple[tuple[int, ...], str, object]] = []
+    top = contents(value)
+    waiting: list[tuple[int, tuple[int, ...], str, object, Contents]] = [(top.size, (), path, value, top)]
+    seen, visits, scans, complete = {id(value)}, _MOST_VISITED, _MOST_SCANNED, True
+    while waiting and visits and scans:
+        crowd, place, path, container, inside = heapq.heappop(waiting)
+        opened.append((place, path, container))
+        items = list(islice(inside.items(), scans))
+        scans -= len(items)
+        nests = {kind: is_container(kind) for kind in set(map(type, items))}
+        kinds = {kind for kind, nested in nests.items() if nested or wanted(kind)}
+        entries = compress(enumerate(zip(inside.keys, items, strict=False)), map(kinds.__contains__, map(type, items)))
+        chosen = list(islice(entries, visits + 1)) if kinds else []
+        complete = complete and len(items) == inside.size and len(chosen) <= visits
+        for position, (key, item) in chosen[:visits]:
+            visits -= 1
+            child = (*place, position), path + (f".{key}" if inside.are_attributes else f"[{_word(key)}]"), item
+            if not nests[type(item)]:
+                found.append(child)
+            elif len(place) + 1 >= _DEEPEST:
+                complete = False
+            elif id(item) not in seen:
+                seen.add(id(item))
+                inner = contents(item)
+                heapq.heappush(waiting, (crowd * inner.size, *child, inner))
+    in_order = ([(path, item) for _, path, item in sorted(met)] for met in (found, opened))  # no two share a place
+    return Survey(next(in_order), next(in_order), complete and not waiting)
+
+
+def is_container(kind: type) -> bool:
+    return issubclass(kind, list | tuple | Mapping) or _field_names(kind) is not None
+
+
+def contents(container: Any) -> Contents:
+    kind = type(container)
+    if issubclass(kind, list | tuple):
+        sequence: Any = list if issubclass(kind, list) else tuple
+        size = sequence.__len__(container)
+        return Contents(size, range(size), lambda: sequence.__iter__(container))
+    if issubclass(kind, dict):
+        return Contents(dict.__len__(container), dict.keys(container), lambda: dict.values(container))
+    stored = attributes(container)
+    if (names := _field_names(kind)) is not None and not issubclass(kind, Mapping):
+        stored = {name: stored[name] for name in names if name in stored}
+    elif len(tables := _tables(container, stored)) == 1:  # of several, there is no telling which has the items
+        return contents(tables[0])
+    return Contents(len(stored), stored, stored.values, are_attributes=True)
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """Those in its ``__dict__`` and its slots."""
+    stored: dict[str, Any] = {}
+    kind: type = type(value)
+    for name, descriptor in _stores(kind):
+        with suppress(AttributeError):  # a slot that was never set
+            held = descriptor.__get__(value)
+            stored.update(dict.items(held) if name == "__dict__" else [(name, held)])
+    return stored
+
+
+def _tables(mapping: object, stored: dict[str, Any]) -> list[dict[Any, Any]]:
+    """The dicts in which a mapping that is not one may keep its items."""
+    held: Collection[Any] = stored.values()
+    if type(mapping) is MappingProxyType:
+        held = gc.get_referents(mapping)
+    elif issubclass(type(mapping), UserDict):
+        held = [stored.get("data")]
+    return [table for table in held if issubclass(type(table), dict) and dict.__len__(table)]
+
+
+@lru_cache(maxsize=256)
+def _stores(kind: type) -> list[tuple[str, Any]]:
+    return [
+        (name, member)
+        for cls in kind.__mro__
+        for name, member in vars(cls).items()
+        if type(member) is MemberDescriptorType or (name == "__dict__" and type(member) is GetSetDescriptorType)
+    ]
+
+
+def _field_names(kind: type) -> Iterable[str] | None:
+    """Those of a dataclass."""
+    return getattr(kind, "__dataclass_fields__", None)
+
+
+def _word(key: Any) -> str:
+    kind = type(key)
+    if kind is int or kind is str or kind is bool or key is None:
+        return repr(key)
+    if issubclass(kind, Enum):
+        return Enum.__str__(key)
+    if kind is tuple:
+        return f"({', '.join('...' if type(part) is tuple else _word(part) for part in key)})"
+    base: Any = next((base for base in (str, int, float, bytes) if issubclass(kind, base)), object)
+    return str(base.__repr__(key))
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Rebuild nested dicts, lists and tuples with ``function`` applied to everything else."""
+    if isinstance(value, dict):
+        copy = value.copy()
+        for key, item in value.items():
+            copy[key] = map_leaves(item, function)
+        return copy
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(item, function) for item in value)
+    return function(value)
+
+
+def deep_copy(value: T, copy_tensor: Callable[[Tensor], Tensor]) -> T:
+    """``copy.deepcopy``, with tensors copied by that function, wherever they are, and taken out of any graph."""
+
+    class Copying(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is not Tensor.__deepcopy__:
+                return func(*args, **(kwargs or {}))
+            with torch.no_grad():
+                return copy_tensor(args[0]).requires_grad_(args[0].requires_grad)
+
+    with Copying():
+        return copy.deepcopy(value)
+
+
+def own_attributes(value: object) -> dict[Any, Any] | None:
+    """An object's ``__dict__``, if it has one, without running any of its code."""
+    try:
+        found = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+    except (AttributeError, TypeError):  # a class, or an object of an extension
+        return None
+    return found if isinstance(found, dict) else None
