@@ -9,8 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from torch import Tensor
-
 from lightning_stability.diagnosis.causes import MASK_FIRST, explain, explain_late_mask
 from lightning_stability.diagnosis.provenance import Origin, Provenance
 from lightning_stability.diagnosis.reproduction import MAX_BYTES, save_fault
@@ -26,7 +24,7 @@ from lightning_stability.tensors.batches import (
     row_labels,
     sample_lists,
 )
-from lightning_stability.tensors.tree import attributes, is_container
+from lightning_stability.tensors.tree import as_container
 from lightning_stability.tensors.values import as_floating
 from lightning_stability.util.budget import is_milestone
 from lightning_stability.util.origin import is_users
@@ -123,7 +121,11 @@ class Investigator:
         return None
 
     def _bad_operation(self, batch: Batch) -> Diagnosis | None:
-        watch = Provenance(self._step.trainer.lightning_module, row_count(_data(batch), batch.indices), _data(batch))
+        watch = Provenance(
+            self._step.trainer.lightning_module,
+            row_count(as_container(batch.data), batch.indices),
+            as_container(batch.data),
+        )
         outcome = self._step.replayer.replay(batch, watch)
         if outcome is None or outcome.sound:
             return None
@@ -153,15 +155,9 @@ def _given_value(batch: Batch, origin: Origin) -> Diagnosis:
     return replace(found, cause=cause, remedy=remedy)
 
 
-def _data(batch: Batch) -> object:
-    """A batch of the user's own class is looked at as its attributes."""
-    data = batch.data
-    return data if issubclass(type(data), Tensor) or is_container(type(data)) else attributes(data) or data
-
-
 def _bad_inputs(batch: Batch, *, masks_too: bool = False) -> dict[str, Diagnosis]:
     """By path. Unless ``masks_too``, an input whose only such values are -inf is passed over."""
-    data, found = _data(batch), {}
+    data, found = as_container(batch.data), {}
     size = row_count(data, batch.indices)
     lists = list(sample_lists(data, size))
     for path, leaf in leaves(data):
@@ -178,9 +174,11 @@ def _bad_inputs(batch: Batch, *, masks_too: bool = False) -> dict[str, Diagnosis
 
 def _huge_input(batch: Batch) -> Diagnosis | None:
     """For what no operation's output shows, such as an overflow inside BatchNorm's running statistics."""
-    for path, leaf in leaves(_data(batch)):
+    for path, leaf in leaves(as_container(batch.data)):
         if (values := as_floating(leaf)) is not None and (huge := values.abs() > 1e15).any():
-            rows = nonfinite_rows(values.masked_fill(huge, float("inf")), row_count(_data(batch), batch.indices))
+            rows = nonfinite_rows(
+                values.masked_fill(huge, float("inf")), row_count(as_container(batch.data), batch.indices)
+            )
             return Diagnosis(
                 f"{path} held values too large to square", _samples(batch, rows), "normalise or drop them."
             )
@@ -201,7 +199,7 @@ def _samples(batch: Batch, rows: Sequence[int]) -> str:
     if isinstance(indices, list) and rows:
         indices = [indices[row] for row in shown if row < len(indices)]
     hedge = " if collate_fn keeps the order" if rows and isinstance(batch.indices, Collated) else ""
-    labels = row_labels(_data(batch), set(rows), row_count(_data(batch), batch.indices))
+    labels = row_labels(as_container(batch.data), set(rows), row_count(as_container(batch.data), batch.indices))
     more = f" and {len(rows) - len(shown)} more" if len(rows) > len(shown) else ""
     samples = name_indices(indices) + (more if isinstance(indices, list) else "") + hedge
     known = ", ".join(filter(None, [samples, *labels]))

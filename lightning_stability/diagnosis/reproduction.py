@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_stability.incidents.lines import unused
 from lightning_stability.replay.batch import Batch
-from lightning_stability.tensors.tree import ATOMS, attributes, contents, is_container
+from lightning_stability.tensors.tree import ATOMS, as_container, contents, is_container
 from lightning_stability.tensors.values import plain_tensor, stored_values
 
 MAX_BYTES = 256 * 2**20
@@ -50,9 +50,7 @@ def save_fault(trainer: Trainer, batch: Batch, directory: str, *, with_weights: 
 
 
 def _record(trainer: Trainer, batch: Batch, room: int, with_weights: bool) -> dict[str, Any] | None:
-    data, plain = batch.data, _PlainCopier(room)
-    if not (is_container(type(data)) or isinstance(data, Tensor | np.ndarray)):
-        data = attributes(data) or data
+    data, plain = as_container(batch.data), _PlainCopier(room)
     try:
         record = {
             "format": _FORMAT,

@@ -1,14 +1,12 @@
 """The sizes of a run's batches, at a cost that suits every step."""
 
-from itertools import islice
 from typing import Any
 
 from torch import Tensor
 
 from lightning_stability.compat.pytorch import without_subclass_code
-from lightning_stability.tensors.tree import own_attributes
+from lightning_stability.tensors.tree import Tree
 
-_MOST_PARTS = 48
 _MOST_SHAPES = 512
 
 
@@ -24,20 +22,8 @@ class Inputs:
         return len(self._shapes)
 
     def note(self, batch: Any) -> None:
-        parts, sizes = [batch], []
-        for part in islice(parts, _MOST_PARTS):
-            kind = type(part)  # and through the base classes, so that none of the batch's own code runs
-            if kind is Tensor:
-                sizes.append(part.numel())
-            elif issubclass(kind, Tensor):
-                with without_subclass_code():
-                    sizes.append(Tensor.numel(part))
-            elif issubclass(kind, (list, tuple)):
-                parts += islice((list if issubclass(kind, list) else tuple).__iter__(part), _MOST_PARTS)
-            else:
-                parts += islice(
-                    dict.values(part if issubclass(kind, dict) else own_attributes(part) or {}), _MOST_PARTS
-                )
+        with without_subclass_code():
+            sizes = list(map(Tensor.numel, Tree(batch).tensors))
         self._largest, self._in_hand = max(self._largest, self._in_hand), sum(sizes)
         if len(self._shapes) < _MOST_SHAPES:
             self._shapes.add(hash(tuple(sizes)))

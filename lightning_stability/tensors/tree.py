@@ -6,7 +6,7 @@ Types are tested with ``issubclass(type(value), ...)``, since ``isinstance`` ask
 import copy
 import gc
 import heapq
-from collections import UserDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from itertools import compress, islice
 from types import GetSetDescriptorType, MappingProxyType, MemberDescriptorType
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -26,6 +27,10 @@ ATOMS = frozenset({type(None), bool, int, float, str})
 _MOST_VISITED = 4096  # things that get a path
 _MOST_SCANNED = 2**17  # items whose type is looked at, which takes a hundredth of the time
 _DEEPEST = 6
+
+# A tree is made of every batch, so it looks at little: a step takes apart only what is near the top.
+_MOST_IN_A_TREE, _MOST_OF_A_CONTAINER = 128, 64  # items
+_LONGEST_COPIED = 1024  # a longer container is data
 
 
 class Contents(NamedTuple):
@@ -83,6 +88,65 @@ def survey(value: object, path: str, wanted: Callable[[type], bool]) -> Survey:
     return Survey(next(in_order), next(in_order), complete and not waiting)
 
 
+class Tree:
+    """A nest of containers as it is now, even if a step then takes it apart, as ``batch.pop("labels")`` does.
+
+    Attributes:
+        tensors: Those near the top, inside objects of any class too.
+    """
+
+    __slots__ = ("_nodes", "tensors")
+
+    def __init__(self, value: object) -> None:
+        self.tensors: list[Tensor] = []
+        # Breadth first: each container, or else its plain type; its keys and items; and its place in its parent.
+        self._nodes: list[tuple[Any, list[Any], list[Any], int, int]] = [(list, [], [value], 0, 0)]
+        room, seen = _MOST_IN_A_TREE, set()
+        for parent, (_, _, items, _, _) in enumerate(self._nodes):
+            for position, item in enumerate(items[: min(room, _MOST_OF_A_CONTAINER)]):
+                room, kind = room - 1, type(item)
+                if issubclass(kind, Tensor):
+                    self.tensors.append(item)
+                    continue
+                if kind in ATOMS or id(item) in seen:
+                    continue
+                seen.add(id(item))
+                if kind is list or kind is tuple or kind is dict:
+                    if len(item) <= _LONGEST_COPIED:
+                        keys, inner = (list(item), item.values()) if kind is dict else ([], item)
+                        self._nodes.append((kind, keys, list(inner), parent, position))
+                elif not issubclass(kind, type):
+                    inside = contents(item if (table := _table(item)) is None else table)
+                    if inside.size <= _LONGEST_COPIED:
+                        self._nodes.append((item, list(inside.keys), list(inside.items()), parent, position))
+
+    def build(self, *, own_classes: bool = False) -> Any:
+        """The same leaves in new containers. Making a mapping of the user's class runs its code, so a dict stands in.
+
+        Objects that are neither a plain list or tuple nor a mapping are given as they are.
+        """
+        built = [list(items) for _, _, items, _, _ in self._nodes]
+        for (original, keys, _, parent, position), items in zip(self._nodes[:0:-1], built[:0:-1], strict=True):
+            if original is list or original is tuple:
+                built[parent][position] = original(items)
+            elif original is dict or _table(original) is not None:
+                pairs = dict(zip(keys, items, strict=True))
+                built[parent][position] = _refilled(original, pairs) if own_classes and original is not dict else pairs
+        return built[0][0]
+
+
+def _refilled(mapping: object, pairs: dict[Any, Any]) -> object:
+    try:
+        other = copy.copy(mapping)
+    except Exception:  # it is read-only, so the step cannot take it apart either
+        return mapping
+    if (table := _table(other)) is not None and table is not _table(mapping):
+        _base(table).clear(table)
+        for key, item in pairs.items():
+            _base(table).__setitem__(table, key, item)
+    return other
+
+
 def is_container(kind: type) -> bool:
     return issubclass(kind, list | tuple | Mapping) or _field_names(kind) is not None
 
@@ -94,7 +158,8 @@ def contents(container: Any) -> Contents:
         size = sequence.__len__(container)
         return Contents(size, range(size), lambda: sequence.__iter__(container))
     if issubclass(kind, dict):
-        return Contents(dict.__len__(container), dict.keys(container), lambda: dict.values(container))
+        table = _base(container)
+        return Contents(dict.__len__(container), table.keys(container), lambda: table.values(container))
     stored = attributes(container)
     if (names := _field_names(kind)) is not None and not issubclass(kind, Mapping):
         stored = {name: stored[name] for name in names if name in stored}
@@ -112,6 +177,18 @@ def attributes(value: object) -> dict[str, Any]:
             held = descriptor.__get__(value)
             stored.update(dict.items(held) if name == "__dict__" else [(name, held)])
     return stored
+
+
+def _table(value: Any) -> Any:
+    """The dict in which a mapping keeps its items, if it is known."""
+    if UserDict in type(value).__mro__:
+        value = attributes(value).get("data")
+    return value if issubclass(type(value), dict) else None
+
+
+def _base(stored: dict[Any, Any]) -> Any:
+    """The class whose methods reach the items as they are stored."""
+    return OrderedDict if issubclass(type(stored), OrderedDict) else dict
 
 
 def _tables(mapping: object, stored: dict[str, Any]) -> list[dict[Any, Any]]:
@@ -184,3 +261,9 @@ def own_attributes(value: object) -> dict[Any, Any] | None:
     except (AttributeError, TypeError):  # a class, or an object of an extension
         return None
     return found if isinstance(found, dict) else None
+
+
+def as_container(value: object) -> object:
+    """A batch of the user's own class is looked at as its attributes."""
+    kind = type(value)
+    return value if issubclass(kind, Tensor | np.ndarray) or is_container(kind) else attributes(value) or value
