@@ -17,7 +17,7 @@ test: $(VENV)/.dev
 
 # What depends on Lightning's private API, with its oldest supported release in front of the installed one.
 test-oldest: $(OLDEST)/.installed
-	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) tests/test_seam.py tests/test_namespaces.py
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) tests/compat/test_private_api.py tests/callbacks/test_namespaces.py
 
 # The device that tests/device runs on without a GPU. Those tests compile it themselves if this has not.
 standin: $(VENV)/.dev

@@ -22,7 +22,7 @@ from tests.helpers import Net, actions, batches, finite, fit, spoiled
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_A_FAULT = "saved = torch.load(path"  # test_diagnosis.py saves one, and runs this snippet on it
+NEEDS_A_FAULT = "saved = torch.load(path"  # diagnosis/test_causes.py saves one, and runs this snippet on it
 
 
 def snippets(language):

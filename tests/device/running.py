@@ -8,7 +8,7 @@ from functools import partial, wraps
 import pytest
 
 from tests.device.devices import KINDS
-from tests.ranks.launch import CONTEXT, on_ranks
+from tests.distributed.launch import CONTEXT, on_ranks
 
 
 def on_devices(test=None, *, ranks=1):

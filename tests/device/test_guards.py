@@ -5,7 +5,10 @@ import torch
 from torch import nn
 
 from lightning_stability import AdaptiveGradientClipping, Stabilizer
+from tests.amp.test_overflow import amp_guard, in_large_units
+from tests.clipping.test_training import METHODS, with_outliers
 from tests.device.running import on_devices
+from tests.engine.test_bad_batches import Rooted
 from tests.helpers import (
     After,
     History,
@@ -22,11 +25,8 @@ from tests.helpers import (
     poison_weight,
     spoiled,
 )
-from tests.test_amp import amp_guard, in_large_units
-from tests.test_bad_batches import Rooted
-from tests.test_clipping import METHODS, with_outliers
-from tests.test_recovery import DATA, Classifier, accuracy, stabilizer
-from tests.test_rollback import assert_restored
+from tests.rollback.test_broken_state import assert_restored
+from tests.rollback.test_recovery import DATA, Classifier, accuracy, stabilizer
 
 precisions = pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
 LOW_SCALE = {"init_scale": 256.0}  # at which no healthy step overflows

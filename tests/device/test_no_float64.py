@@ -9,6 +9,7 @@ from lightning.pytorch import Callback
 
 from lightning_stability import AdaptiveGradientClipping, Stabilizer
 from lightning_stability.distributed.ranks import Ranks
+from tests.clipping.test_training import METHODS, with_outliers
 from tests.device import test_guards, test_ranks
 from tests.device.running import on_devices
 from tests.helpers import (
@@ -25,7 +26,6 @@ from tests.helpers import (
     sgd,
     spoiled,
 )
-from tests.test_clipping import METHODS, with_outliers
 
 
 @on_devices

@@ -3,9 +3,9 @@
 import math
 
 from tests.device.running import on_devices
+from tests.distributed.test_ddp import NAN_GRADIENTS, RAISES, Fragile, stabilizer
 from tests.helpers import After, actions, assert_identical, batches, finite, outcome, poison_weight, spoiled, without
-from tests.ranks.test_ddp import NAN_GRADIENTS, RAISES, Fragile, stabilizer
-from tests.test_recovery import Classifier, accuracy, rate
+from tests.rollback.test_recovery import Classifier, accuracy, rate
 
 
 def skip_on_one_rank(device):

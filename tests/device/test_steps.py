@@ -6,11 +6,11 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lightning_stability import NaNRollback, Stabilizer
+from tests.amp.test_overflow import amp_guard, in_large_units
 from tests.device.running import on_devices
+from tests.engine.test_accumulation import Tagger, labelled
 from tests.helpers import Net, actions, batches, finite, guard, spoiled
-from tests.test_accumulation import Tagger, labelled
-from tests.test_amp import amp_guard, in_large_units
-from tests.test_layer_state import Quantizing
+from tests.state.test_layers import Quantizing
 
 
 @on_devices

@@ -1,0 +1,220 @@
+"""FSDP1, FSDP2 and tensor parallelism. Every rank gets the same data, so that one process is the reference."""
+
+import math
+
+import pytest
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from lightning_stability import AdaptiveGradientClipping, NaNRollback, StabilityError, Stabilizer
+from lightning_stability.clipping import AdaGC
+from tests.amp.test_overflow import in_large_units
+from tests.clipping.test_training import with_outliers
+from tests.distributed import launch as ranks
+from tests.distributed.launch import launch, on_ranks
+from tests.helpers import After, actions, adamw, assert_identical, batches, fit, fp16, logged, spoiled, without
+
+
+class FSDPOnCPU(FSDPStrategy):
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(
+            model, device_id=torch.device("cpu"), sharding_strategy=self.sharding_strategy, **self.kwargs
+        )
+
+
+class Model(LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.up, self.down, self.head = nn.Linear(8, 16), nn.Linear(16, 6), nn.Linear(6, 1)
+        self.parallel = False
+
+    def configure_model(self):
+        mesh = self.device_mesh
+        if mesh is None or self.parallel:
+            return
+        self.parallel = True
+        if mesh["tensor_parallel"].size() > 1:
+            parallelize_module(self, mesh["tensor_parallel"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        if mesh["data_parallel"].size() > 1:
+            for layer in (self.up, self.down, self.head):
+                fully_shard(layer, mesh=mesh["data_parallel"])
+
+    def training_step(self, batch):
+        x, y = batch
+        assert y[3] != 7, "bad waveform"
+        return (self.head(self.down(self.up(x).relu()).tanh()).squeeze(1) - y).square().mean()
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch))
+
+    def configure_optimizers(self):
+        return adamw(0.01, foreach=False)(self.trainer.model.parameters())
+
+
+STRATEGIES = {
+    "ddp": DDPStrategy,
+    "fsdp1": lambda: FSDPOnCPU(auto_wrap_policy={nn.Linear}),
+    "fsdp1 flat": lambda: FSDPOnCPU(use_orig_params=False, state_dict_type="sharded"),
+    "fsdp1 no shard": lambda: FSDPOnCPU(sharding_strategy="NO_SHARD"),
+    "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
+    "tensor parallel": lambda: ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
+    "both": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2),
+}
+SHARDED = [name for name in STRATEGIES if name != "ddp"]
+
+
+def size_of(name):
+    return 4 if name == "both" else 2
+
+
+def fit_on(name, data, *callbacks, **options):
+    devices = ranks.world_size
+    strategy = STRATEGIES[name]()
+    return fit(Model(), data, *callbacks, strategy=strategy, devices=devices, use_distributed_sampler=False, **options)
+
+
+def shards(trainer):
+    tensors = [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
+    tensors += [value for state in trainer.optimizers[0].state.values() for value in state.values()]
+    return [getattr(tensor, "_local_tensor", tensor).detach().clone() for tensor in tensors]
+
+
+def clipped_norms(run, method):
+    logger = CSVLogger("logs", version=0)
+    clipping = AdaptiveGradientClipping(method=AdaGC(warmup_steps=4) if method == "adagc" else method)
+    if run(with_outliers(12, [8]), clipping, logger=logger, log_every_n_steps=1).is_global_zero:
+        return [logged(logger, name) for name in ("grad_norm", "grad_norm_clipped")]
+    return None
+
+
+def norms_on(rank, name, methods):
+    return [clipped_norms(lambda *args, **options: fit_on(name, *args, **options), method) for method in methods]
+
+
+@pytest.mark.filterwarnings("ignore:Experiment logs directory")
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_norms_are_those_of_a_single_process(name):
+    methods = {"ddp": ["median", "adagc", "agc"], "fsdp1 flat": ["median"]}.get(name, ["median", "adagc"])
+    found = on_ranks(norms_on, name, methods, size=size_of(name))[0]
+    expected = [clipped_norms(lambda *args, **options: fit(Model(), *args, **options), method) for method in methods]
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+    assert found[0][1][8] < found[0][0][8] / 10
+
+
+def refused(rank, name, method):
+    fit_on(name, batches(2), AdaptiveGradientClipping(method=method))
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "reason"),
+    [("fsdp2", "agc", "needs whole output units"), ("fsdp1 flat", "adagc", "use_orig_params")],
+)
+def test_rules_that_would_be_wrong_are_refused(name, method, reason):
+    assert all(how == "raised" and reason in text for how, text in launch(refused, name, method))
+
+
+def faults(rank, name):
+    def poison(trainer, module):
+        shard = next(p for p in trainer.optimizers[0].param_groups[0]["params"] if p.numel())
+        getattr(shard, "_local_tensor", shard).data.view(-1)[0] = math.nan
+
+    data, incidents = batches(14), []
+    options = {"val": batches(1), "val_check_interval": 3, "num_sanity_val_steps": 1}
+
+    def stabilizer():
+        return Stabilizer(clipping=False, rollback=NaNRollback(snapshot_every=4), on_incident=incidents.append)
+
+    skipped = fit_on(name, spoiled(data, [0, 5] * (rank == 1), part=1), stabilizer(), **options)
+    assert_identical(shards(skipped), shards(fit_on(name, without(data, [0, 5]), **options)))
+
+    # Broken after step 10 and found in the next, so steps 9 to 11 are lost; and likewise back to the very start.
+    for broken, lost in ((10, [8, 9, 10]), (1, [0, 1])):
+        rolled_back = fit_on(name, data, stabilizer(), After([broken] * (rank == 1), poison), **options)
+        assert_identical(shards(rolled_back), shards(fit_on(name, without(data, lost), **options)))
+
+    with pytest.raises(StabilityError) as caught:
+        fit_on(name, spoiled(data, range(4, 14 * (rank == 1)), part=1), NaNRollback(max_skips=3))
+    resumed = fit_on(name, data, NaNRollback(), ckpt_path=caught.value.checkpoint_path)
+    assert resumed.global_step == 14 and all(shard.isfinite().all() for shard in shards(resumed))
+    return actions(incidents)
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_skip_rollback_and_stop(name):
+    assert on_ranks(faults, name, size=size_of(name))[0] == ["skip", "skip", "rollback", "rollback"]
+
+
+def resuming_a_broken_shard(rank):
+    trainer = fit_on("fsdp2", batches(3))
+    if rank == 1:
+        trainer.lightning_module.up.weight.data.to_local()[0, 0] = math.nan
+    trainer.save_checkpoint("broken.ckpt")
+    options = {"max_epochs": 2, "val": batches(1), "num_sanity_val_steps": 1}
+    with pytest.raises(StabilityError, match=r"broken before training begins: the parameter up\.weight holds NaN"):
+        fit_on("fsdp2", batches(3), NaNRollback(), ckpt_path="broken.ckpt", **options)
+
+
+def test_checkpoint_that_is_broken_in_one_shard_stops_all_ranks():
+    on_ranks(resuming_a_broken_shard)
+
+
+def overflow_and_leak(rank):
+    class Leak(Callback):
+        def on_train_start(self, *_):
+            self.kept = []
+
+        def on_train_batch_end(self, *_):
+            self.kept += [torch.ones(2**19)] * rank
+
+    incidents = []
+    stabilizer = Stabilizer(clipping=False, on_incident=incidents.append)
+    data = in_large_units(batches(10), range(4, 10 * rank))
+    assert all(
+        shard.isfinite().all() for shard in shards(fit_on("fsdp2", data, stabilizer, plugins=fp16(init_scale=64.0)))
+    )
+    fit_on("fsdp2", batches(350), stabilizer, Leak())
+    return [(incident.kind, incident.action, incident.details.get("rank")) for incident in incidents]
+
+
+def test_overflow_and_leak_on_one_rank():
+    found = on_ranks(overflow_and_leak)[0]
+    assert found[:4] == [("forward_overflow", "skip", 1)] * 3 + [("forward_overflow", "fallback", None)]
+    assert set(found[4:]) == {("memory_growth", "alert", 1)}
+
+
+def raising(rank):
+    fit_on("fsdp2", spoiled(batches(6), [3] * rank, 7.0, part=1), NaNRollback(skip_exceptions=[AssertionError]))
+
+
+def test_one_ranks_exception_raises_promptly_and_says_why():
+    (first, _), (second, text) = launch(raising)
+    assert first == second == "raised" and "bad waveform" in text and "the model is sharded" in text
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.calls = nn.Parameter(torch.ones(8), requires_grad=False), 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.gain
+
+
+def with_a_frozen_flat_block(rank):
+    module, incidents = Model(), []
+    module.up = nn.Sequential(Gain(), module.up)
+    strategy = FSDPOnCPU(auto_wrap_policy={Gain}, use_orig_params=False, state_dict_type="sharded")
+    poison = After([3], lambda trainer, _: trainer.optimizers[0].param_groups[0]["params"][0].fill_(math.nan))
+    fit(module, batches(6), NaNRollback(on_incident=incidents.append), poison, strategy=strategy, devices=2)
+    return actions(incidents)
+
+
+def test_views_that_fsdp_keeps_in_attributes_are_not_read():
+    assert on_ranks(with_a_frozen_flat_block)[0] == ["rollback"]
