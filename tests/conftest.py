@@ -9,6 +9,16 @@ import pytest
 import torch
 from hypothesis import settings
 
+# The helpers that hold asserts, so that those too show their values when they fail.
+pytest.register_assert_rewrite(
+    "tests.device.one_rank",
+    "tests.device.two_ranks",
+    "tests.distributed.launch",
+    "tests.helpers",
+    "tests.incidents.report.support",
+    "tests.memory.support",
+)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -8,8 +8,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_stability import AMPOverflowGuard, NaNRollback, StabilityError
-from tests.amp.test_overflow import amp_guard, company, in_large_units, kinds
-from tests.engine.test_bad_batches import Rooted
+from tests.amp.support import amp_guard, company, in_large_units, kinds
 from tests.helpers import (
     Net,
     actions,
@@ -22,6 +21,8 @@ from tests.helpers import (
     make_trainer,
     spoiled,
 )
+from tests.models import Counting as Counted
+from tests.models import Rooted
 
 
 def val_loss(trainer):
@@ -110,16 +111,6 @@ def test_bad_batches_in_the_wider_precision():
 def test_fallback_can_be_forbidden():
     with pytest.raises(StabilityError, match=r"outgrew fp16 in net\.0"):
         fit(Net(), in_large_units(batches(260)), AMPOverflowGuard(fallback="none"), plugins=fp16())
-
-
-class Counted(Rooted):
-    def __init__(self, count):
-        super().__init__()
-        self.count = count
-
-    def loss(self, prediction, target):
-        self.count()
-        return super().loss(prediction, target)
 
 
 def test_fallback_without_replays():

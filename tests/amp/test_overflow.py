@@ -8,7 +8,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_stability import AdaptiveGradientClipping, AMPOverflowGuard, NaNRollback, StabilityError
-from tests.engine.test_bad_batches import Rooted
+from tests.amp.support import amp_guard, company, in_large_units, kinds
 from tests.helpers import (
     After,
     Net,
@@ -27,17 +27,7 @@ from tests.helpers import (
     spoiled,
     without,
 )
-
-company = pytest.mark.parametrize("others", [list, lambda: [NaNRollback()]], ids=["alone", "with NaNRollback"])
-
-
-def amp_guard(**options):
-    incidents = []
-    return AMPOverflowGuard(on_incident=incidents.append, **options), incidents
-
-
-def kinds(incidents):
-    return [(incident.kind, incident.action) for incident in incidents]
+from tests.models import Rooted
 
 
 class Scales(Callback):
@@ -175,11 +165,6 @@ def test_broken_weights_are_rolled_back_or_stop_the_run():
     callback, incidents = amp_guard()
     fit(Net(), batches(20), callback, NaNRollback(), After([10], poison_weight), plugins=fp16())
     assert actions(incidents) == ["rollback"]
-
-
-def in_large_units(data, steps=None):
-    """Inputs that BatchNorm would make harmless, if the layer before it could hold them."""
-    return [(x * 1e5 if steps is None or index in steps else x, y) for index, (x, y) in enumerate(data)]
 
 
 @pytest.mark.parametrize("large", [range(0), range(10, 999)], ids=["in fp16", "in the wider precision"])

@@ -13,7 +13,7 @@ import yaml
 
 import lightning_stability
 from lightning_stability import AdaptiveGradientClipping, Stabilizer, clipping
-from tests.callbacks.test_namespaces import PACKAGES
+from tests.callbacks.namespaces import PACKAGES
 
 CALLBACKS = [cls for name in lightning_stability.__all__ if hasattr(cls := getattr(lightning_stability, name), "setup")]
 METHODS = [cls for name in clipping.__all__ if not inspect.isabstract(cls := getattr(clipping, name))]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_stability import Stabilizer
 from tests.distributed.launch import CONTEXT, on_ranks
-from tests.distributed.test_ddp import fit_ddp
+from tests.distributed.support import fit_ddp
 from tests.helpers import assert_identical, batches, fit, fp16, make_trainer, outcome
 
 

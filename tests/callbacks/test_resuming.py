@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_stability import AdaptiveGradientClipping, AMPOverflowGuard, NaNRollback, StabilityError, Stabilizer
-from tests.amp.test_overflow import in_large_units
-from tests.callbacks.test_stabilizer import PARTS
+from tests.amp.support import in_large_units
+from tests.callbacks.support import PARTS
 from tests.helpers import Net, actions, assert_identical, batches, fit, fp16, guard, loader, make_trainer, outcome, sgd
 
 pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")

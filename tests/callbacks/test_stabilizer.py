@@ -11,22 +11,13 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_stability import (
-    AdaptiveGradientClipping,
-    AMPOverflowGuard,
-    MemoryGrowthMonitor,
     NaNRollback,
     Stabilizer,
 )
-from tests.amp.test_overflow import in_large_units
-from tests.clipping.test_training import with_outliers
+from tests.amp.support import in_large_units
+from tests.callbacks.support import PARTS
+from tests.clipping.support import with_outliers
 from tests.helpers import After, Net, assert_identical, batches, finite, fit, fp16, outcome, poison_weight, spoiled
-
-PARTS = {
-    "rollback": NaNRollback,
-    "clipping": AdaptiveGradientClipping,
-    "amp": AMPOverflowGuard,
-    "memory": MemoryGrowthMonitor,
-}
 
 
 class Greedy(Net):

@@ -12,7 +12,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_stability import AdaptiveGradientClipping
 from lightning_stability.clipping import AGC, AutoClip, ClippingRule, ZClip
-from tests.clipping.test_training import Norms, total_norm
+from tests.clipping.support import Norms, total_norm
 from tests.helpers import (
     Net,
     batches,

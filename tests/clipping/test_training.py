@@ -10,7 +10,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_stability import AdaptiveGradientClipping, NaNRollback
-from lightning_stability.clipping import AGC, AdaGC, AutoClip, MedianClip, ZClip
+from lightning_stability.clipping import AGC
+from tests.clipping.support import METHODS, Norms, total_norm, with_outliers
 from tests.helpers import (
     After,
     Net,
@@ -29,36 +30,6 @@ from tests.helpers import (
     spoiled,
     without,
 )
-
-METHODS = {
-    "median": MedianClip,
-    "autoclip": AutoClip,
-    "zclip": lambda: ZClip(warmup_steps=5),
-    "agc": AGC,
-    "adagc": lambda: AdaGC(warmup_steps=5),
-}
-
-
-def total_norm(parameters):
-    return math.hypot(*(float(p.grad.to_dense().abs().double().norm()) for p in parameters if p.grad is not None))
-
-
-class Norms(Callback):
-    """The gradient norm after backward, and as the optimizer gets it."""
-
-    def __init__(self):
-        self.before, self.after = [], []
-
-    def on_after_backward(self, trainer, pl_module):
-        self.latest = total_norm(pl_module.parameters())
-
-    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
-        self.before.append(self.latest)
-        self.after.append(total_norm(p for group in optimizer.param_groups for p in group["params"]))
-
-
-def with_outliers(count, indices, factor=1000.0):
-    return [(x, y * factor if index in indices else y) for index, (x, y) in enumerate(batches(count))]
 
 
 def test_spike_is_cut_reported_and_logged():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_stability import AdaptiveGradientClipping, NaNRollback
-from tests.clipping.test_training import Norms, with_outliers
+from tests.clipping.support import Norms, with_outliers
 from tests.helpers import (
     After,
     Net,

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from lightning_stability import AdaptiveGradientClipping, Stabilizer
-from tests.amp.test_overflow import amp_guard, in_large_units
-from tests.clipping.test_training import METHODS, with_outliers
+from tests.amp.support import amp_guard, in_large_units
+from tests.clipping.support import METHODS, with_outliers
+from tests.device.one_rank import recover_by_trials
 from tests.device.running import on_devices
-from tests.engine.test_bad_batches import Rooted
 from tests.helpers import (
     After,
     History,
@@ -25,8 +25,8 @@ from tests.helpers import (
     poison_weight,
     spoiled,
 )
-from tests.rollback.test_broken_state import assert_restored
-from tests.rollback.test_recovery import DATA, Classifier, accuracy, stabilizer
+from tests.models import Rooted
+from tests.rollback.support import assert_restored
 
 precisions = pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
 LOW_SCALE = {"init_scale": 256.0}  # at which no healthy step overflows
@@ -66,7 +66,7 @@ def test_diagnosis_names_the_operation_and_the_row(device):
     callback, incidents = guard()
     device.fit(Rooted(), spoiled(batches(5), [2], 0.0, part=1), callback)
     [incident] = incidents
-    assert incident.details["cause"].startswith("sqrt of 0 in the backward pass of test_bad_batches.py:")
+    assert incident.details["cause"].startswith("sqrt of 0 in the backward pass of models.py:")
     assert "for row 3 of the batch (dataset item 2)" in incident.message
 
 
@@ -78,13 +78,6 @@ def test_rollback(device, storage):
     device.fit(Net(), batches(30), callback, history, After([22], poison_weight))
     assert actions(incidents) == ["rollback"] and incidents[0].details["restored_step"] == 20
     assert_restored(history, incidents[0])
-
-
-def recover_by_trials(device):
-    callback, incidents = stabilizer()
-    trainer = device.fit(Classifier(2.0), DATA, callback)
-    assert accuracy(trainer) > 0.75 and actions(incidents).count("rollback") == 1
-    assert incidents[-1].details["trial_steps"] > 0 and 0.002 < incidents[-1].details["suggested_lr"] < 0.1
 
 
 @on_devices

@@ -9,8 +9,7 @@ from lightning_stability.memory.device import Device
 from lightning_stability.memory.pools import Pools
 from tests.device.running import on_devices
 from tests.helpers import actions, assert_identical, outcome, without
-from tests.memory.support import MIB, Tiny, monitor, rows
-from tests.memory.test_out_of_memory import Greedy, with_large
+from tests.memory.support import MIB, Greedy, Tiny, monitor, rows, with_large
 
 
 def skip_a_large_batch(device, size):

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback
 
 from lightning_stability import AdaptiveGradientClipping, Stabilizer
 from lightning_stability.distributed.ranks import Ranks
-from tests.clipping.test_training import METHODS, with_outliers
-from tests.device import test_guards, test_ranks
+from tests.clipping.support import METHODS, with_outliers
+from tests.device import one_rank, two_ranks
 from tests.device.running import on_devices
 from tests.helpers import (
     After,
@@ -31,7 +31,7 @@ from tests.helpers import (
 @on_devices
 def test_trials(device):
     with device.no_float64():
-        test_guards.recover_by_trials(device)
+        one_rank.recover_by_trials(device)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -49,9 +49,9 @@ def test_a_skip_a_rollback_and_each_clipping_method(device, precision):
 @on_devices(ranks=2)
 def test_two_ranks(device):
     with device.no_float64():
-        test_ranks.skip_on_one_rank(device)
-        test_ranks.roll_back_one_rank(device)
-        test_ranks.recover_by_trials(device)
+        two_ranks.skip_on_one_rank(device)
+        two_ranks.roll_back_one_rank(device)
+        two_ranks.recover_by_trials(device)
 
 
 @on_devices(ranks=2)

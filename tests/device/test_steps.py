@@ -6,11 +6,10 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lightning_stability import NaNRollback, Stabilizer
-from tests.amp.test_overflow import amp_guard, in_large_units
+from tests.amp.support import amp_guard, in_large_units
 from tests.device.running import on_devices
-from tests.engine.test_accumulation import Tagger, labelled
 from tests.helpers import Net, actions, batches, finite, guard, spoiled
-from tests.state.test_layers import Quantizing
+from tests.models import Quantizing, Tagger, labelled
 
 
 @on_devices

@@ -10,15 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from lightning_stability.diagnosis import reproduction
-from tests.engine.test_bad_batches import Rooted
-from tests.helpers import After, Net, actions, adamw, batches, fit, guard, poison_weight, sgd, spoiled
-
-MASK = torch.ones(4, 4).triu(1).bool()
+from tests.diagnosis.support import AnyBatch, Samples, only_incident, with_term
+from tests.helpers import After, Net, actions, batches, fit, guard, poison_weight, sgd, spoiled
+from tests.models import Counting, Rooted
 
 # Each is given the predictions, and a gate that is 0 in the row that triggers the fault and 1 in the others.
 CASES = {
@@ -34,40 +32,8 @@ CASES = {
 }  # fmt: skip
 
 
-class Term(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, prediction, gate):
-        return self.function(prediction, gate)
-
-
-def with_term(function):
-    class Module(Net):
-        def __init__(self):
-            super().__init__()
-            self.term = Term(function)
-
-        def loss(self, prediction, target):
-            # Infinities that are meant, and one NaN that goes nowhere, come first and must not be blamed.
-            attention = prediction.view(4, 4).masked_fill(MASK, -math.inf).softmax(1)
-            (-target.abs()).sqrt()
-            extra = self.term(prediction, (target != 0).float()).mean()
-            return super().loss(prediction, target) + 0.01 * (extra + attention.square().mean())
-
-    return Module()
-
-
 def line_of(function):
     return f"test_causes.py:{inspect.getsourcelines(function)[1]}"
-
-
-def only_incident(module, data, **options):
-    callback, incidents = guard()
-    fit(module, data, callback, **options)
-    [incident] = incidents
-    return incident
 
 
 @pytest.mark.parametrize("cause", CASES)
@@ -102,7 +68,7 @@ def test_in_a_compiled_submodule_and_under_manual_optimization():
             self.optimizers().zero_grad()
 
     incident = only_incident(ByHand(), spoiled(batches(5), [2], 0.0, part=1))
-    assert incident.details["cause"].startswith("sqrt of 0 in the backward pass of test_bad_batches.py:")
+    assert incident.details["cause"].startswith("sqrt of 0 in the backward pass of models.py:")
 
 
 def test_fault_that_depends_on_dropout_is_replayed_with_the_same_mask():
@@ -138,29 +104,6 @@ def test_huge_input_that_only_overflows_batch_norm():
 class Record:
     features: torch.Tensor
     names: list
-
-
-class Samples(Dataset):
-    def __init__(self, bad):
-        self.bad = bad
-
-    def __len__(self):
-        return 64
-
-    def __getitem__(self, index):
-        return {"features": torch.full((8,), math.nan if index in self.bad else 0.1), "names": f"clip{index}.wav"}
-
-
-class AnyBatch(LightningModule):
-    def __init__(self, features):
-        super().__init__()
-        self.layer, self.features = nn.Linear(8, 1), features
-
-    def training_step(self, batch):
-        return self.layer(self.features(batch)).square().mean()
-
-    def configure_optimizers(self):
-        return adamw()(self.parameters())
 
 
 def as_record(samples):
@@ -252,16 +195,6 @@ def test_rollback_says_what_broke_and_how_the_run_moved_before():
     assert "the learning rate is probably too high" in incidents[0].message
 
 
-class Counting(Rooted):
-    def __init__(self, count):
-        super().__init__()
-        self.count = count
-
-    def loss(self, prediction, target):
-        self.count()
-        return super().loss(prediction, target)
-
-
 def test_a_bug_that_strikes_a_hundred_times_is_investigated_five_times():
     calls = []
     callback, incidents = guard()
@@ -289,7 +222,7 @@ def test_documented_lines_reproduce_the_fault_in_a_fresh_process():
     incident = only_incident(Rooted(), spoiled(batches(9), [7], 0.0, part=1))
     root = Path(__file__).parents[2]
     lines = (root / "docs/diagnosis.md").read_text().split("```python\n")[1].split("```")[0]
-    prelude = f"import sys; sys.path.insert(0, {str(root)!r}); from tests.engine.test_bad_batches import Rooted\n"
+    prelude = f"import sys; sys.path.insert(0, {str(root)!r}); from tests.models import Rooted\n"
     script = f"{prelude}module, path = Rooted(seed=5), {incident.details['saved']!r}\n{lines}"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "Function 'PowBackward0' returned nan" in run.stderr or "Function 'SqrtBackward0' returned nan" in run.stderr

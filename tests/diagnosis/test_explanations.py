@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_stability import NaNRollback, Stabilizer
-from tests.diagnosis.test_causes import only_incident, with_term
+from tests.diagnosis.support import only_incident, with_term
 from tests.helpers import NAN, actions, adamw, batches, fit, guard, spoiled
 
 

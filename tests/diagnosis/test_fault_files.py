@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_stability.diagnosis.reproduction import MAX_BYTES
-from tests.diagnosis.test_causes import AnyBatch, Samples, only_incident
-from tests.engine.test_bad_batches import Rooted
+from tests.diagnosis.support import AnyBatch, Samples, only_incident
 from tests.helpers import NAN, Net, batches, fit, guard, spoiled
+from tests.models import Rooted
 
 FOLDER = Path("stability/faults")
 

@@ -10,14 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_stability import AdaptiveGradientClipping, MemoryGrowthMonitor, NaNRollback, StabilityError, Stabilizer
-from tests.amp.test_overflow import in_large_units
-from tests.distributed import launch as ranks
+from tests.amp.support import in_large_units
 from tests.distributed.launch import launch, on_ranks
+from tests.distributed.support import BUG, NAN_GRADIENTS, OUT_OF_MEMORY, RAISES, SET_UPS, Fragile, fit_ddp, stabilizer
 from tests.helpers import (
     After,
     Net,
@@ -27,7 +26,6 @@ from tests.helpers import (
     batches,
     error_on,
     finite,
-    fit,
     fp16,
     outcome,
     poison_weight,
@@ -36,47 +34,6 @@ from tests.helpers import (
     spoiled,
     without,
 )
-
-# What a target of each of these values sets off.
-NAN_GRADIENTS, RAISES, OUT_OF_MEMORY, BUG = 0.0, 7.0, 8.0, 9.0
-
-
-class Fragile(Net):
-    def __init__(self, optimizer=None, unused=False):
-        super().__init__(optimizer)
-        self.spare = nn.Linear(2, 2) if unused else None
-
-    def loss(self, prediction, target):
-        if target[3] == RAISES and not (-target).sqrt().isfinite().all():
-            raise ValueError("bad waveform")
-        if target[3] == OUT_OF_MEMORY:
-            torch.empty(2**46)
-        if target[3] == BUG:
-            raise KeyError("label")
-        loss = super().loss(prediction, target) + 0.01 * (prediction * target).square().sqrt().mean()
-        self.log("synced", loss, sync_dist=True, on_step=True, on_epoch=True)
-        return loss
-
-
-def fit_ddp(module, data, *callbacks, ddp=None, **options):
-    strategy = DDPStrategy(**(ddp or {}))
-    devices = ranks.world_size
-    return fit(module, data, *callbacks, strategy=strategy, devices=devices, use_distributed_sampler=False, **options)
-
-
-def stabilizer(**options):
-    incidents = []
-    return Stabilizer(on_incident=incidents.append, **{"clipping": False, **options}), incidents
-
-
-SET_UPS = {
-    "plain": dict,
-    "find unused": lambda: {"ddp": {"find_unused_parameters": True}},
-    "bucket views": lambda: {"ddp": {"gradient_as_bucket_view": True}},
-    "static graph": lambda: {"ddp": {"static_graph": True}},
-    "accumulation": lambda: {"accumulate_grad_batches": 2},
-    "fp16": lambda: {"plugins": fp16(init_scale=256.0)},
-}
 
 
 def skip_on_one_rank(rank, name):

@@ -17,7 +17,9 @@ from tests.helpers import (
 
 SCRIPT = """
 import sys
-from tests.distributed.test_ddp import *
+from lightning_stability import Stabilizer
+from tests.distributed.support import RAISES, Fragile
+from tests.helpers import batches, fit, spoiled
 
 class OneRank(Fragile):
     def on_after_batch_transfer(self, batch, dataloader_idx):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from lightning.pytorch.plugins import Precision
 
 from tests.distributed.launch import on_ranks
-from tests.distributed.test_ddp import fit_ddp
+from tests.distributed.support import fit_ddp
 from tests.helpers import Net, actions, batches, finite, guard, outcome, spoiled
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.distributed.launch import on_ranks
-from tests.distributed.test_ddp import SET_UPS, fit_ddp
+from tests.distributed.support import SET_UPS, fit_ddp
 from tests.helpers import assert_identical, batches
-from tests.rollback.test_recovery import Classifier, accuracy, rate, stabilizer
+from tests.rollback.support import Classifier, accuracy, rate, stabilizer
 
 
 def too_fast(rank, lr, name):

@@ -13,8 +13,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from lightning_stability import AdaptiveGradientClipping, NaNRollback, StabilityError, Stabilizer
 from lightning_stability.clipping import AdaGC
-from tests.amp.test_overflow import in_large_units
-from tests.clipping.test_training import with_outliers
+from tests.amp.support import in_large_units
+from tests.clipping.support import with_outliers
 from tests.distributed import launch as ranks
 from tests.distributed.launch import launch, on_ranks
 from tests.helpers import After, actions, adamw, assert_identical, batches, fit, fp16, logged, spoiled, without

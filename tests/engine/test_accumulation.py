@@ -4,14 +4,13 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch import Callback, LightningModule
-from torch import nn
+from lightning.pytorch import Callback
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics import MeanAbsoluteError, MeanSquaredError
+from torchmetrics import MeanSquaredError
 
 from lightning_stability import AMPOverflowGuard, NaNRollback, StabilityError, Stabilizer
 from tests.distributed.launch import on_ranks
-from tests.distributed.test_ddp import fit_ddp
+from tests.distributed.support import fit_ddp
 from tests.helpers import (
     NAN,
     Net,
@@ -25,41 +24,7 @@ from tests.helpers import (
     outcome,
     spoiled,
 )
-
-IGNORED = -100
-
-
-class Tagger(LightningModule):
-    """A batch whose labels are all ignored has a NaN loss, and gradients of zero."""
-
-    def __init__(self, lr=0.01, **log_options):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
-        self.size = MeanAbsoluteError()
-        self.lr, self.log_options, self.losses = lr, log_options, []
-
-    def loss(self, batch):
-        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
-
-    def training_step(self, batch, batch_idx):
-        loss = self.loss(batch)
-        self.losses.append(loss.item())
-        self.size.update(loss.detach(), torch.zeros_like(loss))
-        self.log("loss", loss, on_step=True, on_epoch=True, **self.log_options)
-        self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max")
-        self.log("index", float(batch_idx), on_step=False, on_epoch=True)
-        self.log("size", self.size, on_step=False, on_epoch=True)
-        return loss
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.log("in_hook", outputs["loss"], on_step=False, on_epoch=True)
-
-    def validation_step(self, batch, batch_idx):
-        self.log("val_loss", self.loss(batch))
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), self.lr)
+from tests.models import Tagger, labelled
 
 
 class TaggerByHand(Tagger):
@@ -73,11 +38,6 @@ class TaggerByHand(Tagger):
             self.optimizers().step()
             self.optimizers().zero_grad()
         return loss
-
-
-def labelled(count, ignored=(), seed=1):
-    data = [(x, x[:, :3].argmax(1)) for x, _ in batches(count, seed)]
-    return [(x, torch.full_like(y, IGNORED) if index in ignored else y) for index, (x, y) in enumerate(data)]
 
 
 def weights(trainer):

@@ -30,17 +30,8 @@ from tests.helpers import (
     spoiled,
     without,
 )
+from tests.models import Rooted
 from tests.versions import EMAWeightAveraging
-
-
-class Rooted(Net):
-    """A target of exactly zero stands for a silent clip: the loss stays finite, and its gradient does not."""
-
-    def loss(self, prediction, target):
-        return super().loss(prediction, target) + 0.01 * self.magnitude(prediction * target).mean()
-
-    def magnitude(self, value):
-        return (value**2 + (2 * value) ** 2).sqrt()
 
 
 class Compressed(Rooted):

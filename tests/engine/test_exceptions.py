@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.engine.support import OwnError, running
 from tests.helpers import (
     After,
     Net,
@@ -20,10 +21,6 @@ from tests.helpers import (
     poison_weight,
     spoiled,
 )
-
-
-class OwnError(Exception):
-    pass
 
 
 def own_check(values):
@@ -64,15 +61,6 @@ SOURCES = {
     "inf": lambda target: (-target).exp(),
     "-inf": lambda target: (target + 100).relu().log(),
 }
-
-
-def running(action):
-    class Checked(Net):
-        def loss(self, prediction, target):
-            action(prediction, target)
-            return super().loss(prediction, target)
-
-    return Checked
 
 
 @pytest.mark.parametrize("source", SOURCES)

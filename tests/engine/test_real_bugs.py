@@ -6,7 +6,7 @@ import traceback
 import pytest
 import torch
 
-from tests.engine.test_exceptions import OwnError, running
+from tests.engine.support import OwnError, running
 from tests.helpers import (
     Net,
     TwoPlayers,

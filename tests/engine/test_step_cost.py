@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_stability import Stabilizer
 from tests.distributed.launch import on_ranks
-from tests.distributed.test_ddp import fit_ddp
+from tests.distributed.support import fit_ddp
 from tests.helpers import Net, adamw, batches, fit, fp16
 
 # On an accelerator, each of these waits for all the work that is queued.

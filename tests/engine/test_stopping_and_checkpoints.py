@@ -12,7 +12,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_stability import NaNRollback, StabilityError
-from tests.engine.test_bad_batches import Rooted
 from tests.helpers import (
     After,
     History,
@@ -31,7 +30,8 @@ from tests.helpers import (
     sgd,
     spoiled,
 )
-from tests.rollback.test_broken_state import inflate, poison_buffer, poison_moment
+from tests.models import Rooted
+from tests.rollback.support import inflate, poison_buffer, poison_moment
 from tests.versions import EMAWeightAveraging
 
 pytestmark = pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")

@@ -14,7 +14,6 @@ from torch.nn.utils import parametrizations, prune
 from torchmetrics import MeanSquaredError
 from torchmetrics.wrappers import MetricTracker
 
-from tests.engine.test_bad_batches import Rooted
 from tests.helpers import (
     After,
     Net,
@@ -30,6 +29,7 @@ from tests.helpers import (
     poison_weight,
     spoiled,
 )
+from tests.models import Rooted
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
 
-from tests.engine.test_bad_batches import Rooted
 from tests.helpers import (
     After,
     Net,
@@ -26,6 +25,7 @@ from tests.helpers import (
     sgd,
     spoiled,
 )
+from tests.models import Rooted
 
 
 def test_optimizer_mode_set_in_on_train_start_survives_a_rollback_to_step_0():

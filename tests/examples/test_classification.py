@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import examples.classification
 from examples.classification.__main__ import main
 from examples.classification.data import Clip, ClipData, collate
 from examples.classification.model import AudioClassifier
+from tests.examples.support import incidents
 from tests.memory.support import isolated
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sys.argv.*", "ignore:.*command line arguments.*")
@@ -20,10 +20,6 @@ FOLDER = Path(examples.classification.__file__).parent
 def fit(*args):
     quiet = ["--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
     return main(["fit", f"--config={FOLDER / 'config.yaml'}", *quiet, *args])
-
-
-def incidents():
-    return [json.loads(line) for log in Path("runs").rglob("incidents.jsonl") for line in log.read_text().splitlines()]
 
 
 def write_clips(root, names):

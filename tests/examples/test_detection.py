@@ -12,6 +12,7 @@ from examples.detection.data import VOCDataModule
 from examples.detection.model import Detector
 from examples.detection.standin import write_standin
 from examples.detection.voc import Box, read_annotation, read_image
+from tests.examples.support import incidents
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sys.argv.*", "ignore:.*command line arguments.*")
 
@@ -29,11 +30,6 @@ def annotation(corners=(10, 20, 50, 80), size=(256, 192), extra=""):
 def fit(*args):
     quick = ["--data.longest_side=96", "--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
     return main(["fit", f"--config={CONFIG}", *quick, *args])
-
-
-def incidents():
-    logs = Path("runs").rglob("incidents.jsonl")
-    return [json.loads(line) for log in logs for line in log.read_text().splitlines()]
 
 
 def is_finite(model):

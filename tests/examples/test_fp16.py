@@ -15,12 +15,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples/speech"
 STOCK = "--trainer.callbacks=[]"
 SCORE = "test/si_sdr_improvement"
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*args parameter is intended to run from within Python.*")
-
-
-@pytest.fixture(autouse=True)
-def forget_the_seed(monkeypatch):
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # seed_everything sets it; this restores it afterwards
+pytestmark = [
+    pytest.mark.usefixtures("forget_the_seed"),
+    pytest.mark.filterwarnings("ignore:.*args parameter is intended to run from within Python.*"),
+]
 
 
 def fit(steps, *options):

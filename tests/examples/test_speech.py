@@ -25,12 +25,10 @@ ROOT = Path(__file__).parents[2]
 FIT = ["fit", "--config", str(ROOT / "examples/speech/config.yaml"), "--trainer.max_steps=60", "--data.eval_size=32"]
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*args parameter is intended to run from within Python.*")
-
-
-@pytest.fixture(autouse=True)
-def forget_the_seed(monkeypatch):
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # seed_everything sets it; this restores it afterwards
+pytestmark = [
+    pytest.mark.usefixtures("forget_the_seed"),
+    pytest.mark.filterwarnings("ignore:.*args parameter is intended to run from within Python.*"),
+]
 
 
 def write_tone(path, rate=8000, seconds=0.5, channels=1):

@@ -1,4 +1,4 @@
-"""Running a fit in a process of its own, whose heap holds nothing that earlier tests have freed."""
+"""Modules that use memory, and running a fit in a process whose heap holds nothing that earlier tests have freed."""
 
 import multiprocessing
 import sys
@@ -11,9 +11,10 @@ import torch
 from lightning.pytorch import LightningModule
 
 from lightning_stability import MemoryGrowthMonitor
-from tests.helpers import fit
+from tests.helpers import Net, batches, fit
 
 MIB = 2**20
+LARGE = 48  # rows
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux counts memory")
 sees_into_graphs = pytest.mark.skipif(torch.__version__ < "2.7", reason="a saved tensor cannot be seen unless unpacked")
@@ -97,3 +98,20 @@ def watch(module, data, *callbacks, options=None, **trainer_options):
 def only(incidents):
     assert len(incidents) == 1, [incident.message for incident in incidents]
     return incidents[0]
+
+
+class Greedy(Net):
+    """Asks for more than there is on any batch of `LARGE` rows, after the forward pass has left its marks."""
+
+    def __init__(self, ask=lambda: torch.empty(2**46), **options):
+        super().__init__(**options)
+        self.ask = ask
+
+    def loss(self, prediction, target):
+        if len(target) == LARGE:
+            self.ask()
+        return super().loss(prediction, target)
+
+
+def with_large(count, indices):
+    return [batches(1, size=LARGE)[0] if index in indices else batch for index, batch in enumerate(batches(count))]

@@ -10,26 +10,7 @@ import torch
 
 from lightning_stability import NaNRollback, StabilityError, Stabilizer
 from tests.helpers import Net, actions, assert_identical, batches, fit, outcome, without
-from tests.memory.support import monitor, only
-
-LARGE = 48
-
-
-class Greedy(Net):
-    """Asks for more than there is on any batch of `LARGE` rows, after the forward pass has left its marks."""
-
-    def __init__(self, ask=lambda: torch.empty(2**46), **options):
-        super().__init__(**options)
-        self.ask = ask
-
-    def loss(self, prediction, target):
-        if len(target) == LARGE:
-            self.ask()
-        return super().loss(prediction, target)
-
-
-def with_large(count, indices):
-    return [batches(1, size=LARGE)[0] if index in indices else batch for index, batch in enumerate(batches(count))]
+from tests.memory.support import LARGE, Greedy, monitor, only, with_large
 
 
 @pytest.mark.parametrize("others", [list, lambda: [NaNRollback()]], ids=["alone", "with NaNRollback"])

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from lightning_stability import NaNRollback
 from lightning_stability.replay import signals
 from tests.distributed.launch import on_ranks
-from tests.distributed.test_ddp import fit_ddp
+from tests.distributed.support import fit_ddp
 from tests.helpers import Net, actions, assert_identical, batches, finite, fit, guard, sgd, spoiled
 
 NUMBER = signal.SIGTERM if not hasattr(signal, "SIGUSR1") else signal.SIGUSR1

@@ -28,26 +28,8 @@ from tests.helpers import (
     sgd,
     spoiled,
 )
+from tests.rollback.support import assert_restored, inflate, poison_buffer, poison_moment
 from tests.versions import EMAWeightAveraging
-
-
-def poison_buffer(trainer, module):
-    module.net[1].running_var[0] = math.inf
-
-
-def poison_moment(trainer, module):
-    trainer.optimizers[0].state[module.net[0].weight]["exp_avg_sq"].fill_(math.inf)
-
-
-def inflate(trainer, module):
-    module.net[3].weight.mul_(1e4)
-
-
-def assert_restored(history, incident, steps_a_batch=1):
-    """The state right after the rollback is the one that the incident names."""
-    after, before = history.states[incident.step + steps_a_batch], history.states[incident.details["restored_step"]]
-    for part in ("model", "optimizers"):
-        assert_identical(after[part], before[part])
 
 
 @pytest.mark.parametrize("storage", ["auto", "disk"])

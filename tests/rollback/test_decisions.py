@@ -1,34 +1,13 @@
-"""Properties of the pure decisions."""
+"""Properties of the pure decisions: whether the loss diverges, and which snapshot to go back to."""
 
-import ast
 import math
-from pathlib import Path
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_stability import policies
 from lightning_stability.rollback.divergence import LossTrend, largest_growth
 from lightning_stability.rollback.escalation import Probation, Trouble, choose_eviction, choose_target
-from lightning_stability.util.budget import Budget
-
-times = st.lists(st.integers(0, 500), unique=True, min_size=2, max_size=40).map(sorted)
-
-
-def test_policies_import_neither_lightning_nor_torch():
-    for path in Path(policies.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                name = getattr(node, "module", None) or node.names[0].name
-                assert name.split(".")[0] not in ("lightning", "pytorch_lightning", "torch"), path
-
-
-@given(times, st.integers(0, 10), st.integers(1, 100))
-def test_budget_counts_exactly_the_events_in_its_window(events, limit, window):
-    budget = Budget(limit, window)
-    for now in events:
-        assert budget.spend(now) == (sum(now - window < event <= now for event in events) <= limit)
-        assert len(budget.recent) <= window
+from tests.util.support import times
 
 
 @given(times, st.integers(0, 500))

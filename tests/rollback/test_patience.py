@@ -9,11 +9,11 @@ from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, Mode
 from torch.optim import lr_scheduler as schedules
 
 from lightning_stability import NaNRollback, StabilityError
-from tests.callbacks import test_namespaces as namespaces
+from tests.callbacks import namespaces
 from tests.distributed.launch import on_ranks
-from tests.distributed.test_ddp import fit_ddp
+from tests.distributed.support import fit_ddp
 from tests.helpers import After, Net, actions, adamw, assert_identical, batches, fit, guard, outcome, poison_weight, sgd
-from tests.rollback.test_recovery import Classifier, rate, stabilizer
+from tests.rollback.support import Classifier, rate, stabilizer
 
 VAL = batches(2, seed=7, size=64)
 STEPPING = ["by lightning", "by hand", "by hand, unknown to lightning"]

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedules
 from torch.utils.data import DataLoader
 
-from lightning_stability import NaNRollback, Stabilizer
+from lightning_stability import Stabilizer
 from tests.helpers import (
     After,
     Net,
@@ -29,22 +29,7 @@ from tests.helpers import (
     poison_weight,
     sgd,
 )
-
-DATA = batches(120, size=32)
-
-
-class Classifier(Net):
-    """Learns which input is largest. Adam at 0.01 is a good rate; far above it the network dies, and stays finite."""
-
-    def __init__(self, lr, scheduler=None, activation=nn.Tanh, optimizer=adamw):
-        super().__init__(optimizer(lr), scheduler)
-        self.net = nn.Sequential(nn.Linear(8, 32), activation(), nn.Linear(32, 32), activation(), nn.Linear(32, 8))
-
-    def training_step(self, batch, batch_idx):
-        return nn.functional.cross_entropy(self.net(batch[0]), self.labels(batch[0]))
-
-    def labels(self, x):
-        return x.argmax(1)
+from tests.rollback.support import DATA, Classifier, accuracy, rate, stabilizer
 
 
 class ByHand(Classifier):
@@ -56,25 +41,6 @@ class ByHand(Classifier):
         self.optimizers().zero_grad()
         self.manual_backward(super().training_step(batch, batch_idx))
         self.optimizers().step()
-
-
-def accuracy(trainer):
-    x, _ = batches(1, 99, size=1024)[0]
-    return float((trainer.lightning_module.net(x).argmax(1) == x.argmax(1)).float().mean())
-
-
-def stabilizer(**options):
-    incidents = []
-
-    def keep(incident):
-        if incident.action != "clip":
-            incidents.append(incident)
-
-    return Stabilizer(rollback=NaNRollback(**options), memory=False, on_incident=keep), incidents
-
-
-def rate(trainer):
-    return trainer.optimizers[0].param_groups[0]["lr"]
 
 
 def warm_up(optimizer):

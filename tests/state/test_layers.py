@@ -23,6 +23,7 @@ from tests.helpers import (
     poison_weight,
     spoiled,
 )
+from tests.models import Quantizing
 
 
 class SelfFitting(nn.Module):
@@ -156,17 +157,6 @@ def test_replay_of_a_routine_overflow_does_not_update_a_teacher_twice(write, fro
         runs.append(fit(Taught(write, frozen), batches(16), *callbacks, plugins=fp16(growth_interval=2)))
     assert runs[0].precision_plugin.scaler.get_scale() < 2**16 and not incidents
     assert_identical(outcome(runs[1]), outcome(runs[0]))
-
-
-class Quantizing(Net):
-    def __init__(self, codes=4, start=0):
-        super().__init__(norm=False)
-        self.codebook, self.start = nn.Parameter(torch.zeros(codes, 8), requires_grad=False), start
-
-    def training_step(self, batch, batch_idx):
-        if self.global_step >= self.start:
-            self.codebook.data.lerp_(batch[0].mean(0), 0.1)
-        return super().training_step((batch[0] - self.codebook.mean(0), batch[1]), batch_idx)
 
 
 @pytest.mark.parametrize(("codes", "bad"), [(4, [0, 1, 30, 60]), (10_000, [1, 2, 30])], ids=["small", "large"])

@@ -1,0 +1,50 @@
+"""Fitting under DDP, with a module that fails on the rank that is given a marked batch."""
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+
+from lightning_stability import Stabilizer
+from tests.distributed import launch as ranks
+from tests.helpers import Net, fit, fp16
+
+# What a target of each of these values sets off.
+NAN_GRADIENTS, RAISES, OUT_OF_MEMORY, BUG = 0.0, 7.0, 8.0, 9.0
+
+
+class Fragile(Net):
+    def __init__(self, optimizer=None, unused=False):
+        super().__init__(optimizer)
+        self.spare = nn.Linear(2, 2) if unused else None
+
+    def loss(self, prediction, target):
+        if target[3] == RAISES and not (-target).sqrt().isfinite().all():
+            raise ValueError("bad waveform")
+        if target[3] == OUT_OF_MEMORY:
+            torch.empty(2**46)
+        if target[3] == BUG:
+            raise KeyError("label")
+        loss = super().loss(prediction, target) + 0.01 * (prediction * target).square().sqrt().mean()
+        self.log("synced", loss, sync_dist=True, on_step=True, on_epoch=True)
+        return loss
+
+
+def fit_ddp(module, data, *callbacks, ddp=None, **options):
+    strategy = DDPStrategy(**(ddp or {}))
+    devices = ranks.world_size
+    return fit(module, data, *callbacks, strategy=strategy, devices=devices, use_distributed_sampler=False, **options)
+
+
+def stabilizer(**options):
+    incidents = []
+    return Stabilizer(on_incident=incidents.append, **{"clipping": False, **options}), incidents
+
+
+SET_UPS = {
+    "plain": dict,
+    "find unused": lambda: {"ddp": {"find_unused_parameters": True}},
+    "bucket views": lambda: {"ddp": {"gradient_as_bucket_view": True}},
+    "static graph": lambda: {"ddp": {"static_graph": True}},
+    "accumulation": lambda: {"accumulate_grad_batches": 2},
+    "fp16": lambda: {"plugins": fp16(init_scale=256.0)},
+}
