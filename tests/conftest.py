@@ -42,3 +42,9 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def distributions_validate_their_arguments():
+    """That is torch's default, but the first `torch.compile` turns it off for the rest of the process."""
+    torch.distributions.Distribution.set_default_validate_args(True)
