@@ -10,7 +10,7 @@ from tests.helpers import Net, batches, finite, guard
 
 
 class Descent(torch.optim.Optimizer):
-    """Never reads its rate on the host."""
+    """Never reads its learning rate on the host."""
 
     def __init__(self, parameters, lr):
         super().__init__(parameters, {"lr": lr})

@@ -102,4 +102,4 @@ def test_a_healthy_step_makes_one_collective_and_one_read(device):
         with device.no_float64(), device.counting_waits() as waits:
             device.fit(Net(adamw(0.001)), batches(30, device.rank), Tally(), *callbacks)
         counts.append(torch.tensor(totals).diff(dim=0))
-    assert (counts[1] - counts[0])[17:].tolist() == [[1, 1]] * 12  # before that come the first reviews
+    assert (counts[1] - counts[0])[17:].tolist() == [[1, 1]] * 12  # after the early state checks

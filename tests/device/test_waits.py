@@ -43,10 +43,10 @@ def added_waits(device, precision):
 def test_a_healthy_run_waits_little_more_than_once_a_step(device, precision):
     added = added_waits(device, precision)
     assert added[0] < 20 and sum(added[1:]) <= 1.2 * len(added[1:])
-    assert added[50:].count(1) >= len(added[50:]) - 3  # all but two reviews and a snapshot
+    assert added[50:].count(1) >= len(added[50:]) - 3  # all but two state checks and a snapshot
 
 
 @on_devices(ranks=2)
 def test_on_two_ranks(device):
     added = added_waits(device, "32-true")
-    assert added[0] < 20 and sum(added[50:]) <= 1.2 * len(added[50:])  # reviews come more often at first
+    assert added[0] < 20 and sum(added[50:]) <= 1.2 * len(added[50:])  # state checks come more often at first

@@ -17,7 +17,7 @@ READS = {"item", "tolist", "numpy", "cpu", "equal", "allclose", "nonzero", "is_n
 READS |= {"__bool__", "__int__", "__float__", "__index__", "__format__", "__repr__", "__array__"}
 
 STEPS, REVIEW, SNAPSHOT = 52, 32, 50
-SETTLED = range(17, STEPS + 1)  # reviews come more often at first
+SETTLED = range(17, STEPS + 1)  # the weights and optimizer state are checked more often at first
 
 SETUPS = {
     "plain": dict,
@@ -65,7 +65,7 @@ def added(setup, callback, run=fit, rank=0):
 def assert_one_read(steps, *, several_ranks=False, reviews=True):
     for step in SETTLED:
         reads = 1 + reviews * (step in (REVIEW, SNAPSHOT))
-        if several_ranks:  # a review is agreed on, and so is that a snapshot succeeded
+        if several_ranks:  # a state check is agreed on, and so is that a snapshot succeeded
             collectives = reads + (step == SNAPSHOT)
             expected = [collectives + reads - 1, collectives]
         else:

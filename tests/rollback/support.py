@@ -11,7 +11,7 @@ DATA = batches(120, size=32)
 
 
 class Classifier(Net):
-    """Learns which input is largest. Adam at 0.01 is a good rate; far above it the network dies, and stays finite."""
+    """Learns which input is largest. Adam does well at lr=0.01; far above it the network dies, and stays finite."""
 
     def __init__(self, lr, scheduler=None, activation=nn.Tanh, optimizer=adamw):
         super().__init__(optimizer(lr), scheduler)

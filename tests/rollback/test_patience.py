@@ -65,7 +65,7 @@ def counts(plateau):
 
 
 class Counts(Callback):
-    """The scheduler's counts and rate as each batch ends, by `global_step`."""
+    """The scheduler's counts and learning rate as each batch ends, by `global_step`."""
 
     def __init__(self):
         self.at = {}

@@ -1,4 +1,4 @@
-"""A rate that is too high is measured and replaced; a passing fault costs none."""
+"""A learning rate that is too high is measured and replaced; a passing fault costs none."""
 
 import dataclasses
 import random

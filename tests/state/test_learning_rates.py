@@ -1,4 +1,4 @@
-"""A lowered rate holds under every kind of schedule, and an impossible one is named."""
+"""A lowered learning rate holds under every kind of schedule, and an impossible one is named."""
 
 import math
 
@@ -25,7 +25,7 @@ from tests.helpers import (
 
 
 class Used(Callback):
-    """Records the rates that updates are really made with, by the position in the schedule."""
+    """Records the learning rates that updates are really made with, by the position in the schedule."""
 
     def __init__(self):
         self.rates = {}
@@ -43,7 +43,7 @@ class Used(Callback):
 
 
 class Steep(Callback):
-    """Makes the rate of SGD a thousand times too high, in trials too, and leaves the schedule as it is."""
+    """Makes the learning rate of SGD a thousand times too high, in trials too, and leaves the schedule as it is."""
 
     def on_train_start(self, trainer, pl_module):
         for parameter in pl_module.parameters():
@@ -56,7 +56,7 @@ def two_groups(parameters, make=float):
 
 
 def assert_cut(make_module, trouble=Steep, others=list, epochs=4, rel=1e-6):
-    """From the last incident on, the rates are those of an unguarded run times the scale that it names."""
+    """From the last incident on, the learning rates are those of an unguarded run times the scale that it names."""
     plain, lowered = Used(), Used()
     callback, incidents = guard()
     fit(make_module(), batches(15), plain, *others(), max_epochs=epochs)
@@ -100,7 +100,7 @@ def test_swa_takes_over_the_schedule():
     def swa():
         return [StochasticWeightAveraging(0.004, 2, 2)]
 
-    # It anneals from a rate that has had two steps less of decay.
+    # It anneals from a learning rate that has had two steps less of decay.
     assert_cut(lambda: Net(sgd(), norm=False), others=swa, epochs=5, rel=2e-3)
 
 

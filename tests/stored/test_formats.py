@@ -1,4 +1,4 @@
-"""What users stored with a release opens whole in every later one. If this fails, mend the reader, not the files."""
+"""What users stored with a release opens whole in every later one. If this fails, fix the reader, not the files."""
 
 import json
 import math

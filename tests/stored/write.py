@@ -112,7 +112,7 @@ class AppliedNorms(Callback):
 
 
 def troubled_run(**options):
-    """A rate that is far too high, then a NaN input, then a batch that does not fit."""
+    """A learning rate that is far too high, then a NaN input, then a batch that does not fit."""
     batches = data(STEPS)
     batches[30]["x"][5, 0] = math.nan
     batches[35] = data(1, TOO_LARGE)[0]
