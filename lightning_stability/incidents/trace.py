@@ -96,10 +96,14 @@ def _summarise(samples: NDArray[np.float64]) -> list[Block]:
         means = np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(known, starts, dtype=np.int64)
         figures = np.stack([np.fmin.reduceat(values, starts), means, np.fmax.reduceat(values, starts)], axis=-1)
     columns = steps[starts].tolist(), steps[ends - 1].tolist(), (ends - starts).tolist(), figures.tolist()
-    return [
-        Block(first, last, count, {name: tuple(x) for name, x in zip(SERIES, row, strict=True) if not math.isnan(x[0])})
-        for first, last, count, row in zip(*columns, strict=True)
-    ]
+    blocks = []
+    for first, last, count, row in zip(*columns, strict=True):
+        series = {}
+        for name, (low, mean, high) in zip(SERIES, row, strict=True):
+            if not math.isnan(low):
+                series[name] = low, mean, high
+        blocks.append(Block(first, last, count, series))
+    return blocks
 
 
 def _merge(blocks: Sequence[Block]) -> Block:
@@ -116,12 +120,13 @@ def _merge(blocks: Sequence[Block]) -> Block:
 
 
 def _encode(blocks: Sequence[Block]) -> bytes:
-    return "".join(
-        f'{{"format":{FORMAT},"step":{block.step},"last_step":{block.last_step},"count":{block.count}'
-        + "".join(f',"{name}":[{low:.7g},{mean:.7g},{high:.7g}]' for name, (low, mean, high) in block.series.items())
-        + "}\n"
-        for block in blocks
-    ).encode()
+    parts = []
+    for block in blocks:
+        parts.append(f'{{"format":{FORMAT},"step":{block.step},"last_step":{block.last_step},"count":{block.count}')
+        for name, (low, mean, high) in block.series.items():
+            parts.append(f',"{name}":[{low:.7g},{mean:.7g},{high:.7g}]')
+        parts.append("}\n")
+    return "".join(parts).encode()
 
 
 def _parse(record: dict[str, Any]) -> Block:
