@@ -3,13 +3,16 @@
 import json
 import posixpath
 import re
+import uuid
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import fsspec
-
-from lightning_stability.incidents.appending import can_append
+from fsspec.implementations.local import LocalFileSystem
 
 T = TypeVar("T")
 
@@ -30,6 +33,29 @@ def unused(url: str) -> str:
         version += 1
         url = f"{stem}-v{version}{extension}"
     return url
+
+
+@lru_cache
+def can_append(folder: str) -> bool:
+    """fsspec does not say, and ``gcsfs`` takes mode ``"ab"`` for ``"wb"``, so it is tried once, on a scratch file.
+
+    A folder that cannot be written at all raises, and is tried again next time.
+    """
+    filesystem, path = fsspec.url_to_fs(folder)
+    if isinstance(filesystem, LocalFileSystem):
+        return True
+    scratch = posixpath.join(path, f"{uuid.uuid4().hex}.part")
+    filesystem.makedirs(path, exist_ok=True)
+    filesystem.pipe_file(scratch, b"1")
+    try:
+        with warnings.catch_warnings(action="ignore"), filesystem.open(scratch, "ab") as file:
+            file.write(b"2")
+        return bool(filesystem.cat_file(scratch) == b"12")
+    except Exception:  # each filesystem refuses in its own way
+        return False
+    finally:
+        with suppress(Exception):
+            filesystem.rm(scratch)
 
 
 def append(url: str, lines: bytes) -> None:

@@ -10,7 +10,6 @@ import fsspec
 from tqdm import tqdm
 
 from lightning_stability.incidents import lines
-from lightning_stability.incidents.appending import can_append
 from lightning_stability.incidents.incident import Incident, to_json
 from lightning_stability.util.budget import is_milestone
 from lightning_stability.util.text import printable
@@ -66,7 +65,7 @@ class IncidentFile:
         lines.append(self.path, line)
 
     def _make_room(self, size: int) -> None:
-        if not can_append(posixpath.dirname(self.path)):
+        if not lines.can_append(posixpath.dirname(self.path)):
             if size >= min(self.MAX_REWRITTEN_BYTES, self.MAX_BYTES):
                 lines.move_onto(self.path, self._old_path, self.MAX_BYTES)
         elif size >= self.MAX_BYTES:
@@ -77,8 +76,9 @@ class IncidentFile:
 class Console:
     """Shows the first few incidents of each sort, then the 10th, the 100th and so on, and one after a long silence."""
 
-    _TALLY_FROM = 3
-    _SILENCE_SECONDS = 600.0
+    _TALLY_FROM = 3  # the last of the first few, which has to say that the rest are mostly left out
+    _SILENCE_SECONDS = 600.0  # the milestones grow far apart, and trouble that goes on must not look over
+    _ALWAYS_SHOWN = ("rollback", "rescale")  # rollbacks are few, by their budget, and a change of lr follows from one
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -91,8 +91,7 @@ class Console:
         sort = (incident.kind, incident.action)
         self._counts[sort] += 1
         count = self._counts[sort]
-        # Rollbacks are few, by their budget, and a change of the learning rate follows from one.
-        always = count < self._TALLY_FROM or incident.action in ("rollback", "rescale")
+        always = count < self._TALLY_FROM or incident.action in self._ALWAYS_SHOWN
         if always or is_milestone(count) or incident.time - self._last_shown[sort] > self._SILENCE_SECONDS:
             self._last_shown[sort] = incident.time
             tally = "" if always else f"\n  ({count} like this so far; few more are shown, all are in {self._path})"

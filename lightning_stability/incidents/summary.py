@@ -17,8 +17,8 @@ def summarise(causes: Sequence[Cause], log_directory: str) -> str:
     lines += [f"  {cause.title}: {cause.tally}" for cause in causes[:_SHOWN]]
     if rest := causes[_SHOWN:]:
         lines.append(f"  and {counted(all_actions(rest).total(), 'incident')} of {counted(len(rest), 'other cause')}")
-    if (rate := _suggested_rate(causes)) is not None:
-        lines.append(f"  Learning rate to configure next time: {rate:.3g}")
+    if (lr := _suggested_lr(causes)) is not None:
+        lines.append(f"  Learning rate to configure next time: {lr:.3g}")
     lines.append(f"  For the whole story: {report_command(log_directory)}")
     return "\n".join(lines)
 
@@ -29,13 +29,13 @@ def report_command(log_directory: str, platform: str = sys.platform) -> str:
     return f"lightning-stability report {one_line(quoted)}"
 
 
-def _suggested_rate(causes: Sequence[Cause]) -> float | None:
-    """The last one, unless the rate has been given back since, or lowering it did not help."""
-    incidents = [incident for cause in causes for incident in (cause.first, cause.last) if _is_about_the_rate(incident)]
+def _suggested_lr(causes: Sequence[Cause]) -> float | None:
+    """The last one, unless the learning rate has been given back since, or lowering it did not help."""
+    incidents = [incident for cause in causes for incident in (cause.first, cause.last) if _is_about_lr(incident)]
     last = max(incidents, key=lambda incident: (incident.step, incident.time), default=None)
-    rate = None if last is None else last.details.get("suggested_lr")
-    return rate if isinstance(rate, float) else None
+    lr = None if last is None else last.details.get("suggested_lr")
+    return lr if isinstance(lr, float) else None
 
 
-def _is_about_the_rate(incident: Incident) -> bool:
+def _is_about_lr(incident: Incident) -> bool:
     return "suggested_lr" in incident.details or incident.action == "rescale" or incident.kind == "rollback_budget"

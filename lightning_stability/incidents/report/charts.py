@@ -53,7 +53,7 @@ class _Panel:
 _PANELS = (
     _Panel("Loss", 1.6, {"loss": ("loss", _INK)}),
     _Panel("Gradient norm", 1.6, {"grad_norm": ("norm", _INK), "grad_threshold": ("clipping threshold", _SECOND)}),
-    _Panel("Learning rate", 1.0, {"lr": ("rate", _INK)}),
+    _Panel("Learning rate", 1.0, {"lr": ("learning rate", _INK)}),
     _Panel("Loss scale", 1.0, {"loss_scale": ("scale", _INK)}),
     _Panel(
         "Memory, MiB",
@@ -144,7 +144,7 @@ def _draw_panel(axes: Axes, panel: _Panel, blocks: Sequence[Block], superseded: 
 
 def _fit_scale(axes: Axes, panel: _Panel, values: NDArray[np.float64]) -> None:
     values = values[np.isfinite(values) & (values != 0)]
-    # A rate is linear, as schedules are drawn, unless it has jumped far above its usual.
+    # A learning rate is linear, as schedules are drawn, unless it has jumped far above its usual.
     floor = np.median if "lr" in panel.curves else np.min
     if "host_bytes" in panel.curves and len(values):  # from zero, or a harmless MiB would look like a leak
         axes.set_ylim(0, 1.15 * values.max())

@@ -4,13 +4,13 @@ import argparse
 import importlib.util
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from lightning_stability.incidents.report.locating import ReportError
-from lightning_stability.incidents.report.run import Run, read_run
-from lightning_stability.incidents.report.text import render_text
+from lightning_stability.incidents.report.run import Run, list_steps, read_run
 from lightning_stability.util.text import one_line, printable
 
 
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         run = read_run(options.log_dir)
-        _print(render_text(run))
+        _print(_render_text(run))
         if options.html is not None:
             _write_page(run, options.html)
             _print(f"\nWrote {one_line(str(options.html))}")
@@ -43,6 +43,15 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("log_dir", metavar="LOG_DIR", help="the Trainer's log directory, or its stability folder")
     report.add_argument("--html", metavar="FILE", type=Path, help="also write one self-contained page, with curves")
     return parser
+
+
+def _render_text(run: Run) -> str:
+    parts = [f"{one_line(run.source)}\n{run.headline}."]
+    for number, (cause, steps) in enumerate(zip(run.causes, run.steps, strict=True), start=1):
+        body = [cause.tally, *([f"at steps {list_steps(steps)}"] if len(steps) > 2 else []), cause.first.message]
+        parts.append(f"{number}. {cause.title}\n" + textwrap.indent(printable("\n".join(body)), "   "))
+    parts += [f"Note: {note}" for note in run.notes]
+    return printable("\n\n".join(parts))
 
 
 def _write_page(run: Run, path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections import deque
+from itertools import islice
 from typing import Any
 
 import fsspec
@@ -56,11 +56,8 @@ def _holds_a_run(filesystem: Any, folder: str) -> bool:
 def _runs_below(filesystem: Any, root: str) -> list[str]:
     """Log directories, the latest first."""
     found: list[tuple[float, str]] = []
-    queue = deque([(root, 0)])
-    for _ in range(_MOST_FOLDERS):
-        if not queue:
-            break
-        folder, depth = queue.popleft()
+    queue = [(root, 0)]
+    for folder, depth in islice(queue, _MOST_FOLDERS):
         try:
             if _holds_a_run(filesystem, stability := posixpath.join(folder, "stability")):
                 times = (entry.get("mtime") for entry in filesystem.ls(stability, detail=True))

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from lightning_stability.incidents.causes import Cause
 from lightning_stability.incidents.report import charts
-from lightning_stability.incidents.report.run import Run
-from lightning_stability.incidents.report.text import list_steps
+from lightning_stability.incidents.report.run import Run, list_steps
 from lightning_stability.util.text import printable
 
 _LABELLED = re.compile(r"\n  ([a-z]+): *")  # a line that `compose` has added to a message

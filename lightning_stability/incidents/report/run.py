@@ -2,6 +2,7 @@
 
 import posixpath
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from lightning_stability.incidents.report.locating import ReportError, locate
 from lightning_stability.incidents.sinks import IncidentFile
 
 _MOST_CAUSES = 200
+_STEPS_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Run:
         if not actions:
             return f"No incidents{span}"
         return f"{counted(actions.total(), 'incident')}{span}: {count_actions(actions)}"
+
+
+def list_steps(steps: Sequence[int]) -> str:
+    rest = len(steps) - _STEPS_LISTED
+    return ", ".join(map(str, steps[:_STEPS_LISTED])) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def read_run(given: str) -> Run:
