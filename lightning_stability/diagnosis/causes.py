@@ -59,7 +59,7 @@ def _negative(origin: Origin) -> tuple[str, str] | None:
 
 
 def _at_a_pole(origin: Origin) -> tuple[str, str] | None:
-    """The operations that an epsilon mends."""
+    """The operations that an epsilon fixes."""
     name, of = origin.operation, _NEAR_ZERO.get(origin.operand.kind)
     if name in ("acos", "asin", "atanh"):
         what, remedy = f"{name} at or beyond ±1", "clamp its argument to (-1 + 1e-6, 1 - 1e-6)."

@@ -8,17 +8,15 @@ from types import FrameType
 from typing import Any
 
 from lightning_stability.compat import dispatch
+from lightning_stability.diagnosis.operands import nonfinite_in
 from lightning_stability.diagnosis.sites import IGNORES_NAN, deciding_lines, sites
 from lightning_stability.tensors.batches import leaves
 from lightning_stability.tensors.values import as_floating, is_floating
 from lightning_stability.util.origin import in_loop
 
+_REMEMBERED = 8  # operations; a test of a tensor takes a few, and older ones say little about the exception
 _A_NUMBER = "a number that the step checked or read"
 _Stack = list[tuple[FrameType, int]]  # frames and their lines, innermost first
-
-
-def _nonfinite(value: object) -> bool:
-    return (values := as_floating(value)) is not None and not values.isfinite().all()
 
 
 class LastOperations(dispatch.TorchDispatchMode):
@@ -29,8 +27,8 @@ class LastOperations(dispatch.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._recent: deque[tuple[str, Any, _Stack]] = deque(maxlen=8)
-        self._scalars: deque[_Stack] = deque(maxlen=8)  # where a non-finite number was read, however long ago
+        self._recent: deque[tuple[str, Any, _Stack]] = deque(maxlen=_REMEMBERED)
+        self._scalars: deque[_Stack] = deque(maxlen=_REMEMBERED)  # where a non-finite number was read, however long ago
         self._raised = False
         self._check: str | None = None
         self._operand: str | None = None
@@ -44,12 +42,12 @@ class LastOperations(dispatch.TorchDispatchMode):
         self._raised = False
         if name in IGNORES_NAN:
             self._recent.clear()
-        if name in dispatch.CHECKS and args[0].numel() == 1 and _nonfinite(args[0]):
+        if name in dispatch.CHECKS and args[0].numel() == 1 and nonfinite_in(args[0]):
             self._scalars.append(stack)
             self._check = _A_NUMBER
-        if name in dispatch.CHECKS and args[0].requires_grad and _nonfinite(args[0]):
+        if name in dispatch.CHECKS and args[0].requires_grad and nonfinite_in(args[0]):
             self._check = self._check or "a result that the step checked"
-        if name == dispatch.CAST and not is_floating(result) and _nonfinite(args[0]):
+        if name == dispatch.CAST and not is_floating(result) and nonfinite_in(args[0]):
             self.cast_to_integer = "a tensor that was cast to integers"
         return result
 

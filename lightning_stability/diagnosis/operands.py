@@ -1,12 +1,13 @@
-"""What was wrong with the finite operands of an operation whose result is not finite."""
+"""What is wrong with the operands of an operation: which are not finite, and why finite ones gave such a result."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_stability.tensors.values import as_floating
+from lightning_stability.tensors.values import as_floating, nonfinite_kinds
 
 ROOTS = ("sqrt", "rsqrt")
 LOGS = ("log", "log2", "log10", "xlogy")
@@ -16,6 +17,7 @@ _CRITICAL = dict.fromkeys((*ROOTS, *LOGS, *DIVISIONS, "pow"), 0) | {"div": 1, "x
 """The position of the operand that must stay away from zero."""
 
 _ROUNDING = 1e-5  # relative to the largest value, or to 1: what cancellation may leave of a true zero
+_LARGE_POWER = 0.25  # of a dtype's largest number: a product of a few such numbers overflows
 
 
 class Operand(NamedTuple):
@@ -31,13 +33,21 @@ class Operand(NamedTuple):
     extreme: float = 0.0
 
 
+def nonfinite_in(value: object) -> frozenset[str]:
+    """Which of ``"NaN"``, ``"inf"`` and ``"-inf"`` a float, a tensor or an array holds."""
+    if isinstance(value, float):
+        return frozenset() if math.isfinite(value) else frozenset({"NaN" if math.isnan(value) else str(value)})
+    values = as_floating(value)
+    return frozenset() if values is None or values.isfinite().all() else nonfinite_kinds(values)
+
+
 def classify(name: str, given: Sequence[object], output: Tensor) -> Operand:
     tensors = [operand for operand in given if isinstance(operand, Tensor)]
     if any(not tensor.numel() for tensor in tensors):
         return Operand("empty")
     if name in _SPREADS and tensors[0].numel() == output.numel():
         return Operand("single")
-    large = torch.finfo(output.dtype).max ** 0.25  # a product of a few such numbers overflows
+    large = torch.finfo(output.dtype).max ** _LARGE_POWER
     if name in _CRITICAL and output.layout is torch.strided:
         near_zero = _near_zero(name, given[_CRITICAL[name]], output, 1 / large)
         if near_zero.kind:

@@ -4,8 +4,8 @@ The first infinity is often innocent (a mask), and the first NaN often comes lon
 non-finite tensor carries its origin, and the one that reaches the loss or a gradient is asked for it.
 """
 
-import math
 import os
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from lightning_stability.compat import dispatch
 from lightning_stability.compat.pytorch import node_number
-from lightning_stability.diagnosis.operands import Operand, classify
+from lightning_stability.diagnosis.operands import Operand, classify, nonfinite_in
 from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.tensors.batches import leaves, nonfinite_rows
-from lightning_stability.tensors.values import as_floating, nonfinite_kinds
+from lightning_stability.tensors.values import as_floating
 from lightning_stability.util.origin import in_framework, is_users
 
 
@@ -69,7 +69,7 @@ class Provenance(dispatch.TorchDispatchMode):
         self._inputs = [
             (Origin(path, made=_worst(kinds), deliberate=True), values)
             for path, leaf in leaves(batch)
-            if (values := as_floating(leaf)) is not None and (kinds := _kinds(values))
+            if (values := as_floating(leaf)) is not None and (kinds := nonfinite_in(values))
         ]
         self._dropped: dict[Origin, str] = {}  # where a selection left their values out
         self._multiplied: dict[Origin, str] = {}  # where a product with a mask was meant to; that counts for inputs
@@ -89,7 +89,7 @@ class Provenance(dispatch.TorchDispatchMode):
         """Called by the replay with each loss, and with the gradients."""
         self._paused = True
         for tensor in tensors if self._reached is None else ():
-            if _kinds(tensor):
+            if nonfinite_in(tensor):
                 origin = self._origin(tensor)
                 is_loss = tensor.requires_grad  # what reaches it has come past any selection, by another way
                 masks = (self._multiplied if origin.deliberate else {}) | ({} if is_loss else self._dropped)
@@ -112,13 +112,13 @@ class Provenance(dispatch.TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         node = dispatch.running_node()
         if node is None:
-            site = (user_line(), self._submodules.innermost)
+            site = (_user_line(), self._submodules.innermost)
             self._sites.setdefault(dispatch.newest_node_number(), site)
         else:
             site = self._sites.get(node_number(node), ("", ""))
         arguments = (*dispatch.operands(name, args), *(kwargs or {}).values())
         given = [item for value in arguments for item in (value if isinstance(value, list | tuple) else [value])]
-        parents = [(kinds, self._origin(leaf)) for leaf in given if (kinds := _kinds(leaf))]
+        parents = [(kinds, self._origin(leaf)) for leaf in given if (kinds := nonfinite_in(leaf))]
         self._last_used = next((origin for _, origin in parents if not origin.deliberate), self._last_used)
         in_graph = node is None and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in given)
         if name.endswith("_") and given and isinstance(given[0], Tensor):  # it is about to be written over
@@ -129,7 +129,7 @@ class Provenance(dispatch.TorchDispatchMode):
             self._in_16_bits = self._in_16_bits or output.dtype in (torch.float16, torch.bfloat16)
             if parents and in_graph and output.is_floating_point() and _masks(step, given, output):
                 (self._multiplied if step == "mul" else self._dropped).update((each, site[0]) for _, each in parents)
-            if kinds := _kinds(output):
+            if kinds := nonfinite_in(output):
                 self._origins[_storage(output)] = _inherited(name, kinds, parents) or Origin(
                     operation=step if node is None else _forward_name(node.name()),
                     made=_worst(kinds),
@@ -152,7 +152,7 @@ class Provenance(dispatch.TorchDispatchMode):
         return next((origin for origin, held in self._inputs if _same(values, held)), _GIVEN)
 
 
-def user_line() -> str:
+def _user_line() -> str:
     """The innermost line of the user's own code; failing that, of a library other than torch."""
     frame, fallback = sys._getframe(1), ""
     while frame.f_back is not None and frame.f_code.co_name != "call_training_step":
@@ -166,9 +166,9 @@ def user_line() -> str:
     return fallback
 
 
-def _inherited(name: str, kinds: set[str], parents: list[tuple[set[str], Origin]]) -> Origin | None:
+def _inherited(name: str, kinds: frozenset[str], parents: list[tuple[frozenset[str], Origin]]) -> Origin | None:
     """The origin that an operation only passed on; ``None`` if it is to blame itself."""
-    given: set[str] = set().union(*(parent_kinds for parent_kinds, _ in parents))
+    given = frozenset[str]().union(*(parent_kinds for parent_kinds, _ in parents))
     if given == {"-inf"} and (("NaN" in kinds and "softmax" in name) or ("inf" in kinds and "exp" in name)):
         return None  # however the mask was made, as by the log of zero
     ranked = sorted(parents, key=lambda pair: ("NaN" not in pair[0], "inf" not in pair[0], pair[1] is _GIVEN))
@@ -180,21 +180,14 @@ def _may_be_a_mask(origin: Origin) -> bool:
     return origin is _GIVEN or (origin.deliberate and origin.made == "-inf")
 
 
-def _worst(kinds: set[str]) -> str:
+def _worst(kinds: frozenset[str]) -> str:
     return next(kind for kind in ("NaN", "inf", "-inf") if kind in kinds)
-
-
-def _kinds(value: object) -> set[str]:
-    if isinstance(value, float):
-        return set() if math.isfinite(value) else {"NaN" if math.isnan(value) else str(value)}
-    values = as_floating(value)
-    return set() if values is None or values.isfinite().all() else set(nonfinite_kinds(values))
 
 
 def _masks(name: str, given: list[Any], output: Tensor) -> bool:
     """Whether an operation that was given non-finite values left them out, or multiplied them by a mask's zeros."""
     if name in _SELECTIONS:
-        return not _kinds(output)
+        return not nonfinite_in(output)
     if name != "mul" or not all(isinstance(side, Tensor) and side.layout is torch.strided for side in given):
         return False
     bad = ~output.isfinite()
@@ -211,7 +204,7 @@ def _same(one: Tensor, other: Tensor) -> bool:
 
 def _forward_name(node: str) -> str:
     name = node.partition("Backward")[0].rpartition("::")[2]
-    return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name).strip("_")
+    return re.sub("[A-Z]", r"_\g<0>", name).lower().strip("_")
 
 
 def _storage(tensor: Tensor) -> object:
