@@ -6,7 +6,17 @@ from lightning_stability.util.budget import Budget
 
 _COLLAPSE = 16.0  # a scale this far below one that worked lately has been through a bad patch
 _MEMORY = 2000  # steps; GradScaler's own default for one doubling
+_USUAL_SCALE = 2.0**16  # GradScaler's own default to start from
 _SAFE_LOAD = 1024.0  # a scaled norm that is far below fp16's 65504
+_GROWTH = 2  # of the scale in one raise, as by GradScaler's default
+_CLEAN_STEPS = 4  # in a row before a raise, so that one small norm does not provoke an overflow
+_BACKOFF = 4  # of the load aimed for after a premature raise, so that the next stops short of it
+
+_OVERFLOWS_ALLOWED, _OVERFLOW_STEPS = 2, 50  # a rare forward overflow costs only its batch, so fp16 stays
+_FIRST_RETRY = 100  # steps; a trial costs a replay, so the wait then doubles
+
+_SHARE_STEPS = 100  # enough for the scaler's routine overflows to be a small share
+_ALERT_SHARE, _CLEAR_SHARE = 0.25, 0.1  # apart, so that a share that hovers gives one alert
 
 
 @dataclass
@@ -25,9 +35,9 @@ class ClimbBack:
 
     def overflowed(self, scale: float, *, at_floor: bool) -> None:
         if self.climbing and self.norms:  # a raise was premature
-            self.home_load = min(self.home_load, scale * max(self.norms)) / 4
+            self.home_load = min(self.home_load, scale * max(self.norms)) / _BACKOFF
         if at_floor and not self.home:  # nothing has worked yet, so aim for a usual scale
-            self.home, self.home_load = 2.0**16, _SAFE_LOAD
+            self.home, self.home_load = _USUAL_SCALE, _SAFE_LOAD
         self.norms = []
 
     def succeeded(self, scale: float, norm: float) -> float | None:
@@ -37,24 +47,24 @@ class ClimbBack:
             self.home_load = max(self.home_load, scale * norm) if scale == self.home else scale * norm
             self.home, self.age, self.climbing = scale, 0, False
         self.climbing = self.climbing or scale * _COLLAPSE <= self.home
-        self.norms = [*self.norms[-3:], norm]
-        if self.climbing and len(self.norms) == 4 and scale * max(self.norms) <= self.home_load:
-            return min(self.home, 2 * scale)
+        self.norms = [*self.norms, norm][-_CLEAN_STEPS:]
+        if self.climbing and len(self.norms) == _CLEAN_STEPS and scale * max(self.norms) <= self.home_load:
+            return min(self.home, _GROWTH * scale)
         return None
 
 
 @dataclass
 class Fallback:
-    """Leaves fp16 after three forward overflows in 50 steps, and tries it again at intervals that double."""
+    """Leaves fp16 when forward overflows are frequent, and tries it again at intervals that double."""
 
     wide: bool = False
     retry_at: int = 0
-    interval: int = 100
+    interval: int = _FIRST_RETRY
     recent: list[int] = field(default_factory=list)
 
     def overflowed(self, now: int) -> bool:
         """Note a forward overflow; return whether that makes it time to fall back."""
-        budget = Budget(2, 50, self.recent)
+        budget = Budget(_OVERFLOWS_ALLOWED, _OVERFLOW_STEPS, self.recent)
         exhausted, self.recent = not budget.spend(now), budget.recent
         return exhausted
 
@@ -68,7 +78,7 @@ class Fallback:
 
 @dataclass
 class SkipShare:
-    """The share of the last 100 steps that made no update. One alert for each time it stays high."""
+    """The share of the recent steps that made no update. One alert for each time it stays high."""
 
     skipped: list[bool] = field(default_factory=list)
     alerted: bool = False
@@ -82,7 +92,7 @@ class SkipShare:
         """Take in a step, and return whether an alert is due."""
         if not skipped and not self.any_update:  # the scaler's search for its first scale is no trouble
             self.any_update, self.skipped = True, []
-        self.skipped = [*self.skipped[-99:], skipped]
-        high = len(self.skipped) == 100 and self.share > (0.1 if self.alerted else 0.25)
+        self.skipped = [*self.skipped, skipped][-_SHARE_STEPS:]
+        high = len(self.skipped) == _SHARE_STEPS and self.share > (_CLEAR_SHARE if self.alerted else _ALERT_SHARE)
         due, self.alerted = high and not self.alerted, high
         return due

@@ -45,6 +45,9 @@ class MedianClip(ClippingRule):
 
     _HISTORY = ("recent", "unclipped")
     _FEW = 32  # a spread judged from fewer norms can come out too narrow, and clipping would then keep it so
+    _TIGHTEST = 2.0  # times the median: icefall's limit
+    _LOOSEST = 4.0  # times the median: leaves noisy norms alone, and still cuts a spike from the second step on
+    _SPREAD_POWER = 4  # for log-normal norms, the upper quartile's ratio to this power lies 2.7 standard deviations out
 
     def __init__(self, *, window: int = 256) -> None:
         self.window = options.count("window", window, 2)
@@ -57,9 +60,9 @@ class MedianClip(ClippingRule):
         last = len(ordered) - 1
         median, upper_quartile = ordered[last // 2], ordered[3 * len(ordered) // 4]
         usual = max(median, self._unclipped.ordered[last // 4])
-        # For log-normal norms, the upper quartile's ratio to the fourth power lies 2.7 standard deviations out.
-        spread = math.inf if len(ordered) < self._FEW else min(2.0, upper_quartile / median) ** 4
-        limit = usual * min(4.0, max(2.0, spread))
+        spread = min(self._LOOSEST, upper_quartile / median) ** self._SPREAD_POWER  # bounded, or it may overflow
+        factor = self._LOOSEST if len(ordered) < self._FEW else min(self._LOOSEST, max(self._TIGHTEST, spread))
+        limit = usual * factor
         return limit if norm <= limit else usual
 
     def learn(self, norm: float) -> None:
@@ -105,6 +108,7 @@ class ZClip(ClippingRule):
     """
 
     _HISTORY = ("first", "mean", "deviation")
+    _EPS = 1e-6  # as in the published rule: equal norms have no deviation to divide by
 
     def __init__(self, *, z_threshold: float = 2.5, alpha: float = 0.97, warmup_steps: int = 25) -> None:
         self.z_threshold = options.number("z_threshold", z_threshold)
@@ -117,10 +121,10 @@ class ZClip(ClippingRule):
     def threshold(self, norm: float) -> float:
         if self._mean is None:
             return math.inf
-        z = (norm - self._mean) / (self._deviation + 1e-6)
+        z = (norm - self._mean) / (self._deviation + self._EPS)
         if z > self.z_threshold:
             return self._mean + self.z_threshold**2 / z * self._deviation
-        return self._mean + self.z_threshold * (self._deviation + 1e-6)
+        return self._mean + self.z_threshold * (self._deviation + self._EPS)
 
     def learn(self, norm: float) -> None:
         if norm == 0:  # a mean and deviation of zero would clip all that follows to zero

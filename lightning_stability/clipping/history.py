@@ -21,9 +21,12 @@ class ClippingMethod:
     def state_dict(self) -> dict[str, Any]:
         """Every attribute that is not named after an argument of ``__init__``, as plain values."""
         arguments = _arguments(type(self).__init__)
-        kept = {name: value for name, value in vars(self).items() if name.lstrip("_") not in arguments}
-        keys = {f"_{key}": key for key in self._HISTORY}
-        return {keys.get(name, name): _plain(value, f"{type(self).__name__}.{name}") for name, value in kept.items()}
+        state = {}
+        for name, value in vars(self).items():
+            if name.lstrip("_") not in arguments:
+                key = name[1:] if name.startswith("_") and name[1:] in self._HISTORY else name
+                state[key] = _plain(value, f"{type(self).__name__}.{name}")
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for key, value in copy.deepcopy(dict(state)).items():
@@ -38,18 +41,18 @@ def _arguments(function: Callable[..., None]) -> frozenset[str]:
 
 def _plain(value: Any, name: str) -> Any:
     """What ``torch.load(weights_only=True)`` accepts, in new containers."""
-    if value is None or isinstance(value, bool | str):
+    if value is None or isinstance(value, bool | str) or type(value) in (int, float):
         return value
-    if isinstance(value, np.bool_):
-        return bool(value)
-    if isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, dict):
         return {_plain(key, name): _plain(item, name) for key, item in value.items()}
     if isinstance(value, list | tuple | deque | Recent):
         if type(value) is not tuple and set(map(type, value)) <= {bool, int, float}:
             return list(value)
         return (tuple if isinstance(value, tuple) else list)(_plain(item, name) for item in value)
+    if isinstance(value, np.bool_):
+        return bool(value)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     raise TypeError(
         f"{name} holds a {type(value).__name__}, which cannot go into a checkpoint. Use numbers, lists, dicts and "
         "deques, or override `state_dict` and `load_state_dict`."
