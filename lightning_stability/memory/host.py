@@ -4,12 +4,18 @@ import multiprocessing
 import os
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
 
+from lightning_stability.util.limits import read_kernel_file
+
 _EXACT_SHARE = 0.001  # of the run's time may go to exact readings of the workers
+_LEAST_EXACT_SECONDS = 0.001  # what such a reading counts as at least, since a coarse clock may show none
+
+_STATUS_FIELDS = (b"RssAnon:", b"RssShmem:", b"VmSwap:", b"VmRSS:", b"VmHWM:")
 
 
 class HostReading(NamedTuple):
@@ -30,8 +36,8 @@ def read_process() -> HostReading:
     # psutil cannot tell mapped files, which come and go, from shared memory, which holds the batches of workers.
     if status := _read_proc("self/status"):
         with suppress(ValueError):  # not in every sandbox
-            own = _field(status, b"RssAnon:") + _field(status, b"RssShmem:") + _field(status, b"VmSwap:")
-            return HostReading(own, _field(status, b"VmRSS:"), _field(status, b"VmHWM:"))
+            anonymous, shared, swapped, resident, peak = _fields(status, _STATUS_FIELDS)
+            return HostReading(anonymous + shared + swapped, resident, peak)
     return read_portably()
 
 
@@ -68,7 +74,7 @@ class Workers:
                 shared[pid] = self._shared.get(pid, resident) if private is None else resident - private
                 total += max(0, resident - shared[pid])
         if exact:
-            self._exact_due = began + max(time.thread_time() - spent, 0.001) / _EXACT_SHARE
+            self._exact_due = began + max(time.thread_time() - spent, _LEAST_EXACT_SECONDS) / _EXACT_SHARE
         self._shared, self.count = shared, len(shared)
         return total
 
@@ -83,10 +89,10 @@ def _resident(pid: int) -> int:
 def _private(pid: int) -> int | None:
     if rollup := _read_proc(f"{pid}/smaps_rollup"):
         with suppress(ValueError):  # psutil's USS would count a memory-mapped data set
-            mapped = 0
-            if b"Pss_Dirty:" in rollup:
-                mapped = max(0, _field(rollup, b"Pss_Dirty:") - _field(rollup, b"Pss_Anon:"))
-            return max(0, _field(rollup, b"Private_Dirty:") - mapped)
+            (private,) = _fields(rollup, [b"Private_Dirty:"])
+            dirty, anonymous = _fields(rollup, [b"Pss_Dirty:", b"Pss_Anon:"]) if b"Pss_Dirty:" in rollup else (0, 0)
+            mapped = max(0, dirty - anonymous)
+            return max(0, private - mapped)
     try:
         return int(psutil.Process(pid).memory_full_info().uss)
     except psutil.AccessDenied:  # macOS
@@ -94,18 +100,16 @@ def _private(pid: int) -> int | None:
 
 
 def _read_proc(name: str) -> bytes:
-    if sys.platform != "linux":
-        return b""
     try:
-        descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
-        try:
-            return os.read(descriptor, 16384)
-        finally:
-            os.close(descriptor)
+        return read_kernel_file(f"/proc/{name}") if sys.platform == "linux" else b""
     except OSError:
         return b""
 
 
-def _field(text: bytes, name: bytes) -> int:
-    start = text.index(name) + len(name)
-    return int(text[start : text.index(b"kB", start)]) * 1024
+def _fields(text: bytes, names: Iterable[bytes]) -> list[int]:
+    """In bytes. Raises ``ValueError`` if one is missing."""
+    sizes = []
+    for name in names:
+        start = text.index(name) + len(name)
+        sizes.append(int(text[start : text.index(b"kB", start)]) * 1024)
+    return sizes

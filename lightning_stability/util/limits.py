@@ -1,5 +1,6 @@
 """How much more host memory this process may take."""
 
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ class Limit(NamedTuple):
 def host_room(root: Path = Path("/")) -> int:
     """Bytes left before the machine, or any container that this process is in, runs out; endless if that is unknown."""
     try:
-        return min(limit.room for limit in shared_limits(root))
+        return min(shared_limits(root)).room
     except OSError:
         return sys.maxsize
 
@@ -37,7 +38,7 @@ def host_room(root: Path = Path("/")) -> int:
 def shared_limits(root: Path = Path("/")) -> list[Limit]:
     """The machine's and the containers'. Page cache, active or not, counts as room: it is reclaimed when needed."""
     machine = psutil.virtual_memory()
-    return [Limit(machine.available, machine.total, "the machine's memory"), *_cgroup_limits(root)]
+    return [Limit(machine.available, machine.total, "the machine's memory"), *_cgroup_limits(str(root).rstrip("/"))]
 
 
 def shared_memory() -> Limit | None:
@@ -53,16 +54,26 @@ def process_limits() -> list[Limit]:
     """Those set by ``ulimit``, which hold for each process by itself, and which only Linux enforces."""
     limits = []
     if sys.platform == "linux":
-        process = psutil.Process()
-        for resource, field, name in ((psutil.RLIMIT_AS, "vms", "-v"), (psutil.RLIMIT_DATA, "data", "-d")):
-            if (size := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
-                limits.append(Limit(size - getattr(process.memory_info(), field), size, f"`ulimit {name}`"))
+        import resource
+
+        for kind, field, flag in ((resource.RLIMIT_AS, "vms", "-v"), (resource.RLIMIT_DATA, "data", "-d")):
+            if (size := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                limits.append(Limit(size - getattr(psutil.Process().memory_info(), field), size, f"`ulimit {flag}`"))
     return limits
 
 
-def _cgroup_limits(root: Path) -> Iterator[Limit]:
+def read_kernel_file(path: str) -> bytes:
+    """A small file of ``/proc`` or ``/sys``. These are read between steps, so without the cost of a file object."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+        return os.read(descriptor, 16384)
+    finally:
+        os.close(descriptor)
+
+
+def _cgroup_limits(root: str) -> Iterator[Limit]:
+    try:
+        memberships = os.fsdecode(read_kernel_file(f"{root}/proc/self/cgroup")).splitlines()
     except OSError:
         return
     for membership in memberships:
@@ -70,19 +81,16 @@ def _cgroup_limits(root: Path) -> Iterator[Limit]:
         if controllers and "memory" not in controllers.split(","):
             continue
         mount, limit_files, usage_file, prefix = _V1 if controllers else _V2
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / mount / group
+        groups = path.rstrip("/").split("/")
+        for depth in range(len(groups), 0, -1):  # its own group, then each that encloses it
+            folder = f"{root}/sys/fs/cgroup/{mount}{'/'.join(groups[:depth])}"
             with suppress(OSError, ValueError):  # not mounted here
-                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                inherited = int(stats.get("hierarchical_memory_limit", _NO_LIMIT))  # v1: from groups out of sight too
-                if (size := min(inherited, *(_read_limit(folder / name) for name in limit_files))) < _NO_LIMIT:
-                    cached = sum(int(stats.get(prefix + key, 0)) for key in ("inactive_file", "active_file"))
-                    yield Limit(size - int((folder / usage_file).read_text()) + cached, size, "the container's limit")
-
-
-def _read_limit(path: Path) -> int:
-    try:
-        return int(path.read_text())
-    except (OSError, ValueError):  # there is none, or it is "max"
-        return _NO_LIMIT
+                stats = dict(map(str.split, read_kernel_file(f"{folder}/memory.stat").decode().splitlines()))
+                size = int(stats.get("hierarchical_memory_limit", _NO_LIMIT))  # v1: from groups out of sight too
+                for name in limit_files:
+                    with suppress(OSError, ValueError):  # there is none, or it is "max"
+                        size = min(size, int(read_kernel_file(f"{folder}/{name}")))
+                if size < _NO_LIMIT:
+                    cached = int(stats.get(f"{prefix}inactive_file", 0)) + int(stats.get(f"{prefix}active_file", 0))
+                    used = int(read_kernel_file(f"{folder}/{usage_file}")) - cached
+                    yield Limit(size - used, size, "the container's limit")
