@@ -5,9 +5,10 @@ import sys
 import time
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal
 
@@ -18,10 +19,13 @@ from torchmetrics import Metric
 from lightning_stability.compat.pytorch import MODULE_TABLES, holds_hooks, tensor_hooks
 from lightning_stability.memory.cause import Holding
 from lightning_stability.memory.tensors import NODE_BYTES, TENSOR_BYTES, Block, Graphs, block_of, graph_of
+from lightning_stability.tensors.tree import attributes
 
 _MOST_OBJECTS = 60_000
 _SAMPLE = 24  # items; a longer container is sampled
 _NAMED = 1000  # but this many attributes, submodules or string keys are each looked at
+_LONGEST_KEY = 200  # characters; a longer one is no name for a message
+_OBJECT_BYTES = 64  # a guess, since an object's own `__sizeof__` is the user's code
 _LEAVES = (str, bytes, bytearray, int, float, complex, type(None))
 _NOT_STATE = (type, types.ModuleType, types.CodeType, types.FrameType, types.GeneratorType)
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
@@ -79,7 +83,7 @@ class _Walk:
         if visit.block is not None:
             return
         length, sampled = 0, False
-        children: Iterable[_Child] = ()
+        children: list[_Child] = []
         if issubclass(kind, Tensor):
             length, children = self._enter_tensor(visit, value)  # type: ignore[arg-type]
         elif issubclass(kind, np.ndarray):
@@ -94,8 +98,8 @@ class _Walk:
             length, sampled = self._enter_container(visit, container, value)
             children = _attributes(value)
         else:
-            visit.size = sys.getsizeof(value) if kind.__module__ == "_io" else 64
-            children = list(_attributes(value)) or _referents(value)
+            visit.size = sys.getsizeof(value) if kind.__module__ == "_io" else _OBJECT_BYTES
+            children = _attributes(value) or _referents(value)
             length = int(visit.size) if kind.__module__ == "_io" else len(children)
             visit.role = "metric" if issubclass(kind, Metric) else visit.role
         if visit.named:
@@ -173,27 +177,23 @@ class _Walk:
         return holdings
 
 
-def _attributes(value: object) -> Iterator[_Child]:
-    kind = type(value)
-    attributes: dict[str, object] = {}
-    if kind not in (types.FunctionType, types.MethodType) and not isinstance(_class_dict(kind), property):
-        with suppress(AttributeError):
-            attributes = dict(islice(object.__getattribute__(value, "__dict__").items(), _NAMED))
+def _attributes(value: object) -> list[_Child]:
+    kind: type = type(value)
+    if kind is types.FunctionType:
+        return []
+    c_fields = _c_fields(kind)
+    stored = {name: item for name, item in islice(attributes(value).items(), _NAMED) if name not in c_fields}
     if issubclass(kind, nn.Module):
         for table in MODULE_TABLES:
-            attributes.update(islice(attributes.pop(table, {}).items(), _NAMED))  # type: ignore[attr-defined]
-    for base in kind.__mro__:
-        if "__slots__" in vars(base):
-            for name, slot in vars(base).items():
-                if isinstance(slot, types.MemberDescriptorType):
-                    with suppress(AttributeError):
-                        attributes[name] = slot.__get__(value)
-    return ((f"[{name}]" if name.isdigit() else f".{name}", item) for name, item in attributes.items())
+            stored.update(islice(stored.pop(table, {}).items(), _NAMED))
+    return [(f"[{name}]" if name.isdigit() else f".{name}", item) for name, item in stored.items()]
 
 
-def _class_dict(kind: type) -> object:
-    """What ``__dict__`` is on a class: proxies make it a property."""
-    return next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
+@lru_cache(maxsize=256)
+def _c_fields(kind: type) -> set[str]:
+    """They pass for slots, but show only a part of what an object written in C holds."""
+    members = (vars(base).items() for base in kind.__mro__ if "__slots__" not in vars(base))
+    return {name for items in members for name, member in items if type(member) is types.MemberDescriptorType}
 
 
 def _referents(value: object) -> list[_Child]:
@@ -207,5 +207,5 @@ def _referents(value: object) -> list[_Child]:
 
 def _subscript(key: object) -> str | None:
     if type(key) is str:
-        return f'["{key}"]' if len(key) <= 200 else None
+        return f'["{key}"]' if len(key) <= _LONGEST_KEY else None
     return f"[{key}]" if type(key) is int else None

@@ -19,6 +19,7 @@ TENSOR_BYTES = 400  # about what a tensor costs on the host besides its values
 NODE_BYTES = 600  # and a node of a graph
 
 _MOST_NODES = 20_000
+_FEWEST_NODES = 200  # walked even past the deadline, to have something to extrapolate from
 _MOST_BLOCKS = 6_000_000  # of Python's allocator; listing more objects than this takes too long
 
 
@@ -60,7 +61,7 @@ class Graphs:
         for node in queue:
             if node in self._seen:
                 continue
-            if walked >= _MOST_NODES or (walked > 200 and time.thread_time() > self._deadline):
+            if walked >= _MOST_NODES or (walked > _FEWEST_NODES and time.thread_time() > self._deadline):
                 # Nodes are numbered as they are made, so a chain too long to walk is taken to reach back to the first.
                 return walked, max(1.0, newest / max(1, newest - oldest)), blocks
             self._seen.add(node)
