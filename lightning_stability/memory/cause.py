@@ -12,7 +12,19 @@ Kind = Literal[
 ]
 
 _ENOUGH = 0.5  # of the growth, for a cause to be named
+_ENOUGH_IF_PINNING = 0.25  # of the growth that is in use: small tensors pin the freed heap, and so cost far more
+_MINOR_SHARE = 0.1  # of the worst path's growth: a path with less is not added to it
+_MOST_NAMED = 3  # paths in a message
+_FRAGMENTED_SHARE = 0.8  # of the growth: with this much of it unused heap, nothing has leaked
+_OUTSIDE_TENSORS_SHARE = 0.1  # of the growth: with less of it in tensors, they are ruled out
+_TENSOR_SHARE = 0.25  # of a path's bytes, for the advice to be about tensors
+
 _CACHED_SHAPES = 300  # by this many input shapes, kernel caches are full
+_NEW_SHAPES_SHARE, _FEWEST_NEW_SHAPES = 0.25, 2  # of the steps, and in all: with fewer, caches are not filling
+
+_UNNAMED_GROWTH = 128 * MIB  # before an alert that names no path: healthy runs take some memory too
+_WARM_UP_GROWTH = 1024 * MIB  # and before one that may be only a heap or a kernel cache filling
+_ALERT_SHARE_OF_ROOM = 0.25  # with little room, there is no waiting for either
 
 
 @dataclass
@@ -92,28 +104,26 @@ class Cause:
 
 def find_cause(pool: Pool, before: Census, after: Census, gained: float, steps: int) -> Cause:
     """Why ``pool`` gained that many bytes in the steps between two censuses."""
-    new_shapes = after.shapes < _CACHED_SHAPES and after.shapes - before.shapes >= max(2, steps / 4)
+    many_shapes = max(_FEWEST_NEW_SHAPES, _NEW_SHAPES_SHARE * steps)
+    new_shapes = after.shapes < _CACHED_SHAPES and after.shapes - before.shapes >= many_shapes
     if pool == "workers":
         return Cause("workers", new_shapes=new_shapes)
     if pool == "device_cache":
         return Cause("fragmentation")
     grown = sorted(_grown(before, after, on_device=pool == "device"), key=lambda suspect: -suspect.size)
-    idle = 0
+    unused = 0
     if pool == "host" and before.heap_free is not None and after.heap_free is not None:
-        idle = max(0, after.heap_free - before.heap_free)
-    main = [suspect for suspect in grown if suspect.size >= max(1.0, grown[0].size / 10)]
-    explained = sum(suspect.size for suspect in main)
-    # Small tensors that are kept pin the freed heap around them, and so cost far more than their size.
-    pinning = bool(main) and main[0].holding.tensors > 0 and explained >= _ENOUGH / 2 * (gained - idle)
-    blamed = tuple(main[:3]) if explained >= _ENOUGH * gained or (pinning and idle >= _ENOUGH * gained) else ()
-    hooks = tuple(suspect for suspect in grown if suspect.holding.role == "hooks" and suspect not in blamed)[:3]
+        unused = max(0, after.heap_free - before.heap_free)
+    blamed = _blamed(grown, gained, unused)
+    hooks = tuple(other for other in grown if other.holding.role == "hooks" and other not in blamed)[:_MOST_NAMED]
     if blamed:
         return Cause(kind_of(blamed[0].holding), blamed, hooks)
-    if idle >= 0.8 * gained:
+    if unused >= _FRAGMENTED_SHARE * gained:
         return Cause("fragmentation", (), hooks, new_shapes)
     if pool == "host" and before.tally is not None and after.tally is not None:
         in_tensors, graphs = after.tally.host - before.tally.host, after.tally.graphs - before.tally.graphs
-        if in_tensors < 0.1 * gained and graphs <= 0 and not any(suspect.holding.graphs for suspect in grown):
+        in_graphs = graphs > 0 or any(suspect.holding.graphs for suspect in grown)
+        if in_tensors < _OUTSIDE_TENSORS_SHARE * gained and not in_graphs:
             return Cause("outside_tensors", (), hooks, new_shapes)
     return Cause("unknown", (), hooks, new_shapes and pool == "host")
 
@@ -123,7 +133,7 @@ def kind_of(holding: Holding) -> Kind:
         return holding.role
     if holding.graphs:
         return "graphs"
-    return "tensors" if holding.device or holding.host_tensors >= holding.host / 4 else "objects"
+    return "tensors" if holding.device or holding.host_tensors >= _TENSOR_SHARE * holding.host else "objects"
 
 
 def worth_an_alert(cause: Cause, total: float, room: float) -> bool:
@@ -131,7 +141,16 @@ def worth_an_alert(cause: Cause, total: float, room: float) -> bool:
     if cause.suspects:
         return True
     warming_up = cause.kind == "fragmentation" or cause.new_shapes
-    return total >= min((1024 if warming_up else 128) * MIB, room / 4)
+    return total >= min(_WARM_UP_GROWTH if warming_up else _UNNAMED_GROWTH, _ALERT_SHARE_OF_ROOM * room)
+
+
+def _blamed(grown: list[Suspect], gained: float, unused: float) -> tuple[Suspect, ...]:
+    """The first of ``grown``, if they account for the bytes ``gained``, of which some are ``unused`` heap."""
+    main = [suspect for suspect in grown if suspect.size >= max(1.0, _MINOR_SHARE * grown[0].size)]
+    explained = sum(suspect.size for suspect in main)
+    pinning = bool(main) and main[0].holding.tensors > 0 and explained >= _ENOUGH_IF_PINNING * (gained - unused)
+    enough = explained >= _ENOUGH * gained or (pinning and unused >= _ENOUGH * gained)
+    return tuple(main[:_MOST_NAMED]) if enough else ()
 
 
 def _grown(before: Census, after: Census, *, on_device: bool) -> list[Suspect]:

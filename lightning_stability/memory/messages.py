@@ -48,7 +48,7 @@ def forecast(pool: Pool, growth: Growth, limit: Limit, seconds_a_step: float, un
     if growth.period:
         rate += f" ({format_size(growth.rate * growth.period)} at once, every {growth.period:,} steps)"
     steps = growth.steps_left(limit.room)
-    left = f"{steps:,} {unit}{'es' if unit.endswith('h') else 's'} ({format_time(steps * seconds_a_step)})"
+    left = f"{steps:,} {_plural(unit)} ({format_time(steps * seconds_a_step)})"
     return (
         f"{POOLS[pool]} is growing by {rate}. It will reach {limit.name} of {format_size(limit.size)} in about {left}."
     )
@@ -79,7 +79,11 @@ def _describe(suspect: Suspect, steps: int, unit: str) -> str:
     return f"{suspect.path}: {'the state of a metric, ' if kind == 'metric' else ''}{holding.type}, {what}"
 
 
+def _plural(unit: str) -> str:
+    return f"{unit}es" if unit.endswith("h") else f"{unit}s"
+
+
 def _count(per_step: float, noun: str, unit: str) -> str:
     if per_step < 0.67:
-        return f"+1 {noun} every {1 / per_step:,.0f} {unit}{'es' if unit.endswith('h') else 's'}"
+        return f"+1 {noun} every {1 / per_step:,.0f} {_plural(unit)}"
     return f"+{per_step:,.0f} {noun}{'' if round(per_step) == 1 else 's'} a {unit}"

@@ -11,11 +11,12 @@ from lightning_stability.memory import messages
 from lightning_stability.memory.cause import Cause, Census, Pool, find_cause, worth_an_alert
 from lightning_stability.memory.peaks import LARGER, STRANDED_SHARE, Peaks
 from lightning_stability.memory.pools import Sample
-from lightning_stability.memory.watch import Event, Growth, Watch
+from lightning_stability.memory.watch import USUAL_STRIDE, Event, Growth, Watch
 from lightning_stability.util.limits import Limit
 from lightning_stability.util.sizes import format_size
 
-_MARGIN_SHARE, _MOST_MARGIN = 0.05, 2**30  # the limit is near with this much of it left
+_MARGIN_SHARE = 0.05  # the limit is near with this much of it left
+_MOST_MARGIN = 2**30  # bytes; that share of a large machine is still plenty of room
 _SHARED_MARGIN_SHARE = 0.25  # shared memory is often small, and fills a whole batch at a time
 
 
@@ -41,19 +42,14 @@ class Monitor:
     def __init__(
         self, search: Callable[[Pool], Census], checkpoint_bytes: Callable[[], int], unit: str = "step"
     ) -> None:
+        self.stride = 1  # the steps until the next sample
         self._search, self._checkpoint_bytes, self._unit = search, checkpoint_bytes, unit
         self._watches: defaultdict[Pool, Watch] = defaultdict(Watch)
         self._censuses: dict[Pool, tuple[Census, int, float]] = {}  # with the step and time
         self._causes: dict[Pool, tuple[Cause, int]] = {}  # with the steps between the censuses
-        self._sampled: list[Watch] = []
         self._reserve = 0
         self._began: tuple[int, float] | None = None
         self._pace: float | None = None  # seconds a step
-
-    @property
-    def stride(self) -> int:
-        """The steps until the next sample."""
-        return min((watch.stride for watch in self._sampled), default=1)
 
     def boundary(self, *, epoch: bool) -> None:
         for watch in self._watches.values():
@@ -61,11 +57,12 @@ class Monitor:
 
     def observe(self, step: int, samples: Mapping[Pool, Sample], horizon: float = math.inf) -> Iterator[Finding]:
         self._began = self._began or (step, time.monotonic())
-        self._sampled = [self._watches[pool] for pool in samples]
+        self.stride = USUAL_STRIDE
         for pool, sample in samples.items():
             watch, limit = self._watches[pool], sample.limit
             margin = min(_MARGIN_SHARE * limit.size, _MOST_MARGIN) + (0 if "device" in pool else self._reserve)
             event = watch.observe(step, sample.used, limit.room, margin, horizon)
+            self.stride = min(self.stride, watch.stride)
             if event is Event.SUSPECTED:
                 self._censuses[pool] = (self._search(pool), step, time.monotonic())
             elif event is Event.CONFIRMED and watch.growth and self._explain(pool, step, watch.growth, sample):
@@ -74,7 +71,7 @@ class Monitor:
                 yield self._finding("memory_growth", pool, step, watch.growth, sample)
             elif event is Event.NEAR and watch.growth:
                 yield self._finding("memory_near_limit", pool, step, watch.growth, sample)
-            if not watch.inquiring:
+            if watch.inquiry is None:
                 self._censuses.pop(pool, None)
 
     def known_cause(self) -> str | None:
@@ -111,8 +108,7 @@ class Monitor:
             "bytes_per_step": growth.rate,
             "steps_left": growth.steps_left(limit.room),
             "seconds_left": growth.steps_left(limit.room) * pace,
-            "room_bytes": limit.room,
-            "limit_bytes": limit.size,
+            **_details(limit),
         }
         headline = messages.forecast(pool, growth, limit, pace, self._unit)
         return Finding(kind, headline, messages.explain(pool, cause, steps, self._unit), details)
@@ -129,8 +125,7 @@ def peak_findings(step: int, peaks: Mapping[Pool, Peaks], samples: Mapping[Pool,
                 f"the peaks follow the input size, and are not a leak: the largest batch, of {seen.largest:,} "
                 f"elements, took {format_size(seen.extra)} and gave it back"
             )
-            details: dict[str, Detail] = {"pool": pool, "cause": "input_size", "largest_input": seen.largest}
-            details |= {"room_bytes": limit.room, "limit_bytes": limit.size}
+            details = {"pool": pool, "cause": "input_size", "largest_input": seen.largest, **_details(limit)}
             yield Finding("memory_peaks", headline, {"cause": cause, "try_": messages.SMALLER_BATCHES}, details)
 
 
@@ -142,5 +137,8 @@ def shared_memory_finding(limit: Limit | None) -> Finding | None:
         f"{limit.name} has {format_size(limit.room)} of its {format_size(limit.size)} left. DataLoader workers send "
         "their batches through it, and fail when it is full."
     )
-    details: dict[str, Detail] = {"room_bytes": limit.room, "limit_bytes": limit.size}
-    return Finding("shared_memory_low", headline, {"try_": messages.MORE_SHARED_MEMORY}, details)
+    return Finding("shared_memory_low", headline, {"try_": messages.MORE_SHARED_MEMORY}, _details(limit))
+
+
+def _details(limit: Limit) -> dict[str, Detail]:
+    return {"room_bytes": limit.room, "limit_bytes": limit.size}

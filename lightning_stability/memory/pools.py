@@ -11,6 +11,8 @@ from lightning_stability.util.limits import Limit, process_limits, shared_limits
 from lightning_stability.util.sizes import format_size
 
 _LIMITS_EVERY = 2.0  # seconds; in between, room is worked out from our own use
+_STALE_SHARE = 1 / 8  # of the room: once our use has changed by this much, that estimate is too rough
+_STALE_BYTES = 2**24  # but with little room left, small changes must not have the limits read at every sample
 
 
 class Sample(NamedTuple):
@@ -38,7 +40,7 @@ class Pools:
         self._in_workers = 0
         self._host_limit, self._device_limit = host_limit, device_limit
         self._limits_due = 0.0
-        self._limits: tuple[Limit, Limit] = (Limit(0, 0, ""), Limit(0, 0, ""))  # the process's, and the workers'
+        self._process_limit = self._workers_limit = Limit(0, 0, "")
         self._capacity = (0, "")
         self._used_then = 0
 
@@ -49,13 +51,15 @@ class Pools:
         if self.device is not None:
             self.on_device = self.device.read()
         gained = host.own + self._in_workers - self._used_then
-        if time.monotonic() >= self._limits_due or abs(gained) > max(self._limits[0].room / 8, 2**24):
+        if time.monotonic() >= self._limits_due or abs(gained) > max(
+            _STALE_SHARE * self._process_limit.room, _STALE_BYTES
+        ):
             self._read_limits()
             gained = 0
         peaks = self.peaks["host"]
         peaks.observe(host.resident, host.peak, input_size)
         taken = gained + int(peaks.extra)
-        process, shared = self._limits
+        process, shared = self._process_limit, self._workers_limit
         samples: dict[Pool, Sample] = {
             "host": Sample(host.own - own_bytes, Limit(process.room - taken, process.size, process.name))
         }
@@ -73,7 +77,7 @@ class Pools:
     def figures(self) -> dict[str, int]:
         """The last readings in bytes, by name."""
         figures = {"host": self.host.own, "host_peak": self.host.peak}
-        figures["host_room"] = self._limits[0].room - (self.host.own + self._in_workers - self._used_then)
+        figures["host_room"] = self._process_limit.room - (self.host.own + self._in_workers - self._used_then)
         if self.workers.count:
             figures["workers"] = self._in_workers
         if self.device is not None:
@@ -94,7 +98,7 @@ class Pools:
             shared.append(
                 Limit(self._host_limit - self.host.resident - self._in_workers, self._host_limit, "host_limit")
             )
-        self._limits = (min(shared + process_limits()), min(shared))
+        self._process_limit, self._workers_limit = min(shared + process_limits()), min(shared)
         self._used_then = self.host.own + self._in_workers
         if self.device is not None:
             self._capacity = (self.device.capacity(self.on_device), "the device's memory")

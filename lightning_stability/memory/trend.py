@@ -17,12 +17,19 @@ NOISE = 8 * MIB  # a smaller rise is never looked into
 NOTABLE = 32 * MIB  # a steady rise of this much is, however far off the limit is
 LONG = 180  # steps; start-up can climb steadily for less than this
 SOON = 500  # steps; a limit this close cannot wait for a long look
+START_UP = 16  # steps; what memory does in these says nothing about the rest of the run
 
-_SHARE_OF_ROOM = 0.1
-_FLOORS = 7
-_SCALES = 24
-_RECENT = 4  # readings
-_START_UP = 16  # steps
+_SHARE_OF_ROOM = 0.1  # a rise that takes this much of the room left matters, however small it is
+_STEADY_SHARE = 0.5  # of its share of a rise, from each part: one jump lacks it, as does a climb that levels off
+_NEW_SHARE = 0.5  # of a rise must be above the recent height: climbing back to that is only a sawtooth
+_JUMP_SHARE = 0.6  # of each cycle's rise: with most of it at the boundary, growth comes once a cycle
+_WAIT_SHARE = 0.5  # of a rise's length: it must go on for that much longer, which a passing climb does not
+_FLOORS = 7  # at each scale: every other one bounds three parts to compare
+_SCALES = 24  # stretches of up to 2**23 steps, which keeps the memory constant
+_RECENT = 4  # readings in a level, so that a spike leaves it alone
+_LONG_CYCLE_FLOORS = 3  # two rises show growth that lasts, if the cycles are long
+_CYCLE_FLOORS = 4  # and three do if they are jumps, however short the cycles
+_SHORT_CYCLE_WAIT = 2  # cycles to wait where one is shorter than start-up, and so has few readings
 
 
 @dataclass(frozen=True)
@@ -54,9 +61,16 @@ class _Floor(NamedTuple):
 
 
 class Trend:
-    """Floors of stretches of 2, 4, 8, ... steps, and of the openings of epochs and of the times after validation."""
+    """Floors of stretches of 2, 4, 8, ... steps, and of the openings of epochs and of the times after validation.
+
+    Attributes:
+        level: The floor of the last few readings.
+        level_step: When memory that is rising was at ``level``.
+    """
 
     def __init__(self) -> None:
+        self.level = 0.0
+        self.level_step = 0
         self._scales: defaultdict[int, deque[_Floor]] = defaultdict(partial(deque, maxlen=_FLOORS))
         self._open: dict[int, _Floor] = {}  # by scale: the floor so far of the stretch in progress
         self._epochs, self._validations = _Cycles(), _Cycles()
@@ -64,16 +78,6 @@ class Trend:
         self._recent_steps: deque[int] = deque(maxlen=_RECENT)
         self._high = self._last_epoch_high = -math.inf
         self._step = 0
-
-    @property
-    def level(self) -> float:
-        """The floor of the last few readings."""
-        return min(self._recent, default=0.0)
-
-    @property
-    def level_step(self) -> int:
-        """When memory that is rising was at ``level``."""
-        return self._recent_steps[0]
 
     def boundary(self, *, epoch: bool) -> None:
         """An epoch, or else a validation within an epoch, has ended since the last reading."""
@@ -88,6 +92,7 @@ class Trend:
         previous, self._step = self._step, step
         self._recent.append(used)
         self._recent_steps.append(step)
+        self.level, self.level_step = min(self._recent), self._recent_steps[0]
         found = None
         floor = _Floor(step, used, max(self._high, self._last_epoch_high))
         for scale in range(1, _SCALES):
@@ -96,9 +101,11 @@ class Trend:
             if step >> scale == previous >> scale:
                 self._open[scale] = floor
                 break
-            self._scales[scale].append(floor)
-            found = found or _steady_rise(self._scales[scale], room)
-        if step > _START_UP:
+            floors = self._scales[scale]
+            floors.append(floor)
+            if found is None and len(floors) == _FLOORS and floor.value - floors[0].value >= NOISE:
+                found = _steady_rise(floors, room)
+        if step > START_UP:
             self._high = max(self._high, self.level)
         by_epoch, by_validation = self._epochs.observe(step, used, room), self._validations.observe(step, used, room)
         return found or by_epoch or by_validation
@@ -108,7 +115,7 @@ class _Cycles:
     """The floor just after each boundary. That shows growth once a cycle within a few cycles, however long they are."""
 
     def __init__(self) -> None:
-        self._floors: deque[_Floor] = deque(maxlen=4)
+        self._floors: deque[_Floor] = deque(maxlen=_CYCLE_FLOORS)
         self._opening: list[float] | None = None
         self._began = 0
         self._before = 0.0
@@ -140,35 +147,32 @@ class _Cycles:
             if amount < NOISE or steps <= 0 or not _is_steady(floors):
                 continue
             cycle = round(steps / (count - 1))
-            jumps = all(b.jump >= 0.6 * (b.value - a.value) for a, b in pairwise(floors))
+            jumps = all(b.jump >= _JUMP_SHARE * (b.value - a.value) for a, b in pairwise(floors))
             urgent = amount >= _SHARE_OF_ROOM * room and (jumps or steps >= LONG)
-            lasting = (count >= 3 and steps >= LONG) or (count >= 4 and jumps)
+            lasting = (count >= _LONG_CYCLE_FLOORS and steps >= LONG) or (count >= _CYCLE_FLOORS and jumps)
             if urgent or (lasting and amount >= NOTABLE):
                 base = floors[1] if count > 2 else floors[0]
                 span = max(1, floors[-1].step - base.step)
                 rate = (floors[-1].value - base.value) / span
-                wait = cycle if cycle >= _START_UP else 2 * cycle
+                wait = cycle if cycle >= START_UP else _SHORT_CYCLE_WAIT * cycle
                 return Rise(amount, rate, span, wait, period=cycle if jumps else 0, tentative=count == 2)
         return None
 
 
 def _steady_rise(floors: deque[_Floor], room: float) -> Rise | None:
     first, last = floors[0], floors[-1]
-    whole = last.value - first.value
-    if len(floors) < _FLOORS or whole < NOISE:
-        return None
-    amount = last.value - max(first.value, first.ceiling)  # climbing back to a recent height is only a sawtooth
-    if amount < max(NOISE, whole / 2) or not _is_steady(list(floors)[::2]):
+    amount = last.value - max(first.value, first.ceiling)
+    if amount < max(NOISE, _NEW_SHARE * (last.value - first.value)) or not _is_steady(list(floors)[::2]):
         return None
     steps, span = last.step - first.step, max(1, last.step - floors[2].step)
     rate = (last.value - floors[2].value) / span
     large = amount >= _SHARE_OF_ROOM * room
     if (large or amount >= NOTABLE) if steps >= LONG else (large and room <= SOON * rate):
-        return Rise(amount, rate, span, wait=max(1, steps // 2))
+        return Rise(amount, rate, span, wait=max(1, int(_WAIT_SHARE * steps)))
     return None
 
 
 def _is_steady(floors: Sequence[_Floor]) -> bool:
-    """Whether each part rose by at least half its share. One jump does not, nor does a climb that levels off."""
+    """Whether each part had enough of its share of the rise."""
     rate = (floors[-1].value - floors[0].value) / max(1, floors[-1].step - floors[0].step)
-    return all(b.value - a.value >= rate * max(1, b.step - a.step) / 2 for a, b in pairwise(floors))
+    return all(b.value - a.value >= _STEADY_SHARE * rate * max(1, b.step - a.step) for a, b in pairwise(floors))

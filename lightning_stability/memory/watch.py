@@ -1,14 +1,26 @@
 """From a rising floor to a few alerts: suspect, confirm, report, and keep quiet until things are much worse."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from lightning_stability.memory.trend import NOISE, SOON, Rise, Trend
 
-_EASY, _CLOSE = 8, 2  # steps between readings
-_YOUNG = 64  # steps
+USUAL_STRIDE = 8  # steps between readings; every second step cost over 1% of a 10 ms step
+_SHORT_STRIDE = 2  # steps between readings while there may be few steps left to see a rise in
+_YOUNG = 64  # steps that get the short stride, since a fast leak ends a run early
+
 _LEAD = 16  # steps; the limit is near when it is this close, whatever the margin
+_LEAD_PERIODS = 1.25  # or when the next jump, with some to spare, would not fit
+
+_CONFIRMING_SHARE = 0.5  # of the rate that was suspected: with less, the rise is levelling off
+_EPOCH_WAIT = 1.5  # a wait may grow this much to become whole epochs: some things are emptied every epoch
+_WAIT_SHARE_OF_ROOM = 0.25  # the most that a wait may use up, so that the alert is still early
+_SHORTEST_WAIT = 4  # steps; two readings at the short stride
+_MOST_DOUBLINGS = 4  # of the pause after a false suspicion: searches cost time, but a leak may begin late
+
+_REPEAT_SHARE = 0.5  # of the room at the last alert: the same growth is news again only when that is left
+_QUIET_WAITS = 4  # without a rise before growth counts as over, since a slow one shows only now and then
 
 
 class Event(Enum):
@@ -54,10 +66,10 @@ class Watch:
 
     def __init__(self) -> None:
         self.growth: Growth | None = None
-        self.stride = _CLOSE  # the steps until it wants its next reading
+        self.stride = _SHORT_STRIDE  # the steps until it wants its next reading
+        self.inquiry: _Inquiry | None = None  # the rise that waits to be confirmed
         self._used = 0.0
         self._trend = Trend()
-        self._inquiry: _Inquiry | None = None
         self._epoch_began = self._epoch_length = self._step = 0
         self._top = self._bar = -math.inf  # the highest level yet, and the level below which nothing is news
         self._dismissed = self._rest_until = 0
@@ -66,10 +78,6 @@ class Watch:
         self._room_at_suspicion = math.inf
         self._lasts_until = 0
         self._told_near = False
-
-    @property
-    def inquiring(self) -> bool:
-        return self._inquiry is not None
 
     def boundary(self, *, epoch: bool) -> None:
         self._trend.boundary(epoch=epoch)
@@ -81,40 +89,40 @@ class Watch:
     ) -> Event | None:
         """Take a reading. The limit is near with ``margin`` bytes left, and ignored if over ``horizon`` steps off."""
         hurry = step < _YOUNG or (used - self._used) * SOON > room * (step - self._step)
-        self._step, self._used, self.stride = step, used, _CLOSE if hurry else _EASY
+        self._step, self._used, self.stride = step, used, _SHORT_STRIDE if hurry else USUAL_STRIDE
         rise = self._trend.observe(step, used, room)
         level = self._trend.level
         self._top = max(self._top, level)
         if rise is not None:
-            self._lasts_until = max(self._lasts_until, step + max(SOON, 4 * rise.wait) + self._epoch_length)
+            self._prolong_episode(rise)
         if self._alerted is not None and self.growth is not None:
             if step > self._lasts_until or level < self._alerted[0] - self.growth.total:
                 self._end_episode(self.growth)
             elif not self._told_near and room <= margin + _lead(self.growth.rate, self.growth.period):
                 self._told_near = True
                 return Event.NEAR
-        if self._inquiry is not None:
-            return self._follow(self._inquiry, level, room)
+        if self.inquiry is not None:
+            return self._follow(self.inquiry, level, room)
         if rise is None or step < self._rest_until or level < self._bar + NOISE or room > horizon * rise.rate:
             return None
-        if self._alerted is not None and (self._told_near or room > self._alerted[1] / 2):
+        if self._alerted is not None and (self._told_near or room > _REPEAT_SHARE * self._alerted[1]):
             return None
-        self._inquiry = _Inquiry(rise, step, level, self._trend.level_step, self._due(rise, room), rise.amount)
+        self._inquire(rise, room, rise.amount)
         self._room_at_suspicion = room
         return Event.SUSPECTED
 
     def reported(self, room: float) -> None:
         """The confirmed growth was worth an alert."""
         room = min(room, self._room_at_suspicion)  # or room that comes and goes would look halved each time
-        self._inquiry, self._alerted, self._dismissed = None, (self._trend.level, room), 0
+        self.inquiry, self._alerted, self._dismissed = None, (self._trend.level, room), 0
 
-    def _due(self, rise: Rise, room: float) -> int:
+    def _inquire(self, rise: Rise, room: float, total: float) -> None:
         wait, epoch = rise.wait, self._epoch_length
-        if 0 < epoch <= 1.5 * wait:  # compare like with like: some things are emptied every epoch
+        if 0 < epoch <= _EPOCH_WAIT * wait:
             wait = max(1, round(wait / epoch)) * epoch
         if not rise.period:
-            wait = min(wait, max(4, int(room / rise.rate / 4)))
-        return self._step + wait
+            wait = min(wait, max(_SHORTEST_WAIT, int(_WAIT_SHARE_OF_ROOM * room / rise.rate)))
+        self.inquiry = _Inquiry(rise, self._step, self._trend.level, self._trend.level_step, self._step + wait, total)
 
     def _follow(self, inquiry: _Inquiry, level: float, room: float) -> Event | None:
         rise, steps, gained = inquiry.rise, self._step - inquiry.step, level - inquiry.level
@@ -125,19 +133,20 @@ class Watch:
             return None
         if not rise.period:  # readings are not evenly spaced, so the level may lag more at one end
             gained *= steps / max(1, self._trend.level_step - inquiry.level_step)
-        if gained < rise.rate * steps / 2:
-            self._inquiry = None
-            self._rest_until = self._step + steps * (2**self._dismissed - 1)  # searches cost time
-            self._dismissed = min(self._dismissed + 1, 4)
+        if gained < _CONFIRMING_SHARE * rise.rate * steps:
+            self.inquiry = None
+            self._rest_until = self._step + steps * (2**self._dismissed - 1)
+            self._dismissed = min(self._dismissed + 1, _MOST_DOUBLINGS)
             return None
         rate = gained / steps if rise.tentative else (rise.rate * rise.span + gained) / (rise.span + steps)
         self.growth = Growth(rate, inquiry.total + gained, gained, steps, rise.period)
-        rise = Rise(rise.amount, rate, steps, rise.wait, rise.period)
-        self._lasts_until = max(self._lasts_until, self._step + max(SOON, 4 * rise.wait) + self._epoch_length)
-        self._inquiry = _Inquiry(
-            rise, self._step, level, self._trend.level_step, self._due(rise, room), self.growth.total
-        )
+        self._prolong_episode(rise)
+        self._inquire(replace(rise, rate=rate, span=steps, tentative=False), room, self.growth.total)
         return Event.CONFIRMED
+
+    def _prolong_episode(self, rise: Rise) -> None:
+        quiet = max(SOON, _QUIET_WAITS * rise.wait) + self._epoch_length
+        self._lasts_until = max(self._lasts_until, self._step + quiet)
 
     def _end_episode(self, growth: Growth) -> None:
         """Growth has stopped. Each time that happens, it takes more to be news again."""
@@ -147,4 +156,4 @@ class Watch:
 
 
 def _lead(rate: float, period: int) -> float:
-    return rate * max(_LEAD, 1.25 * period)
+    return rate * max(_LEAD, _LEAD_PERIODS * period)
