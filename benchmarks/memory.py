@@ -132,7 +132,7 @@ def cost(workers: int, steps: int = 800) -> None:
 
         return call
 
-    for name in ("batch_started", "before_window", "accepted", "batch_ended"):
+    for name in ("before_step", "before_batch", "accepted", "after_batch"):
         setattr(MemoryGuard, name, timed(getattr(MemoryGuard, name)))
     rows = torch.randn(96, 512)
     data = DataLoader(TensorDataset(*[rows.expand(steps, -1, -1)] * 2), batch_size=None, num_workers=workers)

@@ -11,10 +11,13 @@ from torch import nn
 
 from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.tensors.batches import leaves
-from lightning_stability.tensors.norms import Reading
+from lightning_stability.tensors.reading import Reading
 from lightning_stability.tensors.values import as_floating
 
 _SMALLEST_HALF = 2.0**-24
+_FAINT = 16 * _SMALLEST_HALF  # a gradient this small has four bits left
+_FLUSHED = 0.3  # of its size in fp32; a gradient that is smaller in fp16 has mostly been rounded to zero
+_SMALLEST_SAFE_EPS = 1e-6  # below it, eps no longer makes up for squares that underflow
 _EPS_ADVICE = 'use precision="16-mixed" or "bf16-mixed", or an eps of 1e-4.'
 
 
@@ -43,7 +46,7 @@ class FirstOverflow(ExitStack):
 def faint_share(reading: Reading) -> float:
     """The share of gradient elements in tensors that are near the bottom of fp16's range, even when scaled."""
     scale = reading.loss_scale or 1.0
-    return _share(reading, [size * scale < 16 * _SMALLEST_HALF for size in _sizes(reading)])
+    return _share(reading, [size * scale < _FAINT for size in _sizes(reading)])
 
 
 def lost_share(narrow: Reading, wide: Reading) -> float:
@@ -51,7 +54,7 @@ def lost_share(narrow: Reading, wide: Reading) -> float:
     true = dict(zip(wide.parameters, _sizes(wide), strict=True))
     scale = narrow.loss_scale or 1.0
     pairs = ((size, true.get(p, 0.0)) for p, size in zip(narrow.parameters, _sizes(narrow), strict=True))
-    return _share(narrow, [size < 0.3 * real or 0 < real * scale < _SMALLEST_HALF for size, real in pairs])
+    return _share(narrow, [size < _FLUSHED * real or 0 < real * scale < _SMALLEST_HALF for size, real in pairs])
 
 
 def _sizes(reading: Reading) -> list[float]:
@@ -76,7 +79,7 @@ def impossible_setting(trainer: Trainer, *, scaled: bool) -> tuple[str, str] | N
 
 def doubtful_setting(trainer: Trainer) -> tuple[str, str] | None:
     for where, eps in _half_groups(trainer):
-        if 0 < eps < 1e-6:
+        if 0 < eps < _SMALLEST_SAFE_EPS:
             why = f"eps={eps:g} in {where} is too small for fp16, where the squares of small gradients are zero."
             return f"{why} Their updates may be huge.", _EPS_ADVICE
     return None

@@ -4,31 +4,35 @@ import math
 from collections.abc import Iterator
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.compat.pytorch import local
-from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.incidents.incident import compose
+from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.tensors.norms import parameters_of, read
 from lightning_stability.tensors.values import HALF
 
-_SPAN = 20  # updates. At a rate that works, most weights sit out any one update, but few sit out this many
+_SPAN = 20  # updates. At a learning rate that works, most weights sit out any one update, but few sit out this many
 _SAMPLES = 1024  # of each tensor
-_STUCK_SHARE = 0.6
+_STUCK_SHARE = 0.6  # of the weights that have a gradient
+_WARMED_UP = 0.5  # of the configured learning rate
 
 
 class RoundedUpdates:
     """Follows a sample of the weights over a few updates, once in a run: as soon as any warm-up is over.
 
-    Later, a run that has converged or whose rate has decayed would look the same.
+    Later, a run that has converged or whose learning rate has decayed would look the same.
     """
 
-    def __init__(self, step: GuardedStep) -> None:
-        self._step = step
-        self._applies = any(step.ranks.gather(next(self._weights(), None) is not None))
+    def __init__(self, trainer: Trainer, ranks: Ranks, lrs: LearningRates, reporter: Reporter) -> None:
+        self._trainer, self._ranks, self._lrs, self._reporter = trainer, ranks, lrs, reporter
+        self._applies = ranks.any(next(self._weights(), None) is not None)
         self.checked = False
-        self._marks: list[tuple[Tensor, Tensor, Tensor]] = []  # a weight, its sample, and where that had a gradient
-        self._rates: list[float] | None = None
+        self._samples: list[tuple[Tensor, Tensor, Tensor]] = []  # a weight, its sample, and where that had a gradient
+        self._first_lrs: list[float] | None = None
         self._updates = 0
 
     @property
@@ -36,34 +40,34 @@ class RoundedUpdates:
         return self._applies and not self.checked
 
     def before_update(self) -> None:
-        if self._rates is not None:
+        if self._first_lrs is not None:
             return
-        self._rates, self._updates = self._step.rates.scheduled(), 0
+        self._first_lrs, self._updates = self._lrs.scheduled(), 0
         dense = [w for w in self._weights() if w.grad is not None and w.grad.layout is torch.strided]
-        self._marks = [(w, _sample(w).clone(), _sample(w.grad) != 0) for w in dense if w.grad is not None]
+        self._samples = [(w, _sample(w).clone(), _sample(w.grad) != 0) for w in dense if w.grad is not None]
 
     def after_update(self) -> None:
         self._updates += 1
-        if self._rates is None or self._updates < _SPAN:
+        if self._first_lrs is None or self._updates < _SPAN:
             return
-        rates = self._step.rates
-        trend = zip(self._rates, rates.scheduled(), rates.configured(), strict=False)
-        at_full_rate = any(0.5 * configured <= then and now <= then for then, now, configured in trend if then)
-        if all(self._step.ranks.gather(at_full_rate and rates.scale == 1 and not rates.idle)):
+        lrs = self._lrs
+        trend = zip(self._first_lrs, lrs.scheduled(), lrs.configured(), strict=False)
+        at_full_lr = any(_WARMED_UP * configured <= then and now <= then for then, now, configured in trend if then)
+        if self._ranks.all(at_full_lr and lrs.scale == 1 and not lrs.paused):
             self.checked = True
             self._judge()
         self.start_again()
 
     def start_again(self) -> None:
-        self._marks, self._rates = [], None
+        self._samples, self._first_lrs = [], None
 
     def _judge(self) -> None:
         counts = [
-            torch.stack([((_sample(w) == then) & live).sum(), live.sum()]).float() for w, then, live in self._marks
+            torch.stack([((_sample(w) == then) & live).sum(), live.sum()]).float() for w, then, live in self._samples
         ]
         values = read([count for pair in counts for count in pair])
-        weights = [local(w).numel() / max(1, len(then)) for w, then, _ in self._marks]
-        stuck, total = self._step.ranks.sum(
+        weights = [local(w).numel() / max(1, len(then)) for w, then, _ in self._samples]
+        stuck, total = self._ranks.sum(
             [math.fsum(map(math.prod, zip(values[i::2], weights, strict=True))) for i in (0, 1)]
         )
         if total and (share := stuck / total) >= _STUCK_SHARE:
@@ -73,11 +77,11 @@ class RoundedUpdates:
                 try_='keep the weights in fp32, with precision="bf16-mixed"; or use an optimizer with Kahan '
                 "summation or stochastic rounding.",
             )
-            self._step.reporter.report("update_underflow", "alert", message, {"share": share})
+            self._reporter.report("update_underflow", "alert", message, {"share": share})
 
     def _weights(self) -> Iterator[Tensor]:
         """Only those of torch's own optimizers: another may carry what is rounded off over to later steps."""
-        plain = [each for each in self._step.trainer.optimizers if type(each).step.__module__.startswith("torch.optim")]
+        plain = [each for each in self._trainer.optimizers if type(each).step.__module__.startswith("torch.optim")]
         return (weight for weight in parameters_of(*plain) if weight.dtype in HALF and weight.requires_grad)
 
 

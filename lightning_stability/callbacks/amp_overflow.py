@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_stability.amp.guard import OverflowGuard, wider_dtype
+from lightning_stability.amp.fallback import wider_dtype
+from lightning_stability.amp.guard import OverflowGuard
 from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.compat.callbacks import restore_for_evaluation
 from lightning_stability.compat.precision import autocasting_to
-from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.engine.bad_batches import BadBatchOptions
+from lightning_stability.engine.services import Services, Settings
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.replay.runner import LOWEST_LOSS_SCALE
 from lightning_stability.util import options
@@ -60,8 +62,16 @@ class AMPOverflowGuard(GuardCallback):
     def _applies_to(self, trainer: Trainer) -> bool:
         return "16" in str(trainer.precision)
 
-    def _make_guard(self, step: GuardedStep) -> OverflowGuard:
-        return OverflowGuard(step, self._min_scale, self._fallback)
+    def _configure(self, settings: Settings, module: LightningModule) -> None:
+        settings.skips_steps, settings.lowest_loss_scale = True, self._min_scale
+        settings.skips_bad_batches = settings.skips_bad_batches or BadBatchOptions()
+
+    def _make_guard(self, services: Services) -> OverflowGuard:
+        assert services.bad_batches is not None
+        if (health := None if services.settings.rolls_back else services.health) is not None:
+            health.design.learn(services.trainer.lightning_module)
+        needed = services.runner, services.reporter, services.bad_batches, health
+        return OverflowGuard(*needed, self._fallback, casts_weights=services.sharding.fsdp1)
 
     # Weights that were left in a wider precision would overflow in a later `validate`, `test` or `predict` too.
 
@@ -99,7 +109,7 @@ class AMPOverflowGuard(GuardCallback):
         return {**super().__getstate__(), "_evaluation": None}
 
     def _widen(self, trainer: Trainer) -> None:
-        if self._guard is not None or trainer.precision != "16-mixed" or self._fallback == "none":
+        if self._joined is not None or trainer.precision != "16-mixed" or self._fallback == "none":
             return
         if (state := self._readable_state()) and state["guard"]["fallback"]["wide"]:
             self._evaluation = ExitStack()

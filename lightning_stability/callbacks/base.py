@@ -1,21 +1,20 @@
-"""The wiring that all our callbacks share: joining the guarded step, and checkpoint state."""
+"""The wiring that all our callbacks share: passing Lightning's hooks to the guarded fit, and checkpoint state."""
 
 import copy
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_stability.callbacks.namespaces import EitherCallback, release_of
 from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.loop import missing_api, why_unsupported
-from lightning_stability.engine.device_loss import is_lost, stop_for_lost_device
-from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.engine.fit import GuardedFit
 from lightning_stability.engine.guard import Guard
-from lightning_stability.engine.trace import TraceGuard
+from lightning_stability.engine.services import Services, Settings
 from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.util import options
@@ -24,63 +23,160 @@ _FORMAT = 1
 _CLAIMS = threading.Lock()
 
 
-class GuardGroup(EitherCallback):
-    """A callback that hands its hooks on to several of ours."""
+class Driver(EitherCallback):
+    """An entry of ours in the Trainer's list. The first one sets up the fit for them all, and passes it the hooks."""
 
-    _parts: list["GuardCallback"]
     _on_incident: Callable[[Incident], object] | None
+    _driven: GuardedFit | None = None
+
+    def _parts(self) -> Sequence["GuardCallback"]:
+        raise NotImplementedError
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        drivers = _drivers(trainer)
+        if not any(driver._driven for driver in drivers):
+            drivers[0]._drive(trainer, drivers)
+
+    def _drive(self, trainer: Trainer, drivers: list["Driver"]) -> None:
+        parts, settings = _parts_of(trainer), Settings()
+        for handler in (each._on_incident for each in (*parts, *drivers)):
+            if handler is not None and handler not in settings.handlers:
+                settings.handlers.append(handler)
+        settings.replay = all(part._replay for part in parts)
+        active = [part for part in parts if part._applies_to(trainer)]
+        for part in parts:
+            if part in active:
+                part._configure(settings, trainer.lightning_module)
+            else:
+                part._state = {}  # or later checkpoints would carry a learning rate that is out of date
+        if active:
+            fit = self._driven = GuardedFit(trainer, self, settings)
+            fit.on_close.append(partial(setattr, self, "_driven", None))
+            for part in active:
+                part._join(fit)
+            fit.stopper.raise_if_requested()
+
+    def _fit_in(self, trainer: Trainer) -> GuardedFit | None:
+        """The fit that it drives, unless the hook is another Trainer's."""
+        return self._driven if self._driven is not None and self._driven.trainer is trainer else None
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._driven is not None:
+            self._driven.services.lrs.lower()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._driven is not None and self._driven.stopper.requested:
+            self._driven.stopper.raise_if_requested()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if (fit := self._driven) is not None:
+            if fit.stopper.requested:
+                fit.stopper.raise_if_requested()
+            for hook in fit.hooks["after_batch"]:
+                hook()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if fit := self._fit_in(trainer):
+            fit.start_validation()
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if fit := self._fit_in(trainer):
+            fit.hooks.each("after_validation_batch")
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if fit := self._fit_in(trainer):
+            fit.before_epoch_end_hook()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if fit := self._fit_in(trainer):
+            fit.end_validation()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if fit := self._fit_in(trainer):
+            fit.end_epoch()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if fit := self._fit_in(trainer):
+            fit.finish()
+            fit.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if fit := self._fit_in(trainer):
+            fit.fail(exception)
+            fit.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options and the state, but takes no part in a fit that is under way."""
+        return {**vars(self), "_driven": None}
 
 
-def _members(trainer: Trainer) -> Iterator[tuple[Callback, "GuardCallback"]]:
-    """Each of our callbacks in this Trainer, after the entry of its list that it is, or is part of."""
-    for listed in callbacks_of(trainer):
-        if isinstance(listed, GuardCallback | GuardGroup):
-            yield from ((listed, part) for part in (listed._parts if isinstance(listed, GuardGroup) else [listed]))
+def _drivers(trainer: Trainer) -> list[Driver]:
+    return [listed for listed in callbacks_of(trainer) if isinstance(listed, Driver)]
 
 
-def _found_step(trainer: Trainer, founder: Callback) -> GuardedStep:
-    """A step with the handlers and settings of all our callbacks, even of those that join it later or never."""
-    step = GuardedStep(trainer, founder)
-    members = [member for _, member in _members(trainer)]
-    groups = [listed for listed in callbacks_of(trainer) if isinstance(listed, GuardGroup)]
-    for handler in [member._on_incident for member in members] + [group._on_incident for group in groups]:
-        if handler is not None and handler not in step.reporter.handlers:
-            step.reporter.handlers.append(handler)
-    step.replayer.allowed = all(member._replay for member in members)
-    return step
+def _parts_of(trainer: Trainer) -> list["GuardCallback"]:
+    return [part for driver in _drivers(trainer) for part in driver._parts()]
 
 
-class GuardCallback(EitherCallback):
-    """Adds one guard to the Trainer's guarded step. The first such callback founds that step, and drives it."""
+class GuardCallback(Driver):
+    """Adds one guard to the fit, on its own or as a part of a ``Stabilizer``."""
 
     _trainer: "weakref.ref[Trainer] | None" = None  # of the latest fit
+    _joined: tuple[GuardedFit, Guard] | None = None
 
     def __init__(self, on_incident: Callable[[Incident], object] | None, *, replay: bool = True) -> None:
         self._on_incident = options.handler(on_incident)
         self._replay = options.flag("replay", replay)
         self._state: dict[str, Any] = {}  # between fits: loaded from a checkpoint, or left by the last fit
-        self._step: GuardedStep | None = None
-        self._guard: Guard | None = None
-        self._founded: GuardedStep | None = None
+
+    def _parts(self) -> Sequence["GuardCallback"]:
+        return [self]
 
     def _applies_to(self, trainer: Trainer) -> bool:
         return True
 
-    def _make_guard(self, step: GuardedStep) -> Guard:
+    def _configure(self, settings: Settings, module: LightningModule) -> None:
+        """Say what its guard needs of the engine."""
+
+    def _make_guard(self, services: Services) -> Guard:
         raise NotImplementedError
 
-    def _as_listed(self, trainer: Trainer) -> Callback:
-        """This callback, or the ``Stabilizer`` that it is part of."""
-        return next(listed for listed, member in _members(trainer) if member is self)
+    def _join(self, fit: GuardedFit) -> None:
+        if state := self._readable_state():
+            fit.load_state_dict(state)
+        guard = self._make_guard(fit.services)
+        fit.add(guard, state.get("guard"))
+        self._joined = fit, guard
+        fit.on_close.append(self._leave)
+
+    def _leave(self) -> None:
+        self._state, self._joined = self.state_dict(), None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        self._claim(trainer)
-        self._leave()
-        self._state = {}
         name = type(self).__name__
-        if sum(isinstance(member, type(self)) for _, member in _members(trainer)) > 1:
+        with _CLAIMS:
+            if self._serves_another(trainer):
+                raise RuntimeError(
+                    f"This {name} is guarding another fit, which has not ended. Give each Trainer that runs at the "
+                    "same time a callback of its own."
+                )
+            self._trainer = weakref.ref(trainer)
+        if self._joined is not None:  # the last fit never got to its end
+            self._joined[0].close()
+        self._state = {}
+        if sum(isinstance(part, type(self)) for part in _parts_of(trainer)) > 1:
             raise ValueError(
                 f"The Trainer has {name} twice; Stabilizer includes one. Give yours to Stabilizer as an argument, or "
                 "turn that part of Stabilizer off."
@@ -95,78 +191,11 @@ class GuardCallback(EitherCallback):
         if (reason := why_unsupported(trainer)) is not None:
             raise ValueError(f"{name} cannot guard this Trainer: {reason}.")
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._applies_to(trainer):
-            self._state = {}  # or later checkpoints would carry a rate that is out of date
-            return
-        state = self._readable_state()
-        step = next(filter(None, (member._step for _, member in _members(trainer))), None)
-        if step is None:
-            step = self._founded = _found_step(trainer, self._as_listed(trainer))
-            if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-                step.add(TraceGuard(step))
-        self._step = step
-        if state:
-            step.load_state_dict(state)
-        guard = self._make_guard(step)
-        guard.start(state.get("guard"))
-        self._guard = guard
-        step.add(guard)
-        step.check_start()
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None:
-            self._founded.after_epoch_end_hook()
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._founded is not None:
-            self._founded.stopper.raise_if_requested()
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if self._founded is not None:
-            self._founded.stopper.raise_if_requested()
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None and not self._serves_another(trainer):
-            self._founded.interrupt(epoch_ends=False)
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None and not self._serves_another(trainer):
-            self._founded.before_epoch_end_hook()
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None and not self._serves_another(trainer):
-            self._founded.after_epoch_end_hook()
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None:
-            self._founded.interrupt(epoch_ends=True)
-            self._founded.stopper.raise_if_requested()
-            self._founded.before_epoch_end_hook()
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._founded is not None:
-            self._founded.finish()
-            self._founded.stopper.raise_if_requested()
-        self._leave()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._serves_another(trainer):
-            return
-        if self._founded is not None and not isinstance(exception, StabilityError):
-            with suppress(Exception):
-                if is_lost(self._founded.ranks.device, exception):
-                    stop_for_lost_device(self._founded, exception)
-                elif not self._founded.ranks.several:
-                    self._founded.settle()  # for a checkpoint saved on exception; other ranks are out of reach
-        self._leave()
-
     def state_dict(self) -> dict[str, Any]:
-        if self._step is None or self._guard is None:
+        if self._joined is None:
             return copy.deepcopy(self._state)
-        return {"format": _FORMAT, **self._step.state_dict(), "guard": self._guard.state_dict()}
+        fit, guard = self._joined
+        return {"format": _FORMAT, **fit.state_dict(), "guard": guard.state_dict()}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Find this callback's state, whether it was saved on its own or as part of a ``Stabilizer``."""
@@ -187,34 +216,7 @@ class GuardCallback(EitherCallback):
         return self._state
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the options and the state, but takes no part in a fit that is under way."""
-        return {
-            **vars(self),
-            "_state": self.state_dict(),
-            "_step": None,
-            "_guard": None,
-            "_founded": None,
-            "_trainer": None,
-        }
-
-    def _leave(self) -> None:
-        founded = self._founded
-        if founded is not None:
-            founded.close()
-            founded.reporter.sum_up()
-        self._state = self.state_dict()
-        self._step = self._guard = self._founded = None
-        if founded is not None:
-            founded.signals.release()
-
-    def _claim(self, trainer: Trainer) -> None:
-        with _CLAIMS:
-            if self._serves_another(trainer):
-                raise RuntimeError(
-                    f"This {type(self).__name__} is guarding another fit, which has not ended. Give each Trainer that "
-                    "runs at the same time a callback of its own."
-                )
-            self._trainer = weakref.ref(trainer)
+        return {**super().__getstate__(), "_state": self.state_dict(), "_joined": None, "_trainer": None}
 
     def _serves_another(self, trainer: Trainer) -> bool:
         """Whether its fit is under way in another Trainer, which what happens in this one must not disturb."""

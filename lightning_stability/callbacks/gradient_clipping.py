@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.clipping import AGC, AdaGC, AutoClip, ClippingRule, MedianClip, ZClip
 from lightning_stability.clipping.guard import ClippingGuard
-from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.engine.services import Services
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.util import options
 
@@ -70,5 +70,5 @@ class AdaptiveGradientClipping(GuardCallback):
                 "AdaptiveGradientClipping(max_norm=...) saves a pass over the gradients."
             )
 
-    def _make_guard(self, step: GuardedStep) -> ClippingGuard:
-        return ClippingGuard(step, self._method, self._max_norm)
+    def _make_guard(self, services: Services) -> ClippingGuard:
+        return ClippingGuard(services.trainer, services.reporter, services.sharding, self._method, self._max_norm)

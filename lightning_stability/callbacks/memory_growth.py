@@ -1,12 +1,13 @@
 """The ``MemoryGrowthMonitor`` callback."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from functools import partial
+from typing import Literal
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 
 from lightning_stability.callbacks.base import GuardCallback
-from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.engine.services import Services, Settings
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.memory.guard import MemoryGuard, MemoryOptions
 from lightning_stability.util import options
@@ -56,40 +57,10 @@ class MemoryGrowthMonitor(GuardCallback):
             max_oom_skips=options.count("max_oom_skips", max_oom_skips, 0),
         )
 
-    def _make_guard(self, step: GuardedStep) -> MemoryGuard:
-        return MemoryGuard(step, self._options)
+    def _configure(self, settings: Settings, module: LightningModule) -> None:
+        settings.skips_steps = True
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if isinstance(self._guard, MemoryGuard):
-            self._guard.batch_started(batch)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        if isinstance(self._guard, MemoryGuard):
-            self._guard.batch_ended()
-
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        super().on_validation_batch_end(trainer, pl_module, outputs, batch, batch_idx, dataloader_idx)
-        if isinstance(self._guard, MemoryGuard) and not self._serves_another(trainer):
-            self._guard.validation_batch_ended()
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_validation_end(trainer, pl_module)
-        if isinstance(self._guard, MemoryGuard) and not self._serves_another(trainer):
-            self._guard.validation_ended()
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_epoch_end(trainer, pl_module)
-        if isinstance(self._guard, MemoryGuard):
-            self._guard.epoch_ended()
+    def _make_guard(self, services: Services) -> MemoryGuard:
+        own_bytes = partial(services.hooks.each, "host_bytes")
+        outlets = services.ranks, services.reporter, services.stopper
+        return MemoryGuard(services.trainer, *outlets, own_bytes, services.figures, self._options)

@@ -9,12 +9,14 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.compat.patching import overridden
-from lightning_stability.engine.engine import GuardedStep
-from lightning_stability.engine.skips import default_max_skips
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.engine.bad_batches import BadBatchOptions
+from lightning_stability.engine.services import Services, Settings
+from lightning_stability.engine.skips import BUDGET_WINDOW, default_max_skips
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.rollback.escalation import KNOWN_CALM_WITHIN
 from lightning_stability.rollback.guard import RollbackGuard, RollbackOptions
-from lightning_stability.state.health import Health
+from lightning_stability.state.health import Design, Health
 from lightning_stability.util import options
 
 
@@ -57,7 +59,7 @@ class NaNRollback(GuardCallback):
         skip_exceptions: Sequence[str | type[Exception]] = (),
         max_skips: int | None = None,
         max_rollbacks: int = 8,
-        budget_window: int = 400,
+        budget_window: int = BUDGET_WINDOW,
         lower_lr: bool = True,
         snapshot_every: int = 50,
         max_snapshots: int = 3,
@@ -70,16 +72,19 @@ class NaNRollback(GuardCallback):
         options.count("budget_window", budget_window, 1)
         max_skips = default_max_skips(budget_window) if max_skips is None else max_skips
         options.choice("snapshot_storage", snapshot_storage, ("auto", "host", "disk"))
-        self._options = RollbackOptions(
+        self._bad_batches = BadBatchOptions(
             skip_exceptions=options.exception_types("skip_exceptions", skip_exceptions),
             max_skips=options.count("max_skips", max_skips, 0),
+            budget_window=budget_window,
+            save_batches=options.flag("save_batches", save_batches),
+        )
+        self._options = RollbackOptions(
             max_rollbacks=options.count("max_rollbacks", max_rollbacks, 0),
             budget_window=budget_window,
             lower_lr=options.flag("lower_lr", lower_lr),
             snapshot_every=options.count("snapshot_every", snapshot_every, 1),
             max_snapshots=options.count("max_snapshots", max_snapshots, 2),
             snapshot_storage=snapshot_storage,
-            save_batches=options.flag("save_batches", save_batches),
         )
         if max_skips >= budget_window:
             raise ValueError(
@@ -91,7 +96,7 @@ class NaNRollback(GuardCallback):
                 f"`snapshot_every` must be at least {KNOWN_CALM_WITHIN} with `max_snapshots=2`, or the newer snapshot "
                 "would be replaced before it is known to be good."
             )
-        self._health = Health()
+        self._design = Design()
         self._awaiting_weights: ExitStack | None = None
 
     # A checkpoint is broken if it holds non-finite values that neither the module nor the saved run held by design.
@@ -100,7 +105,8 @@ class NaNRollback(GuardCallback):
         super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
-        self._health = Health()
+        self._stop_waiting()
+        self._design = Design()
         strategy = trainer.strategy
         if strategy.restore_checkpoint_after_setup:
             return
@@ -112,7 +118,7 @@ class NaNRollback(GuardCallback):
 
     def _learn_design_before(self, call: Callable[..., Any], module: LightningModule, *args: Any, **kwargs: Any) -> Any:
         self._stop_waiting()
-        self._health.learn_design(module)
+        self._design.learn(module)
         return call(*args, **kwargs)
 
     def _stop_waiting(self) -> None:
@@ -122,36 +128,43 @@ class NaNRollback(GuardCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.strategy.restore_checkpoint_after_setup:
-            self._health.learn_design(pl_module)
+            self._design.learn(pl_module)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
         if trainer.state.fn == "fit":
-            self._health.learn_design(pl_module, trusted=False)  # any buffer that is new came with the checkpoint
+            self._design.learn(pl_module, trusted=False)  # any buffer that is new came with the checkpoint
 
     def _complete_design(self, module: LightningModule) -> None:
-        self._health.learn_design(module)  # buffers made since, as in `on_fit_start`
-        self._health.load_state_dict(self._readable_state().get("by_design", {}))
+        self._design.learn(module)  # buffers made since, as in `on_fit_start`
+        self._design.load_state_dict(self._readable_state().get("by_design", {}))
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Ahead of validation code, which may fail on a broken checkpoint with a far less helpful error.
         if trainer.ckpt_path is not None:
             self._complete_design(pl_module)
-            broken_here = bool(self._health.scan(trainer, resumed=True).broken)  # a shard may be on one rank alone
-            if trainer.strategy.reduce_boolean_decision(broken_here, all=False):
+            scan = Health(trainer, Ranks(), self._design).scan(resumed=True)  # a shard may be on one rank alone
+            if trainer.strategy.reduce_boolean_decision(bool(scan.broken), all=False):
                 self.on_train_start(trainer, pl_module)
 
-    def _make_guard(self, step: GuardedStep) -> RollbackGuard:
-        self._complete_design(step.trainer.lightning_module)
-        return RollbackGuard(step, self._options, self._health)
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if not self._serves_another(trainer):
+            self._stop_waiting()
+        super().on_exception(trainer, pl_module, exception)
+
+    def _configure(self, settings: Settings, module: LightningModule) -> None:
+        self._complete_design(module)
+        settings.skips_steps = settings.rolls_back = True
+        settings.skips_bad_batches, settings.design = self._bad_batches, self._design
+
+    def _make_guard(self, services: Services) -> RollbackGuard:
+        assert services.bad_batches is not None
+        needed = services.runner, services.reporter, services.undo, services.health, services.bad_batches
+        return RollbackGuard(*needed, partial(services.hooks.each, "save"), self._options)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        return state if self._guard is None else {**state, "by_design": self._health.state_dict()}
+        return state if self._joined is None else {**state, "by_design": self._design.state_dict()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_awaiting_weights": None}
-
-    def _leave(self) -> None:
-        self._stop_waiting()
-        super()._leave()

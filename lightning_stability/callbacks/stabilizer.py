@@ -1,23 +1,24 @@
 """The ``Stabilizer`` callback."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_stability.callbacks.amp_overflow import AMPOverflowGuard
-from lightning_stability.callbacks.base import GuardCallback, GuardGroup
+from lightning_stability.callbacks.base import Driver, GuardCallback
 from lightning_stability.callbacks.gradient_clipping import AdaptiveGradientClipping
 from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
 from lightning_stability.callbacks.nan_rollback import NaNRollback
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.util import options
+from lightning_stability.util.hooks import listeners
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_") or name in ("setup", "teardown")]
 
 
-class Stabilizer(GuardGroup):
+class Stabilizer(Driver):
     """All four guards as one callback, with defaults that need no tuning.
 
     Each part is ``True`` for its defaults, ``False`` for off, or an instance with options of your choice.
@@ -53,45 +54,49 @@ class Stabilizer(GuardGroup):
             ("amp", amp, AMPOverflowGuard),
             ("memory", memory, MemoryGrowthMonitor),
         ]
-        self._parts = []
+        self._guards: list[GuardCallback] = []
         for name, choice, kind in choices:
             if not isinstance(choice, (bool, kind)):
                 raise TypeError(f"`{name}` must be True, False or an instance of {kind.__name__}, not {choice!r}.")
             if choice is not False:
-                self._parts.append(choice if isinstance(choice, GuardCallback) else kind())
+                self._guards.append(choice if isinstance(choice, GuardCallback) else kind())
         self._on_incident = options.handler(on_incident)
+
+    def _parts(self) -> Sequence[GuardCallback]:
+        return self._guards
 
     @cached_property
     def _listeners(self) -> dict[str, list[GuardCallback]]:
-        """By hook, the parts that implement it, be they ours or the user's subclasses."""
-
-        def implements(part: GuardCallback, hook: str) -> bool:
-            return getattr(getattr(part, hook), "__func__", None) is not getattr(Callback, hook)
-
-        return {hook: [part for part in self._parts if implements(part, hook)] for hook in _HOOKS}
+        return {hook: listeners(self._guards, hook, Driver) for hook in _HOOKS}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        for part in self._parts:
+        for part in self._guards:
             part.setup(trainer, pl_module, stage)
             part.__dict__.update(log=pl_module.log, log_dict=pl_module.log_dict)  # as Lightning does for those it knows
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        for part in self._parts:
+        super().on_exception(trainer, pl_module, exception)
+        for part in self._guards:
             part.on_exception(trainer, pl_module, exception)
 
     def state_dict(self) -> dict[str, Any]:
-        return {part.state_key: state for part in self._parts if (state := part.state_dict())}
+        return {part.state_key: state for part in self._guards if (state := part.state_dict())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for part in self._parts:
+        for part in self._guards:
             if part.state_key in state_dict:  # if not, it may have found its state elsewhere in the checkpoint
                 part.load_state_dict(state_dict[part.state_key])
 
 
 def _forward(hook: str) -> Callable[..., None]:
-    def forwarded(self: Stabilizer, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+    """To the fit, and then to the parts that have more to do, be they ours or the user's subclasses."""
+    drive = vars(Driver).get(hook)
+
+    def forwarded(self: Stabilizer, /, *args: Any, **kwargs: Any) -> None:
+        if drive is not None:
+            drive(self, *args, **kwargs)
         for part in self._listeners[hook]:
-            getattr(part, hook)(trainer, pl_module, *args, **kwargs)
+            getattr(part, hook)(*args, **kwargs)
 
     return forwarded
 

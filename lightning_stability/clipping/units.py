@@ -1,10 +1,14 @@
 """Clipping each output unit's gradient against its weights, for ``AGC``."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from functools import cache, partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_stability.clipping import AGC
+from lightning_stability.state.inventory import ParameterNames
 from lightning_stability.tensors.norms import read
 
 
@@ -39,3 +43,22 @@ def _unit_norms(tensor: Tensor) -> Tensor:
     rows = tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(1, -1)
     norms: Tensor = torch.linalg.vector_norm(rows, dim=1, dtype=torch.promote_types(tensor.dtype, torch.float32))
     return norms
+
+
+def exclusions(module: nn.Module, method: AGC, names: ParameterNames) -> Callable[[str], bool]:
+    """Return a test of whether the parameter of that name is left unclipped."""
+    parameters, patterns = dict(module.named_parameters(remove_duplicate=False)), method.exclude
+    if patterns is None:
+        trainable = [name for name, parameter in parameters.items() if parameter.requires_grad]
+        patterns = tuple(name.rpartition(".")[0] or name for name in trainable[-1:])
+    for pattern in patterns:
+        if not any(_covers([pattern], name) for name in parameters):
+            layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in parameters))
+            raise ValueError(f"AGC's `exclude` names {pattern!r}, which matches no layer. The last are {layers[-5:]}.")
+    # A tied parameter goes by its first name, whichever of its names was given.
+    tied = [names.of(parameter) for name, parameter in parameters.items() if _covers(patterns, name)]
+    return cache(partial(_covers, [*patterns, *tied]))
+
+
+def _covers(patterns: Iterable[str], name: str) -> bool:
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)

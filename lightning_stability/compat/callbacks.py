@@ -44,9 +44,9 @@ def skip_next_check(stopper: Any, patches: ExitStack, skipped: Callable[[], obje
     patch.enter_context(overridden(stopper, _CHECK, skip))
 
 
-def set_last_rates(scheduler: ReduceLROnPlateau, rates: list[float]) -> None:
+def set_last_lrs(scheduler: ReduceLROnPlateau, lrs: list[float]) -> None:
     """Set what ``get_last_lr`` returns."""
-    scheduler._last_lr = list(rates)
+    scheduler._last_lr = list(lrs)
 
 
 def callbacks_of(trainer: Trainer) -> list[Any]:

@@ -20,7 +20,7 @@ def logger_step(trainer: Trainer) -> int:
 
 def logs_this_step(trainer: Trainer) -> bool:
     """Whether ``log_every_n_steps`` makes this a step whose metrics go to the loggers."""
-    return bool(trainer.loggers) and trainer._logger_connector.should_update_logs
+    return bool(trainer._loggers) and trainer._logger_connector.should_update_logs
 
 
 class SyncedLogs:
@@ -52,25 +52,21 @@ class SyncedLogs:
         """With ``finite_only``, non-finite values stay out of the epoch's means."""
         waiting, self.waiting = self.waiting, []
         for call in waiting:
-            before = LoggedValues(self._trainer) if finite_only else None
+            before = SavedLogs(self._trainer) if finite_only else None
             call()
             if before is not None:
                 before.leave_out_nonfinite(torch.tensor(True, device="cpu"))
 
 
-class LoggedValues:
-    """A mark in what ``self.log`` has accumulated. Lightning replaces these tensors and never writes into them."""
+class SavedLogs:
+    """What ``self.log`` has accumulated. Lightning replaces these tensors and never writes into them."""
 
     def __init__(self, trainer: Trainer) -> None:
         connector = trainer._logger_connector
-        self._results = trainer.fit_loop.epoch_loop._results
-        self._saved = {key: vars(result).copy() for key, result in self._results.items()}
-        tables: list[dict[str, Any]] = [
-            connector._callback_metrics,
-            connector._logged_metrics,
-            connector._progress_bar_metrics,
-        ]
-        self._tables = [(table, table.copy()) for table in tables]
+        results = self._results = trainer.fit_loop.epoch_loop._results
+        self._saved: dict[str, Any] = dict(zip(results, map(dict, map(vars, results.values())), strict=True))
+        tables: Any = connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics
+        self._tables = list(zip(tables, map(dict.copy, tables), strict=True))
 
     def restore(self) -> None:
         for key in list(self._results):
@@ -83,7 +79,7 @@ class LoggedValues:
             table.update(saved)
 
     def leave_out_nonfinite(self, when: Tensor) -> None:
-        """If ``when`` holds, take back what has made an epoch's value non-finite since the mark, without a wait."""
+        """If ``when`` holds, take back what has made an epoch's value non-finite since, without a wait."""
         for key, result in self._results.items():
             if not (result.is_tensor and result.meta.on_epoch):
                 continue
@@ -94,8 +90,8 @@ class LoggedValues:
                     now = getattr(result, name)
                     setattr(result, name, torch.where(spoiled, on_device_of(now, before[name]), now))
 
-    def carry_over(self, since: "LoggedValues") -> None:
-        """Make the values that others have published ``since`` that later mark part of this one."""
+    def carry_over(self, since: "SavedLogs") -> None:
+        """Make the values that others have published ``since`` that later save part of this one."""
         for (table, saved), (_, then) in zip(self._tables, since._tables, strict=True):
             saved.update({name: value for name, value in table.items() if then.get(name) is not value})
 
@@ -110,7 +106,7 @@ def on_device_of(other: Tensor, scalar: Tensor) -> Tensor:
     return scalar if scalar.is_cpu else scalar.to(other.device)
 
 
-# torchmetrics. These take a copy of an object's ``__dict__``, which is how a metric is marked.
+# torchmetrics. These take a copy of an object's ``__dict__``, which is how a metric is saved.
 
 
 def metric_states(attributes: dict[str, Any]) -> Iterable[str]:

@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
@@ -13,11 +13,9 @@ from torch.optim import Optimizer
 from lightning_stability.compat.logs import SyncedLogs
 from lightning_stability.compat.patching import overridden, replaced
 
-if TYPE_CHECKING:
-    from lightning_stability.engine.engine import GuardedStep
-
 _LOOP = "fit_loop.epoch_loop"
 _RELIED_ON = {  # by their owner's path from the Trainer
+    "_loggers": "copy",
     "fit_loop": "_should_accumulate min_epochs",
     _LOOP: "_batches_that_stepped _results batch_idx min_steps on_run_start update_lr_schedulers",
     f"{_LOOP}._results": "batch log",
@@ -34,7 +32,7 @@ _RELIED_ON = {  # by their owner's path from the Trainer
 
 
 def missing_api(trainer: Trainer) -> list[str]:
-    """What the seam relies on, and the Trainer's release of Lightning lacks."""
+    """What this package relies on, and the Trainer's release of Lightning lacks."""
     absent = []
     for path in (f"{owner}.{name}" for owner, names in _RELIED_ON.items() for name in names.split()):
         try:
@@ -44,29 +42,34 @@ def missing_api(trainer: Trainer) -> list[str]:
     return list(dict.fromkeys(absent))
 
 
-def install(trainer: Trainer, step: "GuardedStep", patches: ExitStack) -> None:
-    """Route the training loop through ``step`` until ``patches`` is closed. The module itself is never patched."""
+def install(trainer: Trainer, driver: object, routes: Mapping[str, Callable[..., Any]], patches: ExitStack) -> None:
+    """Route the training loop through these functions until ``patches`` is closed. Each gets the original first.
+
+    They are passed by while ``driver`` is not among the callbacks: in a replay, and while a Tuner callback has swapped
+    the Trainer's callbacks for its own.
+    """
     loop = trainer.fit_loop.epoch_loop
-    routes: list[tuple[object, str, Callable[..., Any]]] = [
-        (loop, "on_run_start", step.start_epoch),
-        (trainer._logger_connector, "on_batch_start", step.start_batch),
-        (trainer._logger_connector, "on_batch_end", step.end_batch),
-        (loop.automatic_optimization, "run", step.run_batch),
-        (loop.manual_optimization, "run", step.run_batch),
-        (trainer.strategy, "backward", step.backward),
-        (trainer.strategy, "optimizer_step", step.optimizer_step),
-        (trainer.precision_plugin, "_after_closure", step.before_update),
-        (loop, "update_lr_schedulers", step.step_schedulers),
-        (trainer._checkpoint_connector, "dump_checkpoint", step.dump_checkpoint),
+    places: list[tuple[str, object, str]] = [
+        ("start_epoch", loop, "on_run_start"),
+        ("start_batch", trainer._logger_connector, "on_batch_start"),
+        ("run_batch", loop.automatic_optimization, "run"),
+        ("run_batch", loop.manual_optimization, "run"),
+        ("training_step", trainer.strategy, "training_step"),
+        ("optimizer_step", trainer.strategy, "optimizer_step"),
+        ("backward", trainer.strategy, "backward"),
+        ("before_update", trainer.precision_plugin, "_after_closure"),
+        ("step_schedulers", loop, "update_lr_schedulers"),
+        ("end_batch", trainer._logger_connector, "on_batch_end"),
+        ("dump_checkpoint", trainer._checkpoint_connector, "dump_checkpoint"),
     ]
-    if trainer.world_size > 1:
-        routes.append((trainer.strategy, "training_step", step.training_step))
+    attributes = vars(trainer)
 
-    def route(original: Callable[..., Any], guarded: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return guarded(original, *args, **kwargs) if step.active else original(*args, **kwargs)
+    def route(original: Callable[..., Any], guarded: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return guarded(original, *args, **kwargs) if driver in attributes["callbacks"] else original(*args, **kwargs)
 
-    for owner, name, guarded in routes:
-        patches.enter_context(overridden(owner, name, partial(route, getattr(owner, name), guarded)))
+    for route_name, owner, name in places:
+        if route_name in routes:
+            patches.enter_context(overridden(owner, name, partial(route, getattr(owner, name), routes[route_name])))
 
 
 def why_unsupported(trainer: Trainer) -> str | None:
@@ -95,7 +98,7 @@ def loader_iterator(fetcher: Any) -> object:
 
 
 def accumulating(trainer: Trainer) -> bool:
-    """Whether automatic optimization will go on to another batch before it steps."""
+    """Whether Lightning will go on to another batch before it steps."""
     return trainer.fit_loop._should_accumulate()
 
 
@@ -105,7 +108,7 @@ def refreshing_batch_norm(trainer: Trainer) -> bool:
 
 
 def edits_gradients(trainer: Trainer) -> bool:
-    """Whether the module, or clipping by value, gets a chance to mend gradients between backward and the update."""
+    """Whether the module, or clipping by value, gets a chance to fix gradients between backward and the update."""
     module = trainer.lightning_module
     hooks = (getattr(module, name) for name in ("on_before_optimizer_step", "configure_gradient_clipping"))
     overridden = any(not getattr(hook, "__module__", "").endswith((".core.hooks", ".core.module")) for hook in hooks)
@@ -126,37 +129,6 @@ def raise_after_teardown(trainer: Trainer, error: Exception, cause: BaseExceptio
         raise error from cause
 
     patch.enter_context(overridden(trainer, "_teardown", once))
-
-
-def leave_batch(trainer: Trainer) -> None:
-    """Tidy up after an exception has cut a batch short, and with it any ``toggle_optimizer``."""
-    module = trainer.lightning_module
-    module._current_fx_name = None
-    if not module.automatic_optimization:
-        trainer.fit_loop.epoch_loop.manual_optimization.on_run_end()
-        for parameter, requires_grad in module._param_requires_grad_state.items():
-            parameter.requires_grad = requires_grad  # type: ignore[attr-defined]
-        module._param_requires_grad_state = {}
-
-
-def count_abandoned_step(trainer: Trainer) -> None:
-    """Advance ``global_step`` past an optimizer step that an exception cut short, as it does past any other."""
-    loop = trainer.fit_loop.epoch_loop
-    automatic, manual = loop.automatic_optimization.optim_progress.optimizer.step, loop.manual_optimization
-    if automatic.total.ready > automatic.total.completed:
-        automatic.increment_completed()
-    if manual.optim_step_progress.total.ready > manual.optim_step_progress.total.completed:
-        manual._on_after_step()
-
-
-def at_global_step(trainer: Trainer, step: int) -> AbstractContextManager[None]:
-    """Have ``global_step`` read ``step`` for a while."""
-    loop = trainer.fit_loop.epoch_loop
-    automatic = loop.automatic_optimization.optim_progress.optimizer.step
-    progress = (
-        automatic if trainer.lightning_module.automatic_optimization else loop.manual_optimization.optim_step_progress
-    )
-    return replaced(progress.total, "completed", step)
 
 
 def call_training_step(trainer: Trainer, arguments: Mapping[str, Any]) -> Any:

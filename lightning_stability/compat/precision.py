@@ -1,6 +1,6 @@
 """Lightning's precision plugins, and the GradScaler."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,22 +18,22 @@ def scaler_of(trainer: Trainer) -> GradScaler | None:
     return found if found is not None and found.is_enabled() else None
 
 
-def loss_scale_of(trainer: Trainer) -> Tensor | None:
-    """The GradScaler's scale, still on its device. There is none before the first backward pass."""
-    return getattr(getattr(trainer.precision_plugin, "scaler", None), "_scale", None)
+def loss_scale_of(plugin: object) -> Tensor | None:
+    """The scale of a precision plugin's GradScaler, still on its device. There is none before the first backward."""
+    return getattr(getattr(plugin, "scaler", None), "_scale", None)
 
 
-def mark_scaler(trainer: Trainer) -> Callable[[], None]:
-    """Return a function that puts the GradScaler's scale and growth count back to what they are now."""
-    found: Any = scaler_of(trainer)
-    saved = found._scale.clone(), found._growth_tracker.clone()
+class SavedScaler:
+    """The GradScaler's scale and growth count."""
 
-    def restore() -> None:
-        found._scale.copy_(saved[0])
-        found._growth_tracker.copy_(saved[1])
-        found._per_optimizer_states.clear()  # an exception may have come between `unscale_` and `update`
+    def __init__(self, trainer: Trainer) -> None:
+        scaler: Any = scaler_of(trainer)
+        self._scaler, self._scale, self._growth = scaler, scaler._scale.clone(), scaler._growth_tracker.clone()
 
-    return restore
+    def restore(self) -> None:
+        self._scaler._scale.copy_(self._scale)
+        self._scaler._growth_tracker.copy_(self._growth)
+        self._scaler._per_optimizer_states.clear()  # an exception may have come between `unscale_` and `update`
 
 
 @contextmanager

@@ -82,11 +82,7 @@ def scheduler_parts(scheduler: Any) -> list[Any]:
 # Tensors and their graphs.
 
 
-def fused_norms(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
-    """The 2-norm of each."""
-    return list(torch._foreach_norm(tensors, 2, dtype))
-
-
+fused_norms = torch._foreach_norm
 fused_copy = torch._foreach_copy_
 fused_multiply = torch._foreach_mul_
 

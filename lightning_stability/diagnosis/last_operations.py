@@ -8,10 +8,9 @@ from types import FrameType
 from typing import Any
 
 from lightning_stability.compat import dispatch
-from lightning_stability.diagnosis.operands import nonfinite_in
 from lightning_stability.diagnosis.sites import IGNORES_NAN, deciding_lines, sites
 from lightning_stability.tensors.batches import leaves
-from lightning_stability.tensors.values import as_floating, is_floating
+from lightning_stability.tensors.values import as_floating, is_floating, nonfinite_in
 from lightning_stability.util.origin import in_loop
 
 _REMEMBERED = 8  # operations; a test of a tensor takes a few, and older ones say little about the exception

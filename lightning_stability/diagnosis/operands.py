@@ -1,13 +1,12 @@
-"""What is wrong with the operands of an operation: which are not finite, and why finite ones gave such a result."""
+"""What was wrong with the finite operands of an operation whose result is not finite."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_stability.tensors.values import as_floating, nonfinite_kinds
+from lightning_stability.tensors.values import as_floating
 
 ROOTS = ("sqrt", "rsqrt")
 LOGS = ("log", "log2", "log10", "xlogy")
@@ -31,14 +30,6 @@ class Operand(NamedTuple):
 
     kind: Literal["", "zero", "tiny", "rounded", "negative", "large", "empty", "single", "masked"] = ""
     extreme: float = 0.0
-
-
-def nonfinite_in(value: object) -> frozenset[str]:
-    """Which of ``"NaN"``, ``"inf"`` and ``"-inf"`` a float, a tensor or an array holds."""
-    if isinstance(value, float):
-        return frozenset() if math.isfinite(value) else frozenset({"NaN" if math.isnan(value) else str(value)})
-    values = as_floating(value)
-    return frozenset() if values is None or values.isfinite().all() else nonfinite_kinds(values)
 
 
 def classify(name: str, given: Sequence[object], output: Tensor) -> Operand:

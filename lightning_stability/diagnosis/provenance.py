@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from lightning_stability.compat import dispatch
 from lightning_stability.compat.pytorch import node_number
-from lightning_stability.diagnosis.operands import Operand, classify, nonfinite_in
+from lightning_stability.diagnosis.operands import Operand, classify
 from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.tensors.batches import leaves, nonfinite_rows
-from lightning_stability.tensors.values import as_floating
+from lightning_stability.tensors.values import as_floating, nonfinite_in
 from lightning_stability.util.origin import in_framework, is_users
 
 

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_stability.incidents.lines import unused
+from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import Batch
 from lightning_stability.tensors.tree import ATOMS, as_container, contents, is_container
 from lightning_stability.tensors.values import plain_tensor, stored_values
@@ -27,7 +28,20 @@ class _TooLarge(Exception):
     pass
 
 
-def save_fault(trainer: Trainer, batch: Batch, directory: str, *, with_weights: bool) -> str | None:
+def save_fault(trainer: Trainer, reporter: Reporter, batch: Batch, *, with_weights: bool) -> str | None:
+    """Return the file's path; or say why there is none, and go on."""
+    with reporter.surviving("save a bad batch"):  # a full disk, or a batch that cannot be saved
+        if path := _write(trainer, batch, reporter.directory, with_weights):
+            return path
+        reporter.mention(
+            "faults are at their cap",
+            f"A bad batch was not saved: it would take {reporter.directory}/faults past its cap of "
+            f"{MAX_BYTES // 2**20} MiB. Delete files there to make room.",
+        )
+    return None
+
+
+def _write(trainer: Trainer, batch: Batch, directory: str, with_weights: bool) -> str | None:
     """Write one file if it fits, with those weights that fit too, and return its path. No file is replaced."""
     folder = posixpath.join(directory, "faults")
     filesystem, bare = fsspec.url_to_fs(folder)

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
-from lightning_stability.tensors.norms import Reading, device_norms, gradients_of, host_norms, parameters_of
+from lightning_stability.tensors.norms import device_norms, gradients_of, host_norms, parameters_of
+from lightning_stability.tensors.reading import Reading
 from lightning_stability.tensors.values import summed
 
 _DEVICE = operator.attrgetter("device")
@@ -42,7 +43,7 @@ class Agreement:
         *,
         raised: bool,
     ) -> tuple[Reading, bool]:
-        """As ``measure.measure``; and whether any rank's forward pass ``raised``. Anything posted is delivered too."""
+        """As ``reading.measure``; and whether any rank's forward pass ``raised``. Anything posted is delivered too."""
         ranks = self._ranks
         everyone = [] if optimizer is None else parameters_of(optimizer)
         gradients, shares = self._own_gradients(everyone)
@@ -65,18 +66,9 @@ class Agreement:
         if letters:
             ranks.deliver()
         norms = list(map(math.sqrt, compress(squares, present)))
-        if loss_scale:
-            norms = [norm / loss_scale for norm in norms]
-        reading = Reading(
-            optimizer=index,
-            loss=losses / with_loss if with_loss else None,
-            parameters=list(compress(everyone, present)),
-            norms=norms,
-            norm=math.hypot(*norms),
-            loss_scale=loss_scale or None,
-            buffers_finite=math.isfinite(buffer_sum),
-            rank=None if origin is None else origin[0],
-        )
+        loss_value, rank = losses / with_loss if with_loss else None, None if origin is None else origin[0]
+        parameters = list(compress(everyone, present))
+        reading = Reading(index, loss_value, parameters, norms, loss_scale or None, math.isfinite(buffer_sum), rank)
         return reading, bool(raising)
 
     def _own_gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[float]]:

@@ -75,6 +75,12 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def all(self, value: bool) -> bool:
+        return all(self.gather(value))
+
+    def any(self, value: bool) -> bool:
+        return any(self.gather(value))
+
     def first(self, value: T | None) -> tuple[int, T] | None:
         """The lowest rank that has a value, and that value."""
         found = [(rank, item) for rank, item in enumerate(self.gather(value)) if item is not None]

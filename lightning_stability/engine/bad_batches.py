@@ -1,7 +1,7 @@
-"""Finding bad batches, and accounting for each skip. ``NaNRollback`` and ``AMPOverflowGuard`` both do this."""
+"""Finding bad batches, for ``NaNRollback`` and ``AMPOverflowGuard`` alike."""
 
-from collections.abc import Callable
-from operator import attrgetter
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,164 +12,167 @@ from lightning_stability.diagnosis.exceptions import (
     could_be_numerical,
     nonfinite_local,
 )
-from lightning_stability.diagnosis.investigator import Diagnosis
+from lightning_stability.diagnosis.faults import (
+    Fault,
+    ListedError,
+    NonFiniteBuffer,
+    NonFiniteGradient,
+    NonFiniteLoss,
+    NumericalError,
+    quote,
+)
 from lightning_stability.diagnosis.last_operations import LastOperations
-from lightning_stability.engine.engine import GuardedStep
-from lightning_stability.engine.guard import Fault
-from lightning_stability.engine.lost_losses import LostLosses
-from lightning_stability.engine.skip_reports import BatchReports
-from lightning_stability.engine.skips import Skips
-from lightning_stability.engine.step import Window
+from lightning_stability.engine.batch_reports import BatchReports
+from lightning_stability.engine.guard import Guard, Hooks, Skip, Stop
+from lightning_stability.engine.ignored_losses import ignore_losses
+from lightning_stability.engine.skips import BUDGET_WINDOW, SkipBudget, default_max_skips
+from lightning_stability.engine.step import Step
+from lightning_stability.engine.undo import Undo
+from lightning_stability.replay.rerun import Change, Outcome
+from lightning_stability.replay.runner import Runner
 from lightning_stability.state.health import Health
 from lightning_stability.tensors.batches import leaves, nonfinite_input
-from lightning_stability.tensors.norms import Reading
+from lightning_stability.tensors.reading import Reading
 from lightning_stability.tensors.values import as_floating
 
-_BAD_GRADIENTS = Fault("nonfinite_gradient", "The loss was finite, but its gradients were not.")
+# Good batches are looked at to learn whether they hold non-finite values too: the first ones, and then a sample.
+_ALL_PROBED_UNTIL, _PROBE_EVERY = 32, 25
 
 
-class BadBatches:
-    """One serves a fit: that of ``NaNRollback``, or else that of ``AMPOverflowGuard``."""
+@dataclass(frozen=True, kw_only=True)
+class BadBatchOptions:
+    skip_exceptions: tuple[type[Exception], ...] = ()
+    max_skips: int = default_max_skips(BUDGET_WINDOW)
+    budget_window: int = BUDGET_WINDOW
+    save_batches: bool = False
 
-    def __init__(self, step: GuardedStep, health: Health, skips: Skips, *, save_batches: bool = False) -> None:
-        self._step = step
-        self._health = health
-        health.ranks = step.ranks
-        step.take_back.cleans_means = True
-        self.skips = skips
-        self._reports = BatchReports(step, save_batches=save_batches)
-        self._lost = LostLosses(step)
-        self._good_input_probes: dict[torch.device, Tensor] = {}  # NaN with missing labels, or additive masks
-        self.working_loss_scale = 0.0
+
+class BadBatches(Guard):
+    """The engine's own guard.
+
+    Attributes:
+        scale_may_help: A lower loss scale may still make non-finite gradients finite. In a wider precision it cannot.
+        examines_every_overflow: Even one at a scale that has never worked, where the scaler is feeling its way.
+        working_loss_scale: That of the last update.
+    """
+
+    order = 0
+
+    def __init__(
+        self, runner: Runner, undo: Undo, health: Health, hooks: Hooks, reports: BatchReports, options: BadBatchOptions
+    ) -> None:
+        self._runner, self._ranks, self._batches = runner, runner.ranks, runner.batches
+        self._undo, self._health, self._hooks, self._reports = undo, health, hooks, reports
+        self._listed = options.skip_exceptions
+        self._input_probes: dict[torch.device, Tensor] = {}  # NaN with missing labels, or additive masks
+        self._last_norms: dict[int, float] = {}  # by optimizer
         self._accepted = 0
+        self._has_ignored_losses = False
+        self.skips = SkipBudget(options.max_skips, options.budget_window)
+        self.scale_may_help, self.examines_every_overflow = True, False
+        self.working_loss_scale = 0.0
 
-    def judge(self, reading: Reading, *, scaled: bool = True) -> Fault | None:
-        """Gradients that a lower loss scale might mend are left to the GradScaler for now; see ``examine``."""
-        step = self._step
-        if reading.finite and reading.buffers_finite:
+    def accepted(self, step: Step) -> None:
+        self._accepted += 1
+        if not step.overflows:
+            self.skips.trained = True
+            for reading in step.readings:
+                self._last_norms[reading.optimizer], self.working_loss_scale = reading.norm, reading.loss_scale or 0.0
+            if step.ignored:
+                self._has_ignored_losses = True
+                self._reports.ignored_loss(step, self._inputs_may_be_nonfinite())
+        if not step.ignored and (self._accepted <= _ALL_PROBED_UNTIL or self._accepted % _PROBE_EVERY == 0):
+            self._probe_inputs()
+
+    def judge(self, step: Step, reading: Reading) -> Fault | None:
+        """Gradients that a lower loss scale might fix are left to the GradScaler for now; see ``examine_overflow``."""
+        may_overflow = self.scale_may_help and (reading.loss_scale or 0) > self._runner.lowest_loss_scale
+        broken = None if reading.buffers_finite else self._health.broken_buffer(self._undo.buffers.slots)
+        if reading.loss is not None and not math.isfinite(reading.loss):
+            fault, between = NonFiniteLoss(reading.loss, rank=reading.rank), self._batches.current is None
+            in_doubt = may_overflow and not between and not self.nonfinite_input()
+            last_norm = self._last_norms.get(reading.optimizer, 0.0)
+            if broken or not ignore_losses(
+                step, reading, self._ranks, last_norm, more_to_come=between, may_overflow=in_doubt
+            ):
+                return fault
             return None
-        assert step.window is not None
-        may_overflow = scaled and (reading.loss_scale or 0) > step.replayer.lowest_loss_scale
-        slots = step.take_back.buffers.slots
-        broken = None if reading.buffers_finite else step.ranks.first(self._health.broken_buffer(slots))
-        if not reading.loss_finite:
-            fault = _bad_loss(reading.loss, reading.rank)
-            in_doubt = may_overflow and step.batch is not None and not self.nonfinite_input()
-            return fault if broken or not self._lost.leave_out(step.window, reading, may_overflow=in_doubt) else None
         if broken:
-            what = f"The loss was finite, but after the forward pass {broken[1]}."
-            return Fault("nonfinite_buffer", what, rank=broken[0])
-        return None if reading.finite or may_overflow else _BAD_GRADIENTS
+            return NonFiniteBuffer(broken[1], rank=broken[0])
+        return None if reading.finite or may_overflow else NonFiniteGradient()
 
-    def examine(self, window: Window, *, always: bool) -> Fault | None:
-        """After an overflow: gradients that are non-finite at the lowest scale too are no fault of the scale.
-
-        An overflow at a scale that has never worked is the scaler feeling its way, and is looked into only ``always``.
-        """
-        if not window.overflows or window.examined:  # both guards ask, and the one that asks ``always`` comes first
+    def examine_overflow(self, step: Step) -> Fault | None:
+        """Gradients that are non-finite at the lowest scale too are no fault of the scale."""
+        if step.ignored:
+            return self._examine_ignored_loss(step)
+        if min(reading.loss_scale or 0.0 for reading in step.overflows) <= max(1.0, self.working_loss_scale):
+            self._batches.keep_large_ones()
+        elif not self.examines_every_overflow:
             return None
-        window.examined = True
-        scale = min(reading.loss_scale or 0.0 for reading in window.overflows)
-        if window.lost:
-            return self._examine_lost_loss(window)
-        if scale <= max(1.0, self.working_loss_scale):
-            self._step.replayer.be_watchful()
-        elif not always:
-            return None
-        outcome = self._step.replayer.window_unchanged()
-        return None if outcome is None or outcome.error is not None or outcome.sound else _BAD_GRADIENTS
+        outcome = self._runner.replay_step_unchanged()
+        return None if outcome is None or outcome.error is not None or outcome.is_sound() else NonFiniteGradient()
 
-    def _examine_lost_loss(self, window: Window) -> Fault | None:
+    def _examine_ignored_loss(self, step: Step) -> Fault | None:
         """A loss was not finite, and nor were the scaled gradients. The one need not be behind the other."""
-        step, fit = self._step, attrgetter("fit_for_an_update")
-        outcome = step.replayer.window(passes=fit)
-        unseen = any(step.ranks.gather(bool(step.replayer.forgotten)))
-        if outcome is None or unseen:
-            if self._lost.seen or not self.working_loss_scale:  # if it is the scale, it must be able to fall
-                window.restore_scaler = None
-        elif fit(outcome):
+        outcome = self._runner.replay_step(Change(), Outcome.allows_update)
+        if self._ranks.any(bool(self._batches.forgotten)) or outcome is None:
+            if self._has_ignored_losses or not self.working_loss_scale:  # if it is the scale, it must be able to fall
+                self._undo.scaler = None
+        elif outcome.allows_update():
             return None
-        return _bad_loss(window.lost[0].loss, window.lost[0].rank if step.ranks.several else None)
+        return NonFiniteLoss(step.ignored[0].loss, rank=step.ignored[0].rank if self._ranks.several else None)
 
-    def excuse(self, error: Exception, window: Window, damage: Callable[[], str | None]) -> Fault | None:
-        """A fault, if non-finite values caused ``error``. ``damage`` says what is wrong with the state, if anything."""
-        evidence = could_be_numerical(error) and (damage() or self._evidence(error, window))
-        return Fault("numerical_exception", f"{raised(error)} At the time, {evidence}.", error) if evidence else None
+    def classify_error(self, step: Step, error: Exception) -> Fault | None:
+        if isinstance(error, self._listed):
+            return ListedError(quote(error), error=error)
+        if not could_be_numerical(error):
+            return None
+        scan = self._health.scan()
+        evidence = scan.describe() if scan.broken else self._hooks.first("damage", scan) or self._evidence(step, error)
+        return NumericalError(quote(error), evidence, error=error) if evidence else None
 
-    def _evidence(self, error: Exception, window: Window) -> str | None:
-        if about_constant_loss(error):
-            return self._replaced_loss(error)
+    def _evidence(self, step: Step, error: Exception) -> str | None:
         # A bad index is a bug of its own unless it was made from a NaN, which only the replay can show.
-        if not about_indices(error):
-            if window.gradients_nonfinite:
+        if not (about_constant_loss(error) or about_indices(error)):
+            if step.gradients_nonfinite:
                 return "the gradients held non-finite values"
             if evidence := self.nonfinite_input():
                 return evidence
-            if not self._inputs_may_be_nonfinite and (name := nonfinite_local(error)):
+            if not self._inputs_may_be_nonfinite() and (name := nonfinite_local(error)):
                 return f"{name} held non-finite values"
-        watch = LastOperations()
-        outcome = self._step.replayer.last_batch(watch)
-        if outcome is None or outcome.error is not type(error):
-            return None
-        name = watch.cast_to_integer if about_indices(error) else watch.nonfinite_operand()
-        return name and f"{name} held non-finite values"
-
-    def _replaced_loss(self, error: Exception) -> str | None:
-        """Some modules put a constant in place of a non-finite loss. A replay shows the check that led to it."""
-        watch = LastOperations()
-        outcome = self._step.replayer.last_batch(watch)
+        outcome = self._runner.replay_batch(Change(watch := LastOperations()))
+        repeated = outcome is not None and outcome.error is type(error)
+        if not about_constant_loss(error):
+            name = (watch.cast_to_integer if about_indices(error) else watch.nonfinite_operand()) if repeated else None
+            return name and f"{name} held non-finite values"
+        # Some modules put a constant in place of a non-finite loss. The replay shows the check that led to it.
         if outcome is None:  # a loss that is always detached has failed before any step was good
             return self.nonfinite_input() if self._accepted else None
-        name = watch.failed_check() if outcome.error is type(error) else None
+        name = watch.failed_check() if repeated else None
         return name and f"{name} held non-finite values, and the loss was a constant"
 
-    def accepted(self, window: Window) -> None:
-        """Learn what good batches look like. Few are looked at, and the answer stays on the device until a fault."""
-        self._accepted += 1
-        if not window.overflows:
-            self.skips.trained = True
-            if window.readings:
-                self.working_loss_scale = window.readings[-1].loss_scale or 0.0
-                self._lost.learn(window)
-        if window.lost:
-            if not window.overflows:
-                self._reports.lost_loss(window, inputs_may_be_nonfinite=self._inputs_may_be_nonfinite)
-        elif self._accepted <= 32 or self._accepted % 25 == 0:
-            self._probe_inputs()
+    def on_fault(self, step: Step, fault: Fault) -> Skip:
+        return self._reports.explain(step, fault, self._inputs_may_be_nonfinite(), self._has_ignored_losses)
+
+    def skipped(self, step: Step, fault: Fault) -> Stop | None:
+        return self.skips.spend(fault)
+
+    def finish(self) -> Stop | None:
+        return self.skips.finish()
+
+    def nonfinite_input(self) -> str | None:
+        """On all ranks together: name a non-finite part of the step's batches, unless good ones have such parts too."""
+        batches = () if self._inputs_may_be_nonfinite() else self._batches.known
+        path = next(filter(None, (nonfinite_input(batch.data) for batch in batches)), None)
+        return self._ranks.first_text(path and f"{path} held non-finite values")
 
     def _probe_inputs(self) -> None:
-        probes = self._good_input_probes
-        for _, leaf in (found for batch in self._step.replayer.known_batches for found in leaves(batch.data)):
+        """The answer stays on the device until there is a fault."""
+        for _, leaf in (found for batch in self._batches.known for found in leaves(batch.data)):
             if (values := as_floating(leaf)) is not None:
                 values = torch.view_as_real(values.resolve_conj()) if values.dtype is torch.complex32 else values
                 probe = (values - values).sum()  # 0 or NaN, at a fraction of the cost of `isfinite`
-                probes[values.device] = probe + probes[values.device] if values.device in probes else probe
+                self._input_probes[values.device] = probe + self._input_probes.get(values.device, 0)
 
-    @property
     def _inputs_may_be_nonfinite(self) -> bool:
-        return any(probe.isnan() for probe in self._good_input_probes.values())
-
-    def nonfinite_input(self) -> str | None:
-        """Name a non-finite part of the batch in hand, unless good batches have such parts too."""
-        return self._step.ranks.first_text(self._own_nonfinite_input())
-
-    def _own_nonfinite_input(self) -> str | None:
-        batches = () if self._inputs_may_be_nonfinite else self._step.replayer.known_batches
-        path = next(filter(None, (nonfinite_input(batch.data) for batch in batches)), None)
-        return None if path is None else f"{path} held non-finite values"
-
-    def skip(self, window: Window, fault: Fault, diagnosis: Diagnosis | None = None) -> None:
-        """Report a window that was taken back, and stop the run if that is one too many."""
-        found = self._reports.skip(
-            window, fault, diagnosis, self._inputs_may_be_nonfinite, losses_may_be_nonfinite=self._lost.seen
-        )
-        self.skips.spend(fault, *(() if found is None else (found.cause, found.where, found.remedy)))
-
-
-def _bad_loss(loss: float | None, rank: int | None) -> Fault:
-    return Fault("nonfinite_loss", f"The loss was {loss}.", rank=rank)
-
-
-def raised(error: Exception) -> str:
-    words = " ".join(str(error).split())[:300].rstrip(".")
-    return f"The step raised {type(error).__name__}{': ' if words else ''}{words}."
+        return any(probe.isnan() for probe in self._input_probes.values())

@@ -1,7 +1,7 @@
 """Surviving one rank's exception in the forward pass, under DDP.
 
 The other ranks are on their way to the gradient all-reduce, so this one must get there too. The exception is caught
-inside DDP's forward, a zero loss stands in, and the step is vetoed on all ranks when they next agree.
+inside DDP's forward, a zero loss stands in, and the step is skipped on all ranks when they next agree.
 """
 
 import inspect
@@ -16,6 +16,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.precision import precision_may_communicate
 from lightning_stability.compat.pytorch import collectives_made
@@ -24,7 +25,7 @@ from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.incidents.sinks import say
 
 _TRACEBACKS_SHOWN = 3
-_WARY_STEPS = 1000
+_WARY_STEPS = 1000  # after a forward pass that made a collective; it may do so only now and then
 _COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "broadcast_object", "barrier")
 _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_stability")
 _OUTSIDE_FORWARD = "it came after the forward pass, when the ranks may be exchanging gradients"
@@ -33,10 +34,10 @@ _OUTSIDE_FORWARD = "it came after the forward pass, when the ranks may be exchan
 class ForwardShield:
     """Wraps ``training_step`` for one call at a time; a lasting wrapper would break pickling and signature checks."""
 
-    def __init__(self, trainer: Trainer, sharding: Sharding, excuse: Callable[[Exception], bool]) -> None:
+    def __init__(self, trainer: Trainer, mode: Optimization, sharding: Sharding) -> None:
         self._trainer = trainer
         self._sharding = sharding
-        self._excuse = excuse
+        self._mode = mode
         self._used: list[Tensor] = []  # of a static graph, the parameters that get gradients
         modules = list(trainer.lightning_module.modules()) if trainer.world_size > 1 else []
         self._always_communicates = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
@@ -57,7 +58,9 @@ class ForwardShield:
         if not self._used and getattr(self._trainer.strategy.model, "static_graph", False):
             self._used = [p for p in self._trainer.lightning_module.parameters() if p.grad is not None]
 
-    def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def training_step(
+        self, survives: Callable[[Exception], bool], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         module = self._trainer.lightning_module
         real = module.training_step
         self.stood_in, self._refusal = False, _OUTSIDE_FORWARD
@@ -70,7 +73,7 @@ class ForwardShield:
             except Exception as error:
                 self._refusal = self._why_fatal(collectives_made() > before)
                 shown = traceback.format_exc()
-                if self._refusal is not None or not self._excuse(error):
+                if self._refusal is not None or not survives(error):
                     raise
                 self._show(shown)
                 release_frames(error)
@@ -108,7 +111,7 @@ class ForwardShield:
     def _why_fatal(self, made_collectives: bool) -> str | None:
         if self._sharding.sharded:
             return "the model is sharded, and the other ranks are waiting for this one's part"
-        if not self._trainer.lightning_module.automatic_optimization:
+        if self._mode.manual:
             return "under manual optimization the other ranks' backward passes cannot be matched"
         if made_collectives or not self.self_contained:
             return "the other ranks may be waiting in a collective of the forward pass, or in its backward pass"

@@ -1,111 +1,154 @@
-"""What a callback contributes to the guarded step."""
+"""What a callback contributes to the guarded step, and the verdicts that it answers with."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import Any
 
-from lightning_stability.tensors.norms import Reading
-
-if TYPE_CHECKING:
-    from lightning_stability.engine.step import Window
+from lightning_stability.diagnosis.faults import Fault
+from lightning_stability.engine.step import Step
+from lightning_stability.incidents.incident import Detail
+from lightning_stability.replay.batch import Batch
+from lightning_stability.state.health import Scan
+from lightning_stability.state.saved import Saved
+from lightning_stability.tensors.reading import Reading
+from lightning_stability.util.hooks import listeners
 
 
 @dataclass(frozen=True)
-class Fault:
-    """Why a step must not be made.
+class Skip:
+    """Go on as if the step had never been. ``lines`` and ``details`` go into the incident."""
 
-    Attributes:
-        kind: Becomes the incident's kind.
-        what: A sentence for the incident's message.
-        error: The exception, if it was one, and was raised on this rank.
-        rank: Of several ranks, the one on which it began, if that is known.
-    """
+    fault: Fault
+    lines: Mapping[str, str | None]
+    details: Mapping[str, Detail]
+
+
+class RolledBack:
+    """The state was at fault. The guard has restored an earlier one, and has reported that."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """End the run. With ``save``, the guard has seen to it that the present state is the last good one."""
 
     kind: str
-    what: str
+    why: str
+    advice: str
+    cause: str | None = None
     error: Exception | None = None
-    rank: int | None = None
+    save: bool = True
 
-    @property
-    def numerical(self) -> bool:
-        """Whether it is about non-finite values, so that the weights or the precision may be behind it."""
-        return self.kind.startswith(("nonfinite_", "numerical_"))
+
+Verdict = Skip | RolledBack | Stop
 
 
 class Guard:
-    """One participant in the guarded step, alive for one fit. The methods are listed in the order they are called.
+    """One participant in the guarded step, alive for one fit. Only the methods that it overrides are ever called.
 
-    With several ranks, all but ``excuse`` and ``device_lost`` are called on every rank with the same numbers, and
-    must decide alike.
+    With several ranks, all but ``classify_error`` and ``device_lost`` are called on every rank with the same numbers,
+    and must decide alike.
     """
 
     order = 0
-    """Guards are asked in this order, whatever the order of the callbacks."""
+    """Guards hear of a step in this order, whatever that of the callbacks. Of trouble they hear in the reverse."""
 
-    vetoes = True
-    """Whether it may find a fault. If no guard does, nothing is spent on being able to undo a batch."""
-
-    restores_state = False
-    """Whether it can roll broken state back."""
-
-    def start(self, state: dict[str, Any] | None) -> None:
+    def start(self, state: dict[str, Any] | None) -> Stop | None:
         """Training begins, with this guard's state from a checkpoint if it resumes."""
 
-    def before_window(self) -> None:
-        """A window of batches is about to run: one batch, or several that accumulate into one step."""
+    # Every step.
 
-    def judge(self, reading: Reading) -> Fault | None:
-        """Gradients are ready and nothing is updated yet. A fault vetoes the step."""
-        return None
+    def before_step(self, step: Step) -> None:
+        """Its first batch is about to run."""
+
+    def before_batch(self, batch: Batch) -> None:
+        """So is this one."""
 
     def adjust(self, reading: Reading) -> None:
         """No guard found a fault, and the update comes next: the time to change the gradients."""
 
-    def excuse(self, error: Exception) -> Fault | None:
+    def accepted(self, step: Step) -> Verdict | None:
+        """The step is over and its updates are made: the time to learn from it."""
+
+    def after_batch(self) -> None:
+        """In ``on_train_batch_end``, from where Lightning can resume."""
+
+    # Trouble.
+
+    def judge(self, step: Step, reading: Reading) -> Fault | None:
+        """Something in the reading is not finite, and nothing is updated yet. A fault prevents the update."""
+
+    def classify_error(self, step: Step, error: Exception) -> Fault | None:
         """The batch raised. A fault makes the run survive it."""
-        return None
 
-    def examine(self, window: "Window") -> Fault | None:
-        """The window is over with no fault so far. The last chance to find one, as in an overflow that was let pass."""
-        return None
+    def examine_overflow(self, step: Step) -> Fault | None:
+        """The step is over with no fault so far, but a GradScaler has skipped an update."""
 
-    def accepted(self, window: "Window") -> None:
-        """The window is over and its updates are made: the time to learn from it."""
+    def damage(self, scan: Scan) -> str | None:
+        """What is plainly wrong with a state that is all finite."""
 
-    def repair(self, window: "Window", fault: Fault) -> bool:
-        """The window had a fault and is taken back. Return True if the state was behind it, and is now dealt with."""
-        return False
+    def on_fault(self, step: Step, fault: Fault) -> Verdict | None:
+        """The step is undone. The first verdict stands."""
 
-    def rejected(self, window: "Window", fault: Fault) -> bool:
-        """No guard had anything to repair. Return True if this one has answered and reported the fault."""
-        return False
+    def skipped(self, step: Step, fault: Fault) -> Stop | None:
+        """The verdict was a skip, and that is reported."""
 
-    def skipped(self, fault: Fault) -> None:
-        """Some guard has answered the fault, and nothing was rolled back."""
+    # Between steps.
 
-    def settle(self) -> None:
+    def after_validation_batch(self) -> None:
+        """Of a validation within the fit."""
+
+    def after_validation(self) -> None:
+        """Likewise."""
+
+    def after_epoch(self) -> None:
+        """In ``on_train_epoch_end``."""
+
+    def settle(self) -> Verdict | None:
         """Someone is about to rely on the state: validation, a checkpoint, the end of an epoch."""
+
+    def save(self) -> Saved | None:
+        """A snapshot is being taken. Return what describes the model, and must go back with it."""
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values for the checkpoint."""
-        return {}
-
-    def rewind(self, state: dict[str, Any]) -> None:
-        """The run was rolled back to where ``state_dict`` returned this. Take back what describes the model."""
-
-    def figures(self) -> dict[str, float]:
-        """Its latest numbers for the run's trace, by name."""
         return {}
 
     def host_bytes(self) -> int:
         """How much host memory it holds on purpose."""
         return 0
 
-    def device_lost(self, *, save: bool) -> tuple[dict[str, Any], str] | None:
+    def device_lost(self, save: bool) -> tuple[dict[str, Any], str] | None:
         """The device answers no more. To ``save``, return a checkpoint made without it and words for that, if any."""
-        return None
 
-    def finish(self) -> None:
+    def finish(self) -> Stop | None:
         """Training has come to its end without an error."""
 
     def close(self) -> None:
         """Release what is held, however training ended."""
+
+
+_HOOKS = [name for name, member in vars(Guard).items() if callable(member)]
+_LAST_FIRST = ("classify_error", "on_fault", "skipped", "finish")
+
+
+class Hooks(dict[str, list[Callable[..., Any]]]):
+    """By name, the methods that the guards have for each hook."""
+
+    def __init__(self) -> None:
+        super().__init__({name: [] for name in _HOOKS})
+        self._guards: list[Guard] = []
+
+    def add(self, guard: Guard) -> None:
+        self._guards = sorted([*self._guards, guard], key=attrgetter("order"))
+        for name in self:
+            methods = [getattr(each, name) for each in listeners(self._guards, name, Guard)]
+            self[name] = methods[::-1] if name in _LAST_FIRST else methods
+
+    def each(self, name: str, *args: Any) -> list[Any]:
+        """Call them all, and return the answers that there are."""
+        return [answer for hook in self[name] if (answer := hook(*args)) is not None]
+
+    def first(self, name: str, *args: Any) -> Any:
+        """Call them until one answers."""
+        return next((answer for hook in self[name] if (answer := hook(*args)) is not None), None)

@@ -1,50 +1,43 @@
-"""Guarding an optimizer that the module has taken out of Lightning's wrapper. A veto then ends its batch at once."""
+"""Guarding an optimizer that the module has taken out of Lightning's wrapper. A fault then ends its batch at once."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_stability.compat.pytorch import takes_step_hooks
-from lightning_stability.engine.step import Window
+from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.engine.engine import Engine
+from lightning_stability.engine.services import Services
+from lightning_stability.engine.step import Step
 from lightning_stability.state.inventory import with_base
 
-if TYPE_CHECKING:
-    from lightning_stability.engine.engine import GuardedStep
 
-
-def guard_raw_steps(step: "GuardedStep", patches: ExitStack) -> None:
-    """Hook each optimizer's own ``step``, for the calls that do not come through ``GuardedStep.optimizer_step``."""
-    for optimizer in filter(takes_step_hooks, step.trainer.optimizers):
-        _guard(step, optimizer, patches)
-
-
-def _guard(step: "GuardedStep", optimizer: Optimizer, patches: ExitStack) -> None:
-    under_way: tuple[Window, Optimizer] | None = None  # an update, and the optimizer that it began with
+def guard_raw_steps(engine: Engine, services: Services, optimizer: Optimizer, patches: ExitStack) -> None:
+    """Hook the optimizer's own ``step``, for the calls that do not come through ``Engine.optimizer_step``."""
+    under_way: tuple[Step, Optimizer] | None = None  # an update, and the optimizer that it began with
 
     def before(stepped: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         nonlocal under_way
-        if step.in_optimizer_step or step.window is None or not step.active:
+        if engine.updating or (step := engine.step) is None or not callbacks_of(services.trainer):  # as in a replay
             return None
-        if step.batch is None:
-            step.window.stepped_in_a_hook = True
+        if services.batches.current is None:
+            step.updated_in_a_hook = True
             return None
-        if stepped is not optimizer and under_way is not None and under_way[0] is step.window:
+        if stepped is not optimizer and under_way is not None and under_way[0] is step:
             return None
-        under_way = step.window, stepped
+        under_way = step, stepped
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
-            return step.begin_update(step.window, optimizer, lambda: None)()
-        return args[:1], {**kwargs, "closure": step.begin_update(step.window, optimizer, closure)}
+            return engine.begin_update(step, optimizer, lambda: None)()
+        return args[:1], {**kwargs, "closure": engine.begin_update(step, optimizer, closure)}
 
     def after(stepped: Optimizer, *_: Any) -> None:
         nonlocal under_way
-        if step.in_optimizer_step or step.window is None or step.batch is None or not step.active:
-            return
-        if stepped is optimizer or (under_way is not None and under_way[1] is stepped):
-            step.window.unfinished, under_way = False, None
-            step.rates.lift()
+        if under_way is not None and under_way[0] is engine.step and stepped in (optimizer, under_way[1]):
+            under_way[0].interrupted, under_way = False, None
+            if services.lrs.altered:
+                services.lrs.lift()
 
     for stepped in with_base(optimizer):
         patches.enter_context(stepped.register_step_pre_hook(before))

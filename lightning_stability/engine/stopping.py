@@ -2,28 +2,17 @@
 
 import posixpath
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_stability.compat.loop import dump_checkpoint
 from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.engine.guard import Stop, Verdict
 from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.lines import unused
 from lightning_stability.incidents.reporter import Reporter
-
-
-@dataclass(frozen=True)
-class _Request:
-    step: int
-    kind: str
-    why: str
-    advice: str
-    cause: str | None
-    error: Exception | None
-    save: bool
 
 
 class Stopper:
@@ -33,28 +22,14 @@ class Stopper:
         self._ranks = ranks
         self._trainer = trainer
         self._reporter = reporter
-        self._request: _Request | None = None
+        self.requested: tuple[int, Stop] | None = None  # with its step
         self._paths: dict[str, str] = {}  # of this fit's own checkpoints, by name
 
-    def request(
-        self,
-        kind: str,
-        why: str,
-        advice: str,
-        *,
-        cause: str | None = None,
-        error: Exception | None = None,
-        save: bool = True,
-    ) -> None:
-        """Ask for a stop. With ``save``, the caller has seen to it that the present state is the last good one."""
-        self._request = self._request or _Request(self._reporter.step, kind, why, advice, cause, error, save)
-
-    def for_rate(self, problem: str, *, save: bool) -> None:
-        advice = (
-            "check what the rate is computed from. A negative number to a fractional power is complex, as in a Noam "
-            "schedule with a model size of -1; a decay that runs past its last step turns negative."
-        )
-        self.request("invalid_learning_rate", problem, advice, save=save)
+    def request(self, *verdicts: Verdict | None) -> None:
+        """Of these, the first stop counts, unless one is waiting already."""
+        for verdict in verdicts:
+            if isinstance(verdict, Stop) and self.requested is None:
+                self.requested = self._reporter.step, verdict
 
     def save(self, name: str, what: str) -> tuple[str | None, str]:
         """Save a checkpoint from all ranks; return its path if that worked, and a phrase for the message."""
@@ -85,11 +60,19 @@ class Stopper:
         return self._paths[name]
 
     def raise_if_requested(self) -> None:
-        if self._request is None:
+        if self.requested is None:
             return
-        request, self._request = self._request, None
-        path, saved = self.save("last_good.ckpt", "the last good state") if request.save else (None, None)
-        message = compose(f"stopped training. {request.why}", cause=request.cause, saved=saved, try_=request.advice)
-        incident = self._reporter.report(request.kind, "stop", message, {"checkpoint": path}, step=request.step)
+        (step, stop), self.requested = self.requested, None
+        path, saved = self.save("last_good.ckpt", "the last good state") if stop.save else (None, None)
+        message = compose(f"stopped training. {stop.why}", cause=stop.cause, saved=saved, try_=stop.advice)
+        incident = self._reporter.report(stop.kind, "stop", message, {"checkpoint": path}, step=step)
         self._ranks.gather(None)  # a launcher kills all ranks when one exits, so wait until the incident is written
-        raise StabilityError(incident.message, path) from request.error
+        raise StabilityError(incident.message, path) from stop.error
+
+
+def stop_for_lr(problem: str, *, save: bool) -> Stop:
+    advice = (
+        "check what the learning rate is computed from. A negative number to a fractional power is complex, as in a "
+        "Noam schedule with a model size of -1; a decay that runs past its last step turns negative."
+    )
+    return Stop("invalid_learning_rate", problem, advice, save=save)

@@ -1,100 +1,74 @@
 """Notes each step's numbers for the trace."""
 
-import math
-import numbers
 import time
 from array import array
-from typing import Any
+from collections.abc import Mapping
+from itertools import repeat
+from math import nan
 
 import numpy as np
-from torch import Tensor
+from lightning.pytorch import Trainer
 
-from lightning_stability.engine.engine import GuardedStep
+from lightning_stability.diagnosis.faults import Fault
 from lightning_stability.engine.guard import Guard
-from lightning_stability.engine.step import Window
+from lightning_stability.engine.step import Step
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.incidents.trace import SERIES, TraceFile
-from lightning_stability.tensors.norms import Reading
+from lightning_stability.state.learning_rates import host_float
+from lightning_stability.tensors.reading import Reading
 
 _COLUMNS = 1 + len(SERIES)
 _MOST_WAITING = 2048 * _COLUMNS
-_FLUSH_SECONDS = 30.0
+_FLUSH_SECONDS = 30.0  # what a killed run loses of its curves
+_FIGURES = ("host_bytes", "workers_bytes", "device_allocated_bytes")
 
 
 class TraceGuard(Guard):
     """For the first rank alone. It judges nothing, and reads only numbers that are on the host already."""
 
-    order = 1  # before a rollback, so that the trace has the step that led to it
-    vetoes = False
+    order = 2  # after clipping; and before a rollback, so that the trace has the step that led to it
 
-    def __init__(self, step: GuardedStep) -> None:
-        self._step = step
-        self._file = TraceFile(step.reporter.directory)
+    def __init__(self, trainer: Trainer, reporter: Reporter, figures: Mapping[str, float]) -> None:
+        self._strategy, self._reporter, self._figures = trainer.strategy, reporter, figures
+        self._file = TraceFile(reporter.directory)
         self._waiting = array("d")
-        self._rate = math.nan
         self._due = 0.0  # the first step is written at once, so that the report can find a live run
-        self._incidents = 0
-
-    def before_window(self) -> None:
-        if self._step.reporter.published != self._incidents:
-            self._flush()
+        reporter.handlers.append(self._hurry)
 
     def adjust(self, reading: Reading) -> None:
-        """Only now do the groups hold the rate that the update is made with."""
-        window = self._step.window
-        if window is None or window.readings:
-            return
+        """Only now do the groups hold the learning rate that the update is made with."""
         try:
-            self._rate = _on_host(self._step.trainer.optimizers[reading.optimizer].param_groups[0]["lr"])
-        except Exception:  # no optimizer, or one that has no rate
-            self._rate = math.nan
+            lr = self._strategy.optimizers[reading.optimizer].param_groups[0]["lr"]
+        except LookupError:  # no optimizer, or one that has no learning rate
+            return
+        reading.lr = lr if type(lr) is float else host_float(lr)
 
-    def accepted(self, window: Window) -> None:
-        if not window.readings:
-            return
-        try:
-            self._note(window.readings[0])
-        except Exception as error:
-            self._step.reporter.mention_failure("trace a step", error)
+    def accepted(self, step: Step) -> None:
+        for reading in step.readings[:1]:
+            loss, norm = nan if reading.loss is None else reading.loss, reading.norm if reading.parameters else nan
+            row = [self._reporter.step, loss, norm, reading.threshold, reading.lr, reading.loss_scale or nan]
+            self._waiting.fromlist([*row, *map(self._figures.get, _FIGURES, repeat(nan))])  # in the order of SERIES
         if len(self._waiting) >= _MOST_WAITING or time.monotonic() >= self._due:
             self._flush()
 
+    def skipped(self, step: Step, fault: Fault) -> None:
+        self.settle()
+
     def settle(self) -> None:
-        """Validation may take long, and hold back what the last steps have shown."""
-        self.before_window()
+        """Validation, or a run of skips, may take long, and hold back what led up to an incident."""
+        if not self._due:
+            self._flush()
 
     def close(self) -> None:
         self._flush()
 
-    def _note(self, reading: Reading) -> None:
-        figures: dict[str, float] = {}
-        for guard in self._step.guards:
-            figures.update(guard.figures())
-        nan = math.nan
-        self._waiting.fromlist(  # all of the row or none, in the order of SERIES
-            [
-                self._step.reporter.step,
-                nan if reading.loss is None else reading.loss,
-                reading.norm if reading.parameters else nan,
-                figures.get("grad_threshold", nan),
-                self._rate,
-                reading.loss_scale or nan,
-                figures.get("host_bytes", nan),
-                figures.get("workers_bytes", nan),
-                figures.get("device_allocated_bytes", nan),
-            ]
-        )
-
     def _flush(self) -> None:
         waiting, self._waiting = self._waiting, array("d")  # what cannot be written is dropped, and does not pile up
-        self._due, self._incidents = time.monotonic() + _FLUSH_SECONDS, self._step.reporter.published
         if waiting:
-            with self._step.reporter.surviving(f"write {self._file.path}"):
+            self._due = time.monotonic() + _FLUSH_SECONDS
+            with self._reporter.surviving(f"write {self._file.path}"):
                 self._file.write(np.frombuffer(waiting).reshape(-1, _COLUMNS))
 
-
-def _on_host(rate: Any) -> float:
-    """NaN for a rate on the device: reading it would make the host wait."""
-    if type(rate) is float:
-        return rate
-    readable = isinstance(rate, numbers.Real) or (isinstance(rate, Tensor) and rate.is_cpu)
-    return float(rate.detach() if isinstance(rate, Tensor) else rate) if readable else math.nan
+    def _hurry(self, incident: Incident) -> None:
+        self._due = 0.0

@@ -1,173 +1,175 @@
-"""Making a window as if unseen: the marks set before it, and going back to them."""
+"""Making a step as if unseen: what is saved before it, and going back to that."""
 
+import inspect
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
-from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
-from lightning_stability.compat.callbacks import wrap_batch_end_hooks
 from lightning_stability.compat.logs import SyncedLogs
-from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local
-from lightning_stability.engine.step import Window
+from lightning_stability.compat.optimization import Optimization
+from lightning_stability.engine.step import Step
+from lightning_stability.state.buffers import SavedBuffers
 from lightning_stability.state.frozen import FrozenWeights
+from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.layers import LayerWrites
-from lightning_stability.state.learning_rates import RateScale
-from lightning_stability.state.undo import Undo
+from lightning_stability.state.learning_rates import LearningRates
+from lightning_stability.state.optimizers import SavedScheduler, save_for_update
+from lightning_stability.state.records import SavedRecords
+from lightning_stability.state.saved import Saved
 from lightning_stability.tensors.norms import parameters_of
 
-_SURVEY_EVERY = 100  # windows
+_SURVEY_EVERY = 100  # steps between searches for new metrics, buffers and layers, which are too slow for every step
 
 
-class TakeBack:
-    """Spends nothing until it is ``enabled``, by a guard that may veto a step."""
+class Undo:
+    """Spends nothing unless it is ``enabled``, by a guard that may skip a step.
 
-    def __init__(self, trainer: Trainer, rates: RateScale, patches: ExitStack, *, sharded: bool) -> None:
-        self._trainer = trainer
-        self._rates = rates
+    Attributes:
+        step: The one in progress.
+        saved: The state before it is.
+        scaler: The GradScaler before the step's first overflow.
+        updates: The optimizers before those of its updates that may yet turn out to belong to a bad batch.
+    """
+
+    def __init__(
+        self, trainer: Trainer, mode: Optimization, lrs: LearningRates, *, sharded: bool, enabled: bool
+    ) -> None:
+        self._trainer, self._mode, self._lrs, self.enabled = trainer, mode, lrs, enabled
         self.layer_writes = LayerWrites(sharded=sharded)
-        self._undo = Undo(trainer, self.layer_writes)
-        self._hook_patch = patches.enter_context(ExitStack())
-        self.buffers = self._undo.buffers
-        self.frozen = FrozenWeights(trainer, enabled=not sharded)  # shards come and go within a step
-        self._survey_due = False
+        self.buffers = SavedBuffers(trainer.lightning_module, self.layer_writes)
+        self.frozen = FrozenWeights(trainer, manual=mode.manual, enabled=not sharded)  # shards come and go in a step
         self.synced_logs = SyncedLogs(trainer)
-        self.enabled = False
-        self.marked = False
-        self.cleans_means = False  # set by a guard that may accept a window in spite of a non-finite loss
-        self._before_batch = self._undo.records
-        self._resume: Callable[[], None] | None = None
+        self._records, self._later = SavedRecords(trainer), SavedRecords(trainer)  # before the step, and inside it
+        self._before_batch = self._records
+        self._schedulers: list[SavedScheduler] = []
+        self._count_batches: set[int] | None = None  # the schedulers that every step so far has stepped
+        self._schedulers_restored = self._survey_due = self.saved = False
+        self._resume_buffers: Callable[[], None] | None = None
+        self._most_updates = len(trainer.optimizers)
+        self.reentrant = {id(optimizer) for optimizer in trainer.optimizers if _needs_closure(optimizer)}
+        self.step: Step | None = None
+        self.scaler: Saved | None = None
+        self.updates: list[Saved] = []
 
-    def mark_records(self, next_window: int | None, *, new_epoch: bool) -> None:
-        """Ahead of the batch's first hook. ``next_window`` is the number of the window it opens, if it opens one."""
-        if not self.enabled:
-            return
-        if self.marked:
+    def save_records(self, steps: int, *, new_epoch: bool) -> None:
+        """Ahead of a batch's first hook, after that many steps."""
+        if self.saved:
             self._end_pause()
-            if self.cleans_means:
-                self._before_batch = self._undo.later
-                self._before_batch.mark()
-            return
-        if next_window is not None and (new_epoch or next_window == 2 or next_window % _SURVEY_EVERY == 0):
-            self._undo.find_metrics()
-            self._survey_due = True
-        self._before_batch = self._undo.records
-        self._before_batch.mark()
+            self._before_batch = self._later
+        else:
+            if self.step is None and (new_epoch or steps == 2 or steps % _SURVEY_EVERY == 0):
+                self._survey_due, metrics = True, find_metrics(self._trainer)
+                self._records.follow(metrics)
+                self._later.follow(metrics)
+            self._before_batch = self._records
+        self._before_batch.save()
 
-    def mark_model(self) -> None:
-        if self.enabled and not self.marked:
+    def save_model(self) -> None:
+        """Ahead of each batch: its buffers, and the schedulers that it steps itself."""
+        if not self.saved:
             if self._survey_due:
                 self._survey_due = False
                 self.frozen.survey()
                 self.layer_writes.survey(self._trainer.lightning_module)
                 self.buffers.survey(self.frozen.to_undo_steps())
-            self._undo.mark_model()
-            self.marked = True
+            self.buffers.save()
+            if self._mode.own_schedulers:
+                self._learn_and_save_schedulers()
+            self.saved = True
         if self.layer_writes.any:
             self.layer_writes.before_step()
 
-    def after_watched_batch(self) -> None:
-        if self.frozen.after_step():
+    def note_writes(self) -> None:
+        """After a batch: learn which attributes and frozen parameters it has written to."""
+        self.layer_writes.after_step()
+        if self.frozen.watching and self.frozen.after_step():
             self._survey_due = True
 
     def note_broken(self, names: set[str]) -> None:
-        """These tensors had to be rolled back. From now on, any that is a frozen parameter is taken back instead."""
+        """These tensors had to be rolled back. From now on, any that is a frozen parameter is undone instead."""
         self.frozen.note_broken(names)
         self._survey_due = True
 
-    def for_a_replay(self) -> Undo:
-        """Marks of its own, yet to be set."""
-        undo = Undo(self._trainer)
-        undo.find_metrics()
-        undo.buffers.survey(self.frozen.to_undo_a_replay())
-        return undo
+    def save_update(self, optimizer: Optimizer, step: Step) -> bool:
+        """Copy the optimizer only if a fault can follow this update in the same step. Return whether it is copied."""
+        self._most_updates = max(self._most_updates, step.updates)
+        needed = step.updates < self._most_updates or id(optimizer) in self.reentrant
+        if needed := needed and self.enabled and step.fault is None and not step.undone:
+            self.updates.append(save_for_update(optimizer))
+        return needed
 
-    def spoiled_buffers(self) -> dict[str, Tensor]:
-        return self.buffers.spoiled() if self.marked else {}
-
-    def unmark(self) -> None:
-        """What has happened so far is to stay. The next batch sets new marks."""
-        self.marked, self._resume = False, None
+    def release(self) -> None:
+        """What has happened so far is to stay. The next batch saves afresh."""
+        self.saved, self._resume_buffers = False, None
         self.buffers.release()
 
     def pause(self) -> None:
-        """What happens until the window's next batch is to stay, even if the window is then taken back."""
+        """What happens until the step's next batch is to stay, even if the step is then undone."""
         self._end_pause()
-        self._resume = self._undo.pause() if self.marked else None
-
-    def _end_pause(self) -> bool:
-        resume, self._resume = self._resume, None
-        if resume is not None:
-            resume()
-        return resume is not None
+        if self.saved:
+            self._later.save()
+            self._resume_buffers = self.buffers.pause()
 
     def clean_means(self, loss: Tensor) -> None:
         """If the last batch's ``loss`` is not finite, keep any such value that it recorded out of the epoch's."""
         self._before_batch.leave_out_nonfinite(~loss.isfinite())
 
-    def discard(self, window: Window) -> None:
-        """Take back all that the window has done so far."""
-        window.discarded = True
+    def restore(self) -> None:
+        """Undo all that the step in progress, if there is one, has done so far."""
+        if (step := self.step) is None:
+            return
+        step.undone = True
+        step.updates_undone += len(self.updates)
         self.synced_logs.waiting.clear()
-        while window.undos:
-            window.undos.pop().restore()
-            window.undone += 1
+        while self.updates:
+            self.updates.pop().restore()
         for parameter in parameters_of(*self._trainer.optimizers):
             parameter.grad = None
-        if window.restore_scaler is not None:
-            window.restore_scaler()
-        if self.marked:
+        if self.scaler is not None:
+            self.scaler.restore()
+        if self.saved:
             paused = self._end_pause()
             self.buffers.restore()
-            self._restore_records()
+            self.restore_records()
             if paused:
                 self.pause()
 
-    def hold_schedulers(self, window: Window) -> None:
-        """Keep step schedulers from counting the window, for the optimizers that overflowed and made no update."""
-        updated = {reading.optimizer for reading in window.readings if reading.finite}
-        window.held = [self._trainer.optimizers[r.optimizer] for r in window.overflows if r.optimizer not in updated]
-        self._restore_schedulers(window.held)
+    def restore_records(self) -> None:
+        self._records.restore()
+        self._records.logs.mute_step()
+        self.restore_schedulers(self._trainer.optimizers)
 
-    def hold_schedulers_in_hooks(self, window: Window) -> None:
-        """A module that optimizes by hand may step its schedulers in ``on_train_batch_end``."""
+    def restore_schedulers(self, optimizers: Sequence[Optimizer]) -> None:
+        """Hold back those that count batches. One stepped now and then, as at an epoch's end, keeps its step."""
+        self._schedulers_restored = True
+        with self._lrs.lifted():
+            for saved in self._schedulers:
+                counts_batches = self._count_batches is None or id(saved.scheduler) in self._count_batches
+                if counts_batches and saved.moved() and getattr(saved.scheduler, "optimizer", None) in optimizers:
+                    saved.restore()
 
-        def around(hook: Callable[[], Any]) -> None:
-            hook()
-            self._restore_schedulers(window.held)
+    def _learn_and_save_schedulers(self) -> None:
+        if self._schedulers and not self._schedulers_restored:
+            moved = {id(saved.scheduler) for saved in self._schedulers if saved.moved()}
+            self._count_batches = moved if self._count_batches is None else moved & self._count_batches
+        self._schedulers_restored = False
+        self._save_schedulers()
 
-        wrap_batch_end_hooks(self._trainer, around, self._hook_patch)
+    def _save_schedulers(self) -> None:
+        self._schedulers = [SavedScheduler(config.scheduler) for config in self._mode.own_schedulers]
 
-    def shield_hooks(self, *, has_outputs: bool, agreed: bool, may_communicate: bool) -> None:
-        """``on_train_batch_end`` still runs for a bad batch, but what it records is taken back too.
+    def _end_pause(self) -> bool:
+        resume_buffers, self._resume_buffers = self._resume_buffers, None
+        if resume_buffers is not None:
+            self._records.carry_over(self._later)
+            resume_buffers()
+            self._save_schedulers()
+        return resume_buffers is not None
 
-        Unless the ranks have ``agreed``, the others know of no fault yet, and run their hooks as usual.
-        """
 
-        def around(hook: Callable[[], Any]) -> None:
-            try:
-                with SyncedLogs(self._trainer).held() if agreed else nullcontext():  # it may fail on one rank only
-                    hook()
-            except Exception as error:
-                # A bug that hides behind any of these will raise on the next good batch.
-                missing_outputs = not has_outputs and isinstance(error, KeyError)
-                missing_gradients = isinstance(error, AttributeError | TypeError) and "NoneType" in str(error)
-                if not (missing_outputs or missing_gradients or (could_be_numerical(error) and nonfinite_local(error))):
-                    raise
-                if not agreed and may_communicate:
-                    error.add_note("This rank's step raised, and the others may be waiting in this hook's collective.")
-                    raise
-            if agreed and self.enabled:
-                self._restore_records()
-
-        wrap_batch_end_hooks(self._trainer, around, self._hook_patch)
-
-    def _restore_records(self) -> None:
-        self._undo.records.restore()
-        self._restore_schedulers(self._trainer.optimizers)
-
-    def _restore_schedulers(self, optimizers: Sequence[Optimizer]) -> None:
-        with self._rates.lifted():
-            self._undo.restore_schedulers(optimizers)
+def _needs_closure(optimizer: Optimizer) -> bool:
+    """Optimizers that insist on a closure call it again after they have moved the weights, as LBFGS and SAM do."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return isinstance(optimizer, LBFGS) or (closure is not None and closure.default is inspect.Parameter.empty)

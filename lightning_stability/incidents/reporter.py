@@ -2,7 +2,7 @@
 
 import posixpath
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from lightning.pytorch import Trainer
@@ -18,14 +18,13 @@ from lightning_stability.incidents.summary import summarise
 class Reporter:
     """Reports for all guards of one Trainer. No failure in here ends a run."""
 
-    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
+    def __init__(self, trainer: Trainer, ranks: Ranks, handlers: Iterable[Callable[[Incident], object]]) -> None:
         self._ranks = ranks
         ranks.subscribers["incident"] = self._receive
         self._trainer = trainer
         self.directory = posixpath.join(_log_directory(trainer), "stability")
-        self.handlers: list[Callable[[Incident], object]] = []
+        self.handlers = list(handlers)
         self.counts: dict[str, int] = {}  # by action
-        self.published = 0  # in this fit, on this rank
         self._causes = Causes(most=100)
         self._file = IncidentFile(self.directory)
         self._console = Console(self._file.path)
@@ -75,7 +74,6 @@ class Reporter:
         self.report(kind, action, message, details, step=step)
 
     def _publish(self, incident: Incident) -> None:
-        self.published += 1
         with self.surviving("count the incident"):
             self._causes.add(incident)
         with self.surviving("print to the console"):

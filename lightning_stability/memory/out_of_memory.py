@@ -2,29 +2,49 @@
 
 import gc
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
-from lightning_stability.engine.engine import GuardedStep
-from lightning_stability.engine.guard import Fault
-from lightning_stability.engine.step import Window
-from lightning_stability.incidents.incident import Detail, compose
-from lightning_stability.memory import messages
+from lightning_stability.diagnosis.faults import Fault, Raised, quote
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.engine.guard import Skip, Stop, Verdict
+from lightning_stability.engine.step import Step
+from lightning_stability.incidents.incident import Detail
+from lightning_stability.memory.messages import DEVICE_FRAGMENTATION, SMALLER_BATCHES
 from lightning_stability.memory.pools import Pools
+from lightning_stability.replay.batch import Batch
 from lightning_stability.tensors.batches import describe
-from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.util.budget import Budget
 
-_WINDOW = 100  # steps
+_BUDGET_WINDOW = 100  # steps
+_LONGEST_QUOTE = 400  # characters; CUDA's figures come late in its message
 
 
-class OutOfMemory:
-    def __init__(self, step: GuardedStep, pools: Pools, max_skips: int) -> None:
-        self._step = step
-        self._pools = pools
-        self._skips = Budget(max_skips, _WINDOW)
-        self._last_skip: tuple[str, str] | None = None
-        self.evidence: tuple[dict[str, str], dict[str, Detail]] | None = None  # of the window in progress
+@dataclass(frozen=True)
+class OutOfMemory(Raised):
+    """With the batch and the memory as they were then: by the end of its step, another batch may be in hand."""
+
+    kind, numerical = "out_of_memory", False
+    lines: dict[str, str]
+    details: dict[str, Detail]
+    in_the_update: bool
+
+    @property
+    def remedy(self) -> str:
+        return "use smaller batches."
+
+    def describe(self, *, with_lines: bool = False) -> str:
+        lines = self.lines if with_lines or self.in_the_update else {}  # a rollback's message has nothing but this
+        return " ".join(
+            [f"It ran out of memory: {self.quote}.", *(f"{k.title()}: {text}." for k, text in lines.items())]
+        )
+
+
+class OutOfMemorySkips:
+    def __init__(self, ranks: Ranks, pools: Pools, max_skips: int) -> None:
+        self._ranks, self._pools = ranks, pools
+        self._skips = Budget(max_skips, _BUDGET_WINDOW)
+        self._last: tuple[str, str] | None = None  # the evidence and the advice
         self.trained = False
 
     def state_dict(self, clock: int) -> dict[str, Any]:
@@ -33,64 +53,44 @@ class OutOfMemory:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._skips.recent, self.trained = [-age for age in state["skip_ages"]], state["trained"]
 
-    def excuse(self, error: Exception) -> Fault | None:
-        if not is_out_of_memory(error):
-            return None
-        step = self._step
-        if self.evidence is None:  # under accumulation, another batch is in hand by the time the window closes
-            lines = {"batch": f"{step.where()}, {describe(step.batch.data)}" if step.batch else ""}
-            details: dict[str, Detail] = {"batch": lines["batch"]}
-            with suppress(Exception):
-                self._pools.sample()
-                lines["memory"] = self._pools.summary()
-                details |= {f"{name}_bytes": size for name, size in self._pools.figures().items()}
-            self.evidence = (lines, details)
-        words = " ".join(str(error).split())[:400].rstrip(".")
-        what = f"It ran out of memory: {type(error).__name__}: {words}."
-        if step.window is not None and step.window.unfinished:  # a rollback's message has nothing but this
-            what = _with_evidence(what, self.evidence[0])
-        return Fault("out_of_memory", what, error)
+    def fault(self, step: Step, batch: Batch | None, error: Exception) -> OutOfMemory:
+        lines = {"batch": f"{step.where()}, {describe(batch.data)}" if batch else ""}
+        details: dict[str, Detail] = {"batch": lines["batch"]}
+        with suppress(Exception):
+            self._pools.sample()
+            lines["memory"] = self._pools.summary()
+            details |= {f"{name}_bytes": size for name, size in self._pools.figures().items()}
+        return OutOfMemory(quote(error, _LONGEST_QUOTE), lines, details, step.interrupted, error=error)
 
-    def answer(self, window: Window, fault: Fault, clock: int, growth: str | None) -> bool:
-        """Skip the window, or stop; False leaves it to a rollback. ``growth`` is what was seen growing before."""
-        step = self._step
+    def verdict(self, step: Step, fault: OutOfMemory, growth: str | None) -> Verdict:
+        """``growth`` is what was seen growing before."""
         gc.collect()
         if self._pools.device is not None:
             with suppress(Exception):
                 self._pools.device.release_cache()
-        own = self.evidence or ({}, {}), self._pools.fragmented(), growth
-        (lines, details), fragmented, growth = step.ranks.gather(own)[fault.rank or 0]
-        if fault.rank is not None:
-            details = {**details, "rank": fault.rank}
-            fault = replace(fault, what=f"{fault.what} It began on rank {fault.rank}.")
-        advice = messages.DEVICE_FRAGMENTATION if fragmented else messages.SMALLER_BATCHES
-        evidence = fault.what if window.unfinished else _with_evidence(fault.what, lines)
+        fragmented, growth = self._ranks.gather((self._pools.fragmented(), growth))[fault.rank or 0]
+        evidence = fault.describe(with_lines=True) + ("" if fault.rank is None else f" It began on rank {fault.rank}.")
+        advice = DEVICE_FRAGMENTATION if fragmented else SMALLER_BATCHES
         if growth is not None:
             evidence, advice = f"{evidence} Before that, {growth}", f"fix that growth. Or {advice}"
-        if window.unfinished:
-            if any(guard.restores_state for guard in step.guards):
-                return False
+        if step.interrupted:  # and nothing has rolled it back
             why = "Memory ran out inside the optimizer's step, so some weights may have moved and others not."
             advice = f"add NaNRollback, which rolls such a step back. Or {advice}"
-            step.stopper.request(fault.kind, why, advice, cause=evidence, error=fault.error, save=False)
-            return True
-        kept = " An update made earlier in the batch stands." if window.updates_kept else ""
-        message = compose(f"skipped {step.where()}. {fault.what}{kept}", **lines, try_=advice)
-        step.reporter.report(fault.kind, "skip", message, {**details, "first_batch": window.first_batch})
-        self._last_skip = (evidence, advice)
-        if not self._skips.spend(clock):
-            why = f"More than {self._skips.limit} of the last {_WINDOW} steps ran out of memory."
-            self._skips.recent = []  # or a resumed run would stop at its first
-            advice += " If this is expected, raise max_oom_skips."
-            step.stopper.request("out_of_memory_budget", why, advice, cause=evidence, error=fault.error)
-        return True
+            return Stop(fault.kind, why, advice, evidence, fault.error, save=False)
+        self._last = evidence, advice
+        rank = {} if fault.rank is None else {"rank": fault.rank}
+        return Skip(fault, {**fault.lines, "try_": advice}, {**fault.details, **rank, "first_batch": step.first_batch})
 
-    def finish(self) -> None:
-        if self._last_skip is not None and not self.trained:
-            why = "Memory ran out, and no step was made, so nothing was learned."
-            evidence, advice = self._last_skip
-            self._step.stopper.request("out_of_memory_budget", why, advice, cause=evidence, save=False)
+    def spend(self, fault: Fault, clock: int) -> Stop | None:
+        if self._skips.spend(clock) or self._last is None:
+            return None
+        self._skips.recent, (evidence, advice) = [], self._last  # or a resumed run would stop at its first
+        why = f"More than {self._skips.limit} of the last {_BUDGET_WINDOW} steps ran out of memory."
+        advice += " If this is expected, raise max_oom_skips."
+        return Stop("out_of_memory_budget", why, advice, evidence, fault.error)
 
-
-def _with_evidence(what: str, lines: dict[str, str]) -> str:
-    return " ".join([what, *(f"{label.title()}: {text}." for label, text in lines.items())])
+    def finish(self) -> Stop | None:
+        if self._last is None or self.trained:
+            return None
+        why = "Memory ran out, and no step was made, so nothing was learned."
+        return Stop("out_of_memory_budget", why, self._last[1], self._last[0], save=False)

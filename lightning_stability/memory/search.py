@@ -2,6 +2,7 @@
 
 import gc
 import time
+from abc import ABC
 from collections import Counter
 from itertools import islice
 
@@ -10,7 +11,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_stability.compat.callbacks import callbacks_of
-from lightning_stability.engine.engine import GuardedStep
 from lightning_stability.engine.guard import Guard
 from lightning_stability.memory.cause import Census
 from lightning_stability.memory.census import measure
@@ -20,12 +20,20 @@ from lightning_stability.tensors.batches import leaves
 _SECONDS = 1.0  # of CPU time for the named paths, and as much again for all other tensors
 
 
+class _OfTheEngine(ABC):  # noqa: B024
+    """What the engine holds is ours, and is bounded."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return str(other.__module__).startswith("lightning_stability.engine.")
+
+
 def take_census(trainer: Trainer, shapes: int, *, on_host: bool) -> Census:
     free = heap_free()  # before the search disturbs the heap
     collecting = gc.isenabled()
     gc.disable()  # one full collection, set off by the search's own objects, could use up its time
     try:
-        holdings = measure(_roots(trainer), (type(trainer), GuardedStep, Guard), time.thread_time() + _SECONDS)
+        holdings = measure(_roots(trainer), (type(trainer), Guard, _OfTheEngine), time.thread_time() + _SECONDS)
         return Census(holdings, tally(time.thread_time() + _SECONDS) if on_host else None, free, shapes)
     finally:
         if collecting:

@@ -1,50 +1,40 @@
-"""A batch, kept so that it can be run again."""
+"""Batches, kept so that they can be run again."""
 
 import copy
 import math
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stability.compat.loop import batch_index
-from lightning_stability.replay.samples import Draw
+from lightning_stability.replay.samples import Draw, SampleLog
+from lightning_stability.state.saved import SavedTorchRandom
 from lightning_stability.tensors.tree import ATOMS, Tree, deep_copy, survey
 from lightning_stability.tensors.values import plain_tensor
 
-
-class TorchRandomState:
-    """torch's random streams on the host and on one device. Cheap enough to take for every batch."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.host = torch.get_rng_state()
-        self.on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.host)
-        if self.on_device is None:
-            return
-        backend = torch.get_device_module(self._device)
-        if not torch.equal(backend.get_rng_state(self._device), self.on_device):  # setting it reseeds cuDNN's dropout
-            backend.set_rng_state(self.on_device, self._device)
+_MOST_KEPT_BYTES = 16 * 2**20  # of a step's batches, where they are; little beside the activations of any of them
+_AFTER_TROUBLE = 100  # steps for which larger ones are copied to the host, since trouble tends to come again
+_LONGEST_WAIT = 10_000  # steps; the same for a rare fault that keeps returning
+MOST_BATCHES = 1024
+"""Of a step, the latest that anything is noted about. One never ends if the module never steps its optimizers."""
 
 
 class Batch:
     """What it takes to run a batch again: the arguments of ``training_step``, and the state that it began in."""
 
-    def __init__(self, trainer: Trainer, arguments: Mapping[str, Any], draw: Draw | None) -> None:
-        self.index = batch_index(trainer)
-        self.draw = draw
+    host_bytes = 0
+    _devices: dict[int, torch.device] | None = None  # of a parked batch: where each tensor came from
+
+    def __init__(
+        self, arguments: Mapping[str, Any], index: int, global_step: int, draw: Draw | None, device: torch.device
+    ) -> None:
+        self.index, self.global_step, self.draw = index, global_step, draw
         self.replayable = "batch" in arguments  # a step that takes `dataloader_iter` would draw new data
         self.tree = Tree(dict(arguments))
-        self.host_bytes = 0
-        self._devices: dict[int, torch.device] | None = None  # of a parked batch: where each tensor came from
-        self.global_step = trainer.global_step
-        self.random_state = TorchRandomState(trainer.strategy.root_device)
+        self.random_state = SavedTorchRandom(device)
 
     @property
     def data(self) -> object:
@@ -58,9 +48,7 @@ class Batch:
     def size(self) -> float:
         """The bytes that keeping it would hold on to; endless if it has parts that cannot be sized."""
         parts = survey(self.data, "batch", lambda kind: kind not in ATOMS)
-        if not parts.complete:
-            return math.inf
-        return self.random_state.host.nbytes + sum(_bytes(part) for _, part in parts.found)
+        return self.random_state.host.nbytes + sum(_bytes(x) for _, x in parts.found) if parts.complete else math.inf
 
     def parked(self) -> "Batch":
         """A copy that takes no memory on the accelerator, and that no step can write to."""
@@ -91,3 +79,76 @@ def _bytes(part: Any) -> float:
         return np.asarray(part).nbytes
     tensor = plain_tensor(part)
     return tensor.nbytes if tensor is not None and tensor.layout is torch.strided else math.inf
+
+
+class StepBatches:
+    """The batch in hand, and the earlier ones of its step: always if they are small, else for a while after trouble.
+
+    Attributes:
+        current: ``None`` between batches.
+        forgotten: The index and draw of the earlier ones that were not kept.
+        originals: If a list, it gets a copy of each of the step's batches from before the step could write to it.
+        replayable: Whether the latest one could be run again.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._samples: SampleLog | None = None
+        self._earlier: list[Batch] = []
+        self._kept_bytes = 0.0
+        self._steps = self._keep_until = 0
+        self._missed_at: int | None = None
+        self.current: Batch | None = None
+        self.forgotten: list[tuple[int, Draw | None]] = []
+        self.originals: list[Batch] | None = None
+        self.replayable = True
+
+    def follow(self, loader_iterator: object) -> None:
+        """Note the dataset indices of the batches that this iterator gives from now on; ``None`` for no more."""
+        if self._samples is not None:
+            self._samples.detach()
+        self._samples = SampleLog.attach(loader_iterator)
+
+    def begin(self, arguments: Mapping[str, Any], index: int, global_step: int) -> Batch:
+        draw = None if self._samples is None else self._samples.current()
+        batch = self.current = Batch(arguments, index, global_step, draw, self._device)
+        self.replayable = batch.replayable
+        if self.originals is not None:
+            self.originals.append(batch.parked())
+        return batch
+
+    def end(self, *, step_goes_on: bool) -> bool:
+        """Put the batch in hand down. Return whether it is kept."""
+        batch, self.current = self.current, None
+        if not step_goes_on or batch is None:
+            self._earlier, self.forgotten, self._kept_bytes = [], [], 0.0
+            self.originals = self.originals and []
+            self._steps += 1
+            return False
+        if self._kept_bytes <= _MOST_KEPT_BYTES:  # past that, no size can matter
+            self._kept_bytes += batch.size()
+        if self._kept_bytes <= _MOST_KEPT_BYTES:
+            self._earlier.append(batch)
+        elif self._steps < self._keep_until and len(self._earlier) < MOST_BATCHES:
+            self._earlier.append(batch.parked())
+        else:
+            self.forgotten = [*self.forgotten[-MOST_BATCHES:], (batch.index, batch.draw)]
+            return False
+        return True
+
+    @property
+    def known(self) -> list[Batch]:
+        return [*self._earlier, *filter(None, [self.current])]
+
+    def draws(self) -> dict[int, Draw | None]:
+        """Those of the step's batches, by index."""
+        return dict(sorted([*self.forgotten, *((batch.index, batch.draw) for batch in self.known)], key=itemgetter(0)))
+
+    def keep_large_ones(self, steps: int = _AFTER_TROUBLE) -> None:
+        self._keep_until = max(self._keep_until, self._steps + steps)
+
+    def expect_a_return(self) -> None:
+        """A fault went unexplained for want of a forgotten batch. If it keeps coming back, be ready the next time."""
+        gap = 0 if self._missed_at is None else self._steps - self._missed_at
+        self.keep_large_ones(max(_AFTER_TROUBLE, min(2 * gap, _LONGEST_WAIT)))
+        self._missed_at = self._steps

@@ -1,32 +1,43 @@
-"""Running a batch again, to measure it, without leaving a trace."""
+"""Forward and backward passes on kept batches, unseen by the Trainer, its callbacks and DDP.
+
+A ``Rerun`` stands in for the strategy's ``backward`` and ``optimizer_step``. ``Runner.running`` puts it there.
+"""
 
 import math
-import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.compat.loop import at_global_step, call_training_step
-from lightning_stability.compat.patching import replaced
-from lightning_stability.compat.precision import loss_scale_of
-from lightning_stability.compat.pytorch import takes_step_hooks
+from lightning_stability.compat.loop import call_training_step
+from lightning_stability.compat.optimization import Optimization
+from lightning_stability.compat.precision import autocasting_to, loss_scale_of
 from lightning_stability.distributed.ranks import Ranks
-from lightning_stability.replay.batch import Batch, TorchRandomState
-from lightning_stability.state.attributes import mark_attributes
-from lightning_stability.state.inventory import parameter_slots, private_optimizers, with_base
-from lightning_stability.state.optimizers import StepUndo
-from lightning_stability.state.schedulers import mark_schedulers
-from lightning_stability.state.undo import Undo
+from lightning_stability.replay.batch import Batch
+from lightning_stability.state.inventory import filled, parameter_slots
 from lightning_stability.tensors.devices import is_out_of_memory
-from lightning_stability.tensors.norms import Reading, add_loss, measure, parameters_of
+from lightning_stability.tensors.norms import add_loss, gradients_of, parameters_of
+from lightning_stability.tensors.reading import Reading, measure
+
+
+@dataclass(frozen=True)
+class Change:
+    """How a batch is run otherwise than the first time.
+
+    Attributes:
+        watch: Entered around forward and backward. If it has an ``inspect``, that gets the losses and the gradients.
+        dtype: The precision to autocast to.
+        loss_scale: Takes the place of a GradScaler's own.
+    """
+
+    watch: AbstractContextManager[Any] | None = None
+    dtype: torch.dtype | None = None
+    loss_scale: float | None = None
 
 
 @dataclass
@@ -37,16 +48,12 @@ class Outcome:
     error: type[Exception] | None = None  # not the exception itself, whose traceback holds the activations
     unsound_rank: int | None = None
     unfit_elsewhere: bool = False
-    impossible: bool = False  # the replay itself failed, and says nothing about the batch
-    out_of_memory: bool = False
 
-    @property
-    def sound(self) -> bool:
+    def is_sound(self) -> bool:
         alone = self.error is None and all(reading.finite and reading.buffers_finite for reading in self.readings)
         return alone and self.unsound_rank is None
 
-    @property
-    def fit_for_an_update(self) -> bool:
+    def allows_update(self) -> bool:
         """Whatever the loss was."""
         alone = self.error is None and all(math.isfinite(r.norm) and r.buffers_finite for r in self.readings)
         return alone and not self.unfit_elsewhere
@@ -55,144 +62,127 @@ class Outcome:
         """The outcome on all ranks: their mean losses, and unsound if any is. Gradient norms stay this rank's."""
         if not ranks.several:
             return self
-        own = self.sound, self.fit_for_an_update, self.error is not None, [reading.loss for reading in self.readings]
+        own = self.is_sound(), self.allows_update(), self.error is not None, [r.loss for r in self.readings]
         sound, fit, raised, by_rank = zip(*ranks.gather(own), strict=True)
-        losses = zip(*by_rank, strict=False)
-        readings = [
-            replace(reading, loss=None if None in each else sum(filter(None, each)) / len(each))
-            for reading, each in zip(self.readings, losses, strict=False)
-        ]
+        readings = list(zip(self.readings, zip(*by_rank, strict=False), strict=False))
+        for reading, losses in readings:
+            reading.replace_loss(None if None in losses else sum(filter(None, losses)) / len(losses))
         unsound_rank = None if all(sound) else sound.index(False)
-        return Outcome(readings, Exception if any(raised) else None, unsound_rank, not all(fit))
+        return Outcome([pair[0] for pair in readings], Exception if any(raised) else None, unsound_rank, not all(fit))
 
 
-class _RawStep(BaseException):
-    """Ends a replay at the step of an optimizer that was taken out of Lightning's wrapper."""
+class CannotRerun(BaseException):
+    """The run itself failed, and says nothing about the batch or the change."""
+
+    def __init__(self, *, out_of_memory: bool = False) -> None:
+        self.out_of_memory = out_of_memory
 
 
-def replay(
-    trainer: Trainer, undo: Undo, batch: Batch, loss_scale: float, watch: AbstractContextManager[Any] | None
-) -> Outcome:
-    """Run forward and backward on ``batch`` with its own random state, and update nothing.
+class Ended(BaseException):
+    """Leaves ``training_step`` early. No ``except Exception`` on the way can swallow it."""
 
-    The caller has switched the guarded step off. Callbacks are not called. A GradScaler's own scale gives way to
-    ``loss_scale``.
+
+class Rerun:
+    """Measures the gradients where the module would update with them, and updates nothing.
+
+    Attributes:
+        buffers: Gives those that a reading is to check.
+        kept: What it has done is to stay.
     """
-    if not batch.replayable:
-        return Outcome(impossible=True)
-    outcome, strategy = Outcome(), trainer.strategy
-    real_backward = strategy.backward
-    inspect = getattr(watch, "inspect", lambda tensors: None)  # a watch may want to see the losses and gradients
-    loss: Tensor | None = None
-    scale = loss_scale_of(trainer)
-    replay_scale = None if scale is None else torch.full_like(scale, loss_scale)
-    loss_factor = 1.0 if scale is None else loss_scale / float(scale)
 
-    def backward(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        nonlocal loss
-        inspect([tensor])
-        loss = add_loss(loss, tensor)
-        if trainer.world_size == 1:
-            return real_backward(tensor * loss_factor, *args, **kwargs)
-        backward_unseen_by_ddp(trainer, tensor * (1.0 if scale is None else loss_scale))
-        return tensor.detach()
+    def __init__(self, trainer: Trainer, mode: Optimization, change: Change) -> None:
+        self._trainer, self._mode, self._change = trainer, mode, change
+        self._real_backward = trainer.strategy.backward
+        self._inspect = getattr(change.watch, "inspect", lambda tensors: None)
+        scale = loss_scale_of(trainer.precision_plugin)
+        self._real_scale = None if scale is None else float(scale)
+        self._scale = self._real_scale and (change.loss_scale or self._real_scale)
+        self._loss: Tensor | None = None  # since the last optimizer step
+        self._passes = self._manual_passes if mode.manual else self._automatic_passes
+        self.outcome = Outcome()
+        self.buffers: Callable[[], list[Tensor]] = list
+        self.kept = False
 
-    def only_measure(optimizer: Optimizer, closure: Callable[[], Any] = lambda: None, **_: Any) -> Any:
-        nonlocal loss
-        result = closure()
-        index = trainer.optimizers.index(optimizer)
-        inspect(p.grad for p in parameters_of(optimizer) if p.grad is not None)
-        outcome.readings.append(measure(index, optimizer, loss, undo.buffers.checked(), replay_scale))
-        loss = None
-        return result
+    def keep(self) -> None:
+        """Its gradients join those that were there, and its buffers, metrics and logged values stay."""
+        self.kept = True
 
-    def refuse(optimizer: Optimizer, *_: Any) -> None:
-        only_measure(optimizer)
-        raise _RawStep
-
-    with rehearsal(trainer, undo, backward, only_measure, refuse), ExitStack() as stack:
-        if watch is not None:  # compiled code would hide its operations
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(at_global_step(trainer, batch.global_step))
-        arguments = batch.fresh_arguments()
-        batch.random_state.restore()
+    def run(self, batches: Sequence[Batch], accumulate: int = 1) -> Outcome:
+        """Make one step of these batches, each with its own random state and with its loss over ``accumulate``."""
         try:
-            with watch or nullcontext():
-                returned = returned_loss(call_training_step(trainer, arguments))
-                if trainer.lightning_module.automatic_optimization and returned is not None:
-                    backward(returned, trainer.optimizers[0])
-            if trainer.lightning_module.automatic_optimization:
-                only_measure(trainer.optimizers[0])
-            elif loss is not None:
-                outcome.readings.append(measure(0, None, loss, [], None))
-        except _RawStep:
+            self._passes(batches, accumulate)
+        except Ended:
             pass
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            outcome.error = type(error)
-            outcome.impossible = "use_reentrant=True" in str(error)  # such checkpointing refuses `autograd.grad`
-    return outcome
+            self._failed(error)
+        return self.outcome
 
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._inspect([loss])
+        self._loss = add_loss(self._loss, loss)
+        if self._trainer.world_size == 1:  # the GradScaler is about to multiply by its own scale
+            return self._real_backward(loss * ((self._scale or 1.0) / (self._real_scale or 1.0)), *args, **kwargs)
+        # DDP hooks the accumulation of gradients, which `autograd.grad` never reaches.
+        parameters = [tensor for _, tensor in filled(parameter_slots(self._trainer)) if tensor.requires_grad]
+        found = torch.autograd.grad(loss * (self._scale or 1.0), parameters, retain_graph=True, allow_unused=True)
+        for parameter, gradient in zip(parameters, found, strict=True):
+            if gradient is not None:
+                parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad + gradient
+        return loss.detach()
 
-def returned_loss(output: Any) -> Any:
-    return output.get("loss") if isinstance(output, Mapping) else output
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] = lambda: None, **_: Any) -> Any:
+        result = closure()
+        self._inspect(gradients_of(parameters_of(optimizer))[0])
+        self._measure(optimizer)
+        return result
 
+    def raw_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """The module has stepped an optimizer past Lightning's wrapper, and only an exception can stop that."""
+        self.optimizer_step(optimizer)
+        raise Ended
 
-@contextmanager
-def rehearsal(
-    trainer: Trainer,
-    undo: Undo,
-    backward: Callable[..., Tensor],
-    step: Callable[..., Any],
-    before_raw_step: Callable[..., None],
-) -> Iterator[None]:
-    """Leave no trace, call no callbacks, and send the module's backward passes and optimizer steps elsewhere."""
-    with no_trace(trainer, undo), ExitStack() as stack:
-        stack.enter_context(replaced(trainer, "callbacks", []))
-        stack.enter_context(replaced(trainer.strategy, "backward", backward))
-        stack.enter_context(replaced(trainer.strategy, "optimizer_step", step))
-        for optimizer in filter(takes_step_hooks, trainer.optimizers):
-            for stepped in with_base(optimizer):
-                stack.enter_context(stepped.register_step_pre_hook(partial(before_raw_step, optimizer)))
-        stack.enter_context(torch.enable_grad())
-        yield
+    def _measure(self, optimizer: Optimizer | None) -> None:
+        index = 0 if optimizer is None else self._trainer.optimizers.index(optimizer)
+        scale = torch.tensor(self._scale, device="cpu") if self._scale else None
+        self.outcome.readings.append(measure(index, optimizer, self._loss, self.buffers(), scale))
+        self._loss = None
 
+    def _failed(self, error: Exception) -> None:
+        if is_out_of_memory(error) or "use_reentrant=True" in str(error):  # such checkpointing refuses `autograd.grad`
+            raise CannotRerun(out_of_memory=is_out_of_memory(error)) from None
+        self.outcome.error = type(error)
 
-def backward_unseen_by_ddp(trainer: Trainer, loss: Tensor) -> None:
-    """DDP hooks the accumulation of gradients, which ``autograd.grad`` never reaches."""
-    parameters = [p for slot in parameter_slots(trainer) if (p := slot.get()) is not None and p.requires_grad]
-    gradients = torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True)
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        if gradient is not None:
-            parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad + gradient
+    def _automatic_passes(self, batches: Sequence[Batch], accumulate: int) -> None:
+        def closure() -> Tensor | None:
+            optimizer.zero_grad()
+            loss = None
+            for batch in batches:
+                with self._at(batch) as arguments:
+                    output = call_training_step(self._trainer, arguments)
+                    if (loss := output.get("loss") if isinstance(output, Mapping) else output) is not None:
+                        self.backward(loss := loss / accumulate if accumulate > 1 else loss, optimizer)
+                        loss, output = loss.detach(), None
+            return loss
 
+        optimizer = self._trainer.optimizers[0]
+        self.optimizer_step(optimizer, closure)
 
-@contextmanager
-def no_trace(trainer: Trainer, undo: Undo) -> Iterator[None]:
-    """Put back all that running the module may change, other than its trained weights and the Trainer's optimizers."""
-    undo.records.mark()
-    undo.buffers.mark()
-    schedulers = mark_schedulers(trainer)
-    put_attributes_back = mark_attributes(trainer.lightning_module)
-    private_steps = [StepUndo(optimizer) for optimizer in private_optimizers(trainer)]
-    parameters = [tensor for slot in parameter_slots(trainer) if (tensor := slot.get()) is not None]
-    gradients = [(parameter, parameter.grad, parameter.requires_grad) for parameter in parameters]
-    streams = TorchRandomState(trainer.strategy.root_device), random.getstate(), np.random.get_state()
-    for parameter in parameters:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient, requires_grad in gradients:
-            parameter.requires_grad, parameter.grad = requires_grad, gradient
-        for private_step in private_steps:
-            private_step.restore()
-        put_attributes_back()
-        for mark in schedulers:
-            mark.restore()
-        undo.buffers.restore()
-        undo.records.restore(mute=False)
-        streams[0].restore()
-        random.setstate(streams[1])
-        np.random.set_state(streams[2])
+    def _manual_passes(self, batches: Sequence[Batch], accumulate: int) -> None:
+        for batch in batches:
+            with self._at(batch) as arguments:
+                call_training_step(self._trainer, arguments)
+        if self._loss is not None:
+            self._measure(None)
+
+    @contextmanager
+    def _at(self, batch: Batch) -> Iterator[dict[str, Any]]:
+        """As things were for this batch, but for the change."""
+        arguments, watch, dtype = batch.fresh_arguments(), self._change.watch, self._change.dtype
+        batch.random_state.restore()
+        with (
+            self._mode.at_global_step(batch.global_step),
+            nullcontext() if dtype is None else autocasting_to(self._trainer, dtype),
+            nullcontext() if watch is None else torch.compiler.set_stance("force_eager"),  # or operations are hidden
+            watch or nullcontext(),
+        ):
+            yield arguments

@@ -1,169 +1,159 @@
-"""The batches that can be run again, and doing so on all ranks."""
+"""The one way to run batches again: for a diagnosis, a check of the precision, or a trial of a learning rate."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from operator import attrgetter, itemgetter
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
+import torch
 from lightning.pytorch import Trainer
 
+from lightning_stability.compat.optimization import Optimization
+from lightning_stability.compat.patching import replaced
+from lightning_stability.compat.pytorch import takes_step_hooks, without_step_hooks
 from lightning_stability.distributed.ranks import Ranks
-from lightning_stability.replay.batch import Batch
-from lightning_stability.replay.rerun import Outcome, replay
-from lightning_stability.replay.samples import Draw, SampleLog
-from lightning_stability.state.undo import Undo
+from lightning_stability.replay.batch import Batch, StepBatches
+from lightning_stability.replay.rerun import CannotRerun, Change, Outcome, Rerun
+from lightning_stability.replay.signals import HeldSignals
+from lightning_stability.replay.training import Training
+from lightning_stability.state.attributes import save_attributes
+from lightning_stability.state.buffers import SavedBuffers
+from lightning_stability.state.frozen import FrozenWeights
+from lightning_stability.state.inventory import (
+    filled,
+    find_metrics,
+    parameter_slots,
+    private_optimizers,
+    with_base,
+    with_inner,
+)
+from lightning_stability.state.learning_rates import LearningRates
+from lightning_stability.state.optimizers import SavedGradients, SavedScheduler, save_for_update
+from lightning_stability.state.records import SavedRecords
+from lightning_stability.state.saved import SavedState, save_random_streams
 from lightning_stability.tensors.devices import is_out_of_memory
+
+R = TypeVar("R", bound=Rerun)
 
 LOWEST_LOSS_SCALE = 2.0**-10
 """Gradients that are non-finite at this loss scale are not so because of the scale."""
 
-_WATCHFUL_WINDOWS, _MOST_WATCHFUL_WINDOWS = 100, 10_000
-_MOST_KEPT_BYTES = 16 * 2**20  # of a window's batches, where they are; little beside the activations of any of them
-MOST_BATCHES = 1024
-"""Of a window, the latest that anything is noted about. One never ends if the module never steps its optimizers."""
 
+@dataclass
+class Runner:
+    """Sets the real run aside for a ``Rerun``, and then undoes that or keeps it.
 
-class Replayer:
-    """Holds the batch in hand, and the earlier ones of its window: always if small, else for a while after trouble."""
+    Attributes:
+        allowed: Tells whether ``training_step`` may run again at all, on this rank alone.
+        ran_out_of_memory: The last replay did.
+    """
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        ranks: Ranks,
-        self_contained: Callable[[], bool],
-        aside: Callable[[], AbstractContextManager[Undo]],
-    ) -> None:
-        self._aside = aside
-        self._trainer = trainer
-        self._ranks = ranks
-        self._self_contained = self_contained
-        self._earlier: list[Batch] = []
-        self._kept_bytes = 0.0
-        self._unchanged: Outcome | None = None
-        self.forgotten: list[tuple[int, Draw | None]] = []  # the index and draw of earlier ones that were not kept
-        self._windows = self._watchful_until = 0
-        self._missed_at: int | None = None
-        self.keeps_originals = False
-        self.originals: list[Batch] = []  # the window's batches, from before the step could write to them
-        self.batch: Batch | None = None
-        self._samples: SampleLog | None = None
-        self._replayable = True
-        self.allowed = True
-        self.busy = False
-        self.ran_out_of_memory = False  # in the last replay
-        self.lowest_loss_scale = LOWEST_LOSS_SCALE
-
-    def begin(self, arguments: Mapping[str, Any]) -> None:
-        draw = None if self._samples is None else self._samples.current()
-        self.batch, self._unchanged = Batch(self._trainer, arguments, draw), None
-        self._replayable = self.batch.replayable
-        if self.keeps_originals:
-            self.originals.append(self.batch.parked())
-
-    def follow(self, loader_iterator: object) -> None:
-        """Note the dataset indices of the batches that this iterator gives from now on; ``None`` for no more."""
-        if self._samples is not None:
-            self._samples.detach()
-        self._samples = SampleLog.attach(loader_iterator)
-
-    @property
-    def known_batches(self) -> list[Batch]:
-        return [*self._earlier, *filter(None, [self.batch])]
-
-    def draws(self) -> dict[int, Draw | None]:
-        """Those of the window's batches, by index."""
-        return dict(sorted([*self.forgotten, *((b.index, b.draw) for b in self.known_batches)], key=itemgetter(0)))
-
-    def end(self, *, window_is_open: bool) -> bool:
-        """Put the batch in hand down. Return whether it can still be run again."""
-        batch, self.batch = self.batch, None
-        if not window_is_open or batch is None:
-            self._earlier, self.originals, self.forgotten, self._kept_bytes = [], [], [], 0.0
-            self._windows += 1
-            return False
-        if self._kept_bytes <= _MOST_KEPT_BYTES:  # past that, no size can matter
-            self._kept_bytes += batch.size()
-        if self._kept_bytes <= _MOST_KEPT_BYTES:
-            self._earlier.append(batch)
-        elif self._windows < self._watchful_until and len(self._earlier) < MOST_BATCHES:
-            self._earlier.append(batch.parked())
-        else:
-            self.forgotten = [*self.forgotten[-MOST_BATCHES:], (batch.index, batch.draw)]
-            return False
-        return self.possible
-
-    def be_watchful(self) -> None:
-        self._watchful_until = max(self._watchful_until, self._windows + _WATCHFUL_WINDOWS)
-
-    def watch_for_a_return(self) -> None:
-        """A fault went unexplained for want of a forgotten batch. If it keeps coming back, be ready the next time."""
-        self.be_watchful()
-        if self._missed_at is not None:
-            span = min(2 * (self._windows - self._missed_at), _MOST_WATCHFUL_WINDOWS)
-            self._watchful_until = max(self._watchful_until, self._windows + span)
-        self._missed_at = self._windows
+    trainer: Trainer
+    mode: Optimization
+    ranks: Ranks
+    batches: StepBatches
+    lrs: LearningRates
+    signals: HeldSignals
+    frozen: FrozenWeights
+    allowed: Callable[[], bool]
+    lowest_loss_scale: float
+    ran_out_of_memory: bool = False
+    _unchanged: "tuple[weakref.ref[Batch], Outcome] | None" = None
 
     @property
     def possible(self) -> bool:
-        return self.allowed and self._replayable and self._self_contained()
+        return self.batches.replayable and self.allowed()
 
-    @contextmanager
-    def occupied(self) -> Iterator[Undo]:
-        """Switch the guarded step off, and yield what a rehearsal is to be undone with."""
-        with self._aside() as undo, self.switched_off():
-            yield undo
-
-    @contextmanager
-    def switched_off(self) -> Iterator[None]:
-        self.busy = True
-        try:
-            yield
-        finally:
-            self.busy = False
-
-    def last_batch(
-        self, watch: AbstractContextManager[Any] | None = None, *, loss_scale: float | None = None
+    def replay(
+        self,
+        batches: Sequence[Batch],
+        change: Change | None = None,
+        passes: Callable[[Outcome], bool] = Outcome.is_sound,
     ) -> Outcome | None:
-        """Run the batch in hand again and leave no trace; ``None`` if that cannot be done."""
-        return self.replay(self.batch, watch, loss_scale)
-
-    def window(
-        self, watch: AbstractContextManager[Any] | None = None, passes: Callable[[Outcome], bool] = attrgetter("sound")
-    ) -> Outcome | None:
-        """Likewise for each batch of the window that is still known, up to the first that fails.
+        """Run each batch by itself and leave no trace, up to the first that fails; ``None`` if that cannot be done.
 
         Ranks may know different batches, so they agree only at the end.
         """
-        if self.batch is None or not self.possible:
+        if not batches or not self.possible:
             return None
-        for batch in self.known_batches:
-            outcome = self._run(batch, watch, None)
-            if outcome.impossible or not passes(outcome):
-                break
-        return self._agreed(outcome)
-
-    def window_unchanged(self) -> Outcome | None:
-        """A replay with nothing altered, made only once however many guards ask."""
-        self._unchanged = self._unchanged or self.window()
-        return self._unchanged
-
-    def replay(
-        self, batch: Batch | None, watch: AbstractContextManager[Any] | None, loss_scale: float | None = None
-    ) -> Outcome | None:
-        if batch is None or not self.possible:
-            return None
-        return self._agreed(self._run(batch, watch, loss_scale))
-
-    def _run(self, batch: Batch, watch: AbstractContextManager[Any] | None, loss_scale: float | None) -> Outcome:
+        change = change or Change()
+        change = replace(change, loss_scale=change.loss_scale or self.lowest_loss_scale)
+        outcome, failure = Outcome(), None
         try:
-            with self.occupied() as undo:
-                return replay(self._trainer, undo, batch, loss_scale or self.lowest_loss_scale, watch)
-        except Exception as error:
-            if not is_out_of_memory(error):
+            for batch in batches:
+                if not batch.replayable:
+                    raise CannotRerun
+                with self.running(Rerun(self.trainer, self.mode, change)) as rerun:
+                    outcome = rerun.run([batch])
+                if not passes(outcome):
+                    break
+        except CannotRerun as error:
+            failure = error.out_of_memory
+        except Exception as error:  # in the copies that were made for it
+            if not (failure := is_out_of_memory(error)):
                 raise
-            return Outcome(impossible=True, out_of_memory=True)  # in the step, or in the copies made for it
+        failures = self.ranks.gather(failure)
+        self.ran_out_of_memory = any(failures)
+        return outcome.agreed(self.ranks) if set(failures) == {None} else None
 
-    def _agreed(self, outcome: Outcome) -> Outcome | None:
-        impossible, out_of_memory = zip(*self._ranks.gather((outcome.impossible, outcome.out_of_memory)), strict=True)
-        self.ran_out_of_memory = any(out_of_memory)
-        return None if any(impossible) else outcome.agreed(self._ranks)
+    def replay_batch(self, change: Change | None = None) -> Outcome | None:
+        """The batch in hand."""
+        return self.replay([] if self.batches.current is None else [self.batches.current], change)
+
+    def replay_step(self, change: Change, passes: Callable[[Outcome], bool] = Outcome.is_sound) -> Outcome | None:
+        """The batch in hand, after those of its step that are still known."""
+        return self.replay([] if self.batches.current is None else self.batches.known, change, passes)
+
+    def replay_step_unchanged(self) -> Outcome | None:
+        """Made only once, however often it is asked for."""
+        if self._unchanged is None or self._unchanged[0]() is not self.batches.current or self.batches.current is None:
+            outcome, batch = self.replay_step(Change()), self.batches.current
+            self._unchanged = None if outcome is None or batch is None else (weakref.ref(batch), outcome)
+        return self._unchanged and self._unchanged[1]
+
+    @contextmanager
+    def running(self, rerun: R) -> Iterator[R]:
+        """Call no callbacks, and send the module's backward passes and optimizer steps to ``rerun``.
+
+        Afterwards all that it may have changed is put back, other than trained weights and the Trainer's optimizers.
+        If it is kept, only the random streams and the learning rates are.
+        """
+        trainer = self.trainer
+        self.signals.hold()
+        with self.lrs.borrowed(), self.signals.checkpoints_deferred(), ExitStack() as stack:
+            stack.callback(save_random_streams(self.ranks.device).restore)
+            saved = self._save(rerun)
+            gradients = SavedGradients(tensor for _, tensor in filled(parameter_slots(trainer)))
+            stack.callback(lambda: gradients.accumulate() if rerun.kept else SavedState([saved, gradients]).restore())
+            stack.enter_context(replaced(trainer, "callbacks", []))
+            stack.enter_context(replaced(trainer.strategy, "backward", rerun.backward))
+            stack.enter_context(replaced(trainer.strategy, "optimizer_step", rerun.optimizer_step))
+            for optimizer in filter(takes_step_hooks, trainer.optimizers):
+                for stepped in with_base(optimizer):
+                    stack.enter_context(stepped.register_step_pre_hook(partial(rerun.raw_step, optimizer)))
+            stack.enter_context(torch.enable_grad())
+            yield rerun
+
+    @contextmanager
+    def training(self, set_lrs: Callable[[], None] | None) -> Iterator[Training]:
+        """Likewise for real updates, which the optimizers' own hooks do not hear of."""
+        optimizers = [inner for outer in self.trainer.optimizers for inner in with_inner(outer)]
+        with ExitStack() as stack:
+            stack.callback(save_attributes(optimizers).restore)
+            for optimizer in optimizers:
+                stack.enter_context(without_step_hooks(optimizer))
+            yield stack.enter_context(self.running(Training(self.trainer, self.mode, self.ranks, set_lrs)))
+
+    def _save(self, rerun: Rerun) -> SavedState:
+        trainer, module = self.trainer, self.trainer.lightning_module
+        records, buffers = SavedRecords(trainer), SavedBuffers(module)
+        records.follow(find_metrics(trainer))
+        records.save()
+        buffers.survey(self.frozen.to_undo_a_replay())
+        buffers.save()
+        rerun.buffers = buffers.checked
+        schedulers = [SavedScheduler(config.scheduler) for config in self.mode.own_schedulers]
+        private_updates = map(save_for_update, private_optimizers(trainer))
+        return SavedState([records, buffers, *schedulers, save_attributes(module.modules()), *private_updates])

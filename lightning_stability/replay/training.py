@@ -1,8 +1,8 @@
-"""Training for a few steps on batches that were kept, unseen by the Trainer, its callbacks and DDP."""
+"""A rerun that makes real updates, to try a learning rate. Whoever runs it has to restore weights and optimizers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,154 +10,102 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.compat.loop import at_global_step, call_hooks_before_update, call_training_step
-from lightning_stability.compat.precision import loss_scale_of
-from lightning_stability.compat.pytorch import without_step_hooks
+from lightning_stability.compat.loop import call_hooks_before_update
+from lightning_stability.compat.optimization import Optimization
+from lightning_stability.compat.patching import replaced
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.replay.batch import Batch
-from lightning_stability.replay.rerun import backward_unseen_by_ddp, rehearsal, returned_loss
-from lightning_stability.state.attributes import Attributes
-from lightning_stability.state.inventory import with_inner
-from lightning_stability.state.undo import Undo
+from lightning_stability.replay.rerun import CannotRerun, Change, Ended, Rerun
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.gradients import scale_gradients
-from lightning_stability.tensors.norms import add_loss, host_norms, parameters_of
+from lightning_stability.tensors.norms import add_loss, gradient_norm, parameters_of
 
 _LOSS_SCALE_MARGIN = 16  # below a GradScaler's present scale, which suits only the present weights
-
-
-class TrialsFailed(BaseException):
-    """On all ranks alike: a trial could not be made, for a reason that says nothing about its rate."""
-
-
-class _Failed(BaseException):
-    """All ranks have agreed that the trial is over."""
 
 
 class _Overflow(BaseException):
     """A step that a GradScaler would skip."""
 
 
-class Apprentice:
-    """Makes real updates, which the caller has to take back. All else that it changes is put back on leaving.
+class Training(Rerun):
+    """All ranks make it together, and agree at each update.
 
     Args:
-        set_rates: Writes the rates to train at; ``None`` to take the losses and update nothing.
+        set_lrs: Writes the learning rates to train at; ``None`` to take the losses and update nothing.
     """
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, set_rates: Callable[[], None] | None) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, mode: Optimization, ranks: Ranks, set_lrs: Callable[[], None] | None) -> None:
+        super().__init__(trainer, mode, Change())
+        self._scale = self._scale and self._scale / _LOSS_SCALE_MARGIN
         self._ranks = ranks
-        self._set_rates = set_rates
-        scale = loss_scale_of(trainer)
-        self._loss_scale = None if scale is None else float(scale) / _LOSS_SCALE_MARGIN
-        self._loss: Tensor | None = None
-        self._first_loss: float | None = None
-        self._stepping = self._out_of_memory = False
+        self._set_lrs = set_lrs
+        self._needs_gradients = set_lrs is not None or mode.manual  # the module may look at them
+        self._losses: list[float] = []
+        self._updating = False
 
-    @contextmanager
-    def at_work(self, undo: Undo) -> Iterator[None]:
-        trainer = self._trainer
-        with ExitStack() as stack:
-            for optimizer in (inner for outer in trainer.optimizers for inner in with_inner(outer)):
-                stack.callback(Attributes(optimizer).restore)
-                stack.enter_context(without_step_hooks(optimizer))
-            stack.enter_context(rehearsal(trainer, undo, self._backward, self._step, self._refuse_raw_step))
-            yield
-
-    def train_on(self, window: Sequence[Batch]) -> float:
+    def train_on(self, batches: Sequence[Batch]) -> float:
         """Make one step, and return its loss as a mean over the ranks; NaN if it failed on any of them."""
-        self._loss = self._first_loss = None
-        with suppress(_Failed):
-            try:
-                if self._trainer.lightning_module.automatic_optimization:
-                    self._step(self._trainer.optimizers[0], lambda: self._accumulate(window))
-                else:
-                    for batch in window:
-                        self._run(batch)
-            except Exception as error:
-                self._out_of_memory = is_out_of_memory(error)
-                self._agree(failed=True)  # meets the other ranks at whichever agreement they come to next
-            self._agree()
-            return math.nan if self._first_loss is None else self._first_loss
-        return math.nan
+        self._loss, self._losses = None, []
+        self.run(batches, self._trainer.accumulate_grad_batches)
+        if math.isfinite(sum(self._losses)):
+            with suppress(Ended):
+                self._agree()
+        return self._losses[0] if self._losses and math.isfinite(sum(self._losses)) else math.nan
 
-    def _run(self, batch: Batch) -> Any:
-        arguments = batch.fresh_arguments()
-        batch.random_state.restore()
-        with at_global_step(self._trainer, batch.global_step):
-            return call_training_step(self._trainer, arguments)
-
-    def _accumulate(self, window: Sequence[Batch]) -> Tensor | None:
-        self._trainer.optimizers[0].zero_grad()
-        loss = None
-        for batch in window:
-            if (loss := returned_loss(self._run(batch))) is not None:
-                loss = loss / self._trainer.accumulate_grad_batches
-                if self._set_rates is None:
-                    self._loss = add_loss(self._loss, loss)
-                else:
-                    self._backward(loss)
-                loss = loss.detach()
-        return loss
-
-    def _backward(self, loss: Tensor, _: Optimizer | None = None, *args: Any, **kwargs: Any) -> Tensor:
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self._needs_gradients:
+            return super().backward(loss, *args, **kwargs)
         self._loss = add_loss(self._loss, loss)
-        scaled = loss * (self._loss_scale or 1.0)
-        if self._ranks.several:
-            backward_unseen_by_ddp(self._trainer, scaled)
-        else:
-            self._trainer.lightning_module.backward(scaled, *args, **kwargs)
         return loss.detach()
 
-    def _step(self, optimizer: Optimizer, closure: Callable[[], Any] = lambda: None, **_: Any) -> Any:
-        set_rates = self._set_rates
-        if set_rates is None:
-            result = closure()
-            self._agree()
-            return result
-
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] = lambda: None, **_: Any) -> Any:
         def evaluate() -> Any:
             result = closure()
             self._agree()
-            self._prepare_gradients(optimizer)
-            set_rates()  # again, since the module's hooks may have set their own
+            if self._set_lrs is not None:
+                self._prepare_gradients(optimizer)
+                self._set_lrs()  # again, since the module's hooks may have set their own
             return result
 
-        set_rates()
-        self._stepping = True
-        try:
+        if self._set_lrs is None:
+            return evaluate()
+        self._set_lrs()
+        with suppress(_Overflow), replaced(self, "_updating", True):
             return optimizer.step(closure=evaluate)
-        except _Overflow:
-            return None
-        finally:
-            self._stepping = False
+        return None
+
+    def raw_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._updating:
+            self._agree(failed=True)
+
+    def _measure(self, optimizer: Optimizer | None) -> None:
+        """Only the losses count, and ``train_on`` agrees on one that is left over."""
+
+    def _failed(self, error: Exception) -> None:
+        with suppress(Ended):  # this meets the other ranks at whichever agreement they come to next
+            self._agree(failed=True, out_of_memory=is_out_of_memory(error))
 
     def _prepare_gradients(self, optimizer: Optimizer) -> None:
         parameters = parameters_of(optimizer)
         if self._ranks.several:
             _average_gradients(self._ranks, parameters)
-        if self._loss_scale is not None:
-            if not math.isfinite(sum(host_norms([p.grad for p in parameters if p.grad is not None]))):
-                self._loss_scale /= _LOSS_SCALE_MARGIN
+        if self._scale:
+            if not math.isfinite(gradient_norm(optimizer)):
+                self._scale /= _LOSS_SCALE_MARGIN
                 raise _Overflow
-            scale_gradients(parameters, 1 / self._loss_scale)
+            scale_gradients(parameters, 1 / self._scale)
         call_hooks_before_update(self._trainer, optimizer)
 
-    def _agree(self, *, failed: bool = False) -> None:
+    def _agree(self, *, failed: bool = False, out_of_memory: bool = False) -> None:
         loss, self._loss = self._loss, None
-        own = [self._out_of_memory, failed, 0.0 if loss is None else float(loss), loss is not None]
-        out_of_memory, failures, total, count = self._ranks.sum(own)
-        if out_of_memory:
-            raise TrialsFailed
-        if failures or not math.isfinite(total):
-            raise _Failed
-        if count and self._first_loss is None:
-            self._first_loss = total / count
-
-    def _refuse_raw_step(self, *_: Any) -> None:
-        if not self._stepping:
-            self._agree(failed=True)
+        own = [out_of_memory, math.nan if failed else 0.0 if loss is None else float(loss), loss is not None]
+        exhausted, total, count = self._ranks.sum(own)
+        if exhausted:
+            raise CannotRerun(out_of_memory=True)
+        if count or not math.isfinite(total):
+            self._losses.append(total / max(1, count))
+        if not math.isfinite(total):
+            raise Ended
 
 
 def _average_gradients(ranks: Ranks, parameters: Sequence[Tensor]) -> None:

@@ -1,14 +1,15 @@
 """Telling bad weights from bad data, by running one batch on the present weights and on earlier ones."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
-from lightning_stability.distributed.ranks import Ranks
-from lightning_stability.replay.rerun import Outcome
+from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.divergence import LossTrend, worse_overall
+from lightning_stability.state.attributes import save_attributes
 from lightning_stability.state.health import Scan
-from lightning_stability.state.snapshots import Snapshot, Snapshots
+from lightning_stability.state.saved import SavedState
+from lightning_stability.state.snapshots import NO_ROOM, Snapshot, Snapshots
 
 
 class Blame(enum.Flag):
@@ -19,33 +20,25 @@ class Blame(enum.Flag):
 
 
 def compare(
-    replay: Callable[[], Outcome | None],
-    ranks: Ranks,
-    snapshots: Snapshots,
-    earlier: Snapshot,
-    scan: Scan,
-    trends: Mapping[int, LossTrend],
+    runner: Runner, snapshots: Snapshots, earlier: Snapshot, scan: Scan, trends: Mapping[int, LossTrend]
 ) -> Blame:
-    present = None  # set aside first: a step may write to weights, as when it updates a teacher
-    with suppress(OSError, RuntimeError, MemoryError):
-        present = snapshots.set_aside(scan)
-    if not all(ranks.gather(present is not None)) or present is None:
+    attributes = save_attributes(runner.trainer.lightning_module.modules())
+    present = None  # saved first: a step may write to weights, as when it updates a teacher
+    with suppress(*NO_ROOM):
+        present = snapshots.save_weights(scan)
+    if not runner.ranks.all(present is not None) or present is None:
         return Blame.UNKNOWN
     try:
-        if (now := replay()) is None:
+        if (now := runner.replay_batch()) is None:
             return Blame.UNKNOWN
-        earlier.restore_model(scan)
-        then = replay()
+        earlier.weights.restore()
+        then = runner.replay_batch()
     finally:
-        present.restore_model(scan)
-    if then is None or not then.sound:
+        SavedState([attributes, present]).restore()
+    if then is None or not then.is_sound():
         return Blame.NONE
     before = {reading.optimizer: reading.loss for reading in then.readings if reading.loss is not None}
-    pairs = [
-        (trends[reading.optimizer], reading.loss, before[reading.optimizer])
-        for reading in now.readings
-        if reading.loss is not None and reading.optimizer in before
-    ]
-    worse = worse_overall(pairs)
+    later = [(reading.optimizer, reading.loss) for reading in now.readings if reading.optimizer in before]
+    worse = worse_overall([(trends[index], loss, before[index]) for index, loss in later if loss is not None])
     extreme = any(trends[index].is_high(loss) for index, loss in before.items())
-    return (Blame.WEIGHTS if worse or not now.sound else Blame.NONE) | (Blame.OUTLIER if extreme else Blame.NONE)
+    return (Blame.WEIGHTS if worse or not now.is_sound() else Blame.NONE) | (Blame.OUTLIER if extreme else Blame.NONE)

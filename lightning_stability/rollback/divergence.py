@@ -7,19 +7,31 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any
 
-_HIGH = 10.0  # a loss is high at this many scales above its level
-_SUDDEN = 20.0  # and has leapt if it gets this far in one step
-_RISING = 0.1  # a block is rising at this many scales above the block before
-_JOLT, _JOLT_NORM = 0.5, 3.0  # scales above the level, with that many times the usual gradient norm
-_LOOKED_INTO = (1, 2, 3, 8)  # steps into a spike
-_WORSE = 1.5
-_WORSE_BESIDE_A_RIVAL = 100.0
-_SMALLEST_SIZE = 1e-3
+# The loss, in scales above its level. A scale is the loss's size, or its spread if that is larger.
+_HIGH = 10.0  # raises a concern
+_SUDDEN = 20.0  # in one step is a leap, which points at an outlier batch
+_WORSE = 1.5  # a spike lasts until it is below this; and so much worse than on earlier weights blames the present ones
+_WORSE_BESIDE_A_RIVAL = 100.0  # adversaries' losses swing widely in a healthy run
+_RISING = 0.1  # a block that is this far above the one before is not calm
+_IMPROVED = 0.5  # below the level: weights that grew for so much gain were right to
+_BUMP, _BUMP_NORM = 0.5, 3.0  # with that many times the usual gradient norm, it is a bump
+_LOOKED_INTO = (1, 2, 3, 8)  # steps into a spike; later, only if it has doubled, since each look is a replay
 
-SUSPICIOUS_GROWTH = 3.0
-TELLING_GROWTH = 30.0
-"""How much some weight tensor must have grown for a bad loss, or for a bad batch alone, to be worth a replay."""
+# The growth of a weight tensor's size.
+SUSPICIOUS_GROWTH = 3.0  # makes a bad loss worth a replay
+TELLING_GROWTH = 30.0  # makes a bad batch worth one, with no other sign
+_SOME_GROWTH = 1.5  # of a second tensor, shows that updates are behind the first one's, and no stray write
+_RUINOUS_GROWTH = 1e3  # needs no other evidence
+_RUINOUS_EARLY_GROWTH = 1e8  # at first a model may rightly leap to the scale of its targets
+_SMALLEST_SIZE = 1e-3  # so that growth from zero has a factor
+_DUE_GAIN, _DUE_GAIN_IF_FAST = 0.25, 0.5  # of the loss, for a suspicious growth, and for twice that
+_RECKLESS_GROWTH = 0.7  # a step: each moves a weight by most of its size
+
+_EARLY = 16  # steps, in which a healthy model may learn nothing, or grow a great deal
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 4, 25  # steps; weights and losses move fastest early on
 
 
 @dataclass
@@ -29,7 +41,7 @@ class LossTrend:
     The level stands still while block after block rises, so that even a slow climb ends up far above it. It moves
     again as soon as a block is no higher than the one before, which is how a new loss term becomes the norm.
 
-    A jolt is a smaller rise of the loss that comes with a leap of the unclipped gradient norm: under clipping, it may
+    A bump is a smaller rise of the loss that comes with a leap of the unclipped gradient norm: under clipping, it may
     be all that shows of a divergence.
     """
 
@@ -42,7 +54,16 @@ class LossTrend:
     peak: float = 0.0
     norms: list[float] = field(default_factory=list)
     usual_norm: float = 0.0
-    jolt: list[float] = field(default_factory=list)  # the block's largest: its loss, and its norm over the usual one
+    bump: list[float] = field(default_factory=list)  # the block's largest: its loss, and its norm over the usual one
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: list(value) if type(value) is list else value for name, value in vars(self).items()}
+        state["jolt"] = state.pop("bump")  # its stored name
+        return state
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> "LossTrend":
+        return cls(**{"bump" if name == "jolt" else name: value for name, value in state.items()})
 
     def observe(self, loss: float, norm: float) -> bool:
         """Take in the finite loss of an accepted step, and return whether it raises a new concern."""
@@ -53,8 +74,8 @@ class LossTrend:
         if self.level is None:
             self.first, self.level, self.scale = loss, loss, abs(loss)
         excess = loss - self.level
-        if excess > _JOLT * self.scale and math.inf > norm > _JOLT_NORM * self.usual_norm:
-            self.jolt = max(self.jolt, [loss, norm / self.usual_norm])
+        if excess > _BUMP * self.scale and math.inf > norm > _BUMP_NORM * self.usual_norm:
+            self.bump = max(self.bump, [loss, norm / self.usual_norm])
         # A spike is over only once the loss is back down: a network that it killed stays a little above its level.
         if excess <= (_WORSE if self.streak else _HIGH) * self.scale:
             self.streak, self.peak = 0, 0.0
@@ -84,7 +105,7 @@ class LossTrend:
     @property
     def improved(self) -> bool:
         """Whether the latest loss is well below the level."""
-        return self.level is not None and bool(self.block) and self.block[-1] < self.level - 0.5 * self.scale
+        return self.level is not None and bool(self.block) and self.block[-1] < self.level - _IMPROVED * self.scale
 
     def stalled_since(self, earlier: "LossTrend", growth: float) -> bool:
         """Whether the loss has hardly fallen from an earlier level, or the first loss, for that growth of a weight."""
@@ -101,7 +122,7 @@ class LossTrend:
         rising = median > before + _RISING * max(self.scale, abs(before))
         ends_in_a_jump = 0 < self.streak < len(ordered)
         norms = self.norms
-        self.block, self.norms, self.jolt, self.previous_median = [], [], [], median
+        self.block, self.norms, self.bump, self.previous_median = [], [], [], median
         if rising or ends_in_a_jump:
             return False
         self.level, self.scale = median, max(abs(median), ordered[3 * len(ordered) // 4] - median)
@@ -112,24 +133,19 @@ class LossTrend:
 
 def due_gain(growth: float) -> float:
     """The share by which a loss should have fallen, for a suspicious growth of a weight to be no cause for doubt."""
-    return 0.25 if growth < 2 * SUSPICIOUS_GROWTH else 0.5
+    return _DUE_GAIN if growth < 2 * SUSPICIOUS_GROWTH else _DUE_GAIN_IF_FAST
 
 
 def may_be_stalled(steps: int, growth: float) -> bool:
-    """A healthy model may learn nothing for a few steps, but not while each one moves a weight by most of its size."""
-    return steps >= 16 or growth > 0.7 * steps
+    return steps >= _EARLY or growth > _RECKLESS_GROWTH * steps
 
 
 def block_length(steps_so_far: int) -> int:
-    """Blocks start short, since weights and losses move fastest early on."""
-    return min(25, max(4, steps_so_far))
+    return min(_LONGEST_BLOCK, max(_SHORTEST_BLOCK, steps_so_far))
 
 
 def worse_overall(losses: Sequence[tuple[LossTrend, float, float]]) -> bool:
-    """Whether a batch does much worse now, given each optimizer's trend, its loss now, and on earlier weights.
-
-    Several optimizers may be adversaries, whose losses swing widely in a healthy run, so there it takes far more.
-    """
+    """Whether a batch does much worse now, given each optimizer's trend, its loss now, and on earlier weights."""
     margin = _WORSE_BESIDE_A_RIVAL if len(losses) > 1 else _WORSE
     return any(now - then > margin * max(abs(then), trend.scale) for trend, now, then in losses)
 
@@ -145,14 +161,14 @@ def largest_growth(before: Mapping[str, float], now: Mapping[str, float]) -> tup
 
 def grew_alone(before: Mapping[str, float], now: Mapping[str, float]) -> bool:
     """Whether one tensor grew a great deal and the others hardly at all: a stray write, rather than updates."""
-    factors = sorted(factor for factor, _ in _growths(before, now))
-    return len(factors) > 2 and factors[-1] >= TELLING_GROWTH and factors[-2] < 1.5
+    factors = sorted(map(itemgetter(0), _growths(before, now)))
+    return len(factors) > 2 and factors[-1] >= TELLING_GROWTH and factors[-2] < _SOME_GROWTH
 
 
 def grew_together(before: Mapping[str, float], now: Mapping[str, float]) -> bool:
     """Whether a tensor's growth is suspicious, and it is not alone, as a learned temperature would be."""
-    largest = sorted(factor for factor, _ in _growths(before, now))[-2:]
-    return bool(largest) and largest[-1] >= SUSPICIOUS_GROWTH and largest[0] >= 1.5
+    largest = sorted(map(itemgetter(0), _growths(before, now)))[-2:]
+    return bool(largest) and largest[-1] >= SUSPICIOUS_GROWTH and largest[0] >= _SOME_GROWTH
 
 
 def _growths(before: Mapping[str, float], now: Mapping[str, float]) -> list[tuple[float, str]]:
@@ -161,8 +177,6 @@ def _growths(before: Mapping[str, float], now: Mapping[str, float]) -> list[tupl
 
 
 def growth_is_damage(growth: float, steps_so_far: int, trends: Iterable[LossTrend]) -> bool:
-    """Whether weights grew so much, for so little gain, that no high loss is needed as evidence.
-
-    In its first steps a model may rightly leap to the scale of its targets, so the bar is far higher there.
-    """
-    return growth >= (1e3 if steps_so_far > 16 else 1e8) and not any(trend.improved for trend in trends)
+    """Whether weights grew so much, for so little gain, that no high loss is needed as evidence."""
+    ruinous = _RUINOUS_GROWTH if steps_so_far > _EARLY else _RUINOUS_EARLY_GROWTH
+    return growth >= ruinous and not any(trend.improved for trend in trends)

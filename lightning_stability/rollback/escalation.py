@@ -1,22 +1,25 @@
-"""Which snapshot to restore, whether a trouble is the last one returning, and what that means for the rate."""
+"""Which snapshot to restore, whether a trouble is the last one returning, and what that means for the learning rate."""
 
 import enum
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 BLIND_CUT = 0.1
-"""What the learning rate is multiplied by each time a trouble returns, where no rate can be measured."""
+"""What the learning rate is multiplied by each time a trouble returns, where none can be measured."""
 
-_PROBATION_AFTER_DIVERGENCE = 300
-_PROBATION_AFTER_ACCIDENT = 60
-KNOWN_CALM_WITHIN = 50  # steps: the rest of a block, and the whole of the next
-_FIRST_LOOK_IF_OWED = 16
-_FIRST_LOOK = 64
+# In steps.
+_PROBATION_AFTER_DIVERGENCE = 300  # a learning rate that is too high can take that long to diverge again
+_PROBATION_AFTER_ACCIDENT = 60  # state that breaks out of the blue points at it only if it does so again at once
+KNOWN_CALM_WITHIN = 50  # the rest of a block, and the whole of the next
+_FIRST_LOOK = 64  # until a lowered learning rate is tried higher; each wait is four times the last
+_FIRST_LOOK_IF_OWED = 16  # sooner, and only doubling, if the trouble may be a passing one
+
+_LONGEST_WARM_UP = 30  # a configured learning rate further above the present one may only be a factor, as in Noam's
 
 
 class Trouble(enum.Enum):
-    """A rate that is too high can take hundreds of steps to diverge again. State that breaks out of the blue, or by an
-    outlier batch, points at the rate only if it does so again at once."""
+    """A climb that the learning rate may be behind; or state that breaks out of the blue, or by an outlier batch."""
 
     DIVERGENCE = enum.auto()
     ACCIDENT = enum.auto()
@@ -46,8 +49,8 @@ class Probation:
 
 
 @dataclass
-class RatePlan:
-    """What is to become of a lowered rate. All scales are relative to the schedule.
+class LRPlan:
+    """What is to become of a lowered learning rate. All scales are relative to the schedule.
 
     Attributes:
         failed: The scale at which the trouble came, until a new one is chosen.
@@ -95,17 +98,14 @@ class RatePlan:
         self.due = now + self.pause
 
 
-def coming_rate(earlier: float, now: float, configured: float) -> float:
-    """The rate that a warm-up is heading for, or else the present one.
-
-    A configured rate far above the present one may only be a factor in a formula, as in the Noam schedule.
-    """
-    return configured if earlier < now < configured <= 30 * now else now
+def coming_lr(earlier: float, now: float, configured: float) -> float:
+    """The learning rate that a warm-up is heading for, or else the present one."""
+    return configured if earlier < now < configured <= _LONGEST_WARM_UP * now else now
 
 
 def choose_target(steps: Sequence[int], good_until: int, *, further_back: bool = False) -> int:
     """Index of the snapshot to restore: the newest taken by step ``good_until``, else the oldest there is."""
-    newest_good = sum(step <= good_until for step in steps) - 1
+    newest_good = bisect_right(steps, good_until) - 1
     return max(0, newest_good - further_back)
 
 

@@ -1,4 +1,4 @@
-"""Choosing a learning rate from short trials: the same few batches, from the same weights, at one rate after another.
+"""Choosing a learning rate from short trials: the same few batches, from the same weights, at one after another.
 
 Each loss is taken before its batch is trained on, so a trial needs no separate evaluation.
 """
@@ -11,11 +11,24 @@ from dataclasses import dataclass
 from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH
 
 TRIAL_STEPS = 8
-NOTCH = 10**-0.5
-"""The ratio between one rate that is tried and the one before."""
-
-_SOME_GAIN = 0.02
+NOTCH = 10**-0.5  # the ratio between one learning rate that is tried and the one before
 _MOST_STEPS = 64  # in one descent
+_EDGE_GROWTH = 2.0  # a trial in which a weight doubles is at the edge of what a long run can bear
+
+# In standard deviations of the untrained losses.
+_TIE = 0.25  # scores this close are the same
+_CLEARLY = 0.5
+
+# As shares of the loss's size.
+_SOME_GAIN = 0.02  # less is no learning at all
+_LITTLE_GAIN, _LARGE_GAIN = 0.1, 0.25  # below the first, scales that make weights grow may win by the second
+_BEHIND, _BEHIND_IF_NO_GAIN = 0.05, 0.25  # a run must be, to be wasted; or have got ahead, for its data to be shifting
+_BROKEN = 10.0  # a rise that condemns even a learning rate that has worked
+
+# As shares of what the best trial gained.
+_MUCH_SLOWER = 0.2  # a notch that loses this much is too large a margin
+_WASTED = 0.25  # a run that is this far behind the best trial
+_RECOVERED = 0.5  # one that is this far ahead
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,7 @@ class Baseline:
         self.losses = untrained.losses
         self.score = untrained.score
         self.noise = statistics.stdev(untrained.losses)
-        self.tolerance = 0.25 * self.noise
+        self.tolerance = _TIE * self.noise
         self.size = max(abs(statistics.fmean(untrained.losses)), self.noise)
 
     def spiked(self, trial: Trial, sizes: float = 1.0) -> bool:
@@ -58,7 +71,7 @@ class Baseline:
         return any(not loss - before <= sizes * max(self.size, abs(before)) for loss, before in pairs)
 
     def rules_out(self, trial: Trial) -> bool:
-        """Whether a trial, finished or not, shows that its rate is not one to choose."""
+        """Whether a trial, finished or not, shows that its learning rate is not one to choose."""
         return trial.ran_away or self.spiked(trial)
 
     def condemns(self, trial: Trial) -> bool:
@@ -73,8 +86,8 @@ class Baseline:
         return trial.complete and not self.rules_out(trial) and trial.score < self.score - self.noise
 
     def breaks(self, trial: Trial) -> bool:
-        """Whether it is bad even for a rate that has worked, and that a spell at a lower one makes look worse."""
-        return self.spiked(trial, 10.0) or (trial.ran_away and trial.complete and trial.score > self.score)
+        """Whether it is bad even for a scale that has worked, and that a spell at a lower one makes look worse."""
+        return self.spiked(trial, _BROKEN) or (trial.ran_away and trial.complete and trial.score > self.score)
 
 
 @dataclass(frozen=True)
@@ -100,9 +113,9 @@ def search(run: Run, baseline: Baseline, top: float, *, may_keep_top: bool) -> C
     must grow if their targets are far off, so those scales get a second look if the others teach next to nothing.
     """
     choice = _descend(run, baseline, baseline.rules_out, top, may_keep_top)
-    if choice is None or (choice.scale < top * NOTCH**2 and baseline.gain(choice.best) < 0.1):
+    if choice is None or (choice.scale < top * NOTCH**2 and baseline.gain(choice.best) < _LITTLE_GAIN):
         other = _descend(run, baseline, baseline.spiked, top, may_keep_top)
-        return other if other is not None and baseline.gain(other.best) > 0.25 else choice
+        return other if other is not None and baseline.gain(other.best) > _LARGE_GAIN else choice
     return choice
 
 
@@ -116,12 +129,12 @@ def _descend(
         trial = run(is_out, top * NOTCH**notches)
         steps += max(1, len(trial.losses))
         usable = trial.complete and not is_out(trial) and trial.score <= baseline.score + baseline.tolerance
-        at_the_edge = best is not None and best[1].growth >= 2  # so a tie goes to the lower scale
+        at_the_edge = best is not None and best[1].growth >= _EDGE_GROWTH  # so a tie goes to the lower scale
         if usable and (best is None or trial.score < best[1].score + baseline.tolerance * (1 if at_the_edge else -1)):
             best = notches, trial
         elif best is not None:
             gain = max(baseline.score - best[1].score, baseline.noise)
-            much_slower = usable and trial.score - best[1].score > 0.2 * gain
+            much_slower = usable and trial.score - best[1].score > _MUCH_SLOWER * gain
             margin = 0.5 if much_slower and not at_the_edge else 1.0
             break
         notches += 1
@@ -131,18 +144,20 @@ def _descend(
 
 
 def is_wasted(reached: Trial, best: Trial, baseline: Baseline) -> bool:
-    """Whether a run has ``reached`` clearly less than a few steps at another rate do, on every batch."""
+    """Whether a run has ``reached`` clearly less than a few steps at another scale do, on every batch."""
     behind, gain = reached.score - best.score, baseline.score - best.score
     on_every_batch = all(loss > other for loss, other in zip(reached.late, best.late, strict=True))
-    share = 0.05 if baseline.gain(best) >= _SOME_GAIN else 0.25  # of the loss
-    return on_every_batch and behind > max(0.25 * gain, 0.5 * baseline.noise, share * baseline.size)
+    share = _BEHIND if baseline.gain(best) >= _SOME_GAIN else _BEHIND_IF_NO_GAIN
+    return on_every_batch and behind > max(_WASTED * gain, _CLEARLY * baseline.noise, share * baseline.size)
 
 
 def data_is_shifting(level: float, best: Trial, baseline: Baseline) -> bool:
-    """Whether no rate learns from these batches, although the run has got from the same weights down to ``level``."""
-    return baseline.gain(best) < _SOME_GAIN and level < baseline.score - max(0.05 * baseline.size, baseline.noise)
+    """Whether no scale learns from these batches, although the run has got from the same weights down to ``level``."""
+    return baseline.gain(best) < _SOME_GAIN and level < baseline.score - max(_BEHIND * baseline.size, baseline.noise)
 
 
 def has_recovered(reached: Trial, best: Trial, baseline: Baseline) -> bool:
     """Whether a run is so far ahead of those few steps that an early spike has plainly done it no harm."""
-    return best.score - reached.score > 0.5 * min(max(baseline.score - best.score, baseline.noise), abs(best.score))
+    return best.score - reached.score > _RECOVERED * min(
+        max(baseline.score - best.score, baseline.noise), abs(best.score)
+    )

@@ -5,25 +5,25 @@ they clear goes on bit for bit as it would have.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
-from lightning_stability.engine.step import Window
 from lightning_stability.rollback.divergence import due_gain
-from lightning_stability.rollback.history import GoodState, Suspicion
+from lightning_stability.rollback.history import History, Suspicion
 from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS, data_is_shifting, has_recovered, is_wasted
-from lightning_stability.rollback.trials import RateTrials
+from lightning_stability.rollback.trials import Trials
 from lightning_stability.state.health import Scan
-from lightning_stability.state.learning_rates import RateScale
+from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.snapshots import Snapshot
+
+# After a sign has come to nothing, it is passed over for a while, since trials cost steps.
+_REST_AFTER_A_SPIKE, _REST_AFTER_A_STALL = 8, 100  # steps, and four times as long each next time
+_CLEARLY_WORSE, _GROWN_AGAIN = 0.25, 2.0  # a rise of the loss by this share, or this much more growth, ends the rest
+_AMPLE_GAIN = 1.25  # times the gain that is due for the growth: a run that has got so far needs no search
 
 
 @dataclass
-class _Pause:
-    """After a sign has come to nothing, it is passed over for a while, and for four times as long the next time.
-
-    The pause ends early if the loss gets clearly worse, or the growth doubles.
-    """
-
+class _Rest:
     length: int
     until: int = 0
     cleared: Suspicion | None = None
@@ -34,82 +34,60 @@ class _Pause:
     def is_over(self, now: int, signs: Suspicion) -> bool:
         if now >= self.until or (cleared := self.cleared) is None:
             return True
-        return signs.loss > cleared.loss + 0.25 * abs(cleared.loss) or signs.growth > 2 * cleared.growth
+        worse = signs.loss > cleared.loss + _CLEARLY_WORSE * abs(cleared.loss)
+        return worse or signs.growth > _GROWN_AGAIN * cleared.growth
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The learning rate is too high, and trials have found a better ``scale``."""
+
     what: str
     scale: float
     trial_steps: int
 
 
 class QuietDivergence:
-    def __init__(self, rates: RateScale, good: GoodState, trials: RateTrials) -> None:
-        self._rates = rates
-        self._good = good
-        self._trials = trials
-        self._suspicion: Suspicion | None = None
-        self._may_keep_rate = True
+    def __init__(self, lrs: LearningRates, history: History, trials: Trials) -> None:
+        self._lrs, self._history, self._trials = lrs, history, trials
         self._close_calls = 0
-        self._spikes, self._stalls = _Pause(8), _Pause(100)
+        self._spikes, self._stalls = _Rest(_REST_AFTER_A_SPIKE), _Rest(_REST_AFTER_A_STALL)
 
-    @property
-    def busy(self) -> bool:
-        return self._suspicion is not None
-
-    def review(self, scan: Scan, *, may_keep_rate: bool) -> Suspicion | None:
-        """Look for the signs. Return them only if no trial can follow them up."""
-        if self.busy or (signs := self._good.suspicion(scan)) is None:
+    def signs(self, scan: Scan) -> Suspicion | None:
+        """Those that have not lately come to nothing."""
+        if (signs := self._history.suspicion(scan)) is None:
             return None
-        now = self._good.clock
+        now = self._history.clock
         spiked = signs.spiked and self._spikes.is_over(now, signs)
         stalled = signs.stalled and self._trials.could_beat(signs.loss) and self._stalls.is_over(now, signs)
-        if not (spiked or stalled):
-            return None
-        if not self._trials.possible():
-            return signs
-        self._suspicion, self._may_keep_rate = replace(signs, spiked=spiked, stalled=stalled), may_keep_rate
-        self._good.hold_target()
-        self._trials.start_gathering()
-        return None
+        return replace(signs, spiked=spiked, stalled=stalled) if spiked or stalled else None
 
-    def accepted(self, window: Window) -> Finding | None:
-        """With a finding, the snapshot to go back to is still held."""
-        if self._suspicion is None or not self._trials.gather(window):
-            return None
-        suspicion, self._suspicion = self._suspicion, None
-        finding, examined, close_calls = None, False, self._close_calls
-        with self._trials.set_aside() as present:
-            if (start := self._good.hold_target()) is not None and present is not None:
-                finding = self._examine(suspicion, start, present)
-            examined = (close_calls, self._close_calls) != (0, 1)  # the first close call is worth a second look
-        if finding is None:
-            self._good.release_target()
-        if finding is None and examined:
-            for pause, raised in ((self._spikes, suspicion.spiked), (self._stalls, suspicion.stalled)):
+    def examine(self, suspicion: Suspicion, *, may_keep_lr: bool) -> Finding | None:
+        """Once the batches are gathered."""
+        close_calls = self._close_calls
+        finding = self._trials.attempt_aside(partial(self._examine, suspicion, may_keep_lr))
+        if finding is None and (close_calls, self._close_calls) != (0, 1):  # the first close call gets a second look
+            for rest, raised in ((self._spikes, suspicion.spiked), (self._stalls, suspicion.stalled)):
                 if raised:
-                    pause.start(self._good.clock, suspicion)
+                    rest.start(self._history.clock, suspicion)
         return finding
 
-    def drop(self) -> None:
-        self._suspicion = None
-
-    def _examine(self, suspicion: Suspicion, start: Snapshot, present: Snapshot) -> Finding | None:
-        trials, rates, scale = self._trials, self._rates.scheduled(), self._rates.scale
-        before = trials.steps
-        baseline = trials.baseline(start)
-        if self._good.stood_out(product(self._good.losses_are_from, baseline.losses), start):
+    def _examine(self, suspicion: Suspicion, may_keep_lr: bool, present: Snapshot) -> Finding | None:
+        if (start := self._history.hold_target()) is None:
             return None
-        # Weights from early in a warm-up need not bear the rate of its end.
-        rates_then = [min(then, now * scale) for then, now in zip(start.extras.rates, rates, strict=False)]
-        repeats = suspicion.spiked and baseline.condemns(trials.train(start, rates_then, baseline.condemns, 1.0))
+        trials, scale, before = self._trials, self._lrs.scale, self._trials.steps
+        baseline = trials.baseline(start)
+        if self._history.stood_out(product(self._history.trends, baseline.losses), start):
+            return None
+        # Weights from early in a warm-up need not bear the learning rate of its end.
+        lrs = [min(then, now * scale) for then, now in zip(start.extras.lrs, self._lrs.scheduled(), strict=False)]
+        repeats = suspicion.spiked and baseline.condemns(trials.train(start, lrs, baseline.condemns, 1.0))
         if not repeats and not suspicion.stalled:
             return None
         reached = trials.losses_at(present)
-        if not reached.complete or (not repeats and baseline.gain(reached) > 1.25 * due_gain(suspicion.growth)):
+        if not reached.complete or (not repeats and baseline.gain(reached) > _AMPLE_GAIN * due_gain(suspicion.growth)):
             return None
-        keep = self._may_keep_rate and not repeats
+        keep = may_keep_lr and not repeats
         choice = trials.search(start, baseline, scale if keep else scale * NOTCH, may_keep_top=keep)
         if choice is None or choice.scale == scale or data_is_shifting(suspicion.level, choice.best, baseline):
             return None
@@ -117,7 +95,7 @@ class QuietDivergence:
             proof = f"The loss is {reached.score:.3g}, where {TRIAL_STEPS} steps from before then reach"
             proof += f" {choice.best.score:.3g}."
         elif repeats and not has_recovered(reached, choice.best, baseline):
-            proof = "A trial at the same rate spiked again, and one at a lower rate did not."
+            proof = "A trial at the same learning rate spiked again, and one at a lower one did not."
         else:
             self._close_calls += reached.score > choice.best.score + baseline.noise
             return None

@@ -1,160 +1,183 @@
-"""When the learning rate is lowered, by how much, and when it is given back."""
+"""Rolling back, lowering the learning rate and giving it back, as one state machine. docs/architecture.md draws it."""
 
-from lightning_stability.compat.logs import logs_this_step
-from lightning_stability.engine.engine import GuardedStep
-from lightning_stability.engine.step import Window
-from lightning_stability.incidents.incident import Detail, compose
-from lightning_stability.rollback.escalation import BLIND_CUT, RatePlan, Trouble
-from lightning_stability.rollback.history import GoodState
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+from lightning_stability.engine.guard import RolledBack, Stop, Verdict
+from lightning_stability.engine.step import Step
+from lightning_stability.engine.undo import Undo
+from lightning_stability.replay.runner import Runner
+from lightning_stability.rollback.escalation import BLIND_CUT, LRPlan, Probation, Trouble
+from lightning_stability.rollback.history import History
 from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS
+from lightning_stability.rollback.messages import Breakdown, Messages
 from lightning_stability.rollback.patience import Patience
-from lightning_stability.rollback.trials import RateTrials
+from lightning_stability.rollback.quiet_divergence import Finding, QuietDivergence
+from lightning_stability.rollback.trials import Trials
+from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.snapshots import Snapshot
+from lightning_stability.util.budget import Budget
+
+_Chosen = tuple[float, str] | None  # a scale, and the reason for it
 
 _LONGEST_WAIT = 100  # steps to wait for a bad stretch of data to pass
+_BOLD_RAISE = 10.0  # a lowered learning rate is searched anew only if this many times as much still learns
+_WORTHWHILE_RAISE = 1.5  # a smaller one is within the noise of a search
 
 
-class RateKeeper:
-    """After a rollback that the rate may be behind, the run idles until enough batches are at hand to measure one."""
+class Phase(Enum):
+    TRAINING = auto()  # at the scheduled learning rate or a lowered one, and no batches are kept
+    SUSPICIOUS = auto()  # training on, and gathering batches to test the signs of a quiet divergence
+    RAISING = auto()  # training on, and gathering batches to see whether a lowered learning rate can be raised
+    PAUSED = auto()  # rolled back, and making no updates until there are batches to choose a learning rate on
+    RESUMED = auto()  # likewise, but from a checkpoint: the first step shows whether trials can be made
+
+
+class Recovery:
+    """``roll_back`` may come in any phase. All other moves are made by ``suspect``, and after accepted steps."""
 
     def __init__(
-        self, step: GuardedStep, good: GoodState, trials: RateTrials, patience: Patience, *, allowed: bool
+        self,
+        runner: Runner,
+        undo: Undo,
+        health: Health,
+        history: History,
+        patience: Patience,
+        messages: Messages,
+        budget: Budget,
+        *,
+        lower_lr: bool,
     ) -> None:
-        self._step = step
-        self._rates = step.rates
-        self._good = good
-        self._trials = trials
-        self._patience = patience
-        self.allowed = allowed
-        self.plan = RatePlan()
-        self._configured = step.rates.configured()
-        self._gathering_since: int | None = None
+        self._runner, self._lrs, self._undo, self._health = runner, runner.lrs, undo, health
+        self._history, self._patience, self._messages = history, patience, messages
+        self._budget, self._lower_lr = budget, lower_lr
+        self.trials = Trials(runner, health, history)
+        self._quiet = QuietDivergence(runner.lrs, history, self.trials)
+        self._plan, self._probation = LRPlan(), Probation()
+        self._examine: Callable[[], Finding | None] = lambda: None  # the suspicion in hand
+        self.phase, self._since = Phase.TRAINING, 0
 
-    def follow(self, plan: RatePlan) -> None:
-        self.plan, self._gathering_since = plan, None
-        if not self.allowed:  # the checkpoint may be from a run that was idling, and about to measure a rate
-            plan.failed = None
-        self._idle(plan.failed is not None)
+    def state_dict(self) -> dict[str, Any]:
+        plans = {"probation": asdict(self._probation), "rate_plan": asdict(self._plan)}
+        return {"rollbacks": list(self._budget.recent), **plans, "discounted_checks": self._patience.state_dict()}
 
-    @property
-    def busy(self) -> bool:
-        return self._gathering_since is not None or self.plan.failed is not None
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._budget.recent = state["rollbacks"]
+        self._probation, self._plan = Probation(**state["probation"]), LRPlan(**state["rate_plan"])
+        self._patience.load_state_dict(state.get("discounted_checks", ()))
+        self._plan.failed = self._plan.failed if self._lower_lr else None
+        self._enter(Phase.TRAINING if self._plan.failed is None else Phase.RESUMED)
 
-    def after_rollback(self, trouble: Trouble, *, returned: bool, proven: bool) -> str | None:
-        """Lower the rate if it is under suspicion, and return a sentence that says so."""
-        self._gathering_since = None
-        plan, rates = self.plan, self._rates
-        plan.begin(returned=returned, proven=proven)
-        if not self.allowed:
+    def _enter(self, phase: Phase) -> None:
+        self.phase, self._since = phase, self._history.clock
+        self.trials.start_afresh(gathering=phase not in (Phase.TRAINING, Phase.RESUMED))
+        self._lrs.pause(paused := phase in (Phase.PAUSED, Phase.RESUMED))
+        (self._patience.pause if paused else self._patience.resume)()
+
+    # TRAINING -> SUSPICIOUS
+
+    def suspect(self, scan: Scan) -> Verdict | None:
+        """Look for the signs of a quiet divergence. Without trials, only one that has returned is acted on."""
+        if self.phase is not Phase.TRAINING or (signs := self._quiet.signs(scan)) is None:
             return None
-        measurable = self._trials.possible()
-        untried = measurable and trouble is Trouble.DIVERGENCE and not proven
-        if not (returned or untried or plan.failed is not None):
-            return None
-        plan.suspect(rates.scale, trouble)
-        if not measurable:
-            self._set((plan.failed or rates.scale) * BLIND_CUT)
-            return f"The trouble has returned, so the learning rate is now {rates.scale:.3g}x the scheduled one."
-        self._idle(True)
-        self._start_gathering()
-        return f"Training idles for {TRIAL_STEPS} ordinary batches, on which a learning rate is then measured."
+        returned = self._probation.after_divergence(self._history.clock)
+        if self.trials.possible():
+            self._examine = partial(self._quiet.examine, signs, may_keep_lr=not returned)
+            self._history.hold_target()
+            self._enter(Phase.SUSPICIOUS)
+        elif signs.stalled and returned and self._lower_lr:
+            return self.roll_back(Breakdown("divergence", signs.what, Trouble.DIVERGENCE), scan)
+        return None
 
-    def adopt(self, scale: float, *, returned: bool, proven: bool) -> None:
-        """Go on at a scale that was measured before the rollback."""
-        self.plan.begin(returned=returned, proven=proven)
-        self.plan.suspect(self._rates.scale, Trouble.DIVERGENCE)
-        self._set(scale)
+    # After an accepted step.
 
-    def accepted(self, window: Window) -> None:
-        plan, clock = self.plan, self._good.clock
-        if self._gathering_since is None:
-            if plan.failed is not None or (self.allowed and self._rates.scale < 1 and clock >= plan.due):
-                self._look_again()
-        elif self._gather(window, patient=clock - self._gathering_since < _LONGEST_WAIT):
-            self._gathering_since = None
-            self._measure()
-        if self._rates.scale != 1 and logs_this_step(self._step.trainer):
-            self._step.reporter.log_metrics({"lr_scale": self._rates.scale})
+    def accepted(self, step: Step) -> Verdict | None:
+        verdict = None
+        match self.phase:
+            case Phase.TRAINING if self._lrs.scale < 1 and self._lower_lr and self._history.clock >= self._plan.due:
+                self._look_again(Phase.RAISING)
+            case Phase.RESUMED:
+                self._look_again(Phase.PAUSED)
+            case Phase.SUSPICIOUS if self.trials.gather(step):
+                verdict = self._test_suspicion()
+            case Phase.RAISING if self.trials.gather(step):
+                self._choose_lr(self.trials.attempt_aside)
+            case Phase.PAUSED if self._is_ordinary(step) and self.trials.gather(step):
+                self._choose_lr(self._attempt_from_the_target)
+        if step.logged and self._lrs.scale != 1:
+            self._messages.log_scale()
+        return verdict
 
     def finish(self) -> None:
-        if self._rates.idle:
-            message = compose(
-                "the fit ended before a learning rate could be measured. It has idled since the last rollback, so the "
-                "weights are those that were restored.",
-                try_=f"train for longer, as measuring takes {TRIAL_STEPS} ordinary steps; or configure a lower rate.",
-            )
-            self._step.reporter.report("learning_rate", "alert", message, {})
+        if self._lrs.paused:
+            self._messages.ended_paused()
 
-    def advice(self, scale: float) -> str:
-        factor = f"multiply the learning rate by {scale:.3g}"
-        if len(self._configured) == 1:
-            return f"next time, configure a learning rate of {self._configured[0] * scale:.3g} ({factor})."
-        rates = ", ".join(f"{rate * scale:.3g}" for rate in self._configured[:4])
-        return f"next time, {factor} in every group, to {rates}{' and so on' * (len(self._configured) > 4)}."
-
-    def details(self, scale: float) -> dict[str, Detail]:
-        return {"suggested_lr": self._configured[0] * scale} if self._configured else {}
-
-    def _idle(self, idle: bool) -> None:
-        self._rates.idle = idle
-        if idle:
-            self._patience.pause()
+    def _look_again(self, gathering: Phase) -> None:
+        if self.trials.possible():
+            self._enter(gathering)
+        elif self._plan.failed is not None:
+            self._rescale(self._plan.failed * BLIND_CUT, "No trial could be made.")
+        elif self._plan.owed is not None:
+            self._rescale(self._plan.owed, "The trouble has not come back.")
         else:
-            self._patience.resume()
+            self._plan.wait(self._history.clock)
 
-    def _start_gathering(self) -> None:
-        self._gathering_since = self._good.clock
-        self._trials.start_gathering()
+    def _test_suspicion(self) -> Verdict | None:
+        finding = self._examine()
+        if finding is not None and self._lower_lr:
+            breakdown = Breakdown("divergence", finding.what, Trouble.DIVERGENCE, finding=finding)
+            return self.roll_back(breakdown, self._health.scan())
+        self._history.release_target()
+        self._enter(Phase.TRAINING)
+        if finding is not None:
+            self.trials.give_up()  # once is enough
+            self._messages.left_too_high(finding)
+        return None
 
-    def _gather(self, window: Window, *, patient: bool) -> bool:
-        start = self._good.hold_target() if patient and self.plan.failed is not None else None
-        if start is not None and self._good.stood_out([(r.optimizer, r.loss) for r in window.readings], start):
-            return False
-        return self._trials.gather(window)
+    def _is_ordinary(self, step: Step) -> bool:
+        start = self._history.hold_target() if self._history.clock - self._since < _LONGEST_WAIT else None
+        return start is None or not self._history.stood_out([(r.optimizer, r.loss) for r in step.readings], start)
 
-    def _look_again(self) -> None:
-        if self._trials.possible():
-            self._start_gathering()
-        elif self.plan.failed is not None:  # resumed in the middle of idling
-            self._change(self.plan.failed * BLIND_CUT, "No trial could be made.")
-        elif self.plan.owed is not None:
-            self._change(self.plan.owed, "The trouble has not come back.")
-        else:
-            self.plan.wait(self._good.clock)
+    def _attempt_from_the_target(self, experiment: Callable[[Snapshot], _Chosen]) -> _Chosen:
+        """The steps of a pause leave the weights as they are, but not the optimizer's moments or BatchNorm's means."""
+        ready, target = self.trials.ready(), self._history.hold_target()
+        if target is None:
+            return None
+        try:
+            return self.trials.attempt(partial(experiment, target)) if ready else None
+        finally:
+            self._rewind(target)
 
-    def _measure(self) -> None:
-        plan, trials, before = self.plan, self._trials, self._trials.steps
-        found = None
-        # Idle steps leave the weights as they are, but not the optimizer's moments or BatchNorm's statistics.
-        with trials.set_aside() if plan.failed is None else trials.from_the_target() as start:
-            found = None if start is None else self._find_scale(start)
-        if found is not None:
-            self._change(*found, trial_steps=trials.steps - before)
+    def _choose_lr(self, attempt: Callable[[Callable[[Snapshot], _Chosen]], _Chosen]) -> None:
+        plan, before = self._plan, self.trials.steps
+        if (found := attempt(self._find_scale)) is not None:
+            self._rescale(*found, trial_steps=self.trials.steps - before)
         elif plan.failed is not None:
             plan.doubt()
-            self._change(plan.failed * BLIND_CUT, "Trials could not tell which rate is best.")
+            self._rescale(plan.failed * BLIND_CUT, "Trials could not tell which learning rate is best.")
         else:
-            plan.wait(self._good.clock)
+            plan.wait(self._history.clock)
+            self._enter(Phase.TRAINING)
 
-    def _find_scale(self, start: Snapshot) -> tuple[float, str] | None:
-        plan, trials = self.plan, self._trials
-        baseline = trials.baseline(start)
-        scale, scheduled = self._rates.scale, self._rates.scheduled()
+    def _find_scale(self, start: Snapshot) -> _Chosen:
+        plan, trials, scale = self._plan, self.trials, self._lrs.scale
+        baseline, choice = trials.baseline(start), None
         if plan.owed is not None and not plan.tested:
-            trial = trials.train(start, scheduled, baseline.breaks, plan.owed)
+            trial = trials.train(start, self._lrs.scheduled(), baseline.breaks, plan.owed)
             if trial.complete and not baseline.breaks(trial):
-                return plan.owed, "The rate from before the trouble did no harm in a trial."
+                return plan.owed, "The learning rate from before the trouble did no harm in a trial."
         if plan.failed is not None:
             ruled_out = plan.tested or plan.owed is not None
-            top = plan.failed * NOTCH if ruled_out else plan.failed
-            choice = trials.search(start, baseline, top, may_keep_top=not ruled_out)
-        elif plan.owed is None and baseline.is_beaten_by(
-            trials.train(start, self._good.coming_rates(), baseline.rules_out, min(1.0, 10 * scale))
-        ):
-            choice = trials.search(start, baseline, 1.0, may_keep_top=True)
-            choice = choice if choice is not None and choice.scale > 1.5 * scale else None
-        else:
-            return None
+            choice = trials.search(
+                start, baseline, plan.failed * (NOTCH if ruled_out else 1), may_keep_top=not ruled_out
+            )
+        elif plan.owed is None:
+            bold = trials.train(start, self._history.coming_lrs(), baseline.rules_out, min(1.0, _BOLD_RAISE * scale))
+            choice = trials.search(start, baseline, 1.0, may_keep_top=True) if baseline.is_beaten_by(bold) else None
+            choice = choice if choice is not None and choice.scale > _WORTHWHILE_RAISE * scale else None
         if choice is None:
             return None
         if choice.best.score > baseline.score - baseline.tolerance:
@@ -162,20 +185,77 @@ class RateKeeper:
         outcome = f"from {baseline.score:.3g} to {choice.best.score:.3g}"
         return choice.scale, f"The best of several {TRIAL_STEPS}-step trials took the loss {outcome}."
 
-    def _set(self, scale: float) -> None:
-        self.plan.settle(scale, self._good.clock)
-        self._idle(False)
-        self._rates.rescale(scale)
+    # Any phase -> TRAINING
 
-    def _change(self, scale: float, why: str, *, trial_steps: int = 0) -> None:
-        self._set(scale)
-        details: dict[str, Detail] = {"lr_scale": scale, "trial_steps": trial_steps}
-        if scale == 1:
-            message = f"the learning rate is back at the scheduled one. {why}"
-        else:
-            passing = self.plan.owed is not None
-            advice = "it is raised again if the trouble passes. If not: " * passing + self.advice(scale)
-            message = compose(f"the learning rate is now {scale:.3g}x the scheduled one. {why}", try_=advice)
-            details |= self.details(scale)
-        self._step.reporter.report("learning_rate", "rescale", message, details)
-        self._step.reporter.log_metrics({"lr_scale": scale})
+    def _settle_on(self, scale: float) -> None:
+        self._plan.settle(scale, self._history.clock)
+        self._enter(Phase.TRAINING)
+        self._lrs.rescale(scale)
+
+    def _rescale(self, scale: float, why: str, *, trial_steps: int = 0) -> None:
+        self._settle_on(scale)
+        self._messages.rescaled(why, trial_steps, passing=self._plan.owed is not None)
+
+    # Any phase -> PAUSED or TRAINING, or a stop
+
+    def roll_back(self, why: Breakdown, scan: Scan) -> Verdict:
+        history, now = self._history, self._history.clock
+        in_a_bad_stretch = history.data_is_extreme and self._probation.covers(now, Trouble.ACCIDENT)
+        if why.finding is None and (in_a_bad_stretch or (history.grew_alone(scan) and not scan.broken)):
+            why = replace(why, trouble=Trouble.ACCIDENT)
+        returned, proven = self._probation.covers(now, why.trouble), history.lr_is_proven()
+        further_back = returned and why.finding is None
+        if (
+            snapshot := history.last_good(before_the_climb=why.kind == "divergence", further_back=further_back)
+        ) is None:
+            advice = "make room for snapshots, and resume from a checkpoint."
+            return Stop(why.kind, f"{why.what} There is no snapshot to go back to.", advice, save=False)
+        before = history.describe_recent()
+        self.trials.start_afresh(gathering=False)
+        self._rewind(snapshot)
+        forgotten = self._patience.rewind(snapshot.extras.patience)
+        self._probation.record(now, why.trouble, steps_lost=now - snapshot.clock)
+        within_budget = self._budget.spend(now) and self._probation.returns < self._budget.limit
+        if (remaining := self._health.scan()).broken:
+            history.snapshots.keep([])
+            what = f"{why.what} After a rollback, {remaining.describe()}: it is newer than any snapshot."
+            return Stop(why.kind, what, "check how that tensor is initialised.", save=False)
+        if not within_budget:
+            stop = self._messages.hopeless(why, snapshot, self._budget.limit)
+            # The checkpoint starts afresh, or a resumed run would barely learn, and stop at its first fault.
+            self._budget.recent, self._probation, self._plan = [], Probation(), LRPlan()
+            self._enter(Phase.TRAINING)
+            self._lrs.rescale(1.0)
+            return stop
+        self._plan.begin(returned=returned, proven=proven)
+        change = self._reconsider_lr(why, forgotten.cut, returned=returned, proven=proven)
+        self._messages.rolled_back(why, snapshot, before, forgotten.describe(), change)
+        return RolledBack()
+
+    def _reconsider_lr(self, why: Breakdown, undone_cut: float, *, returned: bool, proven: bool) -> str | None:
+        """Lower the learning rate if it is under suspicion, and return a sentence that says so."""
+        plan, lrs = self._plan, self._lrs
+        if why.finding is not None:
+            plan.suspect(lrs.scale, why.trouble)
+            self._settle_on(why.finding.scale * min(self._runner.ranks.gather(undone_cut)))  # it was measured on top
+            return f"The learning rate is now {lrs.scale:.3g}x the scheduled one."
+        measurable = self._lower_lr and self.trials.possible()
+        untried = measurable and why.trouble is Trouble.DIVERGENCE and not proven
+        if not (self._lower_lr and (returned or untried or plan.failed is not None)):
+            self._enter(Phase.TRAINING)
+            return None
+        plan.suspect(lrs.scale, why.trouble)
+        if not measurable:
+            self._settle_on((plan.failed or lrs.scale) * BLIND_CUT)
+            return f"The trouble has returned, so the learning rate is now {lrs.scale:.3g}x the scheduled one."
+        self._enter(Phase.PAUSED)
+        return (
+            f"Training idles for {TRIAL_STEPS} ordinary batches, with no updates, to measure a learning rate on them."
+        )
+
+    def _rewind(self, snapshot: Snapshot) -> None:
+        """The step in progress, if there is one, belongs to the state that is given up."""
+        self._runner.signals.hold()
+        self._undo.restore()
+        self._history.rewind(snapshot)
+        self._undo.buffers.save()

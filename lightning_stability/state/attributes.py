@@ -4,7 +4,7 @@ import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,55 +12,35 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_stability.state.saved import OnRestore, SavedState
 from lightning_stability.tensors.tree import own_attributes
 from lightning_stability.tensors.values import differ
 from lightning_stability.util.origin import is_users
 
-LARGEST_TENSOR = 2**22  # elements
+_LARGEST_TENSOR = 2**22  # elements; a larger attribute is data
 _CONTAINERS = (list, dict, set, deque)
 
 
-class Attributes:
-    """An object's own attributes, and what is in them: counters, hidden states, lists of outputs, random generators.
+def save_attributes(owners: Iterable[object]) -> SavedState:
+    """Their own attributes, and what is in them: counters, hidden states, lists of outputs, random generators.
 
     Helper objects of the user's own classes are looked into as well, but not their helpers.
     """
-
-    def __init__(self, owner: object) -> None:
-        self._undos: list[Callable[[], object]] = []
-        for holder in (owner, *_helpers(owner)):
-            self._undos.append(partial(_refill, vars(holder), dict(vars(holder))))
-            for value in vars(holder).values():
-                self._note(value)
-
-    def restore(self) -> None:
-        for undo in self._undos:
-            undo()
-
-    def _note(self, value: object) -> None:
-        if isinstance(value, _CONTAINERS):
-            self._undos.append(partial(_refill, value, dict(value) if isinstance(value, dict) else list(value)))
-        elif type(value) is Tensor and _may_be_written(value):
-            self._undos.append(partial(_rewrite, value, value.clone()))
-        elif isinstance(value, torch.Generator):
-            self._undos.append(partial(value.set_state, value.get_state()))
-        elif isinstance(value, np.random.Generator):
-            self._undos.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
-        elif isinstance(value, np.random.RandomState):
-            self._undos.append(partial(value.set_state, value.get_state()))
-        elif type(value) is random.Random:
-            self._undos.append(partial(value.setstate, value.getstate()))
+    tables = [vars(holder) for owner in owners for holder in (owner, *_helpers(owner))]
+    undos = (_undo_for(value) for table in tables for value in (table, *table.values()))
+    return SavedState(map(OnRestore, filter(None, undos)))
 
 
-def mark_attributes(module: nn.Module) -> Callable[[], None]:
-    """Return a function that puts back the attributes of the module and all its parts."""
-    marks = [Attributes(part) for part in module.modules()]
-
-    def restore() -> None:
-        for mark in marks:
-            mark.restore()
-
-    return restore
+def _undo_for(value: object) -> Callable[[], object] | None:
+    if isinstance(value, _CONTAINERS):
+        return partial(_refill, value, dict(value) if isinstance(value, dict) else list(value))
+    if isinstance(value, Tensor) and is_worth_copying(value) and not (value.is_inference() or value.requires_grad):
+        return partial(_rewrite, value, value.clone())
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return partial(value.setstate, value.getstate()) if type(value) is random.Random else None
 
 
 def holds_an_iterator(module: nn.Module) -> bool:
@@ -79,9 +59,9 @@ def _helpers(owner: object) -> list[object]:
     return list(filter(is_helper, vars(owner).values()))
 
 
-def _may_be_written(tensor: Tensor) -> bool:
-    plain = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_inference())
-    return plain and not tensor.requires_grad and tensor.numel() <= LARGEST_TENSOR
+def is_worth_copying(tensor: Tensor) -> bool:
+    dense = type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    return dense and tensor.numel() <= _LARGEST_TENSOR and tensor.untyped_storage().nbytes() > 0
 
 
 def _rewrite(tensor: Tensor, saved: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Taking back what a forward pass did to buffers, such as BatchNorm statistics."""
+"""Undoing what a forward pass did to buffers, such as BatchNorm statistics."""
 
 import math
 import operator
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_stability.compat.pytorch import fused_copy, version_of
-from lightning_stability.state.inventory import Role, Slot, buffer_slots
-from lightning_stability.state.layers import LayerFlags, LayerWrites
+from lightning_stability.state.inventory import Role, Slot, buffer_slots, filled
+from lightning_stability.state.layers import LayerWrites, SavedFlags
 from lightning_stability.tensors.norms import host_norms
 from lightning_stability.tensors.values import differ, is_floating, overwrite
 
-_LARGE = 2**16  # elements
+_LARGE = 2**16  # elements; a smaller buffer is cheap enough to copy whether it changes or not
 _SHAPE = operator.attrgetter("shape")
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _GONE = object()
@@ -47,7 +47,7 @@ class _Contents:
         return any(map(_REQUIRES_GRAD, self._tensors))
 
 
-class BufferUndo:
+class SavedBuffers:
     """Copies the buffers before each step, with one fused copy for each dtype.
 
     Large buffers are mostly constants: masks, position tables, quantized weights. One is left out from the second
@@ -66,17 +66,18 @@ class BufferUndo:
         self._held: list[Slot] = []
         self._replaced = False
         self._empty: set[Slot] = set()  # hold None, as opposed to a lazy tensor
-        self._flags = LayerFlags(writes or LayerWrites())
-        self._as_marked = _Contents([])
+        self._flags = SavedFlags(writes or LayerWrites())
+        self._as_saved = _Contents([])
         self._as_checked: tuple[_Contents, list[Tensor]] | None = None
 
     def survey(self, parameters: Sequence[Slot] = ()) -> None:
         """Look again at which buffers there are, and at which of them change. ``parameters`` count as such."""
-        slots = [(slot, slot.get()) for slot in (*buffer_slots(self._module), *parameters)]
-        floating = [(slot, tensor) for slot, tensor in slots if tensor is not None and is_floating(tensor)]
+        slots = [*buffer_slots(self._module), *parameters]
+        floating = filled(slots, floating=True)
         norms = dict(zip((slot for slot, _ in floating), host_norms([t for _, t in floating]), strict=True))
         self.slots = []
-        for slot, tensor in slots:
+        for slot in slots:
+            tensor = slot.get()
             if tensor is not None and tensor.layout is not torch.strided:
                 continue
             if tensor is not None and tensor.numel() > _LARGE and slot.role is Role.BUFFER:
@@ -96,23 +97,23 @@ class BufferUndo:
         if not self._checked:
             return []
         if self._as_checked is None or not self._as_checked[0].same_tensors():
-            tensors = [tensor for slot in self._checked if (tensor := slot.get()) is not None and is_floating(tensor)]
+            tensors = [tensor for _, tensor in filled(self._checked, floating=True)]
             self._as_checked = _Contents(self._checked), tensors
         return self._as_checked[1]
 
-    def mark(self) -> None:
+    def save(self) -> None:
         surveyed, self._held = self._held is not self.slots, self.slots
         if not surveyed and not self._held:
             return
         if self._flags.any:
-            self._flags.mark()
-        if not surveyed and self._as_marked.same_tensors() and self._as_marked.same_shapes():
+            self._flags.save()
+        if not surveyed and self._as_saved.same_tensors() and self._as_saved.same_shapes():
             # Switching autograd off costs more than the copy, and few buffers are part of a graph.
-            with torch.no_grad() if self._as_marked.in_a_graph() else _AS_IT_IS:
+            with torch.no_grad() if self._as_saved.in_a_graph() else _AS_IT_IS:
                 for copies, sources in self._groups:
                     fused_copy(copies, sources)
             return
-        live, self._as_marked = [slot.get() for slot in self.slots], _Contents(self.slots)
+        live, self._as_saved = [slot.get() for slot in self.slots], _Contents(self.slots)
         self._replaced = not surveyed or self._replaced
         self._live = live
         self._empty = {slot for slot in self.slots if slot.key in slot.holder and slot.holder[slot.key] is None}
@@ -126,7 +127,7 @@ class BufferUndo:
         self._groups = list(groups.values())
 
     def pause(self) -> Callable[[], None]:
-        """Call the result later, and the buffers that have changed meanwhile are marked as they are then."""
+        """Call the result later, and the buffers that have changed meanwhile are saved as they are then."""
         before = [None if (tensor := slot.get()) is None else tensor.detach().clone() for slot in self._held]
 
         def resume() -> None:
@@ -134,26 +135,21 @@ class BufferUndo:
                 now = slot.get()
                 if now is not None and (then is None or differ(now, then)):
                     self._live[index], self._copies[index] = now, now.detach().clone()
-                    self._held = list(self._held)  # as after a survey, the next mark starts afresh
+                    self._held = list(self._held)  # as after a survey, the next save starts afresh
 
         return resume
 
     def release(self) -> None:
-        """The mark is no longer needed. Where buffers are replaced as training goes, its copies cannot be reused."""
-        if self._replaced and not self._as_marked.same_tensors():
+        """The copies are no longer needed. Where buffers are replaced as training goes, they cannot be reused."""
+        if self._replaced and not self._as_saved.same_tensors():
             self._held, self._live, self._copies, self._groups = [], [], [], []
-            self._as_marked, self._as_checked = _Contents([]), None
+            self._as_saved, self._as_checked = _Contents([]), None
 
     def spoiled(self) -> dict[str, Tensor]:
-        """By name, the marked values of those that have turned non-finite since."""
-        marked = zip(self._held, self._copies, strict=True)
-        checked = set(self._checked)
-        held = [(slot, slot.get(), copy) for slot, copy in marked if slot in checked]
-        return {
-            slot.name: copy.clone()
-            for slot, t, copy in held
-            if t is not None and copy is not None and not t.isfinite().all()
-        }
+        """By name, the saved values of those that have turned non-finite since."""
+        copies = dict(zip(self._held, self._copies, strict=True))
+        held = [(slot.name, tensor, copies.get(slot)) for slot, tensor in filled(self._checked)]
+        return {name: copy.clone() for name, tensor, copy in held if copy is not None and not tensor.isfinite().all()}
 
     def restore(self) -> None:
         if self._flags.any:

@@ -10,12 +10,11 @@ from torch.optim import Optimizer
 
 from lightning_stability.compat.pytorch import local
 from lightning_stability.distributed.ranks import Ranks
-from lightning_stability.state.inventory import Role, Slot, buffer_slots, parameter_slots, with_inner
+from lightning_stability.state.inventory import Role, Slot, buffer_slots, filled, parameter_slots, with_inner
 from lightning_stability.tensors.norms import host_norms
-from lightning_stability.tensors.values import PLAIN, is_floating, nonfinite_kinds
+from lightning_stability.tensors.values import PLAIN, nonfinite_kinds
 
-_NAN, _PLUS, _MINUS = "NaN", "inf", "-inf"
-_NONE: frozenset[str] = frozenset()
+_NONE, _MASK, _ALL = frozenset[str](), frozenset({"-inf"}), frozenset({"NaN", "inf", "-inf"})
 
 
 @dataclass
@@ -39,48 +38,62 @@ class Scan:
         return next(iter(self.broken.values())) + more
 
 
-class Health:
-    """Knows which non-finite values a model holds by design, such as masks, and finds all others."""
+class Design:
+    """Knows which non-finite values a model holds by design, such as masks."""
 
     def __init__(self) -> None:
-        self._by_design: dict[str, frozenset[str]] = {}
-        self.ranks = Ranks()
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "ranks": Ranks()}  # those of a fit lead to its Trainer
+        self.kinds: dict[str, frozenset[str]] = {}  # by tensor
 
     def state_dict(self) -> dict[str, list[str]]:
-        """By tensor, the non-finite values that are intended."""
-        return {name: sorted(kinds) for name, kinds in self._by_design.items() if kinds}
+        return {name: sorted(kinds) for name, kinds in self.kinds.items() if kinds}
 
     def load_state_dict(self, state: Mapping[str, Iterable[str]]) -> None:
         """Add what an earlier run knew."""
         for name, kinds in state.items():
-            self._by_design[name] = self._by_design.get(name, _NONE).union(kinds)
+            self.kinds[name] = self.kinds.get(name, _NONE).union(kinds)
 
-    def learn_design(self, module: nn.Module, *, trusted: bool = True) -> None:
+    def learn(self, module: nn.Module, *, trusted: bool = True) -> None:
         """Note the buffers that are not yet known. ``trusted`` means that they are as the module made them."""
-        unknown = (slot for slot in buffer_slots(module) if slot.name not in self._by_design)
-        held = [(slot, tensor) for slot in unknown if (tensor := slot.get()) is not None and is_floating(tensor)]
+        held = filled((slot for slot in buffer_slots(module) if slot.name not in self.kinds), floating=True)
         for (slot, tensor), norm in zip(held, host_norms([tensor for _, tensor in held]), strict=True):
             if math.isfinite(norm):
-                self._by_design[slot.name] = _NONE
+                self.kinds[slot.name] = _NONE
             else:
-                self._unexpected(slot, tensor, trusted=trusted)
+                self.complaint(slot, tensor, trusted=trusted)
 
-    def scan(self, trainer: Trainer, *, optimizers: bool = True, resumed: bool = False) -> Scan:
+    def tolerate(self, names: Iterable[str]) -> None:
+        self.kinds.update(dict.fromkeys(names, _ALL))
+
+    def complaint(self, slot: Slot, tensor: Tensor, *, trusted: bool) -> str | None:
+        """A phrase for the non-finite values that this tensor holds and should not."""
+        kinds, learned = nonfinite_kinds(tensor), _learned(slot, tensor)
+        designed = self.kinds.setdefault(slot.name, kinds if trusted and not learned else kinds & _MASK)
+        # A mask may be filled with -inf at any time.
+        unexpected = kinds - designed - (_MASK if slot.role is Role.BUFFER and not learned else _NONE)
+        return f"the {slot.role.value} {slot.name} holds {_list(unexpected)}" if unexpected else None
+
+
+class Health:
+    """Finds the non-finite values that are not there by design. With several ranks, a scan is a collective."""
+
+    def __init__(self, trainer: Trainer, ranks: Ranks, design: Design) -> None:
+        self._trainer = trainer
+        self._ranks = ranks
+        self.design = design
+
+    def scan(self, *, optimizers: bool = True, resumed: bool = False) -> Scan:
         """Read everything once. ``resumed`` means that tensors not seen before come from a checkpoint."""
-        slots = parameter_slots(trainer) + buffer_slots(trainer.lightning_module)
-        held = [(slot, tensor) for slot in slots if (tensor := slot.get()) is not None and is_floating(tensor)]
+        trainer = self._trainer
+        held = filled(parameter_slots(trainer) + buffer_slots(trainer.lightning_module), floating=True)
         moments = _optimizer_tensors(trainer) if optimizers else []
         norms = host_norms([tensor for _, tensor in held] + [moment[-1] for moment in moments])
         scan = Scan()
         for (slot, tensor), norm in zip(held, norms, strict=False):
             scan.norms[slot.name] = norm
             if math.isfinite(norm):
-                self._by_design.setdefault(slot.name, _NONE)
-            elif unexpected := self._unexpected(slot, tensor, trusted=not resumed):
-                scan.broken[slot.name] = f"the {slot.role.value} {slot.name} holds {unexpected}"
+                self.design.kinds.setdefault(slot.name, _NONE)
+            elif complaint := self.design.complaint(slot, tensor, trusted=not resumed):
+                scan.broken[slot.name] = complaint
                 if slot.role is Role.BUFFER and not _learned(slot, tensor):
                     scan.bystanders.add(slot.name)
         if not math.isfinite(sum(norms[len(held) :])):
@@ -92,47 +105,28 @@ class Health:
         self._agree(scan, {slot.name: t for slot, t in held if slot.role is Role.PARAMETER and t.requires_grad})
         return scan
 
+    def broken_buffer(self, slots: list[Slot]) -> tuple[int, str] | None:
+        """The first rank on which one of these buffers is broken, and a phrase for that."""
+        held = filled(slots, floating=True)
+        complaints = (self.design.complaint(slot, tensor, trusted=slot.role is Role.BUFFER) for slot, tensor in held)
+        return self._ranks.first(next(filter(None, complaints), None))
+
     def _agree(self, scan: Scan, trainable: dict[str, Tensor]) -> None:
         """Work out the sizes, and make them and what is broken the same on all ranks. The norms stay local."""
-        values = [float(len(scan.broken))]
+        ranks, values = self._ranks, [float(len(scan.broken))]
         for name, tensor in trainable.items():
-            values += [
-                scan.norms[name] * scan.norms[name],
-                (tensor if type(tensor) in PLAIN else local(tensor)).numel(),
-            ]
-        broken, *totals = self.ranks.sum(values) if self.ranks.several else values
+            values += scan.norms[name] * scan.norms[name], (tensor if type(tensor) in PLAIN else local(tensor)).numel()
+        broken, *totals = ranks.sum(values)
         for name, squares, count in zip(trainable, totals[::2], totals[1::2], strict=True):
             if count and math.isfinite(squares):
                 scan.sizes[name] = math.sqrt(squares / count)
-        if broken and self.ranks.several:
-            findings = self.ranks.gather((scan.broken, scan.bystanders))
+        if broken and ranks.several:
+            findings = ranks.gather((scan.broken, scan.bystanders))
             scan.broken, scan.bystanders = {}, set()
             for rank, (phrases, bystanders) in enumerate(findings):
                 scan.bystanders |= bystanders
                 for name, phrase in phrases.items():
-                    scan.broken.setdefault(name, phrase + self.ranks.naming(rank))
-
-    def tolerate(self, names: Iterable[str]) -> None:
-        self._by_design.update(dict.fromkeys(names, frozenset({_NAN, _PLUS, _MINUS})))
-
-    def broken_buffer(self, slots: list[Slot]) -> str | None:
-        """Describe the first of these buffers that holds a non-finite value which it should not."""
-        for slot in slots:
-            tensor = slot.get()
-            if (
-                tensor is not None
-                and is_floating(tensor)
-                and (found := self._unexpected(slot, tensor, trusted=slot.role is Role.BUFFER))
-            ):
-                return f"the {slot.role.value} {slot.name} holds {found}"
-        return None
-
-    def _unexpected(self, slot: Slot, tensor: Tensor, *, trusted: bool) -> str:
-        kinds = nonfinite_kinds(tensor)
-        learned = _learned(slot, tensor)
-        designed = self._by_design.setdefault(slot.name, kinds if trusted and not learned else kinds & {_MINUS})
-        # A mask may be filled with -inf at any time.
-        return _list(kinds - designed - ({_MINUS} if slot.role is Role.BUFFER and not learned else set()))
+                    scan.broken.setdefault(name, phrase + ranks.naming(rank))
 
 
 def _learned(slot: Slot, tensor: Tensor) -> bool:
@@ -145,11 +139,12 @@ def _list(kinds: frozenset[str]) -> str:
 
 def _optimizer_tensors(trainer: Trainer) -> list[tuple[Optimizer, Tensor, str, Tensor]]:
     """Each floating tensor of optimizer state, after its optimizer, its parameter and its key."""
-    found = []
-    for optimizer in (inner for outer in trainer.optimizers for inner in with_inner(outer)):
-        for parameter, state in optimizer.state.items():
-            for key, value in state.items() if isinstance(state, dict) else [("state", state)]:
-                for tensor in value if isinstance(value, (list, tuple)) else (value,):
-                    if isinstance(tensor, Tensor) and is_floating(tensor):
-                        found.append((optimizer, parameter, key, tensor))
-    return found
+    return [
+        (optimizer, parameter, key, tensor)
+        for outer in trainer.optimizers
+        for optimizer in with_inner(outer)
+        for parameter, state in optimizer.state.items()
+        for key, value in (state.items() if isinstance(state, dict) else [("state", state)])
+        for tensor in (value if isinstance(value, (list, tuple)) else (value,))
+        if isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())
+    ]

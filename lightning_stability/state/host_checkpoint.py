@@ -24,13 +24,8 @@ class Scalars:
 
     def __init__(self, trainer: Trainer) -> None:
         found = {id(tensor): tensor for tensor in _scalars(trainer)}
-        values = read(
-            [
-                tensor.detach().reshape(()).to(torch.promote_types(tensor.dtype, torch.float32))
-                for tensor in found.values()
-            ]
-        )
-        self._known = {key: (tensor, value) for (key, tensor), value in zip(found.items(), values, strict=True)}
+        wide = [x.detach().reshape(()).to(torch.promote_types(x.dtype, torch.float32)) for x in found.values()]
+        self._known = {key: (tensor, value) for (key, tensor), value in zip(found.items(), read(wide), strict=True)}
 
     def on_host(self, tensor: Tensor) -> Tensor | None:
         known = self._known.get(id(tensor))
@@ -46,8 +41,8 @@ def _scalars(trainer: Trainer) -> Iterator[Tensor]:
             for item in items if len(items) <= _LONGEST and key != "params" else ():
                 if (
                     type(item) is Tensor
-                    and not (item.is_cpu or item.is_meta or item.is_complex())
                     and item.numel() == 1
+                    and not (item.is_cpu or item.is_meta or item.is_complex())
                 ):
                     yield item
 
@@ -61,13 +56,15 @@ class HostCheckpoint:
     """
 
     def __init__(self, trainer: Trainer, snapshot: Snapshot, scalars: Scalars, loss_scale: float) -> None:
-        self._copies = {_identity(live): copy for live, copy in snapshot.with_originals()}
+        pairs = ((saved.slot.get(), saved.tensor) for saved in reversed(snapshot.weights.everything()))
+        self._copies = {_identity(live): copy for live, copy in pairs if live is not None and live.shape == copy.shape}
         self._scalars = scalars
         self._missed = 0
         self.lost: list[str] = []
         module, callbacks = trainer.lightning_module, callbacks_of(trainer)
         with ExitStack() as stack:
-            stack.enter_context(snapshot.optimizers_on_host())
+            for optimizer, state in (pair for saved in snapshot.optimizers for pair in saved.states()):
+                stack.enter_context(replaced(optimizer, "state", state))
             stack.enter_context(scaler_on_host(trainer, loss_scale))
             stack.enter_context(replaced(trainer, "callbacks", []))
             stack.enter_context(replaced(module, "on_save_checkpoint", lambda checkpoint: None))

@@ -2,7 +2,7 @@
 
 import enum
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -55,6 +55,12 @@ class Slot:
             return None
         usable = type(tensor) in PLAIN or (isinstance(tensor, Tensor) and not is_lazy(tensor))
         return tensor if usable and not tensor.is_meta else None
+
+
+def filled(slots: Iterable[Slot], *, floating: bool = False) -> list[tuple[Slot, Tensor]]:
+    """The slots that hold a tensor, or a ``floating`` or complex one, each with that tensor."""
+    held = [(slot, tensor) for slot in slots if (tensor := slot.get()) is not None]
+    return [(slot, t) for slot, t in held if t.is_floating_point() or t.is_complex()] if floating else held
 
 
 def buffer_slots(module: nn.Module) -> list[Slot]:
@@ -143,13 +149,20 @@ def private_optimizers(trainer: Trainer) -> list[Optimizer]:
 
 def own_slots(path: str, module: nn.Module, table: str, role: Role) -> list[Slot]:
     """Those in one table of the module at ``path``, without its submodules'."""
-    holder = getattr(module, table)
-    keys = holder.keys()  # a scripted module's table cannot be iterated
-    return [Slot(f"{path}.{key}" if path else key, role, holder, key) for key in keys]
+    return _slots([(path, module)], table, role)
 
 
 def _module_slots(module: nn.Module, table: str, role: Role, prefix: str = "") -> list[Slot]:
-    return [slot for path, owner in module.named_modules(prefix=prefix) for slot in own_slots(path, owner, table, role)]
+    return _slots(module.named_modules(prefix=prefix), table, role)
+
+
+def _slots(modules: Iterable[tuple[str, nn.Module]], table: str, role: Role) -> list[Slot]:
+    return [
+        Slot(f"{path}.{key}" if path else key, role, holder, key)
+        for path, module in modules
+        for holder in [getattr(module, table)]
+        for key in holder.keys()  # noqa: SIM118 (a scripted module's table cannot be iterated)
+    ]
 
 
 def _address(tensor: Tensor) -> int:

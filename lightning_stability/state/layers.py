@@ -11,12 +11,11 @@ from itertools import chain, compress, repeat
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_stability.compat.pytorch import BUFFERS, MODULE_MODES
-from lightning_stability.state.attributes import LARGEST_TENSOR
+from lightning_stability.state.attributes import is_worth_copying
 from lightning_stability.state.inventory import Role, Slot, own_slots
 from lightning_stability.tensors.values import differ
 
@@ -106,29 +105,29 @@ class LayerWrites:
         self._holders, self._keys = [holder for holder, _ in unknown], [key for _, key in unknown]
 
 
-class LayerMark:
+class SavedLayer:
     """One layer's flags and numbers, for a snapshot.
 
     They may describe a cache, so where they go back, the layer's tensor attributes and rebuilt buffers do too.
 
     Attributes:
-        slots: The tensor attributes, for the caller to copy.
+        slots: The tensor attributes, for the caller to copy. ``put_back`` gives a slot the tensor that it had.
     """
 
-    def __init__(self, path: str, layer: nn.Module, writes: LayerWrites) -> None:
-        self._path, self._layer = path, layer
+    def __init__(self, path: str, layer: nn.Module, writes: LayerWrites, put_back: Callable[[Slot], None]) -> None:
+        self._path, self._layer, self._put_back = path, layer, put_back
         self._written = writes.of(layer)
         self._values = _plain_values(layer)
         self._names = set(vars(layer))
         buffers = own_slots(path, layer, BUFFERS, Role.BUFFER)
         self._buffers = [(slot, slot.holder[slot.key] is None) for slot in buffers]
         tensors = _tensors(layer)
-        copied = [key for key, tensor in tensors.items() if not writes.sharded and _worth_copying(tensor)]
+        copied = [key for key, tensor in tensors.items() if not writes.sharded and is_worth_copying(tensor)]
         self._not_copied = {key: id(tensor) for key, tensor in tensors.items() if key not in copied}
         self.slots = [Slot(f"{path}.{key}", Role.ATTRIBUTE, vars(layer), key) for key in copied]
 
-    def restore(self, put_back: Callable[[Slot], None]) -> list[str]:
-        """Return the names of those that go back. ``put_back`` gives a slot the tensor that it had."""
+    def restore(self) -> list[str]:
+        """Return the names of those that go back."""
         layer, live, written = self._layer, vars(self._layer), self._written
         new = written & (_plain_values(layer).keys() - self._names)
         # What has become a submodule or a parameter since is no longer here, and stays.
@@ -142,17 +141,17 @@ class LayerMark:
         live.update(changed)
         for slot in self.slots:
             if slot.key in written:
-                put_back(slot)
+                self._put_back(slot)
         for slot, was_empty in self._buffers:
             if was_empty:
                 slot.holder[slot.key] = None
             else:
-                put_back(slot)
+                self._put_back(slot)
         return [f"{self._path}.{key}" for key in sorted(new | changed.keys())]
 
 
-class LayerFlags:
-    """For a skip: the flags and numbers of the layers whose buffers are taken back, at a cost that suits every step."""
+class SavedFlags:
+    """For a skip: the flags and numbers of the layers whose buffers are restored, at a cost that suits every step."""
 
     def __init__(self, writes: LayerWrites) -> None:
         self._writes = writes
@@ -174,7 +173,7 @@ class LayerFlags:
         self._keys = [key for _, _, keys in self._layers for key in keys]
         self._values, self.any = [], bool(self._keys)
 
-    def mark(self) -> None:
+    def save(self) -> None:
         self._values = list(map(dict.get, self._holders, self._keys, repeat(_ABSENT)))
 
     def restore(self, copies: Mapping[Slot, Tensor | None]) -> None:
@@ -182,8 +181,8 @@ class LayerFlags:
         self._writes.after_step()  # which may have raised, and not be over
         values = iter(self._values)
         for layer, slots, keys in self._layers:
-            written, marked = self._writes.of(layer), zip(keys, values, strict=False)
-            saved = {key: value for key, value in marked if key in written and type(value) in _NUMBERS}
+            written, then = self._writes.of(layer), zip(keys, values, strict=False)
+            saved = {key: value for key, value in then if key in written and type(value) in _NUMBERS}
             if not saved or not written.isdisjoint(_tensors(layer)):
                 continue  # they may describe a tensor that stays
             pairs = [(slot.get(), copies.get(slot)) for slot in slots]
@@ -196,8 +195,3 @@ class LayerFlags:
 
 def _same(now: object, then: object) -> bool:
     return now is then or (type(now) is type(then) and bool(now == then))
-
-
-def _worth_copying(tensor: Tensor) -> bool:
-    dense = type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
-    return dense and tensor.numel() <= LARGEST_TENSOR and tensor.untyped_storage().nbytes() > 0

@@ -1,17 +1,18 @@
-"""Saving and restoring an optimizer's state.
+"""Saving and restoring optimizers, their schedulers and their gradients.
 
 ``load_state_dict`` will not do: it aliases the tensors that it is given, and takes the schedule back with it.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stability.compat.pytorch import scheduler_parts
 from lightning_stability.state.inventory import with_inner
+from lightning_stability.state.saved import Copy, OnRestore, SavedState
 from lightning_stability.tensors.norms import parameters_of
 from lightning_stability.tensors.tree import map_leaves
 from lightning_stability.tensors.values import overwrite
@@ -23,21 +24,17 @@ _SETTINGS = frozenset(
 )
 
 
-@dataclass(slots=True)
-class _Stored:
-    index: int
-    device: torch.device
+_SCHEDULED = ("lr", "momentum", "betas")
 
 
-class OptimizerState:
-    """The structure of an optimizer's state. Its tensors are appended to ``tensors``, for the caller to copy."""
+class SavedOptimizer:
+    """An optimizer's state. Its tensors are appended to ``copies``, for the caller to take."""
 
-    def __init__(self, optimizer: Optimizer, tensors: list[Tensor]) -> None:
+    def __init__(self, optimizer: Optimizer, copies: list[Copy]) -> None:
         def set_aside(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            tensors.append(leaf)
-            return _Stored(len(tensors) - 1, leaf.device)
+            if isinstance(leaf, Tensor):
+                copies.append(leaf := Copy(leaf, leaf.device))
+            return leaf
 
         self.optimizer = optimizer
         self._states = [(inner, map_leaves(dict(inner.state), set_aside)) for inner in with_inner(optimizer)]
@@ -46,47 +43,79 @@ class OptimizerState:
             for group in optimizer.param_groups
         ]
 
-    def states(self, copies: Sequence[Tensor]) -> list[tuple[Optimizer, dict[Any, Any]]]:
+    def states(self) -> list[tuple[Optimizer, dict[Any, Any]]]:
         """The state of the optimizer and of any inside it, made of those very copies."""
-
-        def found(leaf: Any) -> Any:
-            return copies[leaf.index] if isinstance(leaf, _Stored) else leaf
-
-        return [(optimizer, map_leaves(state, found)) for optimizer, state in self._states]
-
-    def restore(self, copies: Sequence[Tensor]) -> None:
-        """Put the state back from the copies of those tensors, and drop any that was created since."""
-        for optimizer, state in self._states:
-            _restore_dict(optimizer.state, state, copies, drop_new=True)
-        for group, entries in self._groups:
-            _restore_dict(group, entries, copies, drop_new=False)
-
-
-class StepUndo:
-    """An optimizer's parameters and state just before a step, on their own device."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._parameters = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
-        tensors = list(self._parameters)
-        self._state = OptimizerState(optimizer, tensors)
-        self._copies = [tensor.detach().clone() for tensor in tensors]
+        return [(each, map_leaves(state, lambda x: x.tensor if type(x) is Copy else x)) for each, state in self._states]
 
     def restore(self) -> None:
-        for parameter, copy in zip(self._parameters, self._copies, strict=False):
-            overwrite(parameter, copy)
-        self._state.restore(self._copies)
+        """State that was created since is dropped."""
+        for optimizer, state in self._states:
+            _restore_dict(optimizer.state, state, drop_new=True)
+        for group, entries in self._groups:
+            _restore_dict(group, entries, drop_new=False)
 
 
-def _restore_dict(live: dict[Any, Any], saved: dict[Any, Any], copies: Sequence[Tensor], *, drop_new: bool) -> None:
-    def revive(leaf: Any) -> Any:
-        return copies[leaf.index].to(leaf.device, copy=True) if isinstance(leaf, _Stored) else leaf
+def save_for_update(optimizer: Optimizer) -> SavedState:
+    """An optimizer's parameters and state just before a step, on their own device."""
+    copies: list[Copy] = []
+    saved = SavedState([SavedOptimizer(optimizer, copies)])
+    for each in copies:
+        each.tensor = each.tensor.detach().clone()
+    trained = (parameter for parameter in parameters_of(optimizer) if parameter.requires_grad)
+    saved += (OnRestore(partial(overwrite, parameter, parameter.detach().clone())) for parameter in trained)
+    return saved
 
-    if drop_new:
-        for key in [key for key in live if key not in saved]:
-            del live[key]
+
+def _restore_dict(live: dict[Any, Any], saved: dict[Any, Any], *, drop_new: bool) -> None:
+    for key in live.keys() - saved.keys() if drop_new else ():
+        del live[key]
     for key, value in saved.items():
         current = live.get(key)
         if isinstance(value, dict) and isinstance(current, dict):
-            _restore_dict(current, value, copies, drop_new=True)
-        elif not (isinstance(value, _Stored) and overwrite(current, copies[value.index])):
-            live[key] = map_leaves(value, revive)
+            _restore_dict(current, value, drop_new=True)
+        elif not (isinstance(value, Copy) and overwrite(current, value.tensor)):
+            live[key] = map_leaves(value, lambda leaf: leaf.revived() if isinstance(leaf, Copy) else leaf)
+
+
+class SavedScheduler:
+    """One scheduler's position, and the settings that it has given its optimizer."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        self._attributes = [(part, vars(part).copy()) for part in scheduler_parts(scheduler)]
+        groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
+        self._settings = [
+            (group, key, group[key].clone() if isinstance(group[key], Tensor) else group[key])
+            for group in groups
+            for key in _SCHEDULED
+            if key in group
+        ]
+
+    def moved(self) -> bool:
+        return any(vars(part).get("last_epoch") != saved.get("last_epoch") for part, saved in self._attributes)
+
+    def restore(self) -> None:
+        for part, saved in self._attributes:
+            vars(part).update(saved)
+        for group, key, value in self._settings:
+            if not (isinstance(value, Tensor) and overwrite(group[key], value)):
+                group[key] = value
+
+
+class SavedGradients:
+    """Sets the gradients aside, so that the parameters have none."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._saved = [(parameter, parameter.grad, parameter.requires_grad) for parameter in parameters]
+        for parameter, _, _ in self._saved:
+            parameter.grad = None
+
+    def restore(self) -> None:
+        for parameter, gradient, requires_grad in self._saved:
+            parameter.requires_grad, parameter.grad = requires_grad, gradient
+
+    def accumulate(self) -> None:
+        """In place of ``restore``: add them to the gradients that there are now."""
+        for parameter, gradient, _ in self._saved:
+            if gradient is not None:
+                parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad

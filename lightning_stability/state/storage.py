@@ -2,19 +2,20 @@
 
 import os
 import tempfile
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
 from fsspec.core import split_protocol
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_stability.compat.pytorch import local, sparse_values
 from lightning_stability.tensors.devices import pins_memory, waiter
-from lightning_stability.tensors.values import PLAIN
+from lightning_stability.tensors.values import PLAIN, is_ordinary
 from lightning_stability.util.limits import host_room
 
 Place = Literal["auto", "host", "disk"]
@@ -23,11 +24,9 @@ Place = Literal["auto", "host", "disk"]
 class _Home(NamedTuple):
     """Where a copy is kept: in a buffer made for that device's tensors, or else in a file."""
 
+    copy: "weakref.ref[Tensor]"
     device: torch.device | None
     host_bytes: int
-
-
-_IN_A_FILE = _Home(None, 0)
 
 
 class Storage:
@@ -42,17 +41,12 @@ class Storage:
         protocol, path = split_protocol(directory)
         self._directory = path if protocol in (None, "file") else tempfile.gettempdir()
         self._undeleted: list[str] = []
-        self._homes = WeakTensorKeyDictionary()  # of each copy that is still in use
-
-    @property
-    def used_disk(self) -> bool:
-        """Whether any copy that is still in use is on disk."""
-        return _IN_A_FILE in self._homes.values()
+        self._homes: dict[int, _Home] = {}  # of each copy that is still in use, by its identity
 
     def host_bytes(self, copies: Iterable[Tensor]) -> int:
         """What these copies take in host memory, each counted once. Those on disk take none."""
-        distinct = {id(copy): copy for copy in copies}.values()
-        return sum(home.host_bytes if (home := self._homes.get(copy)) else _bytes(copy) for copy in distinct)
+        distinct = {id(copy): copy for copy in copies}
+        return sum([home.host_bytes if (home := self._homes.get(key)) else _bytes(x) for key, x in distinct.items()])
 
     def store(self, tensors: Sequence[Tensor], spare: Iterable[Tensor] = ()) -> list[Tensor]:
         """Copy ``tensors``. The ``spare`` copies are no longer needed, and may be written over."""
@@ -63,7 +57,7 @@ class Storage:
         needed = sum(
             _bytes(tensor, pinned=pins_memory(tensor.device))
             for tensor, target in zip(tensors, targets, strict=True)
-            if target is None and _plain(tensor)
+            if target is None and is_ordinary(tensor)
         )
         # Leave as much room as is taken: the run itself needs some.
         if self._place == "disk" or (self._place == "auto" and needed and 2 * needed > host_room()):
@@ -79,9 +73,9 @@ class Storage:
         """A spare buffer for each tensor that has one. Files are passed over: a write would pull them into memory."""
         pool: defaultdict[tuple[torch.Size, torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
         for copy in spare:
-            if (device := self._homes.get(copy, _IN_A_FILE).device) is not None:
-                pool[copy.shape, copy.dtype, device].append(copy)
-        return [free.pop() if _plain(t) and (free := pool[t.shape, t.dtype, t.device]) else None for t in tensors]
+            if (home := self._homes.get(id(copy))) and home.device is not None:
+                pool[copy.shape, copy.dtype, home.device].append(copy)
+        return [free.pop() if is_ordinary(t) and (free := pool[t.shape, t.dtype, t.device]) else None for t in tensors]
 
     def _to_host(self, tensors: Sequence[Tensor], targets: Sequence[Tensor | None]) -> list[Tensor]:
         """Queue all the copies, then wait once for each device. After an error too: no buffer is freed in mid-copy."""
@@ -91,7 +85,7 @@ class Storage:
             for wait in waits.values():
                 at_the_end.callback(wait)
             for tensor, target in zip(tensors, targets, strict=True):
-                if _plain(tensor):
+                if is_ordinary(tensor):
                     copies.append(self._new_buffer(tensor) if target is None else target)
                     _copy(tensor, copies[-1], non_blocking=tensor.device in waits)
                 else:
@@ -103,11 +97,15 @@ class Storage:
         if pins_memory(tensor.device):
             with suppress(RuntimeError):  # pinned memory is scarcer than plain memory, and not every device has it
                 buffer = torch.empty_like(tensor, device="cpu", pin_memory=True)
-        home = _Home(tensor.device, _bytes(tensor, pinned=buffer is not None))
+        size = _bytes(tensor, pinned=buffer is not None)
         if buffer is None:
             buffer = torch.empty_like(tensor, device="cpu")
-        self._homes[buffer] = home
-        return buffer
+        return self._housed(buffer, tensor.device, size)
+
+    def _housed(self, copy: Tensor, device: torch.device | None, host_bytes: int) -> Tensor:
+        forget = partial(self._homes.pop, id(copy))
+        self._homes[id(copy)] = _Home(weakref.ref(copy, forget), device, host_bytes)
+        return copy
 
     def _to_disk(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Write a file, map it, and unlink it: it is freed with its last tensor, even if the job is killed."""
@@ -120,9 +118,7 @@ class Storage:
             copies: list[Tensor] = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
         finally:
             self._delete(path)
-        for copy in copies:
-            self._homes[copy] = _IN_A_FILE
-        return copies
+        return [self._housed(copy, None, 0) for copy in copies]
 
     def _delete(self, path: str) -> None:
         try:
@@ -130,10 +126,6 @@ class Storage:
         except OSError:  # Windows will not delete a file while it is mapped
             if os.path.exists(path):
                 self._undeleted.append(path)
-
-
-def _plain(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_quantized
 
 
 def _bytes(tensor: Tensor, *, pinned: bool = False) -> int:

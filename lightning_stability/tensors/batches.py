@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_stability.tensors.tree import Survey, contents, is_container, survey
-from lightning_stability.tensors.values import as_floating, is_floating, regular_tensor
+from lightning_stability.tensors.values import is_floating, nonfinite_in, regular_tensor
 from lightning_stability.util.text import first
 
 _LONGEST_STRING = 80
@@ -26,11 +26,7 @@ def _is_leaf(kind: type) -> bool:
 
 def nonfinite_input(batch: object) -> str | None:
     """The path of the first tensor in the batch that holds NaN or infinity."""
-    for path, leaf in leaves(batch):
-        values = as_floating(leaf)
-        if values is not None and not values.isfinite().all():
-            return path
-    return None
+    return next((path for path, leaf in leaves(batch) if type(leaf) is not float and nonfinite_in(leaf)), None)
 
 
 def describe(batch: object) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from lightning_stability.errors import StabilityError
+
 # Only the caching allocators raise a type of their own. These are the words of the other allocators and libraries.
 _WORDINGS = (
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc",
@@ -54,3 +56,14 @@ def is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     return isinstance(error, RuntimeError) and _FAILED_ALLOCATION.search(str(error)) is not None
+
+
+def is_lost(device: torch.device, error: BaseException) -> bool:
+    """The first error may be any library's, so the device is asked."""
+    if device.type == "cpu" or not isinstance(error, RuntimeError) or isinstance(error, StabilityError):
+        return False
+    try:
+        torch.ones((), device=device).add(1).item()
+    except RuntimeError as answer:
+        return not is_out_of_memory(answer)
+    return False

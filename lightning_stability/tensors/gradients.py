@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_stability.compat.pytorch import fused_multiply, local
+from lightning_stability.tensors.norms import gradients_of
 
 _NATURE = operator.attrgetter("__class__", "layout", "requires_grad")
 _ORDINARY = {(Tensor, torch.strided, False)}
@@ -14,23 +15,16 @@ _ORDINARY = {(Tensor, torch.strided, False)}
 
 def scale_gradients(parameters: Sequence[Tensor], factors: float | Sequence[float]) -> None:
     """Multiply by one factor, or by one for each parameter. A gradient whose factor is 1 is not written to."""
-    if type(factors) is float and factors != 1.0:
-        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+    if not isinstance(factors, Sequence) and factors != 1.0:
+        gradients, _ = gradients_of(parameters)
         if set(map(_NATURE, gradients)) == _ORDINARY:
             fused_multiply(gradients, factors)
             return
     each = factors if isinstance(factors, Sequence) else [factors] * len(parameters)
-    dense: list[Tensor] = []
-    dense_factors: list[float] = []
+    pairs = [(p.grad, factor) for p, factor in zip(parameters, each, strict=True) if p.grad is not None and factor != 1]
     with torch.no_grad():
-        for parameter, factor in zip(parameters, each, strict=True):
-            gradient = parameter.grad
-            if gradient is None or factor == 1.0:
-                continue
-            if gradient.layout is torch.strided:
-                dense.append(local(gradient))
-                dense_factors.append(factor)
-            else:
+        for gradient, factor in pairs:
+            if gradient.layout is not torch.strided:
                 gradient.mul_(factor)
-        if dense:
-            fused_multiply(dense, dense_factors)
+        if dense := [(local(gradient), factor) for gradient, factor in pairs if gradient.layout is torch.strided]:
+            fused_multiply(*zip(*dense, strict=True))

@@ -4,9 +4,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import compress, repeat
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,63 +17,6 @@ _FULL = (torch.float32, torch.float64)
 _KIND = operator.attrgetter("__class__", "layout", "dtype", "device")
 _GRADIENT = operator.attrgetter("grad")
 _DEVICE = operator.attrgetter("device")
-
-
-@dataclass(slots=True)
-class Reading:
-    """What one optimizer step is judged on, as plain numbers.
-
-    Attributes:
-        optimizer: The optimizer's index in ``trainer.optimizers``.
-        loss: The sum of the losses that went into the gradients, if any did.
-        parameters: The parameters that have a gradient.
-        norms: The true norm of each one's gradient, with the loss scale divided out.
-        norm: The norm of all those gradients together. It is finite exactly when they all are.
-        loss_scale: The GradScaler's scale, if there is one.
-        buffers_finite: False if some buffer needs a closer look.
-        rank: Of several ranks, the first whose own loss was not finite.
-    """
-
-    optimizer: int
-    loss: float | None
-    parameters: Sequence[Tensor]
-    norms: Sequence[float]
-    norm: float
-    loss_scale: float | None
-    buffers_finite: bool
-    rank: int | None = None
-
-    @property
-    def loss_finite(self) -> bool:
-        return self.loss is None or math.isfinite(self.loss)
-
-    @property
-    def finite(self) -> bool:
-        return (self.loss is None or math.isfinite(self.loss)) and math.isfinite(self.norm)
-
-
-def measure(
-    index: int, optimizer: Optimizer | None, loss: Tensor | None, buffers: Sequence[Tensor], scale: Tensor | None
-) -> Reading:
-    """Measure a step with one pass over the gradients, no write to them, and one read to the host."""
-    everyone = [] if optimizer is None else parameters_of(optimizer)
-    tensors, present = gradients_of(everyone)
-    parameters = list(compress(everyone, present))
-    count = len(tensors)
-    tensors += buffers
-    scalars = device_norms(tensors)
-    for scalar in (scale, loss):
-        if scalar is not None:
-            scalars.append(scalar)
-    values = read(scalars)
-    loss_value = None if loss is None else values.pop()
-    loss_scale = None if scale is None else values.pop()
-    norms, buffers_finite = values[:count], True
-    if not math.isfinite(sum(values)):
-        norms, buffers_finite = _repair_overflow(tensors[:count], norms), math.isfinite(sum(values[count:]))
-    if loss_scale:
-        norms = [norm / loss_scale for norm in norms]
-    return Reading(index, loss_value, parameters, norms, math.hypot(*norms), loss_scale, buffers_finite)
 
 
 def gradients_of(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[bool]]:
@@ -99,31 +40,24 @@ def add_loss(total: Tensor | None, loss: Tensor, *, constant: bool = False) -> T
 def host_norms(tensors: Sequence[Tensor]) -> list[float]:
     """The 2-norm of each floating or complex tensor; finite exactly when the tensor is."""
     with torch.no_grad():
-        return _repair_overflow(tensors, read(device_norms(tensors)))
+        return repair_overflow(tensors, read(device_norms(tensors)))
 
 
 def device_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The 2-norm of each tensor, left on its device, and in at least single precision."""
     kinds = list(map(_KIND, tensors))
-    if kinds and kinds.count(kinds[0]) == len(kinds):
-        return _norms_of_a_kind(list(tensors), *kinds[0])
-    groups: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for index, kind in enumerate(kinds):
-        groups[kind].append(index)
-    norms = list(tensors)
-    for kind, indices in groups.items():
-        for index, norm in zip(indices, _norms_of_a_kind([tensors[index] for index in indices], *kind), strict=True):
-            norms[index] = norm
-    return norms
-
-
-def _norms_of_a_kind(tensors: list[Tensor], *kind: Any) -> list[Tensor]:
-    cls, layout, dtype, _ = kind
+    if not kinds or kinds.count(kinds[0]) < len(kinds):
+        groups: defaultdict[object, list[Tensor]] = defaultdict(list)
+        for kind, tensor in zip(kinds, tensors, strict=True):
+            groups[kind].append(tensor)
+        norms = {kind: iter(device_norms(group)) for kind, group in groups.items()}
+        return list(map(next, map(norms.__getitem__, kinds)))
+    cls, layout, dtype, _ = kinds[0]
     if cls not in PLAIN or layout is not torch.strided:
-        tensors = [stored_values(tensor) for tensor in tensors]
+        tensors = list(map(stored_values, tensors))
     if dtype.itemsize == 1:  # the 8-bit floats have no norm kernel
         return [torch.linalg.vector_norm(tensor.float()) for tensor in tensors]
-    return fused_norms(tensors, torch.float32 if dtype in HALF else None)
+    return list(fused_norms(list(tensors), 2, torch.float32 if dtype in HALF else None))
 
 
 def read(scalars: Sequence[Tensor]) -> list[float]:
@@ -135,7 +69,7 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
     return [next(values[device]) for device in devices]
 
 
-def _repair_overflow(tensors: Sequence[Tensor], norms: list[float]) -> list[float]:
+def repair_overflow(tensors: Sequence[Tensor], norms: list[float]) -> list[float]:
     """Squares of finite values can overflow (from 2e19 in single precision), so measure those tensors again."""
     if math.isfinite(sum(norms)):
         return norms
@@ -156,3 +90,8 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
         for group in optimizer.param_groups:
             parameters += group["params"]
     return parameters
+
+
+def gradient_norm(*optimizers: Optimizer) -> float:
+    """The sum of the norms of this rank's gradients, as they stand."""
+    return sum(host_norms(gradients_of(parameters_of(*optimizers))[0]))

@@ -1,5 +1,6 @@
 """Reading and writing the values of tensors of any class and layout."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -97,3 +98,16 @@ def as_floating(value: object) -> Tensor | None:
 def regular_tensor(value: object) -> Tensor | None:
     tensor = plain_tensor(value)
     return None if tensor is None or tensor.is_meta or tensor.is_nested or tensor.is_mkldnn else tensor
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its values are simply its bits, one after another."""
+    return type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def nonfinite_in(value: object) -> frozenset[str]:
+    """Which of ``"NaN"``, ``"inf"`` and ``"-inf"`` a float, a tensor or an array holds."""
+    if type(value) is float:
+        return frozenset() if math.isfinite(value) else frozenset({"NaN" if math.isnan(value) else str(value)})
+    values = as_floating(value)
+    return frozenset() if values is None or values.isfinite().all() else nonfinite_kinds(values)

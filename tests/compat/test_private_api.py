@@ -3,6 +3,7 @@
 import ast
 import re
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,22 +19,19 @@ from tests.helpers import Net, batches, fit, fp16, loader, make_trainer
 
 
 class Tracer(Callback):
-    """Stands where the guarded step does, and only notes what is called."""
-
-    active = True
+    """Stands where the engine does, and only notes what is called."""
 
     def __init__(self):
         self.calls, self.patches = [], ExitStack()
 
     def on_train_start(self, trainer, pl_module):
-        install(trainer, self, self.patches)
+        names = ["start_epoch", "start_batch", "run_batch", "optimizer_step", "backward", "before_update"]
+        names += ["step_schedulers", "end_batch", "dump_checkpoint"]
+        install(trainer, self, {name: partial(self.note, name) for name in names}, self.patches)
 
-    def __getattr__(self, name):
-        def note(original, *args, **kwargs):
-            self.calls.append(name)
-            return original(*args, **kwargs)
-
-        return note
+    def note(self, name, original, *args, **kwargs):
+        self.calls.append(name)
+        return original(*args, **kwargs)
 
     def on_train_batch_end(self, trainer, *_):
         self.calls.append("hooks")
@@ -69,7 +67,7 @@ def test_loss_scale_and_swa_state_are_where_they_are_looked_for():
         def on_train_batch_end(self, trainer, *_):
             seen.append(
                 (
-                    float(loss_scale_of(trainer)),
+                    float(loss_scale_of(trainer.precision_plugin)),
                     len(swa_counters(trainer)),
                     refreshing_batch_norm(trainer),
                 )
@@ -126,16 +124,16 @@ def foreign_private_names(source):
     return {name for name in used - defined if re.fullmatch(r"_[a-zA-Z]\w*", name)}
 
 
-def test_private_api_is_used_only_in_the_seam():
+def test_private_api_is_used_only_in_compat():
     package = Path(compat.__file__).parents[1]
-    in_seam = set(Path(compat.__file__).parent.glob("*.py"))
+    in_compat = set(Path(compat.__file__).parent.glob("*.py"))
     of_python = {"_io", "_getframe"}
 
     def found(paths):
         return {(path.name, name) for path in paths for name in foreign_private_names(path.read_text()) - of_python}
 
-    assert not found(set(package.rglob("*.py")) - in_seam)
-    assert found(in_seam) >= {
+    assert not found(set(package.rglob("*.py")) - in_compat)
+    assert found(in_compat) >= {
         ("loop.py", "_logger_connector"),
         ("logs.py", "_update_count"),
         ("pytorch.py", "_foreach_norm"),

@@ -5,7 +5,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_stability.rollback.escalation import RatePlan, Trouble, coming_rate
+from lightning_stability.rollback.escalation import LRPlan, Trouble, coming_lr
 from lightning_stability.rollback.lr_search import TRIAL_STEPS, Baseline, Trial, is_wasted, search
 
 UNTRAINED = [2.0 + 0.02 * (step % 2) for step in range(TRIAL_STEPS)]
@@ -75,7 +75,7 @@ def test_run_that_wins_on_one_batch_is_not_wasted(untrained, best, reached, batc
 
 @given(st.booleans(), st.integers(1000, 10**7))
 def test_looks_at_a_lowered_rate_take_a_vanishing_share_of_a_run(proven, steps):
-    plan, looks = RatePlan(), 0
+    plan, looks = LRPlan(), 0
     plan.begin(returned=False, proven=proven)
     plan.suspect(1.0, Trouble.DIVERGENCE)
     plan.settle(0.1, 0)
@@ -87,6 +87,6 @@ def test_looks_at_a_lowered_rate_take_a_vanishing_share_of_a_run(proven, steps):
 
 
 def test_only_a_warm_up_is_taken_to_head_for_the_configured_rate():
-    assert coming_rate(0.01, 0.2, 1.0) == 1.0
-    assert coming_rate(1.0, 0.2, 1.0) == 0.2  # decay
-    assert coming_rate(1e-5, 1e-4, 1.0) == 1e-4  # Noam
+    assert coming_lr(0.01, 0.2, 1.0) == 1.0
+    assert coming_lr(1.0, 0.2, 1.0) == 0.2  # decay
+    assert coming_lr(1e-5, 1e-4, 1.0) == 1e-4  # Noam

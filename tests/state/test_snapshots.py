@@ -11,9 +11,11 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.state import storage as storage_module
-from lightning_stability.state.buffers import BufferUndo
-from lightning_stability.state.health import Health
+from lightning_stability.state.buffers import SavedBuffers
+from lightning_stability.state.health import Design, Health
+from lightning_stability.state.layers import LayerWrites
 from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Storage
 from lightning_stability.util.limits import host_room
@@ -28,20 +30,21 @@ def trainer():
     return fit(module, batches(3))
 
 
-def take(snapshots, trainer, clock):
-    snapshots.take(clock, Health().scan(trainer), None, good_until=clock)
+def take(snapshots, trainer, clock, most=2):
+    scan = Health(trainer, Ranks(), Design()).scan()
+    snapshots.take(clock, scan, None, in_place_of=0 if len(snapshots.kept) == most else None)
     return {copy.data_ptr(): copy for copy in snapshots.kept[-1].copies()}
 
 
 @pytest.mark.parametrize("place", ["host", "disk"])
 def test_frozen_weights_are_copied_once_and_moving_ones_each_time(trainer, place):
-    module, snapshots = trainer.lightning_module, Snapshots(trainer, Storage(place, "snapshots"), 3)
+    module, snapshots = trainer.lightning_module, Snapshots(trainer, Storage(place, "snapshots"), LayerWrites())
     taken = []
     for clock in range(8):
         module.teacher.weight.data.mul_(0.9)
-        taken.append(take(snapshots, trainer, clock))
+        taken.append(take(snapshots, trainer, clock, most=3))
         if clock == 3:
-            snapshots.rewind(2, Health().scan(trainer))
+            snapshots.kept[2].restore()
     assert snapshots.clocks == [5, 6, 7]
     [shared] = set.intersection(*map(set, taken))
     assert torch.equal(taken[0][shared], module.frozen.weight)
@@ -49,25 +52,25 @@ def test_frozen_weights_are_copied_once_and_moving_ones_each_time(trainer, place
     expected = {name: tensor.clone() for name, tensor in module.state_dict().items()}
     for parameter in module.parameters():
         parameter.data.add_(1)
-    snapshots.rewind(2, Health().scan(trainer))
+    snapshots.kept[2].restore()
     assert_identical(module.state_dict(), expected)
     assert not list(Path().glob("snapshots/*"))
 
 
 def test_host_buffers_are_reused(trainer):
-    snapshots = Snapshots(trainer, Storage("host", "."), 2)
+    snapshots = Snapshots(trainer, Storage("host", "."), LayerWrites())
     taken = [take(snapshots, trainer, clock) for clock in range(6)]
     assert taken[5].keys() | taken[4].keys() == taken[0].keys() | taken[1].keys()
 
 
 def test_copies_of_buffers_keep_no_graph_alive():
     module = nn.BatchNorm1d(4)
-    undo = BufferUndo(module)
+    undo = SavedBuffers(module)
     undo.survey()
-    undo.mark()
+    undo.save()
     factor = torch.ones(4)
     module.running_mean.add_(module.weight * factor)  # a running statistic that was not detached
-    undo.mark()
+    undo.save()
     alive = weakref.ref(factor)
     del factor
     assert alive() is not None
@@ -76,24 +79,23 @@ def test_copies_of_buffers_keep_no_graph_alive():
 
 
 def test_restoring_twice_gives_the_same_state(trainer):
-    snapshots = Snapshots(trainer, Storage("host", "."), 2)
+    snapshots = Snapshots(trainer, Storage("host", "."), LayerWrites())
     take(snapshots, trainer, 0)
     state = trainer.optimizers[0].state[trainer.lightning_module.net[0].weight]
     expected = state["exp_avg"].clone()
     for _ in range(2):
         state.clear()
-        snapshots.rewind(0, Health().scan(trainer))
+        snapshots.kept[0].restore()
         assert_identical(state["exp_avg"], expected)
         state["exp_avg"].add_(1)
 
 
 def test_goes_to_disk_when_the_host_has_no_room():
     storage = Storage("auto", "snapshots")
-    storage.store([torch.ones(10)])
-    assert not storage.used_disk
+    assert storage.host_bytes(storage.store([torch.ones(10)])) == 40
     # A view of one number that would fill the machine if it were copied out.
     [copy] = storage.store([torch.full((1,), 7.0).expand(psutil.virtual_memory().total // 4)])
-    assert storage.used_disk and copy[-1] == 7
+    assert storage.host_bytes([copy]) == 0 and copy[-1] == 7
 
 
 def test_returns_to_the_host_when_there_is_room_again(trainer, monkeypatch):
@@ -104,13 +106,13 @@ def test_returns_to_the_host_when_there_is_room_again(trainer, monkeypatch):
         return addresses, storage.host_bytes(held)
 
     storage, clocks = Storage("auto", "snapshots"), itertools.count()
-    snapshots = Snapshots(trainer, storage, 2)
+    snapshots = Snapshots(trainer, storage, LayerWrites())
     _, one = take_with_room(2**40)
-    assert one == sum(copy.nbytes for copy in snapshots.kept[0].copies()) and not storage.used_disk
-    assert take_with_room(0)[1] == one and storage.used_disk
+    assert one == sum(copy.nbytes for copy in snapshots.kept[0].copies())
+    assert take_with_room(0)[1] == one and snapshots.clocks == [0, 1]  # the second takes no host memory
     taken = [take_with_room(2**40) for _ in range(4)]
     frozen = 2 * 100 * 100 * 4  # shared by both
-    assert [size for _, size in taken[1:]] == [2 * one - frozen] * 3 and not storage.used_disk
+    assert [size for _, size in taken[1:]] == [2 * one - frozen] * 3
     assert taken[2][0] == taken[0][0] and taken[3][0] == taken[1][0]
     assert snapshots.host_bytes == 2 * one - frozen
     assert take_with_room(0) == taken[2]  # buffers that are there need no room

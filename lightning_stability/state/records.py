@@ -1,14 +1,17 @@
-"""Taking back what a batch did to torchmetrics states."""
+"""Undoing what a batch has recorded: logged values, and torchmetrics states."""
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from lightning_stability.compat.logs import (
+    SavedLogs,
     compute_groups_merged,
     metric_states,
     metric_updated,
@@ -18,15 +21,50 @@ from lightning_stability.compat.logs import (
 from lightning_stability.tensors.values import overwrite
 
 
-class MetricUndo:
-    """A mark in one metric or collection. Moving it costs nothing for states that have not changed."""
+class SavedRecords:
+    """The logged values, and the metrics that it has been told to ``follow``."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._metrics: dict[int, _SavedMetric] = {}
+        self.logs = SavedLogs(trainer)
+
+    def follow(self, metrics: Sequence[Metric | MetricCollection]) -> None:
+        """To be followed by a ``save``."""
+        self._metrics = {id(m): self._metrics.get(id(m)) or _SavedMetric(m) for m in metrics}
+
+    def save(self) -> None:
+        self.logs = SavedLogs(self._trainer)
+        for metric in self._metrics.values():
+            metric.save()
+
+    def restore(self) -> None:
+        self.logs.restore()
+        for metric in self._metrics.values():
+            metric.restore()
+
+    def leave_out_nonfinite(self, when: Tensor) -> None:
+        self.logs.leave_out_nonfinite(when)
+        for metric in self._metrics.values():
+            metric.leave_out_nonfinite(when)
+
+    def carry_over(self, since: "SavedRecords") -> None:
+        """What has been recorded ``since`` that later save is to stay, whatever becomes of the rest."""
+        self.logs.carry_over(since.logs)
+        for key, metric in self._metrics.items():
+            if since._metrics[key].moved():
+                metric.save()
+
+
+class _SavedMetric:
+    """One metric or collection. Saving it again costs nothing for states that have not changed."""
 
     def __init__(self, metric: Metric | MetricCollection) -> None:
         self._metric = metric
         self._attributes: dict[str, Any] = {}
         self._states: dict[str, Any] = {}
 
-    def mark(self) -> None:
+    def save(self) -> None:
         before, now = self._attributes, vars(self._metric).copy()
         self._attributes = now
         if isinstance(self._metric, MetricCollection):
@@ -36,7 +74,7 @@ class MetricUndo:
         for name in metric_states(now):
             state = now.get(name)
             if isinstance(state, list):
-                self._mark_list(name, state)
+                self._save_list(name, state)
             elif isinstance(state, Tensor) and (updated or state is not before.get(name)):
                 self._states[name] = state.detach().clone()
 
@@ -50,7 +88,7 @@ class MetricUndo:
                 overwrite(live[name], saved)
 
     def moved(self) -> bool:
-        """Whether it was updated or reset since the mark."""
+        """Whether it was updated or reset since."""
         before, now = self._attributes, vars(self._metric)
         if isinstance(self._metric, MetricCollection):
             return compute_groups_merged(before, now)
@@ -58,7 +96,7 @@ class MetricUndo:
         return replaced or metric_updated(before, now)
 
     def leave_out_nonfinite(self, when: Tensor) -> None:
-        """If ``when`` holds and a state has turned non-finite since the mark, take the sums back, without a wait."""
+        """If ``when`` holds and a state has turned non-finite since, restore the sums, without a wait."""
         live = vars(self._metric)
         pairs: list[tuple[Any, Tensor]] = [
             (live.get(name), saved) for name, saved in self._states.items() if isinstance(saved, Tensor)
@@ -73,7 +111,7 @@ class MetricUndo:
             for now, saved in pairs:
                 overwrite(now, torch.where(on_device_of(now, spoiled), saved.to(now.device), now))
 
-    def _mark_list(self, name: str, state: list[Any]) -> None:
+    def _save_list(self, name: str, state: list[Any]) -> None:
         # A copy of the list, because `reset` and `forward` clear it in place; extended, because it grows all epoch.
         saved = self._states.get(name)
         if isinstance(saved, list) and 0 < len(saved) <= len(state) and state[len(saved) - 1] is saved[-1]:

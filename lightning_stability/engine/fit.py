@@ -1,0 +1,151 @@
+"""One guarded fit, from ``on_train_start`` to its end: putting the engine in place, and all between its steps."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.compat.loop import install, loader_iterator
+from lightning_stability.compat.pytorch import takes_step_hooks
+from lightning_stability.engine.device_loss import stop_for_lost_device
+from lightning_stability.engine.engine import Engine
+from lightning_stability.engine.guard import Guard
+from lightning_stability.engine.raw_steps import guard_raw_steps
+from lightning_stability.engine.services import Services, Settings
+from lightning_stability.engine.stopping import stop_for_lr
+from lightning_stability.engine.trace import TraceGuard
+from lightning_stability.errors import StabilityError
+from lightning_stability.incidents.sinks import say
+from lightning_stability.state.learning_rates import impossible_lr
+from lightning_stability.tensors.devices import is_lost
+
+
+class GuardedFit:
+    """Lightning's hooks reach it through one of our callbacks, the ``driver``.
+
+    Attributes:
+        on_close: What the callbacks do as it ends.
+    """
+
+    def __init__(self, trainer: Trainer, driver: object, settings: Settings) -> None:
+        self.trainer = trainer
+        services = self.services = Services(trainer, settings)
+        self.stopper, self.hooks = services.stopper, services.hooks
+        self.on_close: list[Callable[[], None]] = []
+        self._patches = patches = ExitStack()
+        engine = self._engine = Engine(services, patches)
+        names = "start_batch run_batch optimizer_step backward before_update step_schedulers end_batch"
+        routes = {name: getattr(engine, name) for name in names.split()}
+        routes |= {"start_epoch": self._start_epoch, "dump_checkpoint": self._dump_checkpoint}
+        if services.ranks.several and settings.skips_steps:  # an exception must be caught inside DDP's forward
+            routes["training_step"] = partial(services.shield.training_step, engine.exceptions.survives_on_this_rank)
+            if not services.mode.manual and not services.sharding.sharded:
+                patches.enter_context(services.undo.synced_logs.held(self._one_rank_may_have_raised))
+        install(trainer, driver, routes, patches)
+        for optimizer in filter(takes_step_hooks, trainer.optimizers):
+            guard_raw_steps(engine, services, optimizer, patches)
+        if services.bad_batches is not None:
+            self.hooks.add(services.bad_batches)
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self.hooks.add(TraceGuard(trainer, services.reporter, services.figures))
+
+    def add(self, guard: Guard, state: dict[str, Any] | None) -> None:
+        """And ask for a stop, if the run is hopeless before its first batch."""
+        self.stopper.request(guard.start(state))
+        self.hooks.add(guard)
+        for optimizer in self.trainer.optimizers:
+            if problem := impossible_lr(self.trainer, optimizer):
+                self.stopper.request(stop_for_lr(problem, save=False))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What belongs to no one guard. Each of our callbacks stores it, so that any of them can resume alone."""
+        return {"rates": self.services.lrs.state_dict(), "counts": dict(self.services.reporter.counts)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.services.lrs.scale != (scale := state["rates"]["scale"]):
+            say(f"[stability] The learning rate resumes at {scale:.3g}x the scheduled one, as a rollback left it.")
+        self.services.lrs.load_state_dict(state["rates"])
+        self.services.reporter.counts.update(state["counts"])
+
+    def start_validation(self) -> None:
+        """What it records must outlast any later undo."""
+        self._settle()
+        self.services.undo.pause()
+
+    def before_epoch_end_hook(self) -> None:
+        """A module that optimizes by hand may step a scheduler as a training or validation epoch ends."""
+        if self.services.mode.manual:
+            self.services.lrs.lift()
+
+    def end_validation(self) -> None:
+        self.services.lrs.lower()
+        self.hooks.each("after_validation")
+
+    def end_epoch(self) -> None:
+        self._settle()
+        self.services.undo.release()
+        if (step := self._engine.step) is not None and (step.fault is not None or step.undone):
+            self._engine.end_step(step)
+        self.stopper.raise_if_requested()
+        self.before_epoch_end_hook()
+        self.hooks.each("after_epoch")
+
+    def finish(self) -> None:
+        self.services.ranks.deliver()
+        self.stopper.request(*self.hooks.each("finish"))
+        self.stopper.raise_if_requested()
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, StabilityError):
+            return
+        with suppress(Exception):
+            if is_lost(self.services.ranks.device, error):
+                stop_for_lost_device(self.services, error)
+            elif not self.services.ranks.several:
+                self._settle()  # for a checkpoint saved on exception; other ranks are out of reach
+
+    def close(self) -> None:
+        self.services.lrs.lower()
+        self.services.batches.follow(None)
+        self._patches.close()
+        self.hooks.each("close")
+        self.services.reporter.sum_up()
+        while self.on_close:
+            self.on_close.pop()()
+        self.services.signals.release()
+
+    def _start_epoch(self, original: Callable[..., None], fetcher: Any) -> None:
+        self.services.batches.follow(None)  # or the last epoch's workers would outlive their iterator's replacement
+        original(fetcher)
+        self.services.batches.follow(loader_iterator(fetcher))
+
+    def _one_rank_may_have_raised(self) -> bool:
+        """From the first forward pass of a step until the ranks have agreed on it."""
+        return (step := self._engine.step) is not None and not step.readings
+
+    def _dump_checkpoint(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        # A signal handler may save while any rank is in a batch that is not yet judged, and has spoiled buffers.
+        undo, in_a_batch = self.services.undo, self.services.batches.current is not None
+        spoiled = undo.buffers.spoiled() if in_a_batch and undo.saved else {}
+        in_a_batch, any_spoiled = map(any, zip(*self.services.ranks.gather((in_a_batch, bool(spoiled))), strict=True))
+        if not any_spoiled:
+            self._settle(in_a_batch=in_a_batch)
+        checkpoint = original(*args, **kwargs)
+        weights = checkpoint.get("state_dict", {})
+        weights.update({name: copy for name, copy in spoiled.items() if name in weights})
+        return checkpoint
+
+    def _settle(self, *, in_a_batch: bool = False) -> None:
+        """Make the state fit to be validated or saved, even between the batches of one step."""
+        undo, signals = self.services.undo, self.services.signals
+        self.services.sharding.reshard()
+        step, held = self._engine.step, signals.holding
+        if step is not None and not in_a_batch and undo.saved:
+            self._engine.judge(step, None, record=False)
+            if step.fault is not None or step.undone:
+                undo.restore()
+        self.stopper.request(*self.hooks.each("settle"))
+        if not held:
+            signals.release()

@@ -1,0 +1,82 @@
+"""What the callbacks of one Trainer ask of the engine, and the services that their guards choose from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.compat.optimization import optimization_of
+from lightning_stability.diagnosis.reproduction import save_fault
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.distributed.sharding import Sharding
+from lightning_stability.engine.bad_batches import BadBatches, BadBatchOptions
+from lightning_stability.engine.batch_reports import BatchReports
+from lightning_stability.engine.forward import ForwardShield
+from lightning_stability.engine.guard import Hooks
+from lightning_stability.engine.stopping import Stopper
+from lightning_stability.engine.undo import Undo
+from lightning_stability.incidents.incident import Incident
+from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.replay.batch import StepBatches
+from lightning_stability.replay.runner import LOWEST_LOSS_SCALE, Runner
+from lightning_stability.replay.signals import HeldSignals
+from lightning_stability.state.health import Design, Health
+from lightning_stability.state.learning_rates import LearningRates
+
+
+@dataclass
+class Settings:
+    """Each of our callbacks fills in its part, before the engine is built.
+
+    Attributes:
+        skips_steps: Some guard may skip a step. If none does, nothing is spent on being able to undo one.
+        skips_bad_batches: Non-finite steps are skipped, as these options say.
+        rolls_back: Some guard can roll broken state back.
+    """
+
+    handlers: list[Callable[[Incident], object]] = field(default_factory=list)
+    replay: bool = True
+    skips_steps: bool = False
+    skips_bad_batches: BadBatchOptions | None = None
+    rolls_back: bool = False
+    lowest_loss_scale: float = LOWEST_LOSS_SCALE
+    design: Design = field(default_factory=Design)
+
+
+class Services:
+    """None of these knows the engine. A callback hands its guard only those that it needs."""
+
+    def __init__(self, trainer: Trainer, settings: Settings) -> None:
+        self.trainer, self.settings = trainer, settings
+        self.hooks = Hooks()
+        self.figures: dict[str, float] = {}  # for the trace, by the names of its series
+        mode = self.mode = optimization_of(trainer)
+        ranks = self.ranks = Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        self.sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
+        self.sharding.reshard()
+        sharded = self.sharding.sharded
+        self.reporter = Reporter(trainer, ranks, settings.handlers)
+        self.stopper = Stopper(trainer, self.reporter, ranks)
+        self.health = Health(trainer, ranks, settings.design)
+        self.lrs = LearningRates(trainer)
+        self.signals = HeldSignals(trainer)
+        self.batches = StepBatches(ranks.device)
+        self.undo = Undo(trainer, mode, self.lrs, sharded=sharded, enabled=settings.skips_steps)
+        shield = self.shield = ForwardShield(trainer, mode, self.sharding)
+        self.runner = Runner(
+            trainer,
+            mode,
+            ranks,
+            self.batches,
+            self.lrs,
+            self.signals,
+            self.undo.frozen,
+            lambda: settings.replay and shield.self_contained,
+            settings.lowest_loss_scale,
+        )
+        self.bad_batches: BadBatches | None = None
+        if (options := settings.skips_bad_batches) is not None:
+            save = partial(save_fault, trainer, self.reporter, with_weights=not sharded)
+            reports = BatchReports(self.runner, self.reporter, save if options.save_batches else lambda batch: None)
+            self.bad_batches = BadBatches(self.runner, self.undo, self.health, self.hooks, reports, options)

@@ -1,0 +1,105 @@
+"""The words of rollbacks and of changes to the learning rate."""
+
+from dataclasses import dataclass
+
+from lightning_stability.engine.guard import Stop
+from lightning_stability.incidents.incident import Detail, compose
+from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.rollback.escalation import Trouble
+from lightning_stability.rollback.lr_search import TRIAL_STEPS
+from lightning_stability.rollback.quiet_divergence import Finding
+from lightning_stability.state.learning_rates import LearningRates
+from lightning_stability.state.snapshots import Snapshot
+from lightning_stability.util.text import first
+
+_ADVICE = {
+    Trouble.DIVERGENCE: "the learning rate is probably too high. Configure a lower one, or a longer warm-up.",
+    Trouble.ACCIDENT: "if it happens again, look for extreme batches, and for code that writes to that tensor.",
+}
+_FUTILE_SCALE = 1e-2  # a run that breaks even at this has another cause than the learning rate
+_MOST_LISTED = 4
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Why the state must go back.
+
+    Attributes:
+        kind: Becomes the incident's kind.
+        finding: If trials have already chosen a learning rate.
+    """
+
+    kind: str
+    what: str
+    trouble: Trouble
+    advice: str | None = None
+    finding: Finding | None = None
+
+
+class Messages:
+    def __init__(self, reporter: Reporter, lrs: LearningRates) -> None:
+        self._reporter, self._lrs = reporter, lrs
+        self._configured = lrs.configured()
+
+    def rolled_back(self, why: Breakdown, snapshot: Snapshot, before: str | None, *sentences: str | None) -> None:
+        scale, advice = self._lrs.scale, why.advice or _ADVICE[why.trouble]
+        details: dict[str, Detail] = {"restored_step": snapshot.global_step}
+        if why.finding is not None:
+            details["trial_steps"], before, advice = why.finding.trial_steps, None, self._advice(scale)
+        if scale != 1 and not self._lrs.paused:
+            details |= self._details(scale)
+        headline = " ".join(filter(None, [f"rolled back to step {snapshot.global_step}.", why.what, *sentences]))
+        reset = ", ".join(first(snapshot.weights.attributes_restored, _MOST_LISTED))
+        message = compose(headline, before=before, reset=reset, try_=advice)
+        self._reporter.report(why.kind, "rollback", message, {**details, "lr_scale": scale})
+        self.log_scale()
+
+    def rescaled(self, why: str, trial_steps: int, *, passing: bool) -> None:
+        scale = self._lrs.scale
+        details: dict[str, Detail] = {"lr_scale": scale, "trial_steps": trial_steps}
+        if scale == 1:
+            message = f"the learning rate is back at the scheduled one. {why}"
+        else:
+            advice = "it is raised again if the trouble passes. If not: " * passing + self._advice(scale)
+            message = compose(f"the learning rate is now {scale:.3g}x the scheduled one. {why}", try_=advice)
+            details |= self._details(scale)
+        self._reporter.report("learning_rate", "rescale", message, details)
+        self.log_scale()
+
+    def log_scale(self) -> None:
+        self._reporter.log_metrics({"lr_scale": self._lrs.scale})
+
+    def left_too_high(self, finding: Finding) -> None:
+        what = f"the learning rate is too high, and lower_lr=False leaves it so. {finding.what}"
+        details = {"trial_steps": finding.trial_steps, **self._details(finding.scale)}
+        self._reporter.report("divergence", "alert", compose(what, try_=self._advice(finding.scale)), details)
+
+    def ended_paused(self) -> None:
+        message = compose(
+            "the fit ended before a learning rate could be measured. It has made no update since the last rollback, "
+            "so the weights are those that were restored.",
+            try_=f"train for longer, as measuring takes {TRIAL_STEPS} ordinary steps; or lower the learning rate.",
+        )
+        self._reporter.report("learning_rate", "alert", message, {})
+
+    def hopeless(self, why: Breakdown, snapshot: Snapshot, rollbacks: int) -> Stop:
+        scale = self._lrs.scale
+        advice = "check any code that writes to weights or optimizer state, and the data for extreme values"
+        if scale < _FUTILE_SCALE:
+            advice += f". Cutting the learning rate to {scale:.2g}x did not help, and the checkpoint has it uncut."
+        elif why.trouble is Trouble.DIVERGENCE and why.advice is None:
+            advice += "; or lower the learning rate, or add warm-up or AdaptiveGradientClipping."
+        else:
+            advice += f"; or {why.advice}" if why.advice else "."
+        headline = f"The state broke again after {rollbacks} rollbacks, and is back at step {snapshot.global_step}."
+        return Stop("rollback_budget", headline, advice, why.what)
+
+    def _advice(self, scale: float) -> str:
+        factor = f"multiply the learning rate by {scale:.3g}"
+        if len(self._configured) == 1:
+            return f"next time, configure a learning rate of {self._configured[0] * scale:.3g} ({factor})."
+        lrs = ", ".join(f"{lr * scale:.3g}" for lr in self._configured[:_MOST_LISTED])
+        return f"next time, {factor} in every group, to {lrs}{' and so on' * (len(self._configured) > _MOST_LISTED)}."
+
+    def _details(self, scale: float) -> dict[str, Detail]:
+        return {"suggested_lr": self._configured[0] * scale} if self._configured else {}
