@@ -10,10 +10,10 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_stability.callbacks.namespaces import EitherCallback, release_of
-from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.compat.callbacks import callbacks_of, without_hook
 from lightning_stability.compat.loop import missing_api, why_unsupported
 from lightning_stability.engine.fit import GuardedFit
-from lightning_stability.engine.guard import Guard
+from lightning_stability.engine.guard import Guard, listeners
 from lightning_stability.engine.services import Services, Settings
 from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import Incident
@@ -21,6 +21,8 @@ from lightning_stability.util import options
 
 _FORMAT = 1
 _CLAIMS = threading.Lock()
+# Lightning calls these in every step, and none of our callbacks has a use for them.
+_UNUSED = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class Driver(EitherCallback):
@@ -52,9 +54,15 @@ class Driver(EitherCallback):
         if active:
             fit = self._driven = GuardedFit(trainer, self, settings)
             fit.on_close.append(partial(setattr, self, "_driven", None))
+            for driver in () if fit.services.mode.manual else drivers:  # by hand, a module may call the hooks itself
+                for hook in filter(driver._ignores, _UNUSED):
+                    fit.patches.enter_context(without_hook(driver, hook))
             for part in active:
                 part._join(fit)
             fit.stopper.raise_if_requested()
+
+    def _ignores(self, hook: str) -> bool:
+        return not listeners([self], hook, Driver)
 
     def _fit_in(self, trainer: Trainer) -> GuardedFit | None:
         """The fit that it drives, unless the hook is another Trainer's."""
@@ -117,7 +125,9 @@ class Driver(EitherCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and the state, but takes no part in a fit that is under way."""
-        return {**vars(self), "_driven": None}
+        return {
+            name: value for name, value in vars(self).items() if name != "_driven" and (name not in _UNUSED or value)
+        }
 
 
 def _drivers(trainer: Trainer) -> list[Driver]:

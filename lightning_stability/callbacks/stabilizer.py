@@ -11,9 +11,9 @@ from lightning_stability.callbacks.base import Driver, GuardCallback
 from lightning_stability.callbacks.gradient_clipping import AdaptiveGradientClipping
 from lightning_stability.callbacks.memory_growth import MemoryGrowthMonitor
 from lightning_stability.callbacks.nan_rollback import NaNRollback
+from lightning_stability.engine.guard import listeners
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.util import options
-from lightning_stability.util.hooks import listeners
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_") or name in ("setup", "teardown")]
 
@@ -68,6 +68,9 @@ class Stabilizer(Driver):
     @cached_property
     def _listeners(self) -> dict[str, list[GuardCallback]]:
         return {hook: listeners(self._guards, hook, Driver) for hook in _HOOKS}
+
+    def _ignores(self, hook: str) -> bool:
+        return not (listeners([self], hook, Stabilizer) or self._listeners[hook])
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for part in self._guards:

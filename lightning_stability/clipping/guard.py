@@ -19,8 +19,7 @@ from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.state.inventory import ParameterNames
 from lightning_stability.state.saved import OnRestore, Saved
-from lightning_stability.tensors.gradients import scale_gradients
-from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.tensors.norms import parameters_of, scale_gradients
 from lightning_stability.tensors.reading import Reading
 
 _BY_PARTS = (AGC, AdaGC)

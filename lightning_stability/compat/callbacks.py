@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -64,6 +64,11 @@ def swa_counters(trainer: Trainer) -> list[Tensor]:
     """How many models each ``StochasticWeightAveraging`` has averaged; a counter appears when averaging starts."""
     counters = (getattr(callback, "n_averaged", None) for callback in callbacks_of(trainer))
     return [counter for counter in counters if isinstance(counter, Tensor)]
+
+
+def without_hook(callback: object, hook: str) -> AbstractContextManager[None]:
+    """Have Lightning pass this hook by. It does for one that is not callable, and spends 13 calls on any other."""
+    return replaced(callback, hook, None)
 
 
 def wrap_batch_end_hooks(trainer: Trainer, around: Callable[[Callable[[], Any]], None], patches: ExitStack) -> None:

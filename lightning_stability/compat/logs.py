@@ -79,7 +79,7 @@ class SavedLogs:
             table.update(saved)
 
     def leave_out_nonfinite(self, when: Tensor) -> None:
-        """If ``when`` holds, take back what has made an epoch's value non-finite since, without a wait."""
+        """If ``when`` holds, undo what has made an epoch's value non-finite since, without a wait."""
         for key, result in self._results.items():
             if not (result.is_tensor and result.meta.on_epoch):
                 continue

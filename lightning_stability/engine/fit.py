@@ -26,6 +26,7 @@ class GuardedFit:
     """Lightning's hooks reach it through one of our callbacks, the ``driver``.
 
     Attributes:
+        patches: Of other libraries' objects. They come out as it ends.
         on_close: What the callbacks do as it ends.
     """
 
@@ -34,7 +35,7 @@ class GuardedFit:
         services = self.services = Services(trainer, settings)
         self.stopper, self.hooks = services.stopper, services.hooks
         self.on_close: list[Callable[[], None]] = []
-        self._patches = patches = ExitStack()
+        self.patches = patches = ExitStack()
         engine = self._engine = Engine(services, patches)
         names = "start_batch run_batch optimizer_step backward before_update step_schedulers end_batch"
         routes = {name: getattr(engine, name) for name in names.split()}
@@ -109,7 +110,7 @@ class GuardedFit:
     def close(self) -> None:
         self.services.lrs.lower()
         self.services.batches.follow(None)
-        self._patches.close()
+        self.patches.close()
         self.hooks.each("close")
         self.services.reporter.sum_up()
         while self.on_close:

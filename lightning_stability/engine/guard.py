@@ -1,9 +1,9 @@
 """What a callback contributes to the guarded step, and the verdicts that it answers with."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning_stability.diagnosis.faults import Fault
 from lightning_stability.engine.step import Step
@@ -12,7 +12,8 @@ from lightning_stability.replay.batch import Batch
 from lightning_stability.state.health import Scan
 from lightning_stability.state.saved import Saved
 from lightning_stability.tensors.reading import Reading
-from lightning_stability.util.hooks import listeners
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -152,3 +153,9 @@ class Hooks(dict[str, list[Callable[..., Any]]]):
     def first(self, name: str, *args: Any) -> Any:
         """Call them until one answers."""
         return next((answer for hook in self[name] if (answer := hook(*args)) is not None), None)
+
+
+def listeners(objects: Iterable[T], hook: str, base: type) -> list[T]:
+    """Those that have a method of their own for this hook. The others are never called, and cost nothing."""
+    inherited = getattr(base, hook)
+    return [each for each in objects if getattr(getattr(each, hook), "__func__", None) is not inherited]

@@ -17,8 +17,7 @@ from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import CannotRerun, Change, Ended, Rerun
 from lightning_stability.tensors.devices import is_out_of_memory
-from lightning_stability.tensors.gradients import scale_gradients
-from lightning_stability.tensors.norms import add_loss, gradient_norm, parameters_of
+from lightning_stability.tensors.norms import add_loss, gradient_norm, parameters_of, scale_gradients
 
 _LOSS_SCALE_MARGIN = 16  # below a GradScaler's present scale, which suits only the present weights
 

@@ -55,7 +55,7 @@ class LRPlan:
     Attributes:
         failed: The scale at which the trouble came, until a new one is chosen.
         owed: A scale that is to come back as soon as it does no harm, since the trouble may be a passing one.
-        proven: The run had been calm at its rate before the trouble began.
+        proven: The run had been calm at its learning rate before the trouble began.
         tested: The scale in use was chosen or given back since the trouble began, so it has had its second chance.
         due: The step at which to see whether the scale can be raised.
         pause: How many steps lay before that look. It grows, so the looks take a vanishing share of a run.
@@ -80,7 +80,7 @@ class LRPlan:
             self.owed = self.owed or self.failed
 
     def doubt(self) -> None:
-        """No rate did any good in trials, so the data may be at fault: a rate gets its second chance."""
+        """No scale did any good in trials, so the data may be at fault: the old one gets its second chance."""
         if not self.tested:
             self.owed = self.owed or self.failed
 

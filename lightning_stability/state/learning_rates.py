@@ -26,9 +26,9 @@ _LR, _FLOATS = methodcaller("get", "lr"), {float}
 class LearningRates:
     """Keeps every learning rate at ``scale`` times what its schedule asks for.
 
-    Some schedulers overwrite the rate and would undo a cut; others build on it and would compound one. So the groups
-    hold the lowered rates, where loggers can see them, and are lifted back to the scheduled ones around any code that
-    is expected to set a rate. At a scale of 1 nothing is ever written.
+    Some schedulers overwrite it and would undo a cut; others build on it and would compound one. So the groups hold
+    the lowered values, where loggers can see them, and are lifted back to the scheduled ones around any code that is
+    expected to set one. At a scale of 1 nothing is ever written.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -38,9 +38,9 @@ class LearningRates:
         self.altered = False  # by a scale or a pause. If not, nothing need be lifted or lowered
         self._possible: dict[Optimizer, tuple[float, list[Any]]] = {}
         self._lifted = False
-        self._lowered: dict[str, list[Any]] | None = None  # by group: the scheduled rate and the lowered one
+        self._lowered: dict[str, list[Any]] | None = None  # by group: the scheduled value and the lowered one
         self._factor = 1.0  # between those two
-        self._probed: list[tuple[int, int]] | None = None  # the rates on the device, as last known to be possible
+        self._probed: list[tuple[int, int]] | None = None  # those on the device, as last known to be possible
         self.any_on_device = False
 
     def rescale(self, scale: float) -> None:
@@ -62,12 +62,12 @@ class LearningRates:
             self.lower()
 
     def scheduled(self) -> list[float]:
-        """What the schedule asks for now, for each group that has a rate."""
+        """What the schedule asks for now, for each group that has a learning rate."""
         with self.lifted():
             return as_floats([group["lr"] for _, group in self._groups()])
 
     def configured(self) -> list[float]:
-        """The rates that the user wrote, as far as schedulers keep them."""
+        """Those that the user wrote, as far as schedulers keep them."""
         pairs = zip(self._groups(), self.scheduled(), strict=True)
         return [float(group.get("max_lr") or group.get("initial_lr") or lr) for (_, group), lr in pairs]
 
@@ -86,7 +86,7 @@ class LearningRates:
             write_lr(group, lr)
 
     def refresh(self) -> None:
-        """Lower any rate that was set since the groups were lowered."""
+        """Lower any that was set since the groups were lowered."""
         self.lift()
         self.lower()
 
@@ -112,7 +112,7 @@ class LearningRates:
             return
         for key, group in self._groups():
             if key not in self._lowered:
-                # A new group. Fine-tuning callbacks give it another group's rate, or a tenth of that.
+                # A new group. Fine-tuning callbacks give it another group's learning rate, or a tenth of that.
                 lr = as_floats([group["lr"]])[0]
                 ratios = (lr / low for low in as_floats([pair[1] for pair in self._lowered.values()]) if low)
                 if any(math.isclose(ratio, power, rel_tol=1e-6) for ratio in ratios for power in (1, 0.1, 0.01)):
@@ -122,7 +122,7 @@ class LearningRates:
         self._lowered = None
 
     def probes(self, optimizer: Optimizer) -> list[Tensor]:
-        """For each rate on the device, a number that is finite if the rate is possible. Measure it, then ``check``."""
+        """For each that is on the device, a number that is finite if it is possible. Measure it, then ``check``."""
         lrs = _device_lrs(optimizer)
         self._probed = _stamps(lrs)
         return [(lr.detach() + _ROUNDING).sqrt() for lr in lrs]
@@ -131,7 +131,7 @@ class LearningRates:
         self._probed = None
 
     def check(self, optimizer: Optimizer) -> str | None:
-        """Just before an update: describe an impossible rate, and put the last possible ones back for a checkpoint."""
+        """Just before an update: describe an impossible one, and put the last possible ones back for a checkpoint."""
         lrs = list(map(_LR, optimizer.param_groups))
         if not self.altered and set(map(type, lrs)) == _FLOATS and min(lrs) >= 0 and sum(lrs) < math.inf:
             self._possible[optimizer] = 1.0, lrs  # as on nearly every step
@@ -155,7 +155,7 @@ class LearningRates:
         return problem
 
     def leave_device(self, on_host: Callable[[Tensor], Tensor | None]) -> None:
-        """The device is lost. Go on with the scheduled rates that are known in place of those that it holds."""
+        """The device is lost. Go on with the scheduled values that are known in place of those that it holds."""
         for i, optimizer in enumerate(self._trainer.optimizers):
             for j, group in enumerate(optimizer.param_groups):
                 if on_device(group.get("lr")) and (lr := on_host(group["lr"])) is not None:
@@ -175,7 +175,7 @@ class LearningRates:
         self.pause(self.paused)
 
     def _groups(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Those that have a rate. Groups share a tensor that was given to the optimizer, and then count as one."""
+        """Those that have a learning rate. Groups that share a tensor for it count as one."""
         seen = set()
         for i, optimizer in enumerate(self._trainer.optimizers):
             for j, group in enumerate(optimizer.param_groups):
@@ -188,9 +188,9 @@ class LearningRates:
 
 
 def _lifted(lr: Any, known: list[Any], factor: float) -> Any:
-    """What the schedule asks for, given a group's ``rate``; ``None`` if that is the rate itself.
+    """What the schedule asks for, given a group's ``lr``; ``None`` if that is ``lr`` itself.
 
-    One that was set at an unexpected time, and is nearer the lowered rate than the scheduled one, is derived from it.
+    One that was set at an unexpected time, and is nearer the lowered value than the scheduled one, is derived from it.
     """
     scheduled, lowered = known
     if isinstance(lr, Tensor):
@@ -209,7 +209,7 @@ def _stamps(lrs: list[Tensor]) -> list[tuple[int, int]]:
 
 
 def _copied(lr: Any) -> Any:
-    """A rate's present value: on the device if it is there, and otherwise as a number."""
+    """A learning rate's present value: on the device if it is there, and otherwise as a number."""
     if isinstance(lr, Tensor):
         return lr.detach().clone() if on_device(lr) else lr.item()
     return float(lr) if isinstance(lr, numbers.Real) else lr
@@ -258,7 +258,7 @@ def impossible_lr(trainer: Trainer, optimizer: Optimizer, *, may_wait: bool = Tr
 
 
 def _problem(lr: Any) -> str | None:
-    if not isinstance(lr, numbers.Real):  # some optimizers set their own rate
+    if not isinstance(lr, numbers.Real):  # some optimizers set their own
         return "complex" if isinstance(lr, numbers.Complex) else None
     if -_ROUNDING <= float(lr) < math.inf:
         return None

@@ -1,4 +1,4 @@
-"""Norms of many tensors in one pass, read to the host at once. A norm is also a finiteness check."""
+"""One pass over many tensors: to scale them, or for their norms, which are also a finiteness check."""
 
 import math
 import operator
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.compat.pytorch import fused_norms, local
+from lightning_stability.compat.pytorch import fused_multiply, fused_norms, local
 from lightning_stability.tensors.values import HALF, PLAIN, stored_values, summed
 
 _FULL = (torch.float32, torch.float64)
+_NATURE = operator.attrgetter("__class__", "layout", "requires_grad")
+_ORDINARY = {(Tensor, torch.strided, False)}
 _KIND = operator.attrgetter("__class__", "layout", "dtype", "device")
 _GRADIENT = operator.attrgetter("grad")
 _DEVICE = operator.attrgetter("device")
@@ -95,3 +97,20 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
 def gradient_norm(*optimizers: Optimizer) -> float:
     """The sum of the norms of this rank's gradients, as they stand."""
     return sum(host_norms(gradients_of(parameters_of(*optimizers))[0]))
+
+
+def scale_gradients(parameters: Sequence[Tensor], factors: float | Sequence[float]) -> None:
+    """Multiply by one factor, or by one for each parameter. A gradient whose factor is 1 is not written to."""
+    if not isinstance(factors, Sequence) and factors != 1.0:
+        gradients, _ = gradients_of(parameters)
+        if set(map(_NATURE, gradients)) == _ORDINARY:
+            fused_multiply(gradients, factors)
+            return
+    each = factors if isinstance(factors, Sequence) else [factors] * len(parameters)
+    pairs = [(p.grad, factor) for p, factor in zip(parameters, each, strict=True) if p.grad is not None and factor != 1]
+    with torch.no_grad():
+        for gradient, factor in pairs:
+            if gradient.layout is not torch.strided:
+                gradient.mul_(factor)
+        if dense := [(local(gradient), factor) for gradient, factor in pairs if gradient.layout is torch.strided]:
+            fused_multiply(*zip(*dense, strict=True))

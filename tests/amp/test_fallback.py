@@ -163,7 +163,7 @@ def test_fallback_for_steps_that_are_hard_to_replay(module, others):
     assert kinds(incidents) == [("forward_overflow", "skip")] * 3 + [("forward_overflow", "fallback")]
 
 
-def test_faults_early_in_each_accumulation_window():
+def test_faults_early_in_each_accumulated_step():
     options = {"accumulate_grad_batches": 4}
     callback, incidents = amp_guard()
     fit(Net(), in_large_units(batches(24), range(0, 24, 4)), callback, plugins=fp16(init_scale=64.0), **options)

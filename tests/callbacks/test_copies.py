@@ -68,7 +68,7 @@ def test_copy_of_a_trainer_is_not_tied_to_the_fit(plugins):
     assert copier.copies == 1
 
 
-def test_copy_of_early_stopping_from_an_idle_run_still_stops():
+def test_copy_of_early_stopping_from_a_paused_run_still_stops():
     class Keep(Callback):
         def on_train_epoch_end(self, trainer, pl_module):
             kept.append(copy.deepcopy(trainer.early_stopping_callback))

@@ -159,7 +159,7 @@ def test_wider_precision_is_found_for_evaluation_however_the_callbacks_are_liste
     assert found["val_loss"] == trainer.callback_metrics["val_loss"]
 
 
-def test_idle_guard_does_not_hand_an_old_state_on():
+def test_inactive_guard_does_not_hand_an_old_state_on():
     fit(Net(), batches(3), Stabilizer(), plugins=fp16()).save_checkpoint("saved.ckpt")
     resume(Net(), callback := Stabilizer())
     assert "AMPOverflowGuard" not in callback.state_dict()

@@ -1,5 +1,6 @@
 """Callbacks that are shared, subclassed or mistyped, and what they ask of loggers and batches."""
 
+import copy
 import threading
 from collections import Counter, UserDict
 from collections.abc import Mapping
@@ -206,3 +207,24 @@ def test_healthy_run_does_not_go_through_the_sampler_again():
         asked.append(0)
         fit(Net(), DataLoader(Sized(batches(4)), None, num_workers=1), *callbacks)
     assert asked[0] == asked[1]
+
+
+@pytest.mark.parametrize("wrap", [lambda part: part, lambda part: Stabilizer(rollback=part)], ids=["alone", "inside"])
+def test_only_the_hooks_that_nobody_has_are_passed_by(wrap):
+    class Mine(NaNRollback):
+        def on_after_backward(self, trainer, pl_module):
+            calls.append(trainer.global_step)
+
+    calls, callback = [], wrap(Mine())
+    timed = fit(Net(), batches(3), callback, profiler="simple").profiler.recorded_durations
+    assert calls == [0, 1, 2]
+    assert {name.rpartition(".")[2] for name in timed if name.startswith("[Callback]") and "_backward" in name} == {
+        "on_after_backward"
+    }
+    assert callable(callback.on_before_backward)
+
+
+def test_copy_made_during_a_fit_has_all_its_hooks():
+    copies, callback = [], Stabilizer()
+    fit(Net(), batches(2), callback, After([1], lambda *_: copies.append(copy.copy(callback))))
+    assert callable(copies[0].on_before_backward)

@@ -148,7 +148,7 @@ def test_overflowed_steps_teach_nothing():
     assert len(clipping.state_dict()["guard"]["history"][0]["recent"]) == 20 - overflows
 
 
-def test_once_for_each_accumulation_window():
+def test_once_for_each_accumulated_step():
     norms, clipping = Norms(), AdaptiveGradientClipping()
     fit(Net(adamw(0.001)), with_outliers(40, [29]), clipping, norms, accumulate_grad_batches=4)
     assert clipping.state_dict()["guard"]["history"][0]["recent"] == pytest.approx(norms.after, rel=1e-5)

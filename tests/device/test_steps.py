@@ -64,7 +64,7 @@ def test_replay_leaves_a_random_state_alone_that_has_not_moved(device):
 
 
 @on_devices
-def test_large_batches_of_a_window_are_not_kept_on_the_device(device):
+def test_large_batches_of_a_step_are_not_kept_on_the_device(device):
     class Peak(Callback):
         def on_train_batch_end(self, *_):
             held.append(device.allocated())

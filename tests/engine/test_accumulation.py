@@ -253,7 +253,7 @@ class Validated(Net):
 
 
 @pytest.mark.parametrize("bad", [4, 6, 7])
-def test_window_that_validation_interrupts_is_still_as_if_unseen(bad):
+def test_step_that_validation_interrupts_is_still_as_if_unseen(bad):
     data, options = spoiled(batches(12), [bad]), {"accumulate_grad_batches": 4}
     guarded = fit(module := Validated(), data, NaNRollback(), val=batches(1), val_check_interval=3, **options)
     plain = fit(Validated(), data[:4] + data[8:], val=batches(1), **options)

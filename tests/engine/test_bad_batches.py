@@ -134,13 +134,13 @@ def test_bad_batches_leave_the_loss_scale_alone():
 
 
 @pytest.mark.parametrize(("bad", "window"), [(3, [3, 4, 5]), (4, [3, 4, 5]), (5, [3, 4, 5]), (10, [9, 10])])
-def test_accumulation_drops_the_window(bad, window):
+def test_accumulation_drops_the_step(bad, window):
     data = spoiled(batches(11), [bad])
     [incident] = assert_as_if_unseen(Net, data, window, lambda: {"accumulate_grad_batches": 3})
     assert f"batches {window[0]} to {window[-1]} of epoch 0" in incident.message
 
 
-def test_validation_inside_a_bad_window_sees_clean_buffers():
+def test_validation_inside_a_bad_step_sees_clean_buffers():
     class Watch(Callback):
         def on_validation_end(self, trainer, pl_module):
             seen.append(float(trainer.callback_metrics["val_loss"]))

@@ -46,7 +46,7 @@ def test_parametrized_layers(wrap):
     assert_as_if_unseen(make, spoiled(batches(10), [0, 6]), [0, 6])
 
 
-def test_module_that_mends_its_own_gradients():
+def test_module_that_fixes_its_own_gradients():
     class Mending(Rooted):
         def on_before_optimizer_step(self, optimizer):
             for parameter in self.parameters():

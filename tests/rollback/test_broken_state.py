@@ -142,7 +142,7 @@ def test_other_set_ups(module, options):
     assert_restored(history, incident, 1 if module.automatic_optimization else 2)
 
 
-def test_damage_in_the_middle_of_an_accumulation_window():
+def test_damage_in_the_middle_of_an_accumulated_step():
     class Midway(Callback):
         def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
             if batch_idx == 13:

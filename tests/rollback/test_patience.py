@@ -208,7 +208,7 @@ def test_fault_after_every_validation_does_not_prevent_an_early_stop():
 
 
 @pytest.mark.parametrize("stepping", STEPPING)
-def test_idling_uses_no_patience(stepping):
+def test_pause_uses_no_patience(stepping):
     callback, incidents = guard()
     module = Plateau(sgd(5.0), stepping, patience=1)
     watched = run(module, callback, EarlyStopping("val_loss", patience=2), steps=2, epochs=7)
@@ -217,7 +217,7 @@ def test_idling_uses_no_patience(stepping):
     assert actions(incidents) == ["rollback", "rescale"] and rate(watched) == incidents[-1].details["suggested_lr"]
 
 
-def test_patience_runs_out_as_usual_after_idling():
+def test_patience_runs_out_as_usual_after_a_pause():
     callback, incidents = guard()
     monitor = LearningRateMonitor("step")
     options = {"steps": 2, "logger": True, "log_every_n_steps": 1}
@@ -229,7 +229,7 @@ def test_patience_runs_out_as_usual_after_idling():
 
 
 @pytest.mark.parametrize("stepping", STEPPING[:2])
-def test_resume_while_idling(stepping):
+def test_resume_while_paused(stepping):
     def parts():
         return Plateau(sgd(5.0), stepping, scores=flat, patience=0), EarlyStopping("val_loss", patience=1)
 
@@ -245,7 +245,7 @@ def test_resume_while_idling(stepping):
     assert actions(incidents) == ["rescale"] and trainer.current_epoch == incidents[0].epoch + 2
 
 
-def test_resume_while_idling_with_the_rate_fixed():
+def test_resume_while_paused_with_the_rate_fixed():
     fit(Net(sgd(5.0)), batches(6), NaNRollback()).save_checkpoint("idle.ckpt")
     callback, incidents = guard(lower_lr=False)
     with pytest.raises(StabilityError, match="broke again"):
@@ -260,7 +260,7 @@ def test_nothing_stays_held_after_a_fit_that_ends_before_the_next_check():
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_nothing_stays_held_after_a_fit_that_ends_idle(fails):
+def test_nothing_stays_held_after_a_fit_that_ends_paused(fails):
     stopper = EarlyStopping("val_loss")
     attributes = {*vars(stopper), "log", "log_dict"}  # Lightning adds these two to every callback
     trainers = []
@@ -277,7 +277,7 @@ def test_nothing_stays_held_after_a_fit_that_ends_idle(fails):
     assert set(vars(stopper)) == attributes and trainers[0].lr_scheduler_configs[0].frequency == 1
 
 
-def test_fit_that_ends_idle_says_so():
+def test_fit_that_ends_paused_says_so():
     callback, incidents = guard()
     fit(Net(sgd(5.0)), batches(6), callback)
     assert [(incident.kind, incident.action) for incident in incidents][1:] == [("learning_rate", "alert")]

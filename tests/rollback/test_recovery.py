@@ -69,7 +69,7 @@ def test_run_ends_about_as_well_as_a_tuned_one(module, options):
     assert 0 < incidents[-1].details["trial_steps"] <= 80 and 0.002 < incidents[-1].details["suggested_lr"] < 0.1
 
 
-def test_optimizer_that_reads_its_rate_before_the_closure_idles_too():
+def test_optimizer_that_reads_its_rate_before_the_closure_pauses_too():
     callback, incidents = guard()
     module = Classifier(50.0, optimizer=lambda lr: lambda parameters: torch.optim.LBFGS(parameters, lr, max_iter=2))
     fit(module, DATA[:12], callback)
@@ -253,7 +253,7 @@ def test_second_loader_is_never_drawn_from_in_a_trial():
     assert len(list(module.source)) == 1
 
 
-def test_loss_that_lightning_never_sees_leaves_no_run_idling():
+def test_loss_that_lightning_never_sees_leaves_no_run_paused():
     class Unseen(ByHand):
         def manual_backward(self, loss):
             loss.backward()

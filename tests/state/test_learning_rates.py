@@ -185,7 +185,7 @@ def test_zero_is_a_possible_rate():
 
 @pytest.mark.parametrize("hook", ["on_before_optimizer_step", "on_after_backward", "training_step"])
 @pytest.mark.parametrize("floor", [0.0, 1e-5])
-def test_decay_written_by_hand_is_kept_through_idling_and_trials(hook, floor):
+def test_decay_written_by_hand_is_kept_through_a_pause_and_trials(hook, floor):
     class Decaying(Net):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 3.0)
