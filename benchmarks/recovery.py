@@ -85,7 +85,10 @@ def report(rows: Iterable[Row]) -> str:
         "Unguarded diverges": (PLAIN, lambda row: "no" if share(row) >= DIVERGED else "yes"),
         "Share of the tuned gain": (OURS, gain),
         "Rollbacks": (OURS, lambda row: row["rollbacks"]),
-        "Final learning rate over the tuned one": (OURS, lambda row: f"{float(row['factor']) * float(row['lr_scale']):.2g}"),
+        "Final learning rate over the tuned one": (
+            OURS,
+            lambda row: f"{float(row['factor']) * float(row['lr_scale']):.2g}",
+        ),
         "Extra steps": (OURS, lambda row: f"{float(row['extra_steps']):.0%}"),
         "Extra time": (OURS, lambda row: f"{float(row['extra_time']):.0%}"),
     }

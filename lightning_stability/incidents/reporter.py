@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 
 from lightning_stability.compat.logs import logger_step
 from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.incidents.causes import Causes
 from lightning_stability.incidents.incident import Detail, Incident
 from lightning_stability.incidents.sinks import Console, IncidentFile, say
@@ -66,6 +67,9 @@ class Reporter:
     def report_own(self, kind: str, action: str, message: str, details: Mapping[str, Detail]) -> None:
         """Report what only this rank knows. With several ranks, it reaches the one log at the next step."""
         self._ranks.post("incident", (kind, action, message, details, self.step))
+
+    def list_samples(self, samples: Iterable[BadSample]) -> None:
+        """Add a failure of each to the list. All ranks are told the same ones, and the first keeps the list."""
 
     def _receive(self, rank: int, letter: tuple[str, str, str, Mapping[str, Detail], int]) -> None:
         kind, action, message, details, step = letter
