@@ -11,11 +11,14 @@ from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.compat.patching import overridden
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.engine.bad_batches import BadBatchOptions
+from lightning_stability.engine.fit import GuardedFit
 from lightning_stability.engine.services import Services, Settings
 from lightning_stability.engine.skips import BUDGET_WINDOW, default_max_skips
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.rollback.escalation import KNOWN_CALM_WITHIN
 from lightning_stability.rollback.guard import RollbackGuard, RollbackOptions
+from lightning_stability.salvage.guard import SalvageGuard
+from lightning_stability.salvage.loading import Loaders
 from lightning_stability.state.health import Design, Health
 from lightning_stability.util import options
 
@@ -34,7 +37,7 @@ class NaNRollback(GuardCallback):
         skip_exceptions: Exception types, or their names, that mean a bad batch. Those raised because of non-finite
             values are recognised without being listed.
         max_skips: Stop when more steps than this are skipped within ``budget_window`` steps. By default five eighths
-            of the window: 250 of 400.
+            of the window: 250 of 400. If it is given, salvaged steps count too.
         max_rollbacks: Stop when more rollbacks than this are needed within ``budget_window`` steps, or for one trouble
             that keeps returning.
         budget_window: The number of recent steps that the two budgets apply to.
@@ -46,6 +49,9 @@ class NaNRollback(GuardCallback):
             Turn it off if the step has effects outside the module. ``False`` here or on ``AMPOverflowGuard`` turns all
             replays off.
         save_batches: Whether to save the first few bad batches, with the weights, under ``stability/faults``.
+        salvage: Whether to leave out only a step's bad samples, and make its update from the rest: always, never, or
+            ``"auto"`` for once a tenth of the steps have had one. ``False`` also lets errors in loading raise, and
+            leaves validation as it is.
         on_incident: Called with each ``Incident``.
 
     Raises:
@@ -66,10 +72,16 @@ class NaNRollback(GuardCallback):
         snapshot_storage: Literal["auto", "host", "disk"] = "auto",
         replay: bool = True,
         save_batches: bool = True,
+        salvage: bool | Literal["auto"] = "auto",
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
         super().__init__(on_incident, replay=replay)
         options.count("budget_window", budget_window, 1)
+        if not isinstance(salvage, bool) and salvage != "auto":
+            kind = ValueError if isinstance(salvage, str) else TypeError
+            raise kind(f"`salvage` must be True, False or 'auto', not {salvage!r}.")
+        self._salvage = salvage if isinstance(salvage, bool) else None
+        self._counts_salvage = max_skips is not None
         max_skips = default_max_skips(budget_window) if max_skips is None else max_skips
         options.choice("snapshot_storage", snapshot_storage, ("auto", "host", "disk"))
         self._bad_batches = BadBatchOptions(
@@ -98,6 +110,8 @@ class NaNRollback(GuardCallback):
             )
         self._design = Design()
         self._awaiting_weights: ExitStack | None = None
+        self._loaders: Loaders | None = None
+        self._samples: SalvageGuard | None = None
 
     # A checkpoint is broken if it holds non-finite values that neither the module nor the saved run held by design.
 
@@ -105,8 +119,10 @@ class NaNRollback(GuardCallback):
         super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
-        self._stop_waiting()
+        self._release()
         self._design = Design()
+        if self._salvage is not False:
+            self._loaders = Loaders(trainer, self._bad_batches.skip_exceptions)
         strategy = trainer.strategy
         if strategy.restore_checkpoint_after_setup:
             return
@@ -148,9 +164,40 @@ class NaNRollback(GuardCallback):
                 self.on_train_start(trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if not self._serves_another(trainer):
-            self._stop_waiting()
         super().on_exception(trainer, pl_module, exception)
+        if not self._serves_another(trainer):
+            self._release()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and not self._serves_another(trainer):
+            self._release()
+
+    def _release(self) -> None:
+        """Remove the patches that ``setup`` has made."""
+        self._stop_waiting()
+        if self._loaders is not None:
+            self._loaders.close()
+        self._loaders = None
+
+    def _join(self, fit: GuardedFit) -> None:
+        state, services = self._readable_state(), fit.services
+        super()._join(fit)
+        assert services.bad_batches is not None
+        self._samples = SalvageGuard(
+            services.runner,
+            services.reporter,
+            services.undo,
+            services.bad_batches,
+            services.shield.lets_ranks_differ,
+            forced=self._salvage,
+            spends_budget=self._counts_salvage,
+        )
+        fit.add(self._samples, state.get("samples"))
+
+    def _leave(self) -> None:
+        super()._leave()
+        self._samples = None
+        self._release()
 
     def _configure(self, settings: Settings, module: LightningModule) -> None:
         self._complete_design(module)
@@ -164,7 +211,9 @@ class NaNRollback(GuardCallback):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        return state if self._joined is None else {**state, "by_design": self._design.state_dict()}
+        if self._joined is None or self._samples is None:
+            return state
+        return {**state, "by_design": self._design.state_dict(), "samples": self._samples.state_dict()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_awaiting_weights": None}
+        return {**super().__getstate__(), "_awaiting_weights": None, "_loaders": None, "_samples": None}

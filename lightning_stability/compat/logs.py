@@ -1,8 +1,9 @@
 """What ``self.log`` and torchmetrics accumulate."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
-from lightning_stability.compat.patching import overridden
+from lightning_stability.compat.patching import overridden, replaced
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -23,13 +24,21 @@ def logs_this_step(trainer: Trainer) -> bool:
     return bool(trainer._loggers) and trainer._logger_connector.should_update_logs
 
 
+@contextmanager
+def logged_batch(trainer: Trainer, batch: object) -> Iterator[None]:
+    """Have ``self.log`` weigh the epoch's means by the size of this batch."""
+    results = trainer.fit_loop.epoch_loop._results
+    with replaced(results, "batch", batch), replaced(results, "batch_size", None):
+        yield
+
+
 class SyncedLogs:
     """Holds back each ``self.log(sync_dist=True, on_step=True)``, a collective that a rank which raised would miss."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._results = trainer.fit_loop.epoch_loop._results
-        self.waiting: list[Callable[[], None]] = []
+        self.waiting: list[partial[None]] = []
 
     def held(self, when: Callable[[], bool] = lambda: True) -> AbstractContextManager[None]:
         results = self._results
@@ -48,6 +57,11 @@ class SyncedLogs:
 
         return overridden(results, "log", log)
 
+    def keep_common(self, gather: Callable[[list[str]], list[list[str]]]) -> None:
+        """Some rank has had a batch fewer. Keep as many as all ranks have, in the same order."""
+        by_rank = gather([call.args[2] for call in self.waiting])
+        del self.waiting[len(list(takewhile(lambda names: len(set(names)) == 1, zip(*by_rank, strict=False)))) :]
+
     def release(self, *, finite_only: bool = False) -> None:
         """With ``finite_only``, non-finite values stay out of the epoch's means."""
         waiting, self.waiting = self.waiting, []
@@ -65,6 +79,7 @@ class SavedLogs:
         connector = trainer._logger_connector
         results = self._results = trainer.fit_loop.epoch_loop._results
         self._saved: dict[str, Any] = dict(zip(results, map(dict, map(vars, results.values())), strict=True))
+        self._results_then = dict(results)
         tables: Any = connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics
         self._tables = list(zip(tables, map(dict.copy, tables), strict=True))
 
@@ -77,6 +92,13 @@ class SavedLogs:
         for table, saved in self._tables:
             table.clear()
             table.update(saved)
+
+    def restore_hooks_values(self) -> None:
+        """Only what was logged outside ``training_step``, and is finite."""
+        for key, result in self._results_then.items():
+            saved = self._saved[key]
+            if result.meta.fx != "training_step" and (not result.is_tensor or saved["value"].isfinite().all()):
+                vars(self._results.setdefault(key, result)).update(saved)
 
     def leave_out_nonfinite(self, when: Tensor) -> None:
         """If ``when`` holds, undo what has made an epoch's value non-finite since, without a wait."""

@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_stability.compat.logs import SyncedLogs
+from lightning_stability.compat.logs import SyncedLogs, logged_batch
 from lightning_stability.compat.patching import overridden, replaced
 
 _LOOP = "fit_loop.epoch_loop"
@@ -18,14 +18,14 @@ _RELIED_ON = {  # by their owner's path from the Trainer
     "_loggers": "copy",
     "fit_loop": "_should_accumulate min_epochs",
     _LOOP: "_batches_that_stepped _results batch_idx min_steps on_run_start update_lr_schedulers",
-    f"{_LOOP}._results": "batch log",
+    f"{_LOOP}._results": "batch batch_size log",
     f"{_LOOP}.automatic_optimization": "run optim_progress.optimizer.step.total.completed",
     f"{_LOOP}.manual_optimization": "_on_after_step on_run_end run optim_step_progress.total.completed",
     "_signal_connector": "teardown",
     "_checkpoint_connector": "_loaded_checkpoint dump_checkpoint resume_end",
     "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics on_batch_start on_batch_end "
     "should_update_logs",
-    "lightning_module": "_current_fx_name _param_requires_grad_state",
+    "lightning_module": "_current_fx_name _on_before_batch_transfer _param_requires_grad_state",
     "precision_plugin": "_after_closure forward_context train_step_context",
     "strategy": "backward optimizer_step training_step",
 }
@@ -131,12 +131,20 @@ def raise_after_teardown(trainer: Trainer, error: Exception, cause: BaseExceptio
     patch.enter_context(overridden(trainer, "_teardown", once))
 
 
-def call_training_step(trainer: Trainer, arguments: Mapping[str, Any]) -> Any:
+def call_training_step(trainer: Trainer, arguments: Mapping[str, Any], logs: SyncedLogs) -> Any:
     """Run ``training_step`` in the Trainer's precision: outside the loop, its counters, and any DDP wrapper."""
     module = trainer.lightning_module
     precision = trainer.precision_plugin.train_step_context()
-    with replaced(module, "_current_fx_name", "training_step"), SyncedLogs(trainer).held(), precision:
+    logged = logged_batch(trainer, arguments["batch"])
+    with replaced(module, "_current_fx_name", "training_step"), logs.held(), logged, precision:
         return module.training_step(*arguments.values())
+
+
+def to_device(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
+    """Do to a loader's batch what the loop does ahead of the step."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
 
 def call_hooks_before_update(trainer: Trainer, optimizer: Optimizer) -> None:

@@ -31,7 +31,7 @@ class Automatic:
         """Whether the batch that is about to run may step an optimizer."""
         return self._trainer.accumulate_grad_batches == 1 or not accumulating(self._trainer)
 
-    def ends_step(self, may_update: bool, updated: bool) -> bool:
+    def ends_step(self, may_update: bool, over: bool) -> bool:
         """Whether the batch that has just run was the last of those that accumulate."""
         return may_update or refreshing_batch_norm(self._trainer)
 
@@ -63,9 +63,9 @@ class Manual(Automatic):
     def may_update(self) -> bool:
         return True
 
-    def ends_step(self, may_update: bool, updated: bool) -> bool:
-        """The module is accumulating if it has left gradients behind without an update."""
-        return updated or refreshing_batch_norm(self._trainer) or not has_gradients(*self._trainer.optimizers)
+    def ends_step(self, may_update: bool, over: bool) -> bool:
+        """Unless it is plainly ``over``, the module is accumulating if it has left gradients behind."""
+        return over or refreshing_batch_norm(self._trainer) or not has_gradients(*self._trainer.optimizers)
 
     def leave_batch(self) -> None:
         """And any ``toggle_optimizer`` with it."""

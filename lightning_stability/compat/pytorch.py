@@ -1,8 +1,8 @@
-"""The inside of torch's data loaders, optimizers, autograd graphs and sharded models."""
+"""The inside of torch's optimizers, autograd graphs and sharded models."""
 
 from collections import OrderedDict
 from collections.abc import Container, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -23,38 +23,6 @@ MODULE_MODES = frozenset({"training", "_is_full_backward_hook", "_compiled_call_
 def unsaved_buffers(module: nn.Module) -> Container[str]:
     """The names of a module's own buffers that ``state_dict`` leaves out."""
     return getattr(module, "_non_persistent_buffers_set", ())
-
-
-class LoaderInternals:
-    """The inside of an iterator over a DataLoader."""
-
-    def __init__(self, iterator: Any) -> None:
-        self._iterator = iterator
-        self.dataset = iterator._dataset
-        self.collate_fn = iterator._collate_fn
-        self.sampler = iterator._index_sampler
-        self.draws = iterator._sampler_iter
-        self.in_order: bool = getattr(iterator, "_in_order", True)
-        self.already_drawn: int = getattr(iterator, "_send_idx", self.batches_given)  # workers are given some at once
-        self.most_ahead: int = getattr(iterator, "_prefetch_factor", 0) * iterator._num_workers
-
-    @classmethod
-    def of(cls, iterator: object) -> "LoaderInternals | None":
-        """``None`` for anyone else's iterator, or one of a torch release that has changed inside."""
-        kind = type(iterator)
-        plain = kind.__name__ in ("_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter")
-        with suppress(AttributeError):
-            return cls(iterator) if plain and kind.__module__.startswith("torch.") else None
-        return None
-
-    @property
-    def batches_given(self) -> int:
-        return self._iterator._num_yielded  # type: ignore[no-any-return]
-
-    def swap_draws(self, old: object, new: object) -> None:
-        """Take indices from ``new``, unless the loader has been reset and no longer takes them from ``old``."""
-        if self._iterator._sampler_iter is old:
-            self._iterator._sampler_iter = new
 
 
 # Optimizers and schedulers.

@@ -153,6 +153,13 @@ class ListedError(Raised):
         return f"{super().describe()} That type is listed in skip_exceptions."
 
 
+class NoSamples(Fault):
+    kind, numerical = "no_samples", False
+
+    def describe(self) -> str:
+        return "Nothing was left to train on."
+
+
 def quote(error: Exception, longest: int = _LONGEST_QUOTE) -> str:
     words = " ".join(str(error).split())[:longest].rstrip(".")
     return f"{type(error).__name__}{': ' if words else ''}{words}"

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -26,8 +27,8 @@ from lightning_stability.tensors.batches import (
     leaves,
     nonfinite_rows,
     row_count,
-    sample_lists,
 )
+from lightning_stability.tensors.rows import nonfinite_fields
 from lightning_stability.tensors.tree import as_container
 from lightning_stability.tensors.values import as_floating
 from lightning_stability.util.budget import is_milestone
@@ -106,7 +107,9 @@ def _plain_causes(fault: Fault, batches: Sequence[Batch]) -> list[tuple[Batch, D
 
 
 def _given_value(batch: Batch, origin: Origin) -> Diagnosis:
-    found = _bad_inputs(batch, masks_too=True).get(origin.operation)
+    inputs = _bad_inputs(batch, masks_too=True)
+    patterns = {name: re.escape(name).replace(r"\[i\]", r"\[\d+\]") for name in inputs}
+    found = next((inputs[name] for name in inputs if re.fullmatch(patterns[name], origin.operation)), None)
     if found is None or found.input is None:
         return Diagnosis("a non-finite constant, buffer or input reached the loss or a gradient")
     if origin.masked_at is None:
@@ -116,20 +119,12 @@ def _given_value(batch: Batch, origin: Origin) -> Diagnosis:
 
 
 def _bad_inputs(batch: Batch, *, masks_too: bool = False) -> dict[str, Diagnosis]:
-    """By path. Unless ``masks_too``, an input whose only such values are -inf is passed over."""
-    data, found = as_container(batch.data), {}
-    size = row_count(data, batch.indices)
-    lists = list(sample_lists(data, size))
-    for path, leaf in leaves(data):
-        values = as_floating(leaf)
-        if values is None or (values.isfinite() | ((values.real == -math.inf) & (not masks_too))).all():
-            continue
-        name, rows = path, nonfinite_rows(values, size)
-        if prefix := next((prefix for prefix in lists if path.startswith(f"{prefix}[")), None):
-            row, _, rest = path[len(prefix) + 1 :].partition("]")
-            name, rows = f"{prefix}[i]{rest}", (int(row),)
-        found[path] = Diagnosis(f"{name} held non-finite values", Samples.of(batch, rows), _FIX, input=name)
-    return found
+    data = as_container(batch.data)
+    fields = nonfinite_fields(data, row_count(data, batch.indices), masks_too=masks_too)
+    return {
+        name: Diagnosis(f"{name} held non-finite values", Samples.of(batch, rows), _FIX, input=name)
+        for name, rows in fields.items()
+    }
 
 
 def _huge_input(batch: Batch) -> Diagnosis | None:

@@ -22,7 +22,7 @@ class Agreement:
     """Builds the vector that is summed over the ranks, on the device, without waiting for it.
 
     The vector holds this rank's share of each parameter's squared norm; its buffers' norms, its loss and the loss
-    scale; then whether each parameter has a gradient here; and three counts. It is in single precision on a
+    scale; then whether each parameter has a gradient here; and four counts. It is in single precision on a
     device that has no other, so a sum that overflows is made again from plain numbers.
     """
 
@@ -42,21 +42,25 @@ class Agreement:
         scale: Tensor | None,
         *,
         raised: bool,
-    ) -> tuple[Reading, bool]:
-        """As ``reading.measure``; and whether any rank's forward pass ``raised``. Anything posted is delivered too."""
+        blank: int,
+    ) -> tuple[Reading, bool, int]:
+        """As ``reading.measure``; whether any rank's forward pass ``raised``; and the ``blank`` batches of them all.
+
+        Anything posted is delivered too.
+        """
         ranks = self._ranks
         everyone = [] if optimizer is None else parameters_of(optimizer)
         gradients, shares = self._own_gradients(everyone)
         count = len(everyone)
         own_scale = scale if ranks.rank == 0 else None
         vector = self._stack(gradients, shares, buffers, loss, own_scale)
-        weights, flags = self._on_device(index, shares, [loss is not None, raised, len(ranks.outbox)])
+        weights, flags = self._on_device(index, shares, [loss is not None, raised, blank, len(ranks.outbox)])
         vector[:count].square_().mul_(weights)
         values = ranks.sum(torch.cat([vector, flags]))
 
-        squares, present = values[:count], values[count + 3 : -3]
+        squares, present = values[:count], values[count + 3 : -4]
         buffer_sum, losses, loss_scale = values[count : count + 3]
-        with_loss, raising, letters = values[-3:]
+        with_loss, raising, all_blank, letters = values[-4:]
         if math.inf in squares:  # perhaps only in single precision
             careful = iter(host_norms(gradients))
             squares = ranks.sum([share and share * (norm := next(careful)) * norm for share in shares])
@@ -69,7 +73,7 @@ class Agreement:
         loss_value, rank = losses / with_loss if with_loss else None, None if origin is None else origin[0]
         parameters = list(compress(everyone, present))
         reading = Reading(index, loss_value, parameters, norms, loss_scale or None, math.isfinite(buffer_sum), rank)
-        return reading, bool(raising)
+        return reading, bool(raising), int(all_blank)
 
     def _own_gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[float]]:
         """The gradients that are here; and this rank's share in each parameter's, which is 0 where it has none."""

@@ -1,6 +1,6 @@
 """Agreeing with the other ranks. With one rank, nothing here communicates."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -106,3 +106,16 @@ class Ranks:
         for rank, letters in enumerate(self.gather(outbox)):
             for topic, payload in letters:
                 self.subscribers[topic](rank, payload)
+
+
+def average_gradients(ranks: Ranks, parameters: Sequence[Tensor]) -> None:
+    """What DDP would have done with gradients that were made behind its back."""
+    own = [(p.grad is not None, p.grad is not None and p.grad.is_sparse) for p in parameters]
+    flags = ranks.sum([flag for pair in own for flag in pair])
+    for parameter, present, sparse in zip(parameters, flags[::2], flags[1::2], strict=True):
+        if present:
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            # In place where possible: a rank that ran out of memory here would leave the others waiting.
+            flat = gradient.contiguous().div_(ranks.size)
+            dist.all_reduce(flat)
+            parameter.grad = flat.to_sparse(1) if sparse else gradient.copy_(flat)

@@ -18,6 +18,7 @@ from lightning_stability.diagnosis.faults import (
     NonFiniteBuffer,
     NonFiniteGradient,
     NonFiniteLoss,
+    NoSamples,
     NumericalError,
     quote,
 )
@@ -80,7 +81,7 @@ class BadBatches(Guard):
                 self._last_norms[reading.optimizer], self.working_loss_scale = reading.norm, reading.loss_scale or 0.0
             if step.ignored:
                 self._has_ignored_losses = True
-                self._reports.ignored_loss(step, self._inputs_may_be_nonfinite())
+                self._reports.ignored_loss(step, self.inputs_may_be_nonfinite())
         if not step.ignored and (self._accepted <= _ALL_PROBED_UNTIL or self._accepted % _PROBE_EVERY == 0):
             self._probe_inputs()
 
@@ -127,8 +128,7 @@ class BadBatches(Guard):
             return ListedError(quote(error), error=error)
         if not could_be_numerical(error):
             return None
-        scan = self._health.scan()
-        evidence = scan.describe() if scan.broken else self._hooks.first("damage", scan) or self._evidence(step, error)
+        evidence = self.find_damage() or self._evidence(step, error)
         return NumericalError(quote(error), evidence, error=error) if evidence else None
 
     def _evidence(self, step: Step, error: Exception) -> str | None:
@@ -138,7 +138,7 @@ class BadBatches(Guard):
                 return "the gradients held non-finite values"
             if evidence := self.nonfinite_input():
                 return evidence
-            if not self._inputs_may_be_nonfinite() and (name := nonfinite_local(error)):
+            if not self.inputs_may_be_nonfinite() and (name := nonfinite_local(error)):
                 return f"{name} held non-finite values"
         outcome = self._runner.replay_batch(Change(watch := LastOperations()))
         repeated = outcome is not None and outcome.error is type(error)
@@ -152,7 +152,9 @@ class BadBatches(Guard):
         return name and f"{name} held non-finite values, and the loss was a constant"
 
     def on_fault(self, step: Step, fault: Fault) -> Skip:
-        return self._reports.explain(step, fault, self._inputs_may_be_nonfinite(), self._has_ignored_losses)
+        if isinstance(fault, NoSamples):
+            return Skip(fault, {}, {"first_batch": step.first_batch})
+        return self._reports.explain(step, fault, self.inputs_may_be_nonfinite(), self._has_ignored_losses)
 
     def skipped(self, step: Step, fault: Fault) -> Stop | None:
         return self.skips.spend(fault)
@@ -160,9 +162,14 @@ class BadBatches(Guard):
     def finish(self) -> Stop | None:
         return self.skips.finish()
 
+    def find_damage(self) -> str | None:
+        """On all ranks together: what is plainly wrong with the state, if anything."""
+        scan = self._health.scan()
+        return scan.describe() if scan.broken else self._hooks.first("damage", scan)
+
     def nonfinite_input(self) -> str | None:
         """On all ranks together: name a non-finite part of the step's batches, unless good ones have such parts too."""
-        batches = () if self._inputs_may_be_nonfinite() else self._batches.known
+        batches = () if self.inputs_may_be_nonfinite() else self._batches.known
         path = next(filter(None, (nonfinite_input(batch.data) for batch in batches)), None)
         return self._ranks.first_text(path and f"{path} held non-finite values")
 
@@ -174,5 +181,5 @@ class BadBatches(Guard):
                 probe = (values - values).sum()  # 0 or NaN, at a fraction of the cost of `isfinite`
                 self._input_probes[values.device] = probe + self._input_probes.get(values.device, 0)
 
-    def _inputs_may_be_nonfinite(self) -> bool:
+    def inputs_may_be_nonfinite(self) -> bool:
         return any(probe.isnan() for probe in self._input_probes.values())

@@ -3,6 +3,7 @@
 1. ``start_batch`` and ``run_batch`` save what a skip must restore, and run Lightning's own step.
 2. ``backward`` keeps each loss on the device.
 3. ``optimizer_step`` measures once the gradients are there. Only if something is not finite do the guards judge.
+   One may then run the step again, changed, and have the update made from that.
 4. ``end_step`` tells the guards of a good step; or it undoes a bad one, and carries out their verdict.
 5. ``step_schedulers`` counts real updates only.
 
@@ -13,6 +14,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,8 +30,9 @@ from lightning_stability.compat.loop import (
     step_schedulers_counting,
 )
 from lightning_stability.compat.optimization import has_gradients
+from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.precision import SavedScaler, loss_scale_of, scaler_of
-from lightning_stability.diagnosis.faults import Fault, NonFiniteGradient, Raised
+from lightning_stability.diagnosis.faults import Fault, NonFiniteGradient, NoSamples, Raised
 from lightning_stability.distributed.agreement import Agreement
 from lightning_stability.engine.exceptions import Exceptions
 from lightning_stability.engine.guard import Skip
@@ -37,6 +40,7 @@ from lightning_stability.engine.services import Services
 from lightning_stability.engine.step import Step
 from lightning_stability.engine.stopping import stop_for_lr
 from lightning_stability.incidents.incident import compose
+from lightning_stability.replay.batch import Batch
 from lightning_stability.tensors.norms import add_loss
 from lightning_stability.tensors.reading import Reading, measure
 
@@ -109,10 +113,12 @@ class Engine:
         for hook in self._hooks["before_batch"]:
             hook(batch)
         try:
-            outputs = self._run_surviving(step, original, args)
+            outputs = self._run_surviving(step, batch, original, args)
+            shown = self._batches.current or batch
             if undo.layer_writes.any or undo.frozen.watching:
                 undo.note_writes()
-            if mode.ends_step(may_update, bool(step.updates or step.updated_in_a_hook or step.fault or step.undone)):
+            over = step.updates or step.updated_in_a_hook or step.fault or step.undone or step.first_batch in step.blank
+            if mode.ends_step(may_update, bool(over)):
                 self.end_step(step)
         finally:
             self._reporter.pinned_step = None
@@ -123,14 +129,24 @@ class Engine:
             self._doubtful_loss = step.loss_of(index)
             if self.step is not None and not (kept and self._runner.possible) and not self._sharded:
                 step.probe(index)
-        if step.undone or step.held or outputs is None:
+        if step.rerun is not None and outputs is not None and not step.undone:
+            self.exceptions.show_hooks(shown.fresh_arguments()["batch"])
+        elif step.undone or step.held or outputs is None:
             self.exceptions.guard_batch_end_hooks(step, has_outputs=outputs is not None)
         return {"loss": torch.full((), math.nan, device=self._ranks.device)} if outputs is None else outputs
 
-    def _run_surviving(self, step: Step, original: _Original, args: tuple[Any, ...]) -> Any:
+    def _run_surviving(self, step: Step, batch: Batch, original: _Original, args: tuple[Any, ...]) -> Any:
         """Return the outputs, if there are any."""
         try:
-            outputs = original(*args)
+            self._shield.stood_in = False
+            if (batch.shielded or batch.blank) and self._agreement is None:  # several ranks always have the shield
+                shielded = partial(self._shield.training_step, self.exceptions, self._strategy.training_step)
+                with overridden(self._strategy, "training_step", shielded):
+                    outputs = original(*args)
+            else:
+                outputs = original(*args)
+            if step.rerun is not None and not step.undone:
+                return None if batch.blank else step.rerun.outputs
             # If one rank raised, all go without outputs, so that their hooks fail alike.
             return None if self._shield.stood_in or (self._agreement and isinstance(step.fault, Raised)) else outputs
         except _SkipUpdate:
@@ -197,6 +213,8 @@ class Engine:
                 self._lrs.refresh()
             result = closure()
             self.judge(step, optimizer, record=evaluations == 1)
+            if (step.fault or step.overflows) and evaluations == 1 and self._run_again(step, optimizer):
+                result = step.loss
             if step.fault is not None and evaluations == 1 and self._module_may_fix(step):
                 step.fault, self._may_be_fixed = None, True
                 return result
@@ -217,7 +235,10 @@ class Engine:
             checked = [*checked, *self._lrs.probes(optimizer)]
         index = optimizers.index(optimizer) if optimizer in optimizers else 0
         subject = index, optimizer, step.loss, checked, loss_scale_of(self._precision)
-        reading = measure(*subject) if self._agreement is None else self._agree(step, self._agreement, subject)
+        if self._agreement is None:
+            reading, blank, step.fault = measure(*subject), len(step.blank), step.own_fault
+        else:
+            reading, blank = self._agree(step, self._agreement, subject)
         if undo.frozen.watching:
             undo.frozen.note_trained(reading.parameters)
         if not reading.buffers_finite:
@@ -226,9 +247,13 @@ class Engine:
             step.fault = self._hooks.first("judge", step, reading)
         if step.fault is not None:
             return
+        if blank and (record or optimizer is not None) and not self._leave_out_blanks(step, reading, blank):
+            return
         if overflowed := reading.loss_scale is not None and not reading.finite:
             self._before_overflow(optimizer, reading)
         if self._agreement is not None:
+            if blank or step.rerun is not None:
+                undo.synced_logs.keep_common(self._ranks.gather)
             undo.synced_logs.release(finite_only=bool(step.ignored))
             if optimizer is not None:
                 self._shield.note_gradients()
@@ -238,12 +263,35 @@ class Engine:
             step.readings.append(reading)
             step.overflows += [reading] * overflowed
 
-    def _agree(self, step: Step, agreement: Agreement, subject: tuple[Any, ...]) -> Reading:
+    def _agree(self, step: Step, agreement: Agreement, subject: tuple[Any, ...]) -> tuple[Reading, int]:
         own = step.own_fault
-        reading, raised = agreement.measure(*subject, raised=own is not None)
+        reading, raised, blank = agreement.measure(*subject, raised=own is not None, blank=len(step.blank))
         if raised and (first := self._ranks.first(own and replace(own, error=None))):
             step.fault = replace(first[1], rank=first[0], error=own.error if own else None)
-        return reading
+        return reading, blank
+
+    def _leave_out_blanks(self, step: Step, reading: Reading, blank: int) -> bool:
+        """Weigh the other batches as if those had never been there. Return False if there are no others."""
+        total = self._ranks.size * (self._batch_index - step.first_batch + 1)
+        if blank >= total:
+            step.fault = NoSamples()
+        elif not self._mode.manual:
+            reading.scale(total / (total - blank))
+        return step.fault is None
+
+    def _run_again(self, step: Step, optimizer: Optimizer) -> bool:
+        """The third outcome. It needs an update that is Lightning's own, and that evaluates its closure only once."""
+        possible = self.updating and not (self._mode.manual or step.undone or id(optimizer) in self._undo.reentrant)
+        if not possible or (again := self._hooks.first("run_again", step)) is None:
+            return False
+        self._batches.replace(again.batches)
+        self._stateless = []
+        self._undo.synced_logs.waiting = again.rerun.synced_logs.waiting
+        if self._agreement is None:
+            self._undo.synced_logs.release()
+        step.continue_from(again.rerun, torch.zeros((), device=self._ranks.device))
+        self.judge(step, optimizer, record=True)
+        return True
 
     def _before_overflow(self, optimizer: Optimizer | None, reading: Reading) -> None:
         """The GradScaler is about to skip the update, and to lower its scale."""

@@ -6,7 +6,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, cast
 
 from lightning_stability.compat.callbacks import wrap_batch_end_hooks
-from lightning_stability.compat.logs import SyncedLogs
+from lightning_stability.compat.logs import SyncedLogs, logged_batch
 from lightning_stability.compat.loop import batch_index
 from lightning_stability.compat.precision import scaler_of
 from lightning_stability.diagnosis.constraints import explain_broken_constraint
@@ -47,6 +47,25 @@ class Exceptions:
         step.own_fault = step.own_fault or fault
         return fault is not None
 
+    def is_blank(self, *, declined: bool) -> bool:
+        """Whether the batch in hand counts for nothing. One that the module ``declined`` may, if a guard says so."""
+        batch, step = self._batches.current, self._undo.step
+        if batch is None or step is None:
+            return False
+        batch.blank = batch.blank or bool(declined and self._hooks.first("declined", batch))
+        if batch.blank:
+            step.blank.add(batch.index)
+        return batch.blank
+
+    def show_hooks(self, data: object) -> None:
+        """``on_train_batch_end`` gets the batch that its outputs are of."""
+
+        def with_data(hook: Any) -> None:
+            with logged_batch(self._trainer, data):
+                hook.func(*hook.args[:-2], data, hook.args[-1], **hook.keywords)
+
+        wrap_batch_end_hooks(self._trainer, with_data, self._hook_patch)
+
     def guard_batch_end_hooks(self, step: Step, *, has_outputs: bool) -> None:
         """``on_train_batch_end`` still runs for a batch that made no update, but what it records is undone too.
 
@@ -73,6 +92,8 @@ class Exceptions:
                     raise
             if agreed and self._undo.enabled:
                 self._undo.restore_records()
+            elif self._undo.enabled:  # the step may yet be accepted, without this batch
+                self._undo.restore_batch_records()
 
         if agreed or not has_outputs:
             wrap_batch_end_hooks(self._trainer, shield, self._hook_patch)

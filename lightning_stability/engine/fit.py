@@ -41,7 +41,7 @@ class GuardedFit:
         routes = {name: getattr(engine, name) for name in names.split()}
         routes |= {"start_epoch": self._start_epoch, "dump_checkpoint": self._dump_checkpoint}
         if services.ranks.several and settings.skips_steps:  # an exception must be caught inside DDP's forward
-            routes["training_step"] = partial(services.shield.training_step, engine.exceptions.survives_on_this_rank)
+            routes["training_step"] = partial(services.shield.training_step, engine.exceptions)
             if not services.mode.manual and not services.sharding.sharded:
                 patches.enter_context(services.undo.synced_logs.held(self._one_rank_may_have_raised))
         install(trainer, driver, routes, patches)
@@ -120,7 +120,8 @@ class GuardedFit:
     def _start_epoch(self, original: Callable[..., None], fetcher: Any) -> None:
         self.services.batches.follow(None)  # or the last epoch's workers would outlive their iterator's replacement
         original(fetcher)
-        self.services.batches.follow(loader_iterator(fetcher))
+        self.services.batches.follow(iterator := loader_iterator(fetcher))
+        self.hooks.each("before_epoch", iterator)
 
     def _one_rank_may_have_raised(self) -> bool:
         """From the first forward pass of a step until the ranks have agreed on it."""

@@ -1,15 +1,15 @@
-"""Surviving one rank's exception in the forward pass, under DDP.
+"""Getting to the update in spite of an exception in the forward pass, or of a batch with nothing to train on.
 
-The other ranks are on their way to the gradient all-reduce, so this one must get there too. The exception is caught
-inside DDP's forward, a zero loss stands in, and the step is skipped on all ranks when they next agree.
+Under DDP the other ranks are on their way to the gradient all-reduce, so this one must get there too. The exception is
+caught inside DDP's forward, a zero loss stands in, and all ranks hear of the fault when they next agree.
 """
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import Trainer
@@ -31,6 +31,12 @@ _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "light
 _OUTSIDE_FORWARD = "it came after the forward pass, when the ranks may be exchanging gradients"
 
 
+class Judge(Protocol):
+    def survives_on_this_rank(self, error: Exception) -> bool: ...
+
+    def is_blank(self, *, declined: bool) -> bool: ...
+
+
 class ForwardShield:
     """Wraps ``training_step`` for one call at a time; a lasting wrapper would break pickling and signature checks."""
 
@@ -38,10 +44,11 @@ class ForwardShield:
         self._trainer = trainer
         self._sharding = sharding
         self._mode = mode
+        self._alone = trainer.world_size == 1
         self._used: list[Tensor] = []  # of a static graph, the parameters that get gradients
         modules = list(trainer.lightning_module.modules()) if trainer.world_size > 1 else []
         self._always_communicates = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
-        self._watches_precision = precision_may_communicate(trainer)
+        self._watches_precision = precision_may_communicate(trainer) and not self._alone
         self.code_has_collectives = bool(modules) and _mention_collectives([*modules, *callbacks_of(trainer)])
         self._wary_for = int(self.code_has_collectives)  # steps for which the forward pass is taken to make some
         self._calls = self._survived = 0
@@ -53,14 +60,16 @@ class ForwardShield:
         """Whether a forward pass needs no other rank, as far as can be told."""
         return not (self._sharding.sharded or self._always_communicates or self._wary_for)
 
+    def lets_ranks_differ(self) -> bool:
+        """Whether this rank's batch may be shorter than the others', or blank."""
+        return self._why_fatal(made_collectives=False) is None
+
     def note_gradients(self) -> None:
         """Called when a step is found good."""
         if not self._used and getattr(self._trainer.strategy.model, "static_graph", False):
             self._used = [p for p in self._trainer.lightning_module.parameters() if p.grad is not None]
 
-    def training_step(
-        self, survives: Callable[[Exception], bool], original: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def training_step(self, judge: Judge, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         module = self._trainer.lightning_module
         real = module.training_step
         self.stood_in, self._refusal = False, _OUTSIDE_FORWARD
@@ -69,11 +78,14 @@ class ForwardShield:
             patch.close()
             before = collectives_made()
             try:
-                output = real(*args, **kwargs)
+                blank = judge.is_blank(declined=False)
+                output = None if blank else real(*args, **kwargs)
+                if blank or (self._declines(output, collectives_made() > before) and judge.is_blank(declined=True)):
+                    output = self._stand_in()
             except Exception as error:
                 self._refusal = self._why_fatal(collectives_made() > before)
                 shown = traceback.format_exc()
-                if self._refusal is not None or not survives(error):
+                if self._refusal is not None or not judge.survives_on_this_rank(error):
                     raise
                 self._show(shown)
                 release_frames(error)
@@ -108,7 +120,22 @@ class ForwardShield:
         where = f"This is rank {self._trainer.global_rank}."
         return where if self._refusal is None else f"{where} No exception can be survived here, since {self._refusal}."
 
+    def _declines(self, output: Any, made_collectives: bool) -> bool:
+        """Whether it is ``None``, or a zero without a graph: this rank would then leave DDP's all-reduce out."""
+        loss: Any = output.get("loss") if isinstance(output, Mapping) else output
+        if self._alone or (output is not None and not (isinstance(loss, Tensor) and loss.grad_fn is None)):
+            return False
+        if (
+            output is not None
+            and loss.requires_grad
+            and getattr(self._trainer.strategy.model, "find_unused_parameters", False)
+        ):
+            return False  # DDP copes by itself
+        return self._why_fatal(made_collectives) is None and (output is None or not loss.any())
+
     def _why_fatal(self, made_collectives: bool) -> str | None:
+        if self._alone:
+            return None
         if self._sharding.sharded:
             return "the model is sharded, and the other ranks are waiting for this one's part"
         if self._mode.manual:
@@ -119,7 +146,7 @@ class ForwardShield:
 
     def _show(self, text: str) -> None:
         self._survived += 1
-        if self._survived <= _TRACEBACKS_SHOWN:
+        if self._survived <= _TRACEBACKS_SHOWN and not self._alone:
             say(f"[stability] Rank {self._trainer.global_rank} raised this, and all ranks will skip the step:\n{text}")
 
     def _stand_in(self) -> Tensor:

@@ -9,6 +9,7 @@ from lightning_stability.diagnosis.faults import Fault
 from lightning_stability.engine.step import Step
 from lightning_stability.incidents.incident import Detail
 from lightning_stability.replay.batch import Batch
+from lightning_stability.replay.rerun import Rerun
 from lightning_stability.state.health import Scan
 from lightning_stability.state.saved import Saved
 from lightning_stability.tensors.reading import Reading
@@ -44,11 +45,19 @@ class Stop:
 Verdict = Skip | RolledBack | Stop
 
 
+@dataclass(frozen=True)
+class RanAgain:
+    """The step was undone and run again, changed. The update is to be made from the gradients that this has left."""
+
+    rerun: Rerun
+    batches: list[Batch]
+
+
 class Guard:
     """One participant in the guarded step, alive for one fit. Only the methods that it overrides are ever called.
 
-    With several ranks, all but ``classify_error`` and ``device_lost`` are called on every rank with the same numbers,
-    and must decide alike.
+    With several ranks, all but ``classify_error``, ``declined`` and ``device_lost`` are called on every rank with the
+    same numbers, and must decide alike.
     """
 
     order = 0
@@ -79,6 +88,12 @@ class Guard:
     def judge(self, step: Step, reading: Reading) -> Fault | None:
         """Something in the reading is not finite, and nothing is updated yet. A fault prevents the update."""
 
+    def run_again(self, step: Step) -> RanAgain | None:
+        """The step has a fault or an overflow, and its update could still be made from other gradients."""
+
+    def declined(self, batch: Batch) -> bool | None:
+        """Of several ranks, this one's ``training_step`` has given no loss to train on. True makes the batch blank."""
+
     def classify_error(self, step: Step, error: Exception) -> Fault | None:
         """The batch raised. A fault makes the run survive it."""
 
@@ -95,6 +110,9 @@ class Guard:
         """The verdict was a skip, and that is reported."""
 
     # Between steps.
+
+    def before_epoch(self, loader_iterator: object) -> None:
+        """The training loader is about to give its first batch."""
 
     def after_validation_batch(self) -> None:
         """Of a validation within the fit."""

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_stability.compat.loop import batch_index
 from lightning_stability.diagnosis.faults import Fault
 from lightning_stability.replay.batch import MOST_BATCHES
+from lightning_stability.replay.rerun import Rerun
 from lightning_stability.tensors.norms import add_loss, device_norms, gradients_of, parameters_of, read
 from lightning_stability.tensors.reading import Reading
 
@@ -40,6 +41,8 @@ class Step:
         losses: Each loss by itself, after the index of its batch.
         measured: How many of those belong to earlier optimizer steps.
         probes: The norm of the gradients so far, on the device, after each batch that cannot be run again.
+        blank: The indices of this rank's batches that count for nothing.
+        rerun: The run that has taken the place of the first, if one has.
         ignored: The losses that are left out of the readings, on any rank.
         readings: One for each optimizer step that was allowed.
         overflows: Those of them that a GradScaler skipped.
@@ -62,6 +65,8 @@ class Step:
     losses: list[tuple[int, Tensor]] = field(default_factory=list)
     measured: int = 0
     probes: list[tuple[int, Tensor]] = field(default_factory=list)
+    blank: set[int] = field(default_factory=set)
+    rerun: Rerun | None = None
     ignored: list[IgnoredLoss] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     overflows: list[Reading] = field(default_factory=list)
@@ -78,6 +83,14 @@ class Step:
         last = batch_index(self.trainer)
         batches = f"batch {last}" if self.first_batch >= last else f"batches {self.first_batch} to {last}"
         return f"{batches} of epoch {self.trainer.current_epoch}"
+
+    def continue_from(self, rerun: Rerun, zero: Tensor) -> None:
+        """Forget the first run."""
+        self.rerun, self.losses, self.measured = rerun, rerun.losses, 0
+        self.loss = reduce(add_loss, [loss for _, loss in rerun.losses], zero)
+        self.probes, self.blank, self.ignored, self.readings, self.overflows, self.held = [], set(), [], [], [], []
+        self.fault = self.own_fault = self.raised_in = None
+        self.undone = False
 
     def loss_of(self, batch: int) -> Tensor | None:
         """The sum of the last batch's losses, on the device."""

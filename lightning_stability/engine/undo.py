@@ -1,7 +1,8 @@
 """Making a step as if unseen: what is saved before it, and going back to that."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -135,6 +136,22 @@ class Undo:
             self.restore_records()
             if paused:
                 self.pause()
+
+    @contextmanager
+    def running_again(self) -> Iterator[None]:
+        """Undo the step. If it is then run again, its hooks will not be, so what only they have recorded comes back."""
+        self._end_pause()
+        self._later.save()
+        self.restore()
+        yield
+        self._later.restore_hooks_records(self._records)
+        self._later.save()
+        self._before_batch = self._later
+
+    def restore_batch_records(self) -> None:
+        """Only those of the latest batch."""
+        self._before_batch.restore()
+        self._before_batch.logs.mute_step()
 
     def restore_records(self) -> None:
         self._records.restore()

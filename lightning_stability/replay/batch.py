@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -23,9 +23,15 @@ MOST_BATCHES = 1024
 
 
 class Batch:
-    """What it takes to run a batch again: the arguments of ``training_step``, and the state that it began in."""
+    """What it takes to run a batch again: the arguments of ``training_step``, and the state that it began in.
+
+    Attributes:
+        blank: It has nothing to train on, and counts for nothing. What it holds is only a stand-in.
+        shielded: If ``training_step`` raises, the step must still get as far as its update, to be run again there.
+    """
 
     host_bytes = 0
+    blank = shielded = False
     _devices: dict[int, torch.device] | None = None  # of a parked batch: where each tensor came from
 
     def __init__(
@@ -49,6 +55,12 @@ class Batch:
         """The bytes that keeping it would hold on to; endless if it has parts that cannot be sized."""
         parts = survey(self.data, "batch", lambda kind: kind not in ATOMS)
         return self.random_state.host.nbytes + sum(_bytes(x) for _, x in parts.found) if parts.complete else math.inf
+
+    def with_data(self, data: object, draw: Draw | None) -> "Batch":
+        """The same call of ``training_step``, on other data that is on the device."""
+        other = copy.copy(self)
+        other.tree, other.draw, other._devices = Tree({**self.tree.build(), "batch": data}), draw, None
+        return other
 
     def parked(self) -> "Batch":
         """A copy that takes no memory on the accelerator, and that no step can write to."""
@@ -93,7 +105,7 @@ class StepBatches:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._samples: SampleLog | None = None
+        self.samples: SampleLog | None = None
         self._earlier: list[Batch] = []
         self._kept_bytes = 0.0
         self._steps = self._keep_until = 0
@@ -105,12 +117,12 @@ class StepBatches:
 
     def follow(self, loader_iterator: object) -> None:
         """Note the dataset indices of the batches that this iterator gives from now on; ``None`` for no more."""
-        if self._samples is not None:
-            self._samples.detach()
-        self._samples = SampleLog.attach(loader_iterator)
+        if self.samples is not None:
+            self.samples.detach()
+        self.samples = SampleLog.attach(loader_iterator)
 
     def begin(self, arguments: Mapping[str, Any], index: int, global_step: int) -> Batch:
-        draw = None if self._samples is None else self._samples.current()
+        draw = None if self.samples is None else self.samples.current()
         batch = self.current = Batch(arguments, index, global_step, draw, self._device)
         self.replayable = batch.replayable
         if self.originals is not None:
@@ -138,7 +150,15 @@ class StepBatches:
 
     @property
     def known(self) -> list[Batch]:
-        return [*self._earlier, *filter(None, [self.current])]
+        return [batch for batch in (*self._earlier, self.current) if batch is not None and not batch.blank]
+
+    def replace(self, batches: Sequence[Batch]) -> None:
+        """The step has been run again on these, and they are its batches from now on."""
+        assert self.current is not None
+        self._earlier = [batch for batch in batches if batch.index != self.current.index]
+        self.current.blank = len(self._earlier) == len(batches)
+        self.current = self.current if self.current.blank else batches[-1]
+        self.originals = self.originals and [batch.parked() for batch in batches]
 
     def draws(self) -> dict[int, Draw | None]:
         """Those of the step's batches, by index."""

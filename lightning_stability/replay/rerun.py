@@ -14,6 +14,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stability.compat.logs import SyncedLogs
 from lightning_stability.compat.loop import call_training_step
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.precision import autocasting_to, loss_scale_of
@@ -87,6 +88,9 @@ class Rerun:
 
     Attributes:
         buffers: Gives those that a reading is to check.
+        losses: Of the last ``run``, after the index of their batch.
+        outputs: What ``on_train_batch_end`` would be given for its last batch.
+        synced_logs: Those that it has held back, since they are collectives.
         kept: What it has done is to stay.
     """
 
@@ -101,14 +105,18 @@ class Rerun:
         self._passes = self._manual_passes if mode.manual else self._automatic_passes
         self.outcome = Outcome()
         self.buffers: Callable[[], list[Tensor]] = list
+        self.losses: list[tuple[int, Tensor]] = []
+        self.outputs: dict[str, Any] = {}
+        self.synced_logs = SyncedLogs(trainer)
         self.kept = False
 
     def keep(self) -> None:
         """Its gradients join those that were there, and its buffers, metrics and logged values stay."""
         self.kept = True
 
-    def run(self, batches: Sequence[Batch], accumulate: int = 1) -> Outcome:
+    def run(self, batches: Sequence[Batch], accumulate: float = 1) -> Outcome:
         """Make one step of these batches, each with its own random state and with its loss over ``accumulate``."""
+        self.losses = []
         try:
             self._passes(batches, accumulate)
         except Ended:
@@ -152,25 +160,27 @@ class Rerun:
             raise CannotRerun(out_of_memory=is_out_of_memory(error)) from None
         self.outcome.error = type(error)
 
-    def _automatic_passes(self, batches: Sequence[Batch], accumulate: int) -> None:
+    def _automatic_passes(self, batches: Sequence[Batch], accumulate: float) -> None:
         def closure() -> Tensor | None:
             optimizer.zero_grad()
             loss = None
             for batch in batches:
+                self.outputs = {}
                 with self._at(batch) as arguments:
-                    output = call_training_step(self._trainer, arguments)
+                    output = call_training_step(self._trainer, arguments, self.synced_logs)
                     if (loss := output.get("loss") if isinstance(output, Mapping) else output) is not None:
-                        self.backward(loss := loss / accumulate if accumulate > 1 else loss, optimizer)
-                        loss, output = loss.detach(), None
+                        self.backward(loss := loss / accumulate if accumulate != 1 else loss, optimizer)
+                        self.losses.append((batch.index, add_loss(None, loss := loss.detach())))
+                    self.outputs, output = {**(output if isinstance(output, Mapping) else {}), "loss": loss}, None
             return loss
 
         optimizer = self._trainer.optimizers[0]
         self.optimizer_step(optimizer, closure)
 
-    def _manual_passes(self, batches: Sequence[Batch], accumulate: int) -> None:
+    def _manual_passes(self, batches: Sequence[Batch], accumulate: float) -> None:
         for batch in batches:
             with self._at(batch) as arguments:
-                call_training_step(self._trainer, arguments)
+                call_training_step(self._trainer, arguments, self.synced_logs)
         if self._loss is not None:
             self._measure(None)
 

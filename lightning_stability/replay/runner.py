@@ -76,7 +76,7 @@ class Runner:
 
         Ranks may know different batches, so they agree only at the end.
         """
-        if not batches or not self.possible:
+        if not self.possible:
             return None
         change = change or Change()
         change = replace(change, loss_scale=change.loss_scale or self.lowest_loss_scale)
@@ -100,11 +100,11 @@ class Runner:
 
     def replay_batch(self, change: Change | None = None) -> Outcome | None:
         """The batch in hand."""
-        return self.replay([] if self.batches.current is None else [self.batches.current], change)
+        return None if self.batches.current is None else self.replay([self.batches.current], change)
 
     def replay_step(self, change: Change, passes: Callable[[Outcome], bool] = Outcome.is_sound) -> Outcome | None:
         """The batch in hand, after those of its step that are still known."""
-        return self.replay([] if self.batches.current is None else self.batches.known, change, passes)
+        return None if self.batches.current is None else self.replay(self.batches.known, change, passes)
 
     def replay_step_unchanged(self) -> Outcome | None:
         """Made only once, however often it is asked for."""
@@ -118,12 +118,14 @@ class Runner:
         """Call no callbacks, and send the module's backward passes and optimizer steps to ``rerun``.
 
         Afterwards all that it may have changed is put back, other than trained weights and the Trainer's optimizers.
-        If it is kept, only the random streams and the learning rates are.
+        If it is kept, only the random streams, the learning rates and the LightningModule's own attributes are: those
+        are the user's records, in which the first run has counted.
         """
         trainer = self.trainer
         self.signals.hold()
         with self.lrs.borrowed(), self.signals.checkpoints_deferred(), ExitStack() as stack:
             stack.callback(save_random_streams(self.ranks.device).restore)
+            stack.callback(save_attributes([trainer.lightning_module]).restore)
             saved = self._save(rerun)
             gradients = SavedGradients(tensor for _, tensor in filled(parameter_slots(trainer)))
             stack.callback(lambda: gradients.accumulate() if rerun.kept else SavedState([saved, gradients]).restore())

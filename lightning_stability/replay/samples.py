@@ -1,7 +1,7 @@
 """Which dataset indices the batch in hand was drawn from."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.utils.data import (
     default_convert,
 )
 
-from lightning_stability.compat.pytorch import LoaderInternals
+from lightning_stability.compat.loaders import LoaderInternals
 
 
 class Collated(list[Any]):
@@ -25,45 +25,73 @@ class Collated(list[Any]):
 class Draw:
     """What a sampler gave for one batch. It is made sense of only when there is something to report."""
 
-    __slots__ = ("_loader", "_position", "_value")
+    __slots__ = ("_position", "_value", "loader")
 
     def __init__(self, loader: LoaderInternals, position: int, value: Any) -> None:
-        self._loader, self._position, self._value = loader, position, value
+        self.loader, self._position, self._value = loader, position, value
+
+    def keys(self) -> Any:
+        """What the dataset was asked for: a list, or one key where the loader does no batching; or ``None``."""
+        return _plain(self._asked_again() if self._value is None else self._value)
 
     def indices(self) -> object:
-        """A list, or one index where the loader does no batching; ``None`` if they are not known."""
-        draw, dataset = _plain(self._asked_again() if self._value is None else self._value), self._loader.dataset
-        if not isinstance(draw, list):
-            return draw
-        try:
-            while type(dataset) is Subset:  # as `random_split` makes; its own positions would mean nothing to the user
-                draw, dataset = [dataset.indices[index] for index in draw], dataset.dataset
-        except (LookupError, TypeError):  # the subset has changed since
-            return None
-        draw = list(map(_plain, draw))
-        return draw if self._loader.collate_fn in (default_collate, default_convert) else Collated(draw)
+        """The same, as the user would number them."""
+        keys = self.keys()
+        if not isinstance(keys, list) or (indices := dataset_indices(self.loader.dataset, keys)) is None:
+            return None if isinstance(keys, list) else keys
+        return indices if self.loader.collate_fn in (default_collate, default_convert) else Collated(indices)
+
+    def of_rows(self, rows: Sequence[int]) -> "Draw":
+        keys = self.keys()
+        return Draw(self.loader, -1, [keys[row] for row in rows] if self.loader.batches and keys else keys)
 
     def _asked_again(self) -> Any:
         """It was drawn before the log began. A sampler that gives the same order each time can be asked again."""
-        sampler = self._loader.sampler
+        sampler = self.loader.sampler
         inner = sampler.sampler if type(sampler) is BatchSampler else sampler
         repeatable = type(inner) is SequentialSampler or (type(inner) is DistributedSampler and not inner.shuffle)
         return next(islice(sampler, self._position, None), None) if repeatable and self._position >= 0 else None
+
+
+def dataset_indices(dataset: object, keys: list[Any]) -> list[Any] | None:
+    try:
+        while type(dataset) is Subset:  # as `random_split` makes; its own positions would mean nothing to the user
+            keys, dataset = [dataset.indices[key] for key in keys], dataset.dataset
+    except (LookupError, TypeError):  # the subset has changed since
+        return None
+    return list(map(_plain, keys))
 
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-class SampleLog(Iterator[Any]):
-    """Stands between a DataLoader's iterator and its sampler, and remembers the latest draws."""
+class NotedSampler:
+    """Stands in for a loader's sampler, so that a log has even the draws that workers are given at once."""
 
-    def __init__(self, loader: LoaderInternals) -> None:
-        self._loader = loader
-        self._source = loader.draws
-        self._drawn = loader.already_drawn
-        self._recent: deque[Any] = deque(maxlen=loader.most_ahead + 2)
-        loader.swap_draws(self._source, self)
+    def __init__(self, sampler: Any, most_ahead: int) -> None:
+        self.sampler, self._most_ahead = sampler, most_ahead
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> "SampleLog":
+        return SampleLog(iter(self.sampler), 0, self._most_ahead)
+
+
+class SampleLog(Iterator[Any]):
+    """Stands between a DataLoader's iterator and its sampler, and remembers the latest draws.
+
+    Attributes:
+        edit: May change a draw before it is loaded.
+    """
+
+    _loader: LoaderInternals
+
+    def __init__(self, source: Iterator[Any], drawn: int, most_ahead: int) -> None:
+        self._source, self._drawn = source, drawn
+        self._recent: deque[Any] = deque(maxlen=most_ahead + 2)
+        self.edit: Callable[[int, Any], Any] | None = None  # takes its position too
 
     @classmethod
     def attach(cls, iterator: object) -> "SampleLog | None":
@@ -71,19 +99,30 @@ class SampleLog(Iterator[Any]):
         loader = LoaderInternals.of(iterator)
         if loader is None or isinstance(loader.dataset, IterableDataset) or not loader.in_order:
             return None
-        return cls(loader)
+        if not isinstance(log := loader.draws, cls):
+            log = cls(loader.draws, loader.already_drawn, loader.most_ahead)
+            loader.swap_draws(loader.draws, log)
+        log._loader, loader.draws = loader, None
+        return log
 
     def __next__(self) -> Any:
         draw = next(self._source)
+        if self.edit is not None:
+            draw = self.edit(self._drawn, draw)
         self._drawn += 1
         self._recent.append(draw)
         return draw
 
-    def current(self) -> Draw:
-        """That of the batch that the loader gave last."""
-        position = self._loader.batches_given - 1
+    def current(self, ahead: int = 0) -> Draw:
+        """That of the batch that the loader gave last; or, one ``ahead``, of the one that it is about to give."""
+        position = self._loader.batches_given - 1 + ahead
         noted = 0 < self._drawn - position <= len(self._recent)
         return Draw(self._loader, position, self._recent[position - self._drawn] if noted else None)
 
+    def amend(self, keys: Any) -> None:
+        """The batch that the loader is about to give is made of these instead."""
+        self._recent[self._loader.batches_given - self._drawn] = keys
+
     def detach(self) -> None:
+        self.edit = None
         self._loader.swap_draws(self, self._source)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_stability.compat.loop import call_hooks_before_update
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.patching import replaced
-from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.distributed.ranks import Ranks, average_gradients
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import CannotRerun, Change, Ended, Rerun
 from lightning_stability.tensors.devices import is_out_of_memory
@@ -87,7 +86,7 @@ class Training(Rerun):
     def _prepare_gradients(self, optimizer: Optimizer) -> None:
         parameters = parameters_of(optimizer)
         if self._ranks.several:
-            _average_gradients(self._ranks, parameters)
+            average_gradients(self._ranks, parameters)
         if self._scale:
             if not math.isfinite(gradient_norm(optimizer)):
                 self._scale /= _LOSS_SCALE_MARGIN
@@ -105,15 +104,3 @@ class Training(Rerun):
             self._losses.append(total / max(1, count))
         if not math.isfinite(total):
             raise Ended
-
-
-def _average_gradients(ranks: Ranks, parameters: Sequence[Tensor]) -> None:
-    own = [(p.grad is not None, p.grad is not None and p.grad.is_sparse) for p in parameters]
-    flags = ranks.sum([flag for pair in own for flag in pair])
-    for parameter, present, sparse in zip(parameters, flags[::2], flags[1::2], strict=True):
-        if present:
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            # In place where possible: a rank that ran out of memory here would leave the others waiting.
-            flat = gradient.contiguous().div_(ranks.size)
-            torch.distributed.all_reduce(flat)
-            parameter.grad = flat.to_sparse(1) if sparse else gradient.copy_(flat)

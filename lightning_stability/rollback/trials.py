@@ -71,7 +71,7 @@ class Trials:
                 self.give_up()
                 return True
             ignored = {entry.batch for entry in step.ignored if entry.rank == self._ranks.rank}
-            self._gathered.append([batch for batch in batches if batch.index not in ignored])
+            self._gathered.append([batch for batch in batches if batch.index not in ignored and not batch.blank])
             self.host_bytes += size
         return len(self._gathered) >= TRIAL_STEPS or (bool(batches) and not self._history.trends)
 

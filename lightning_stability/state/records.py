@@ -48,6 +48,13 @@ class SavedRecords:
         for metric in self._metrics.values():
             metric.leave_out_nonfinite(when)
 
+    def restore_hooks_records(self, rerun_from: "SavedRecords") -> None:
+        """Restore what a run of ``training_step`` alone, begun at that other save, has not recorded anew."""
+        self.logs.restore_hooks_values()
+        for key, metric in self._metrics.items():
+            if key in rerun_from._metrics and not rerun_from._metrics[key].moved():
+                metric.restore()
+
     def carry_over(self, since: "SavedRecords") -> None:
         """What has been recorded ``since`` that later save is to stay, whatever becomes of the rest."""
         self.logs.carry_over(since.logs)

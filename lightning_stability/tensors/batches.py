@@ -13,6 +13,7 @@ from lightning_stability.util.text import first
 
 _LONGEST_STRING = 80
 _MOST_PARTS = 64
+_FILE_NAME = re.compile(r"\w\.\w{2,5}$")
 
 
 def leaves(value: object, path: str = "batch") -> Iterator[tuple[str, object]]:
@@ -98,12 +99,22 @@ def nonfinite_rows(values: Tensor, count: int | None) -> tuple[int, ...]:
 
 
 def row_labels(batch: object, rows: Container[int], count: int | None) -> list[str]:
-    """The strings that belong to these rows, of ``count`` in all. They are often file names."""
+    """Words for the strings that belong to these rows, of ``count`` in all. They are often file names."""
     strings = _strings(batch)
-    lists = {path for path, container in strings.containers if _length(container) == count}
-    entries = ((re.fullmatch(r"(batch.+)\[(\d+)\](\[\D[^]]*\]|\.\w+)*", path), text) for path, text in strings.found)
-    labels = [_label(at[0], text) for at, text in entries if at and at[1] in lists and int(at[2]) in rows]
+    labels = [_label(path, text) for row, path, text in _row_strings(strings, count) if row in rows]
     return first(labels, 8, complete=strings.complete)
+
+
+def row_names(batch: object, count: int | None) -> dict[int, str]:
+    """By row, the string that is most likely its name: one that looks like a file's, or else the first."""
+    found = sorted(_row_strings(_strings(batch), count), key=lambda entry: not _FILE_NAME.search(entry[2]))
+    return {row: str.__str__(text) for row, _, text in reversed(found)}
+
+
+def _row_strings(strings: Survey, count: int | None) -> Iterator[tuple[int, str, str]]:
+    lists = {path for path, container in strings.containers if _length(container) == count}
+    entries = ((re.fullmatch(r"(batch.*)\[(\d+)\](\[\D[^]]*\]|\.\w+)*", path), text) for path, text in strings.found)
+    return ((int(at[2]), at[0], text) for at, text in entries if at and at[1] in lists and at[1] != "batch")
 
 
 def name_indices(indices: object) -> str:

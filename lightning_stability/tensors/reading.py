@@ -7,7 +7,14 @@ from itertools import compress
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.tensors.norms import device_norms, gradients_of, parameters_of, read, repair_overflow
+from lightning_stability.tensors.norms import (
+    device_norms,
+    gradients_of,
+    parameters_of,
+    read,
+    repair_overflow,
+    scale_gradients,
+)
 
 
 class Reading:
@@ -45,6 +52,12 @@ class Reading:
         self.norms = list(map(loss_scale.__rtruediv__, scaled_norms)) if loss_scale else scaled_norms
         self.norm = math.hypot(*self.norms)
         self.finite = math.isfinite(self.norm) and (loss is None or math.isfinite(loss))
+
+    def scale(self, factor: float) -> None:
+        """Multiply the gradients, and all that is known of them."""
+        scale_gradients(self.parameters, factor)
+        self.norms, self.norm = [factor * norm for norm in self.norms], factor * self.norm
+        self.replace_loss(self.loss and factor * self.loss)
 
     def replace_loss(self, loss: float | None) -> None:
         self.loss, self.finite = loss, math.isfinite(self.norm) and (loss is None or math.isfinite(loss))

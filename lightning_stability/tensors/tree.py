@@ -7,7 +7,7 @@ import copy
 import gc
 import heapq
 from collections import OrderedDict, UserDict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -116,7 +116,7 @@ class Tree:
                         keys, inner = (list(item), item.values()) if kind is dict else ([], item)
                         self._nodes.append((kind, keys, list(inner), parent, position))
                 elif not issubclass(kind, type):
-                    inside = contents(item if (table := _table(item)) is None else table)
+                    inside = contents(item if (table := table_of(item)) is None else table)
                     if inside.size <= _LONGEST_COPIED:
                         self._nodes.append((item, list(inside.keys), list(inside.items()), parent, position))
 
@@ -129,22 +129,29 @@ class Tree:
         for (original, keys, _, parent, position), items in zip(self._nodes[:0:-1], built[:0:-1], strict=True):
             if original is list or original is tuple:
                 built[parent][position] = original(items)
-            elif original is dict or _table(original) is not None:
+            elif original is dict or table_of(original) is not None:
                 pairs = dict(zip(keys, items, strict=True))
-                built[parent][position] = _refilled(original, pairs) if own_classes and original is not dict else pairs
+                built[parent][position] = refilled(original, pairs) if own_classes and original is not dict else pairs
         return built[0][0]
 
 
-def _refilled(mapping: object, pairs: dict[Any, Any]) -> object:
+def refilled(mapping: object, pairs: dict[Any, Any]) -> object:
     try:
         other = copy.copy(mapping)
     except Exception:  # it is read-only, so the step cannot take it apart either
         return mapping
-    if (table := _table(other)) is not None and table is not _table(mapping):
+    if (table := table_of(other)) is not None and table is not table_of(mapping):
         _base(table).clear(table)
         for key, item in pairs.items():
             _base(table).__setitem__(table, key, item)
     return other
+
+
+def children(container: object, path: str) -> Iterator[tuple[Any, str, Any]]:
+    """The key, the path and the value of each thing in it."""
+    inside = contents(container if (table := table_of(container)) is None else table)
+    for key, item in zip(inside.keys, inside.items(), strict=True):
+        yield key, path + (f".{key}" if inside.are_attributes else f"[{_word(key)}]"), item
 
 
 def is_container(kind: type) -> bool:
@@ -179,7 +186,7 @@ def attributes(value: object) -> dict[str, Any]:
     return stored
 
 
-def _table(value: Any) -> Any:
+def table_of(value: Any) -> Any:
     """The dict in which a mapping keeps its items, if it is known."""
     if UserDict in type(value).__mro__:
         value = attributes(value).get("data")

@@ -1,0 +1,195 @@
+"""Leaving samples out of a training batch before the module sees it: unreadable ones, and those known to be bad."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DistributedSampler, Subset
+
+from lightning_stability.compat.loaders import LoaderInternals
+from lightning_stability.incidents.bad_samples import BadSample
+from lightning_stability.replay.samples import SampleLog, dataset_indices
+from lightning_stability.salvage.fetching import Shortened
+from lightning_stability.salvage.loading import Feed
+from lightning_stability.salvage.policy import FAILURES_TO_EXCLUDE, LEAST_KEPT, Costs
+from lightning_stability.salvage.subsets import as_index, samples_of
+from lightning_stability.tensors.batches import row_count
+from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
+
+_MOST_REMEMBERED = 10_000  # samples, so that checkpoints stay small
+
+
+@dataclass
+class Arrival:
+    """What became of one batch on its way from the loader.
+
+    Attributes:
+        unreadable: With ``nonfinite``, the samples that have just failed.
+        excluded: The indices of those that had failed before.
+        rows: The non-finite rows that were cut out, whether or not their samples are known; and in which ``fields``.
+        short: It has fewer rows than were drawn.
+        blank: It has none of them.
+    """
+
+    unreadable: list[BadSample] = field(default_factory=list)
+    nonfinite: list[BadSample] = field(default_factory=list)
+    excluded: list[Any] = field(default_factory=list)
+    rows: tuple[int, ...] = ()
+    fields: tuple[str, ...] = ()
+    short: bool = False
+    blank: bool = False
+
+
+class Arrivals:
+    """Works on the host, ahead of the transfer, and so never waits for the device.
+
+    Args:
+        may_shorten: Whether this rank's batch may differ in size from the others', or count for nothing.
+
+    Attributes:
+        latest: Of the batch in hand, if anything was left out of it.
+        failures: By dataset index, how often a sample has failed.
+        harmful: The fields in which a non-finite value is known to spoil the step.
+        fixed_size: The module has raised on a short batch, so gaps are filled with repeats of the other rows.
+    """
+
+    def __init__(self, trainer: Trainer, costs: Costs, cutter: Cutter, may_shorten: Callable[[], bool]) -> None:
+        self._trainer, self._costs, self._cutter, self._may_shorten = trainer, costs, cutter, may_shorten
+        self._log: SampleLog | None = None
+        self._feed: Feed | None = None
+        self._excluded_at: dict[int, list[Any]] = {}  # by the position of a draw
+        self._dataset: Any = None
+        self._dataset_size: int | None = None
+        self.latest: Arrival | None = None
+        self.failures: Counter[int | str] = Counter()
+        self.harmful: set[str] = set()
+        self.fixed_size = self.indices_are_certain = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"failures": dict(self.failures), "dataset_size": self._dataset_size, "fields": sorted(self.harmful)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.failures, self._dataset_size = Counter(state["failures"]), state["dataset_size"]
+        self.harmful = set(state["fields"])
+
+    def follow(self, iterator: object, log: SampleLog | None) -> None:
+        """Take the batches of this iterator from now on; of none, for ``None``."""
+        if self._feed is not None:
+            self._feed.receive = None
+        self._feed, self._log, self._excluded_at = Feed.of(iterator), log, {}
+        if self._feed is None or log is None:
+            return
+        self._feed.receive, log.edit = self._receive, self._edit
+        loader = log.current().loader
+        sampler = getattr(getattr(loader.sampler, "sampler", None), "sampler", None)
+        # With a sampler of the user's own, each rank may have a dataset of its own. A new loader may have a new one.
+        shared = self._trainer.world_size == 1 or isinstance(sampler, DistributedSampler)
+        self.indices_are_certain = shared and not self._trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        dataset = loader.dataset
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        self._dataset = dataset
+
+    def remember(self, samples: Iterable[BadSample]) -> None:
+        for sample in samples:
+            known = sample.index in self.failures or len(self.failures) < _MOST_REMEMBERED
+            if sample.index is not None and sample.certain and known and self.indices_are_certain:
+                self._check_dataset()
+                self.failures[sample.index] += 1
+
+    def _check_dataset(self) -> None:
+        """In a dataset that has changed, as it does when people clean it, the indices mean other samples."""
+        size = len(self._dataset) if hasattr(self._dataset, "__len__") else None
+        if size != self._dataset_size:
+            self.failures.clear()
+        self._dataset_size = size
+
+    def _known_bad(self, loader: LoaderInternals, keys: Any) -> dict[int, Any]:
+        """By row, their indices."""
+        if not (self.failures and self._costs.salvaging and self.indices_are_certain and loader.batches):
+            return {}
+        self._check_dataset()
+        indices = dataset_indices(loader.dataset, list(keys)) or ()
+        return {
+            row: index for row, index in enumerate(indices) if self.failures[as_index(index)] >= FAILURES_TO_EXCLUDE
+        }
+
+    def _edit(self, position: int, draw: Any) -> Any:
+        """Ahead of the workers, so that they load no sample in vain, and ``collate_fn`` never sees it."""
+        bad = self._known_bad(self._log.current().loader, draw) if self.failures and self._log else {}
+        if not bad or len(bad) == len(draw):
+            return draw
+        self._excluded_at[position] = list(bad.values())
+        return self._filled([key for row, key in enumerate(draw) if row not in bad], len(draw))
+
+    def _filled(self, kept: list[Any], count: int) -> list[Any]:
+        return kept if self._may_shorten() and not self.fixed_size else list(islice(cycle(kept), count))
+
+    def _receive(self, data: Any) -> Any:
+        self.latest = None
+        if self._log is None or not (type(data) is Shortened or self._costs.salvaging or self._excluded_at):
+            return data
+        arrival, log = Arrival(), self._log
+        loader = log.current().loader
+        arrival.excluded = self._excluded_at.pop(loader.batches_given, [])
+        if type(data) is Shortened:
+            data = self._without_unreadable(data, arrival, log)
+        if self._costs.salvaging and not arrival.blank:
+            data = self._without_known_bad(data, arrival, log)
+        if self._costs.salvaging and not arrival.blank and self.harmful:
+            data = self._without_nonfinite(data, arrival, log)
+        if arrival.unreadable or arrival.excluded or arrival.rows:
+            arrival.blank &= self._may_shorten()  # or else the stand-in is trained on
+            arrival.short, self.latest = self._may_shorten() and not self.fixed_size, arrival
+        return data
+
+    def _without_unreadable(self, shortened: Shortened, arrival: Arrival, log: SampleLog) -> Any:
+        loader, keys = log.current().loader, shortened.keys
+        indices = dataset_indices(loader.dataset, [key for key, _ in shortened.unreadable]) or ()
+        for index, (_, cause) in zip(indices, shortened.unreadable, strict=False):
+            arrival.unreadable.append(BadSample("train", as_index(index), None, cause))
+        arrival.blank = not keys
+        if not loader.batches:
+            return shortened.data
+        filled = self._filled(keys, len(keys) + len(shortened.unreadable))
+        log.amend(filled)
+        if not keys and not self._may_shorten():  # the stand-in must be as large as the other ranks' batches
+            with suppress(CannotCut):
+                return self._cutter.cut(shortened.data, 1, [0] * len(shortened.unreadable))
+        return shortened.data if len(filled) == len(keys) else loader.fetch(filled)
+
+    def _without_known_bad(self, data: Any, arrival: Arrival, log: SampleLog) -> Any:
+        """For the draws that ``_edit`` has missed: the first of an epoch, and those with nothing else in them."""
+        draw = log.current(ahead=1)
+        if not (bad := self._known_bad(draw.loader, keys := draw.keys() or [])):
+            return data
+        if kept := self._filled([key for row, key in enumerate(keys) if row not in bad], len(keys)):
+            try:
+                data = draw.loader.fetch(kept)
+            except Exception:  # it may be readable only in a worker
+                return data
+            log.amend(kept)
+        arrival.excluded, arrival.blank = [*arrival.excluded, *bad.values()], not kept
+        return data
+
+    def _without_nonfinite(self, data: Any, arrival: Arrival, log: SampleLog) -> Any:
+        draw = log.current(ahead=1)
+        count = row_count(data, draw.keys() if draw.loader.batches else None)
+        fields = {name: rows for name, rows in nonfinite_fields(data, count).items() if name in self.harmful}
+        bad = sorted({row for rows in fields.values() for row in rows})
+        if count is None or not 0 < len(bad) <= (1 - LEAST_KEPT) * count:
+            return data
+        kept = self._filled([row for row in range(count) if row not in bad], count)
+        try:
+            cut = self._cutter.cut(data, count, kept)
+        except CannotCut:
+            return data
+        arrival.rows, arrival.fields = tuple(bad), tuple(fields)
+        for name, rows in fields.items():
+            arrival.nonfinite += samples_of(data, draw, rows, "train", f"{name} held non-finite values")
+        log.amend(draw.of_rows(kept).keys())
+        return cut

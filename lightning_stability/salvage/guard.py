@@ -1,0 +1,305 @@
+"""Making a step's update from its good samples, once skipping it whole has grown costly; and listing the bad ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning_stability.compat.pytorch import version_of
+from lightning_stability.diagnosis.faults import (
+    Diagnosis,
+    Fault,
+    ListedError,
+    NonFiniteBuffer,
+    NonFiniteGradient,
+    NonFiniteLoss,
+    NumericalError,
+    Raised,
+    quote,
+)
+from lightning_stability.distributed.ranks import average_gradients
+from lightning_stability.engine.bad_batches import BadBatches
+from lightning_stability.engine.guard import Guard, RanAgain, Skip, Stop
+from lightning_stability.engine.step import Step
+from lightning_stability.engine.undo import Undo
+from lightning_stability.incidents.bad_samples import BadSample
+from lightning_stability.incidents.incident import compose
+from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.replay.batch import Batch
+from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
+from lightning_stability.replay.runner import Runner
+from lightning_stability.salvage.arrivals import Arrival, Arrivals
+from lightning_stability.salvage.policy import LEAST_KEPT, Backoff, Costs
+from lightning_stability.salvage.search import Findings, Search
+from lightning_stability.salvage.subsets import samples_of
+from lightning_stability.tensors.batches import name_indices, row_count, row_names
+from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.tensors.rows import Cutter, nonfinite_fields
+from lightning_stability.tensors.tree import as_container
+from lightning_stability.util.text import first
+
+_MOST_NAMED = 8  # samples or batches in a message
+_ONE_ROW = "Expected more than 1 value per channel"  # BatchNorm's words
+_FIX = "fix or drop the samples that bad_samples.jsonl lists."
+
+
+@dataclass(frozen=True)
+class ShortBatch(Raised):
+    kind, numerical = "short_batch", False
+
+
+class SalvageGuard(Guard):
+    """Decides alike on all ranks. What is left out on arrival, only that rank knows until they next agree.
+
+    Args:
+        forced: Whether to salvage always or never; ``None`` for once skips are costly.
+        spends_budget: Each step that goes on without some samples counts as a skip.
+    """
+
+    order = -1  # an error is put down to a short batch only if no other guard can explain it
+
+    def __init__(
+        self,
+        runner: Runner,
+        reporter: Reporter,
+        undo: Undo,
+        bad_batches: BadBatches,
+        may_shorten: Callable[[], bool],
+        *,
+        forced: bool | None,
+        spends_budget: bool,
+    ) -> None:
+        self._runner, self._ranks, self._batches, self._reporter = runner, runner.ranks, runner.batches, reporter
+        self._undo, self._bad_batches, self._spends_budget = undo, bad_batches, spends_budget
+        self._costs, self._backoff, cutter = Costs(forced), Backoff(), Cutter()
+        self._search = Search(runner, cutter)
+        self._arrivals = Arrivals(runner.trainer, self._costs, cutter, may_shorten)
+        self._versions: dict[int, list[int]] = {}  # of the tensors of the step's batches, by batch
+        self._originals: dict[int, Batch] | None = None  # copies of those, once the module is known to write to them
+        self._left_out: Fault | None = None  # why this step goes without some samples, on any rank
+        self._searched = False  # this step's fault has been
+        self._pending: tuple[str, Skip] | None = None  # the report of a rerun, until its update is made
+        self._trained = False
+        self._ranks.subscribers["left out"] = self._hear
+
+    def start(self, state: dict[str, Any] | None) -> None:
+        if state is not None:
+            self._costs.resume(state["ages"], costly=state["costly"])
+            self._arrivals.load_state_dict(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._costs.state_dict() | self._arrivals.state_dict()
+
+    def before_epoch(self, loader_iterator: object) -> None:
+        self._arrivals.follow(loader_iterator, self._batches.samples)
+
+    def close(self) -> None:
+        self._arrivals.follow(None, None)
+
+    # On arrival.
+
+    def before_batch(self, batch: Batch) -> None:
+        if self._costs.salvaging and not self._runner.mode.manual and self._runner.possible:
+            batch.shielded = True
+            self._batches.keep_large_ones()
+            self._versions[batch.index] = list(map(version_of, batch.tree.tensors))
+            if self._originals is not None:
+                self._originals[batch.index] = batch.parked()
+        if (arrival := self._arrivals.latest) is not None:
+            batch.blank = arrival.blank
+            self._report_arrival(arrival, f"batch {batch.index} of epoch {self._runner.trainer.current_epoch}")
+
+    def declined(self, batch: Batch) -> bool:
+        if self._costs.forced is False:
+            return False
+        message = compose(
+            f"training_step gave no loss to train on for batch {batch.index} of epoch "
+            f"{self._runner.trainer.current_epoch}. The update is made from the other batches.",
+            try_="if that is meant, nothing. Without this guard, DDP would wait for that rank's gradients and fail.",
+        )
+        self._reporter.report_own("no_loss", "salvage", message, {})
+        return True
+
+    def _report_arrival(self, arrival: Arrival, where: str) -> None:
+        parts = [
+            ("unreadable_sample", arrival.unreadable, "could not be read", arrival.unreadable[:1]),
+            ("nonfinite_input", arrival.nonfinite, "held non-finite values", arrival.nonfinite[:1]),
+        ]
+        for kind, samples, why, causes in parts:
+            if samples or (kind == "nonfinite_input" and arrival.rows):
+                cause = causes[0].cause if causes else f"{arrival.fields[0]} held non-finite values"
+                named = _name(samples) or _name_rows(arrival.rows)
+                message = compose(f"left {named} out of {where}, which {why}.", cause=cause, try_=_FIX)
+                self._reporter.report_own(kind, "salvage", message, {"cause": cause.partition(": ")[0]})
+        if arrival.excluded:
+            message = f"left {name_indices(arrival.excluded)} out of {where}, which had failed twice before."
+            self._reporter.report_own("known_bad_sample", "salvage", compose(message, try_=_FIX), {})
+        self._ranks.post("left out", [*arrival.unreadable, *arrival.nonfinite])
+
+    def _hear(self, rank: int, samples: list[BadSample]) -> None:
+        self._left_out = self._left_out or LeftOut()
+        self._list(samples)
+
+    def _list(self, samples: list[BadSample]) -> None:
+        samples = list({(sample.index, sample.name): sample for sample in samples}.values())
+        self._arrivals.remember(samples)
+        self._reporter.list_samples(samples)
+
+    def classify_error(self, step: Step, error: Exception) -> Fault | None:
+        arrival, batch = self._arrivals.latest, self._batches.current
+        if self._costs.forced is False:
+            return None
+        if arrival is not None and arrival.short:  # if it is a bug after all, it raises on the next batch
+            self._arrivals.fixed_size = True
+            remedy = "none is needed: from now on a sample that is left out is replaced by a repeat of another."
+            diagnosis = Diagnosis("the batch was short of the samples that were left out", remedy=remedy)
+        elif _ONE_ROW in str(error) and self._trained and batch and row_count(batch.data, batch.indices) == 1:
+            remedy = "give the DataLoader drop_last=True, if this is the epoch's last batch."
+            diagnosis = Diagnosis("the batch had one row, and BatchNorm needs two to train", remedy=remedy)
+        else:
+            return None
+        return ShortBatch(quote(error), error=error, diagnosis=diagnosis)
+
+    # After a fault.
+
+    def run_again(self, step: Step) -> RanAgain | None:
+        if not self._costs.salvaging:
+            return None
+        fault = step.fault = step.fault or self._bad_batches.examine_overflow(step)
+        if fault is None or not _is_in_the_data(fault) or not self._can_run_again():
+            return None
+        self._searched = True
+        if not self._backoff.due():
+            return None
+        with self._undo.running_again():
+            again = None if self._bad_batches.find_damage() else self._salvage(step, fault)
+        self._backoff.record(found=again is not None)
+        return again
+
+    def _can_run_again(self) -> bool:
+        """A batch that the module has written to is not what it was."""
+        known = self._batches.known
+        written = any(
+            self._versions.get(b.index) != list(map(version_of, b.tree.tensors)) for b in known if not b.host_bytes
+        )
+        intact = not written if self._originals is None else all(batch.index in self._originals for batch in known)
+        if written and self._originals is None:
+            self._originals = {}
+        return self._ranks.all(intact and self._runner.possible and not self._batches.forgotten)
+
+    def _salvage(self, step: Step, fault: Fault) -> RanAgain | None:
+        ranks, known = self._ranks, [(self._originals or {}).get(b.index, b) for b in self._batches.known]
+        alone = len(known) == 1 and not ranks.several
+        findings = [self._search.examine(batch, self._arrivals.failures, known_to_fail=alone) for batch in known]
+        batches = [found.kept for found in findings if found.kept is not None]
+        own = len(batches), sum(found.share for found in findings), len(findings), _describe(findings)
+        kept, share, tried, words = zip(*ranks.gather(own), strict=True)
+        if not any(words) or sum(share) < LEAST_KEPT * sum(tried):
+            self._list_findings(findings, fault)
+            return None
+        explained = self._bad_batches.on_fault(step, fault)
+        self._list_findings(findings, explained.fault)
+        total = ranks.size * (len(findings) + len(step.blank))
+        if (rerun := self._rerun(batches, self._runner.trainer.accumulate_grad_batches * sum(kept) / total)) is None:
+            return None
+        what = "; ".join(f"{text}{ranks.naming(rank)}" for rank, text in enumerate(words) if text)
+        headline = f"left out {what}, in epoch {step.trainer.current_epoch}, and made the update from the rest."
+        self._pending, self._left_out = (f"{headline} {fault.describe()}", explained), explained.fault
+        return RanAgain(rerun, batches)
+
+    def _rerun(self, batches: list[Batch], accumulate: float) -> Rerun | None:
+        runner, ranks = self._runner, self._ranks
+        with runner.running(Rerun(runner.trainer, runner.mode, Change())) as rerun:
+            try:
+                ran = rerun.run(batches, accumulate).error is None
+            except CannotRerun:
+                ran = False
+            if not ranks.all(ran):
+                return None
+            if ranks.several:
+                average_gradients(ranks, parameters_of(*runner.trainer.optimizers))
+            rerun.keep()
+        return rerun
+
+    def _list_findings(self, findings: list[Findings], fault: Fault) -> bool:
+        cause = fault.describe().rstrip(".") if fault.diagnosis is None else fault.diagnosis.cause
+        own = [sample for found in findings for sample in found.name(cause)], [f for x in findings for f in x.fields]
+        by_rank = self._ranks.gather(own)
+        self._list(samples := [sample for found, _ in by_rank for sample in found])
+        self._arrivals.harmful.update(name for _, fields in by_rank for name in fields)
+        return bool(samples)
+
+    # The step's end.
+
+    def accepted(self, step: Step) -> Stop | None:
+        self._trained, fault = True, self._left_out
+        if self._pending is not None:
+            headline, explained = self._pending
+            message = compose(headline, **{**explained.lines, "batch": None})
+            self._reporter.report(explained.fault.kind, "salvage", message, explained.details)
+        self._end_step(bad=fault is not None)
+        return self._bad_batches.skips.spend(fault) if fault is not None and self._spends_budget else None
+
+    def skipped(self, step: Step, fault: Fault) -> None:
+        if _is_in_the_data(fault) and not self._searched:
+            self._look_into(step, fault)
+        self._end_step(bad=_is_in_the_data(fault) or self._left_out is not None)
+
+    def _look_into(self, step: Step, fault: Fault) -> None:
+        """For the list. Rows that were non-finite on arrival need no replay, and nor do samples that have no name."""
+        findings, plain = [], fault.diagnosis is not None and fault.diagnosis.input is not None
+        plain = plain and not self._bad_batches.inputs_may_be_nonfinite()
+        searching = not plain and self._costs.forced is not False and self._backoff.due()
+        for batch in self._batches.known:
+            data = as_container(batch.data)
+            count = row_count(data, batch.indices)
+            if plain and (fields := nonfinite_fields(data, count)):
+                rows = sorted({row for rows in fields.values() for row in rows})
+                name = partial(samples_of, data, batch.draw, rows, "train")
+                findings.append(Findings(batch, None, fields=list(fields) if len(fields) == 1 else [], name=name))
+            elif searching and self._runner.possible and (isinstance(batch.indices, list) or row_names(data, count)):
+                findings.append(self._search.examine(batch, self._arrivals.failures, known_to_fail=False))
+        found = self._list_findings(findings, fault)
+        if searching and self._ranks.any(bool(findings)):
+            self._backoff.record(found=found)
+
+    def _end_step(self, *, bad: bool) -> None:
+        self._costs.observe(bad=bad)
+        self._left_out = self._pending = None
+        self._searched, self._versions, self._originals = False, {}, self._originals and {}
+
+
+class LeftOut(Fault):
+    kind, numerical = "bad_samples", False
+
+    def describe(self) -> str:
+        return "Samples were left out of its batches."
+
+    @property
+    def remedy(self) -> str:
+        return _FIX
+
+
+def _is_in_the_data(fault: Fault) -> bool:
+    return isinstance(fault, NonFiniteLoss | NonFiniteGradient | NonFiniteBuffer | NumericalError | ListedError)
+
+
+def _describe(findings: list[Findings]) -> str:
+    whole = "the whole of batch {}"
+    parts = [
+        f"{_name_rows(found.rows)} of batch {found.batch.index}" if found.kept else whole.format(found.batch.index)
+        for found in findings
+        if found.share < 1
+    ]
+    named = _name([sample for found in findings for sample in found.name("")])
+    return ", ".join(first(parts, _MOST_NAMED)) + (named and f" ({named})")
+
+
+def _name_rows(rows: Sequence[int]) -> str:
+    return f"row{'s' * (len(rows) > 1)} {', '.join(first(list(map(str, rows)), _MOST_NAMED))}"
+
+
+def _name(samples: list[BadSample]) -> str:
+    indices = [sample.index for sample in samples if sample.index is not None]
+    names = first([repr(sample.name) for sample in samples if sample.name is not None], _MOST_NAMED)
+    return ", ".join(filter(None, [name_indices(indices or None), *names]))

@@ -1,0 +1,81 @@
+"""Where the batches of a fit's loaders arrive in the main process, with or without some of their samples."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.compat.loaders import LoaderInternals, stop_wrapping, wrap_fetcher
+from lightning_stability.compat.patching import overridden
+from lightning_stability.replay.samples import NotedSampler, dataset_indices
+from lightning_stability.salvage.fetching import Shortened, TolerantFetcher, type_name
+from lightning_stability.tensors.batches import name_indices
+
+
+class Feed:
+    """One iterator of a loader. Until somebody sets ``receive``, an unreadable sample raises as it always would.
+
+    Attributes:
+        receive: Takes each batch, or its ``Shortened``, and returns the one to give.
+    """
+
+    def __init__(self, loader: LoaderInternals) -> None:
+        self._dataset = loader.dataset
+        self.receive: Callable[[Any], Any] | None = None
+        loader.intercept(self)
+
+    @classmethod
+    def of(cls, iterator: object) -> "Feed | None":
+        found = None if (loader := LoaderInternals.of(iterator)) is None else loader.interceptor()
+        return found if isinstance(found, cls) else None
+
+    def __call__(self, next_batch: Callable[[], Any]) -> Any:
+        data = next_batch()
+        if self.receive is not None:
+            return self.receive(data)
+        if type(data) is not Shortened:
+            return data
+        try:
+            raise data.error if isinstance(data.error, Exception) else data.error.reraise()
+        except Exception as error:
+            if indices := dataset_indices(self._dataset, [key for key, _ in data.unreadable]):
+                error.add_note(f"Raised while loading {name_indices(indices)}.")
+            raise
+
+
+class Loaders:
+    """Has each loader of a fit fetch tolerantly. It must be in place before they are set up, since workers start then.
+
+    Attributes:
+        listeners: Called with the loader and the feed of each new iterator.
+    """
+
+    def __init__(self, trainer: Trainer, listed: Iterable[type[Exception]]) -> None:
+        self._wrap = partial(TolerantFetcher, frozenset(map(type_name, listed)))
+        self._patches = ExitStack()
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self.listeners: list[Callable[[object, Feed], None]] = []
+        process = partial(self._process, trainer.strategy.process_dataloader)
+        self._patches.enter_context(overridden(trainer.strategy, "process_dataloader", process))
+
+    def close(self) -> None:
+        self._patches.close()
+        for loader in self._seen:
+            stop_wrapping(loader)
+        for feed in self._feeds:  # persistent workers outlive the fit
+            feed.receive = None
+
+    def _process(self, original: Callable[[object], object], loader: object) -> object:
+        loader = original(loader)
+        if wrap_fetcher(loader, self._wrap, NotedSampler, self._made):
+            self._seen.add(loader)
+        return loader
+
+    def _made(self, loader: object, internals: LoaderInternals) -> None:
+        self._feeds.add(feed := Feed(internals))
+        for listener in self.listeners:
+            listener(loader, feed)

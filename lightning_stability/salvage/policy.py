@@ -1,0 +1,86 @@
+"""When skipping whole steps has grown too costly, and finding the bad rows of a batch in few runs."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+_SPAN = 100  # steps that are looked back on
+_COSTLY = 10  # of them with a bad sample: a tenth of the training is lost, and salvage begins
+_RARE = 2  # with fewer it ends; far below the start, so that a steady share does not switch back and forth
+_FAILURES_ALLOWED = 3  # searches in a row that find nothing, before the next ones are put off
+_LONGEST_DELAY = 64  # faults that are then passed over
+_COMPANIONS = 3  # good rows that a lone one is run with: BatchNorm needs two, and a masked mean some labels
+
+LEAST_KEPT = 0.5
+"""Of a batch, and of a step. With less, the fault is not in a few samples, and the budget must stop the run."""
+
+FAILURES_TO_EXCLUDE = 2
+"""One failure may be chance, as of a random crop or a network drive."""
+
+
+class Costs:
+    """Follows which of the recent steps had a bad sample. ``forced`` overrules what that says about ``salvaging``."""
+
+    def __init__(self, forced: bool | None) -> None:
+        self.forced, self.salvaging = forced, bool(forced)
+        self._steps: list[int] = []
+        self.clock, self.costly = 0, False
+
+    def resume(self, ages: Iterable[int], *, costly: bool) -> None:
+        self._steps, self.costly = [self.clock - age for age in ages], costly
+        self.salvaging = costly if self.forced is None else self.forced
+
+    def observe(self, *, bad: bool) -> None:
+        self.clock += 1
+        if bad or self._steps:
+            self._steps = [step for step in self._steps if step > self.clock - _SPAN] + [self.clock] * bad
+            self.costly = len(self._steps) >= (_RARE if self.costly else _COSTLY)
+            self.salvaging = self.costly if self.forced is None else self.forced
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ages": [self.clock - step for step in self._steps], "costly": self.costly}
+
+
+class Backoff:
+    """A fault that is in no few rows costs several runs of its batch each time that it is looked into."""
+
+    def __init__(self) -> None:
+        self._failures = self._delay = 0
+
+    def due(self) -> bool:
+        self._delay -= 1
+        return self._delay < 0
+
+    def record(self, *, found: bool) -> None:
+        self._failures = 0 if found else self._failures + 1
+        excess = self._failures - _FAILURES_ALLOWED
+        self._delay = 0 if excess < 0 else min(2 ** min(excess, 30), _LONGEST_DELAY)
+
+
+def find_bad_rows(count: int, is_sound: Callable[[list[int]], bool], likely: Collection[int] = ()) -> list[int] | None:
+    """The rows that make a batch fail, by halving; ``None`` if it is not down to a few.
+
+    ``likely`` ones are tried first. Each that is returned has failed beside rows that do well without it.
+    """
+    good: list[int] = []
+    suspects: list[int] = []
+
+    def passes(rows: list[int]) -> bool:
+        sound = is_sound(sorted(rows + good[:_COMPANIONS] if len(rows) == 1 else rows))
+        good.extend(rows if sound else ())
+        return sound
+
+    rest = [row for row in range(count) if row not in likely]
+    failing = [] if 0 < len(rest) < count and passes(rest) else list(range(count))
+    untested: list[int] = []
+    suspects += [] if failing else sorted(likely)
+    while failing:
+        while len(failing) > 1:  # if one half is sound, the other is taken not to be
+            half, other = failing[: len(failing) // 2], failing[len(failing) // 2 :]
+            failing, untested = (other, untested) if passes(half) else (half, other + untested)
+        suspects += failing
+        if len(suspects) > max(_COMPANIONS, len(good)) and untested and not passes(untested[-2:]):
+            return None
+        untested = [row for row in untested if row not in good]
+        failing, untested = [] if not untested or passes(untested) else untested, []
+    bad = [row for row in suspects if not passes([row])] if good else []
+    return sorted(bad) if 0 < len(bad) <= (1 - LEAST_KEPT) * count else None

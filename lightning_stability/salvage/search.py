@@ -1,0 +1,78 @@
+"""Finding out, by running parts of them, which batches of a failed step are bad, and which of their rows."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from lightning_stability.incidents.bad_samples import BadSample
+from lightning_stability.replay.batch import Batch
+from lightning_stability.replay.rerun import Change
+from lightning_stability.replay.runner import Runner
+from lightning_stability.salvage.policy import find_bad_rows
+from lightning_stability.salvage.subsets import Subsets, as_index
+from lightning_stability.tensors.rows import Cutter, nonfinite_fields
+
+
+@dataclass
+class Findings:
+    """What is to become of one batch.
+
+    Attributes:
+        kept: The batch without its bad rows; ``None`` if it has to go whole.
+        rows: The bad ones.
+        share: Of its rows, that which is kept.
+        fields: Those whose non-finite values were found to be behind it.
+        name: Gives the samples in the bad rows, with the cause that it is handed.
+    """
+
+    batch: Batch
+    kept: Batch | None
+    rows: Sequence[int] = ()
+    share: float = 1.0
+    fields: Sequence[str] = ()
+    name: Callable[[str], list[BadSample]] = lambda cause: []
+
+
+class Search:
+    """On this rank alone, and with the step undone."""
+
+    def __init__(self, runner: Runner, cutter: Cutter) -> None:
+        self._runner, self._cutter = runner, cutter
+        # What only fp16 cannot hold is no fault of the sample, and has another remedy.
+        self._change = Change(dtype=torch.float32 if runner.trainer.precision == "16-mixed" else None)
+
+    def examine(self, batch: Batch, suspected: Container[object], *, known_to_fail: bool) -> Findings:
+        """``suspected`` are the dataset indices of samples that have failed before."""
+        with self._runner.ranks.solo():
+            if not (known_to_fail and self._change.dtype is None) and self._is_sound(batch):
+                return Findings(batch, batch)
+            try:
+                return self._examine_rows(batch, suspected)
+            except Exception:  # `CannotCut`, or a failure in the user's `collate_fn`
+                return Findings(batch, None, share=0.0)
+
+    def _examine_rows(self, batch: Batch, suspected: Container[object]) -> Findings:
+        data = batch.fresh_arguments()["batch"]
+        subsets = Subsets(self._runner.trainer, self._cutter, data, batch.draw)
+
+        def only(rows: list[int]) -> Batch:
+            return batch.with_data(subsets.of(rows), batch.draw and batch.draw.of_rows(rows))
+
+        fields = {} if subsets.collated else nonfinite_fields(data, subsets.count)
+        nonfinite = {row for rows in fields.values() for row in rows}
+        indices = found if isinstance(found := batch.indices, list) else []
+        likely = nonfinite | {row for row, index in enumerate(indices) if as_index(index) in suspected}
+        if subsets.count == 1:
+            return Findings(batch, None, [0], 0.0, name=partial(subsets.samples, [0], "train"))
+        if (bad := find_bad_rows(subsets.count, lambda rows: self._is_sound(only(rows)), likely)) is None:
+            return Findings(batch, None, share=0.0)
+        kept = [row for row in range(subsets.count) if row not in bad]
+        harmful = list(fields) if len(fields) == 1 and nonfinite <= set(bad) else []
+        name = partial(subsets.samples, bad, "train")
+        return Findings(batch, only(kept), bad, len(kept) / subsets.count, harmful, name)
+
+    def _is_sound(self, batch: Batch) -> bool:
+        outcome = self._runner.replay([batch], self._change)
+        return outcome is not None and outcome.is_sound()

@@ -1,0 +1,184 @@
+"""A sample that cannot be read costs that sample."""
+
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+import soundfile
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+
+from lightning_stability import NaNRollback
+from tests.helpers import Net, TwoPlayers, actions, finite, fit, make_trainer, outcome, sgd
+from tests.salvage.support import Listed, Rows, assert_close, in_batches, salvaging, without_the_bad
+
+TRUNCATED = OSError("image file is truncated")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_run_is_as_without_the_sample_and_names_it(workers):
+    rows, (callback, incidents) = Rows(40, {2: TRUNCATED, 21: Listed()}), salvaging(salvage="auto")
+    trainer = fit(Net(sgd()), in_batches(rows, num_workers=workers), callback)
+    assert_close(outcome(trainer), outcome(fit(Net(sgd()), without_the_bad(rows))))
+    assert [(incident.kind, incident.action) for incident in incidents] == [("unreadable_sample", "salvage")] * 2
+    assert "dataset index 2 out of batch 0" in incidents[0].message and "is truncated" in incidents[0].message
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_index_in_a_shuffled_subset(options):
+    callback, incidents = salvaging(salvage="auto")
+    subset = Subset(Rows(40, {31: TRUNCATED}), range(20, 36))
+    fit(Net(), in_batches(subset, shuffle=True, **options), callback, max_epochs=3)
+    assert len(incidents) == 3 and all("dataset index 31 " in incident.message for incident in incidents)
+
+
+def test_spawned_workers():
+    callback, incidents = salvaging(salvage="auto")
+    fit(Net(), in_batches(Rows(16, {9: TRUNCATED}), num_workers=1, multiprocessing_context="forkserver"), callback)
+    assert "dataset index 9 " in incidents[0].message
+
+
+def half_an_image():
+    Image.effect_noise((64, 64), 50).save(file := io.BytesIO(), "PNG")
+    return Image.open(io.BytesIO(file.getvalue()[:500])).load()
+
+
+READERS = {
+    "truncated image": half_an_image,
+    "no image": lambda: Image.open(io.BytesIO(b"text")),
+    "empty audio": lambda: soundfile.read(io.BytesIO()),
+    "bad text": lambda: b"\xff".decode(),
+    "empty pickle": lambda: pickle.loads(b""),
+    "broken tensor file": lambda: torch.load(io.BytesIO(b"PK\x03\x04" + bytes(99))),
+    "missing file": Path("gone.wav").read_bytes,
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("reader", READERS)
+def test_errors_of_real_decoders(reader, workers):
+    class Reading(Rows):
+        def __getitem__(self, index):
+            return READERS[reader]() if index == 5 else super().__getitem__(index)
+
+    callback, incidents = salvaging(salvage="auto")
+    fit(Net(), in_batches(Reading(16), num_workers=workers), callback)
+    assert [incident.kind for incident in incidents] == ["unreadable_sample"]
+
+
+def test_error_in_collate_fn():
+    def collate(samples):
+        if any(y > 100 for _, y in samples):
+            raise EOFError
+        return default_collate(samples)
+
+    rows, (callback, incidents) = Rows(16, {9: "loss"}), salvaging(salvage="auto")
+    trainer = fit(Net(sgd()), in_batches(rows, collate_fn=collate), callback)
+    assert_close(outcome(trainer), outcome(fit(Net(sgd()), without_the_bad(rows))))
+    assert "dataset index 9 " in incidents[0].message
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {5: AttributeError("oops")},
+        {5: ValueError("oops")},
+        {4: TRUNCATED, 5: KeyError("oops")},
+        {5: OSError(24, "oops, too many open files")},
+        dict.fromkeys(range(400), FileNotFoundError("oops")),
+        {index: FileNotFoundError("oops") for index in range(400) if index % 4},
+    ],
+    ids=["attribute", "value", "beside a bad file", "the machine", "all missing", "most missing"],
+)
+def test_bugs_and_unreadable_data_sets_raise_at_once(bad, workers):
+    module = Net()
+    with pytest.raises(type(bad[5]), match="oops"):
+        fit(module, in_batches(Rows(400, bad), num_workers=workers), NaNRollback())
+    assert module.trainer.global_step == 0
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_batch_with_nothing_readable_is_weighed_as_absent(position):
+    rows, (callback, incidents) = Rows(4, {position: TRUNCATED}), salvaging(salvage="auto")
+
+    def run(data, accumulate, *callbacks):
+        module = Net(sgd(), norm=False)
+        module.on_train_epoch_end = lambda: None
+        trainer = fit(module, data, *callbacks, accumulate_grad_batches=accumulate)
+        return module.net.state_dict(), trainer.callback_metrics["loss_epoch"], trainer.callback_metrics["mse_epoch"]
+
+    assert_close(run(in_batches(rows, 1), 4, callback), run(without_the_bad(rows, 1), 3))
+    assert actions(incidents) == ["salvage"]
+
+
+@pytest.mark.parametrize("module", [Net, TwoPlayers])
+def test_step_with_nothing_readable_is_skipped_and_validation_still_comes(module):
+    class Validating(module):
+        def validation_step(self, batch, batch_idx):
+            validated.append(self.current_epoch)
+
+    rows, (callback, incidents) = Rows(40, dict.fromkeys(range(32, 40), TRUNCATED)), salvaging(salvage="auto")
+    validated = []
+    trainer = fit(Validating(), in_batches(rows), callback, val=without_the_bad(Rows(8)))
+    assert_close(outcome(trainer)["model"], outcome(fit(module(), without_the_bad(rows)))["model"])
+    assert [incident.kind for incident in incidents] == ["unreadable_sample", "no_samples"] and validated == [0]
+
+
+def test_module_that_needs_whole_batches_gets_them():
+    class Fixed(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch[0].view(8, 8), batch[1]), batch_idx)
+
+    callback, incidents = salvaging(salvage="auto")
+    trainer = fit(Fixed(), in_batches(Rows(40, dict.fromkeys([3, 20, 30], TRUNCATED))), callback)
+    assert actions(incidents) == ["salvage", "skip", "salvage", "salvage"] and finite(outcome(trainer))
+
+
+def test_unreadable_sample_is_not_asked_for_again_while_salvaging():
+    rows = Rows(40, {7: TRUNCATED})
+    fit(Net(), in_batches(rows), salvaging()[0], max_epochs=2)
+    in_two_epochs, rows.asked = rows.asked.count(7), []
+    fit(Net(), in_batches(rows), salvaging()[0], max_epochs=5)
+    assert rows.asked.count(7) == in_two_epochs
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return map(Rows(16, {9: TRUNCATED}).__getitem__, range(16))
+
+
+class Pairs(Net):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch["a"], batch_idx)
+
+
+def test_iterable_data_sets_raise():
+    with pytest.raises(OSError, match="truncated"):
+        fit(Net(), DataLoader(Stream(), 8), NaNRollback())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_combined_loaders_raise_and_name_the_index(workers):
+    loaders = {"a": in_batches(Rows(16)), "b": in_batches(Rows(16, {9: TRUNCATED}), num_workers=workers)}
+    with pytest.raises(OSError, match=r"(?s)truncated.*dataset index 9"):
+        fit(Pairs(), loaders, NaNRollback())
+
+
+def test_salvage_off_raises():
+    with pytest.raises(OSError, match="truncated"):
+        fit(Net(), in_batches(Rows(16, {9: TRUNCATED})), NaNRollback(salvage=False))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_loader_is_its_own_again_after_the_fit(options):
+    loader = in_batches(Rows(16, {9: TRUNCATED}), **options)
+    before = set(vars(loader))
+    fit(Net(), loader, callback := NaNRollback())
+    assert set(vars(loader)) == before
+    with pytest.raises(OSError, match="truncated"):
+        list(loader)
+    with pytest.raises(OSError, match="truncated"):
+        make_trainer(callback).validate(Net(), loader, verbose=False)
