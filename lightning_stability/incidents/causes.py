@@ -15,6 +15,7 @@ _NOUNS = {
     "checkpoint": "checkpoint",
     "fallback": "precision fallback",
     "skip": "skip",
+    "salvage": "salvage",
     "alert": "alert",
     "clip": "clipped spike",
     "switchback": "precision retry",

@@ -86,6 +86,7 @@ def move_onto(url: str, onto: str, most_bytes: int) -> None:
 def replace(url: str, lines: bytes) -> None:
     """A reader, or a kill, finds either the old file or the new one."""
     filesystem, path = fsspec.url_to_fs(url)
+    filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
     draft = f"{path}.part"
     try:
         filesystem.pipe_file(draft, lines)

@@ -9,11 +9,12 @@ from lightning.pytorch import Trainer
 
 from lightning_stability.compat.logs import logger_step
 from lightning_stability.distributed.ranks import Ranks
-from lightning_stability.incidents.bad_samples import BadSample
+from lightning_stability.incidents.bad_samples import BadSample, BadSamples
 from lightning_stability.incidents.causes import Causes
 from lightning_stability.incidents.incident import Detail, Incident
+from lightning_stability.incidents.sample_file import SampleFile
 from lightning_stability.incidents.sinks import Console, IncidentFile, say
-from lightning_stability.incidents.summary import summarise
+from lightning_stability.incidents.summary import summarise, summarise_samples
 
 
 class Reporter:
@@ -29,6 +30,8 @@ class Reporter:
         self._causes = Causes(most=100)
         self._file = IncidentFile(self.directory)
         self._console = Console(self._file.path)
+        self._samples = BadSamples()  # of this fit; the file has those of earlier ones too
+        self._sample_file = SampleFile(self.directory, self.surviving)
         self._mentioned: set[str] = set()
         self.unlogged: dict[str, float] = {}
         self._unlogged_step = 0
@@ -70,6 +73,11 @@ class Reporter:
 
     def list_samples(self, samples: Iterable[BadSample]) -> None:
         """Add a failure of each to the list. All ranks are told the same ones, and the first keeps the list."""
+        if self._ranks.rank == 0:
+            with self.surviving("list a bad sample"):
+                for sample in (samples := list(samples)):
+                    self._samples.add(sample)
+                self._sample_file.add(samples)
 
     def _receive(self, rank: int, letter: tuple[str, str, str, Mapping[str, Detail], int]) -> None:
         kind, action, message, details, step = letter
@@ -108,9 +116,11 @@ class Reporter:
     def sum_up(self) -> None:
         """The fit is over, one way or another. Only the first rank has published anything to sum up."""
         self.flush_metrics(final=True)
+        self._sample_file.flush()
         with self.surviving("print the summary"):
-            if causes := self._causes.ranked():
-                say(summarise(causes, posixpath.dirname(self.directory)))
+            if (causes := self._causes.ranked()) or self._samples:
+                samples = summarise_samples(self._samples, self._sample_file.path)
+                say(summarise(causes, posixpath.dirname(self.directory), samples))
 
     @contextmanager
     def surviving(self, task: str) -> Iterator[None]:

@@ -5,22 +5,34 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from lightning_stability.incidents.bad_samples import BadSamples
 from lightning_stability.incidents.causes import Cause, all_actions, counted
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.util.text import one_line
 
 _SHOWN = 5
+_SAMPLES_SHOWN = 3
 
 
-def summarise(causes: Sequence[Cause], log_directory: str) -> str:
+def summarise(causes: Sequence[Cause], log_directory: str, samples: Sequence[str] = ()) -> str:
     lines = [f"[stability] This fit had {counted(all_actions(causes).total(), 'incident')}:"]
     lines += [f"  {cause.title}: {cause.tally}" for cause in causes[:_SHOWN]]
     if rest := causes[_SHOWN:]:
         lines.append(f"  and {counted(all_actions(rest).total(), 'incident')} of {counted(len(rest), 'other cause')}")
     if (lr := _suggested_lr(causes)) is not None:
         lines.append(f"  Learning rate to configure next time: {lr:.3g}")
+    lines += [f"  {line}" for line in samples]
     lines.append(f"  For the whole story: {report_command(log_directory)}")
     return "\n".join(lines)
+
+
+def summarise_samples(samples: BadSamples, path: str, most: int = _SAMPLES_SHOWN) -> list[str]:
+    """Lines on how many there are, where they are listed, and the worst of them. None if there are none."""
+    if not samples:
+        return []
+    lines = [f"{samples.headline}. The list is {one_line(path)}"]
+    lines += [f"  {listed.line}" for listed in samples.worst(most)]
+    return [*lines, f"  and {len(samples) - most:,} more"] if len(samples) > most else lines
 
 
 def report_command(log_directory: str, platform: str = sys.platform) -> str:

@@ -3,15 +3,20 @@
 import argparse
 import importlib.util
 import os
+import posixpath
 import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from lightning_stability.incidents import sample_file
 from lightning_stability.incidents.report.locating import ReportError
 from lightning_stability.incidents.report.run import Run, list_steps, read_run
+from lightning_stability.incidents.summary import summarise_samples
 from lightning_stability.util.text import one_line, printable
+
+_MOST_SAMPLES = 200
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,7 +41,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lightning-stability", description="Look into a guarded training run.")
-    summary = "Print a run's incidents, grouped by cause. The run may be live, finished or killed."
+    summary = "Print a run's incidents, grouped by cause, and its bad samples. The run may be live, finished or killed."
     report = parser.add_subparsers(dest="command", required=True).add_parser(
         "report", help=summary, description=summary
     )
@@ -50,6 +55,8 @@ def _render_text(run: Run) -> str:
     for number, (cause, steps) in enumerate(zip(run.causes, run.steps, strict=True), start=1):
         body = [cause.tally, *([f"at steps {list_steps(steps)}"] if len(steps) > 2 else []), cause.first.message]
         parts.append(f"{number}. {cause.title}\n" + textwrap.indent(printable("\n".join(body)), "   "))
+    if samples := summarise_samples(run.samples, posixpath.join(run.source, sample_file.FILE_NAME), _MOST_SAMPLES):
+        parts.append("\n".join(samples))
     parts += [f"Note: {note}" for note in run.notes]
     return printable("\n\n".join(parts))
 

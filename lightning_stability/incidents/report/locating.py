@@ -7,11 +7,11 @@ from typing import Any
 
 import fsspec
 
-from lightning_stability.incidents import trace
+from lightning_stability.incidents import sample_file, trace
 from lightning_stability.incidents.sinks import IncidentFile
 from lightning_stability.incidents.summary import report_command
 
-_FILES = (IncidentFile.NAME, IncidentFile.OLD_NAME, trace.FILE_NAME)
+_FILES = (IncidentFile.NAME, IncidentFile.OLD_NAME, trace.FILE_NAME, sample_file.FILE_NAME)
 _DEPTH = 4
 _MOST_FOLDERS = 2000  # the path may hold a data set
 _MOST_LISTED = 20

@@ -4,12 +4,15 @@ import html
 import re
 from collections.abc import Sequence
 
+from lightning_stability.incidents import sample_file
+from lightning_stability.incidents.bad_samples import BadSamples, Listed
 from lightning_stability.incidents.causes import Cause
 from lightning_stability.incidents.report import charts
 from lightning_stability.incidents.report.run import Run, list_steps
-from lightning_stability.util.text import printable
+from lightning_stability.util.text import one_line, printable
 
 _LABELLED = re.compile(r"\n  ([a-z]+): *")  # a line that `compose` has added to a message
+_MOST_SAMPLES = 1000
 
 _STYLE = """
 * { box-sizing: border-box }
@@ -38,12 +41,20 @@ summary { margin-top: 4px; cursor: pointer }
 @media (min-width: 1001px) and (min-height: 900px) { figure { position: sticky; top: 10px } }
 @media (max-width: 1000px) { main { display: block } body { padding: 12px } }
 """
+_TABLE_STYLE = """
+#bad-samples { --cause: #667085 }
+table { width: 100%; margin-top: 6px; border-collapse: collapse; font-size: 13px }
+th, td { padding: 3px 16px 3px 0; border-top: 1px solid #eceef2; text-align: left; vertical-align: top }
+th, td:first-child { white-space: nowrap }
+"""
 
 
 def render_page(run: Run) -> str:
     name = _text(_short_name(run.source))
     notes = "".join(f'<p class="note">{_text(note)}</p>' for note in run.notes)
     cards = "\n".join(map(_card, range(len(run.causes)), run.causes, run.steps))
+    if not cards and not run.samples:
+        cards = "<article>Nothing had to be skipped, rolled back or reported.</article>"
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -51,15 +62,15 @@ def render_page(run: Run) -> str:
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Stability report: {name}</title>
-<style>{_STYLE}</style>
+<style>{_STYLE}{_TABLE_STYLE if run.samples else ""}</style>
 </head>
 <body>
 <header><h1>Stability report<span>{name}</span></h1><p>{_text(run.headline)}.</p></header>
 {notes}
 <main>
 <figure>{charts.draw(run)}<figcaption>{_caption(run)}</figcaption></figure>
-<section>{cards or "<article>Nothing had to be skipped, rolled back or reported.</article>"}</section>
-</main>
+<section>{cards}</section>
+</main>{_sample_table(run.samples)}
 </body>
 </html>
 """
@@ -87,6 +98,24 @@ def _card(index: int, cause: Cause, steps: Sequence[int]) -> str:
         f"<h2><b>{index + 1}</b>{_text(cause.title)}</h2>"
         f'<p class="tally">{_text(cause.tally)}</p>{_message(cause.first.message)}{more}</article>'
     )
+
+
+def _sample_table(samples: BadSamples) -> str:
+    if not samples:
+        return ""
+    header = "".join(f"<th>{title}</th>" for title in ("Split", "Index", "Name", "Failures", "Latest cause"))
+    rows = "\n".join(map(_sample_row, samples.worst(_MOST_SAMPLES)))
+    rest = len(samples) - _MOST_SAMPLES
+    more = f'<p class="tally">And {rest:,} more, in {sample_file.FILE_NAME}.</p>' if rest > 0 else ""
+    return (
+        f'\n<article id="bad-samples"><h2>Bad samples</h2><p class="tally">{_text(samples.headline)}</p>'
+        f"<table><tr>{header}</tr>\n{rows}</table>{more}</article>"
+    )
+
+
+def _sample_row(listed: Listed) -> str:
+    cells = listed.sample.split, listed.index, listed.sample.name or "", f"{listed.count:,}", listed.sample.cause
+    return f"<tr>{''.join(f'<td>{_text(one_line(cell))}</td>' for cell in cells)}</tr>"
 
 
 def _message(message: str) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 
 import fsspec
 
-from lightning_stability.incidents import incident, lines, trace
+from lightning_stability.incidents import incident, lines, sample_file, trace
+from lightning_stability.incidents.bad_samples import BadSamples
 from lightning_stability.incidents.causes import Cause, Causes, all_actions, count_actions, counted
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.incidents.report.locating import ReportError, locate
@@ -28,6 +29,7 @@ class Run:
         steps: For each of ``causes``, the steps that it struck at, in the order of the files.
         blocks: The trace.
         superseded: Parts of the trace that a later fit in the same folder went back behind.
+        samples: The list of bad samples.
         notes: What a reader should know about the files.
     """
 
@@ -36,6 +38,7 @@ class Run:
     steps: list[list[int]]
     blocks: list[trace.Block]
     superseded: list[trace.Block]
+    samples: BadSamples
     notes: list[str]
 
     @property
@@ -67,18 +70,21 @@ def read_run(given: str) -> Run:
         for found in lines.read(url, incident.FORMAT, _parse, unread[posixpath.basename(url)]):
             steps[id(causes.add(found))].append(found.step)
     superseded, blocks = trace.split(trace.TraceFile(source).read(unread[trace.FILE_NAME]) if is_folder else [])
+    samples = BadSamples()
+    if is_folder:
+        samples = sample_file.read(posixpath.join(source, sample_file.FILE_NAME), unread[sample_file.FILE_NAME])
     ranked = causes.ranked()
     notes = [note for name, passed in unread.items() for note in _notes(name, passed)]
     if is_folder and filesystem.exists(log := posixpath.join(path, IncidentFile.NAME)) and not filesystem.size(log):
         notes.append(f"{IncidentFile.NAME} is empty, as a full disk leaves it, so incidents may be missing.")
-    if (notes or not is_folder) and not ranked and not blocks:
+    if (notes or not is_folder) and not ranked and not blocks and not samples:
         raise ReportError("\n  ".join([f"{source} holds nothing that can be read as a run.", *notes]))
     # A smaller old file is still gathering lines, as it does on a filesystem that cannot append.
     if is_folder and lines.size_of(posixpath.join(source, IncidentFile.OLD_NAME)) > IncidentFile.MAX_BYTES / 2:
         notes.append("The incident file has reached its cap at least once, so the earliest incidents may be gone.")
     if superseded:
         notes.append("A resume or another fit in this folder ran some steps again. The incidents of all are counted.")
-    return Run(source, ranked, [steps[id(cause)] for cause in ranked], blocks, superseded, notes)
+    return Run(source, ranked, [steps[id(cause)] for cause in ranked], blocks, superseded, samples, notes)
 
 
 def _parse(record: dict[str, Any]) -> Incident:

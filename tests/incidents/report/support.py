@@ -1,12 +1,14 @@
 """Runs written by the product's own writers, and the command as a user calls it."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.incidents.report.command import main
+from lightning_stability.incidents.sample_file import SampleFile
 from lightning_stability.incidents.sinks import IncidentFile
 from lightning_stability.incidents.trace import SERIES, TraceFile
 
@@ -14,6 +16,13 @@ from lightning_stability.incidents.trace import SERIES, TraceFile
 def write_incident(step, kind="nonfinite_loss", action="skip", message="text", folder="stability", **details):
     incident = Incident(step=step, epoch=0, kind=kind, action=action, message=message, time=0.0, details=details)
     IncidentFile(folder).write(incident)
+
+
+def write_samples(*samples, folder="stability"):
+    """As one fit would, in which any failure to write is an error."""
+    file = SampleFile(folder, lambda task: nullcontext())
+    file.add(samples)
+    file.flush()
 
 
 def write_trace(steps, folder="stability", **series):

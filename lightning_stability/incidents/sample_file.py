@@ -1,0 +1,92 @@
+"""``bad_samples.jsonl``: one line for each bad sample of all the fits in a folder."""
+
+import json
+import posixpath
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from lightning_stability.incidents import lines
+from lightning_stability.incidents.bad_samples import BadSample, BadSamples, Listed
+
+FORMAT = 1
+FILE_NAME = "bad_samples.jsonl"
+
+
+class SampleFile:
+    """Writes the first failure at once, and gathers later ones, since each write makes the whole file anew.
+
+    A timer's thread writes what has gathered. A healthy step then has nothing to check, and the file is current even if
+    the run hangs. Failures that could not be written are kept for the next write.
+    """
+
+    DELAY_SECONDS = 30.0  # what a killed run loses of its list
+
+    def __init__(self, directory: str, surviving: Callable[[str], AbstractContextManager[None]]) -> None:
+        self.path = posixpath.join(directory, FILE_NAME)
+        self._surviving = surviving
+        self._unwritten = BadSamples()
+        self._lock = threading.Lock()
+        self._timer: threading.Timer | None = None
+        self._begun = False
+
+    def add(self, samples: Iterable[BadSample]) -> None:
+        with self._lock:
+            for sample in samples:
+                self._unwritten.add(sample)
+            if not self._unwritten:
+                return
+            if not self._begun:
+                self._begun = True
+                self._write()
+            elif self._timer is None:
+                self._timer = threading.Timer(self.DELAY_SECONDS, self.flush)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+            if self._unwritten:
+                self._write()
+
+    def _write(self) -> None:
+        with self._surviving(f"write {self.path}"):
+            samples = read(self.path, unread := lines.Unread())
+            if unread.newer:
+                raise ValueError("it is in a newer format, and is left as it is")
+            for listed in self._unwritten:
+                samples.add(listed.sample, listed.count)
+            samples.unlisted += self._unwritten.unlisted
+            lines.replace(self.path, _encode(samples))
+            self._unwritten = BadSamples()
+
+
+def read(url: str, unread: lines.Unread) -> BadSamples:
+    samples = BadSamples()
+    for found in lines.read(url, FORMAT, _parse, unread):
+        if isinstance(found, Listed):
+            samples.add(found.sample, found.count)
+        else:
+            samples.unlisted += found
+    return samples
+
+
+def _encode(samples: BadSamples) -> bytes:
+    records = [{**vars(listed.sample), "count": listed.count} for listed in samples]
+    if samples.unlisted:
+        records.append({"unlisted": samples.unlisted})
+    return "".join(json.dumps({"format": FORMAT, **record}) + "\n" for record in records).encode()
+
+
+def _parse(record: dict[str, Any]) -> Listed | int:
+    """A sample, or the number of failures that went unlisted."""
+    if "unlisted" in record:
+        return int(record["unlisted"])
+    split, index, name, cause = record["split"], record["index"], record["name"], record["cause"]
+    if not all(map(isinstance, (split, index, name, cause), (str, int | str | None, str | None, str))):
+        raise TypeError("not a sample")
+    return Listed(BadSample(split, index, name, cause, bool(record["certain"])), int(record["count"]))
