@@ -11,10 +11,10 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from scipy.signal import lfilter
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from examples.audio import Waveform, read_folder
+from examples.speech.damage import Damage, DamagedSet, Pair, scatter
 
 SPLITS = ("train", "val", "test")
 CROP_SECONDS = 0.5
@@ -24,7 +24,6 @@ SNR_DB = (-5.0, 5.0)
 _FSDD_NAME = re.compile(r"\d_[a-z]+_(\d+)")
 _MAX_DRAWS = 1000
 
-Pair = dict[str, Tensor | str]
 Clip = tuple[str, Waveform]  # its file's name, and its samples
 
 
@@ -151,6 +150,10 @@ class SpeechData(LightningDataModule):
         eval_size: Mixtures in the validation set, and in the test set.
         shard_by_length: With several ranks, give each its own training clips, of similar length. The short ones, and
             so the silent crops, then reach only the last.
+        damaged: Train on one fixed set of mixtures, shuffled in each epoch, of which this share is damaged: equal parts
+            of silent clips, empty files and truncated files. The others are never silent. Above 0, one validation
+            clip is NaN as well.
+        silent_only: Make all the damaged samples silent clips, and leave the validation set whole.
     """
 
     def __init__(
@@ -164,8 +167,14 @@ class SpeechData(LightningDataModule):
         batches_per_epoch: int = 100,
         eval_size: int = 320,
         shard_by_length: bool = False,
+        damaged: float | None = None,
+        silent_only: bool = False,
     ) -> None:
         super().__init__()
+        if damaged is not None and not 0 <= damaged <= 1:
+            raise ValueError(f"damaged is a share of the samples, from 0 to 1, but is {damaged}.")
+        if silent_only and damaged is None:
+            raise ValueError("silent_only needs a share of damaged samples, such as damaged=0.1.")
         self.speech_dir = speech_dir
         self.noise_dir = noise_dir
         self.redraw_silent = redraw_silent
@@ -175,6 +184,8 @@ class SpeechData(LightningDataModule):
         self.batches_per_epoch = batches_per_epoch
         self.eval_size = eval_size
         self.shard_by_length = shard_by_length
+        self.damaged = damaged
+        self.silent_only = silent_only
         self._speech: Mapping[str, Sequence[Clip]] = {}
         self._noise: Mapping[str, Sequence[Waveform]] = {}
 
@@ -194,14 +205,24 @@ class SpeechData(LightningDataModule):
         }
 
     def train_dataloader(self) -> DataLoader[Pair]:
-        sampler = FreshIndices(self.batches_per_epoch * self.batch_size)
-        mixtures = self._mixtures("train", self.seed, self.redraw_silent)
+        size = self.batches_per_epoch * self.batch_size
+        mixtures = self._mixtures("train", self.seed, self.redraw_silent or self.damaged is not None)
         if self.shard_by_length and self.trainer is not None:
             mixtures.speech = length_shard(mixtures.speech, self.trainer.global_rank, self.trainer.world_size)
-        return DataLoader(mixtures, self.batch_size, sampler=sampler)
+        if self.damaged is None:
+            return DataLoader(mixtures, self.batch_size, sampler=FreshIndices(size))
+        kinds: Sequence[Damage] = ("silent",) if self.silent_only else ("silent", "empty", "truncated")
+        samples = DamagedSet(
+            mixtures, size, self.sample_rate, scatter(kinds, round(self.damaged * size), size, self.seed)
+        )
+        return DataLoader(samples, self.batch_size, shuffle=True, generator=torch.Generator().manual_seed(self.seed))
 
     def val_dataloader(self) -> DataLoader[Pair]:
-        return DataLoader(self._mixtures("val", 0, True), self.batch_size, sampler=range(self.eval_size))
+        mixtures, size = self._mixtures("val", 0, True), self.eval_size
+        if self.damaged is None:
+            return DataLoader(mixtures, self.batch_size, sampler=range(size))
+        damage = scatter(["nan"], 1, size, seed=0) if self.damaged and not self.silent_only else {}
+        return DataLoader(DamagedSet(mixtures, size, self.sample_rate, damage), self.batch_size)
 
     def test_dataloader(self) -> DataLoader[Pair]:
         return DataLoader(self._mixtures("test", 0, True), self.batch_size, sampler=range(self.eval_size))
