@@ -16,8 +16,8 @@ from lightning_stability.incidents.sample_file import SampleFile
 from tests.distributed.launch import on_ranks
 from tests.distributed.support import fit_ddp
 from tests.helpers import After, Net, batches, fit
+from tests.incidents.buckets import Bucket
 from tests.incidents.report.support import write_samples
-from tests.incidents.test_filesystems import Bucket
 
 FILE = Path("stability/bad_samples.jsonl")
 A, B = BadSample("train", 4, "a.wav", "silent"), BadSample("val", 4, "b.wav", "NaN")

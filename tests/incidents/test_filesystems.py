@@ -1,76 +1,16 @@
 """The log and the trace keep all their lines on a filesystem that cannot append, at a bounded cost."""
 
-import io
-import warnings
-from typing import ClassVar
-
 import fsspec
 import numpy as np
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
 
 from lightning_stability import NaNRollback
 from lightning_stability.incidents.report.run import read_run
 from lightning_stability.incidents.sinks import IncidentFile
 from lightning_stability.incidents.trace import TraceFile
 from tests.helpers import Net, batches, fit, spoiled
+from tests.incidents.buckets import Bucket
 from tests.incidents.report.support import report, write_incident, write_trace
-
-
-class Upload(io.BytesIO):
-    def __init__(self, bucket, path, mode):
-        super().__init__()
-        self.bucket, self.path, self.mode = bucket, path, mode
-
-    def __exit__(self, *_):
-        if self.bucket.offline:
-            raise ConnectionError("offline")
-        self.bucket.uploads.append(self.tell())
-        with MemoryFileSystem._open(self.bucket, self.path, self.mode) as file:
-            file.write(self.getvalue())
-
-
-class Bucket(MemoryFileSystem):
-    """A store that takes what was written when the file is closed, and notes its size. This one can append."""
-
-    protocol = "bucket"
-    store: ClassVar = {}
-    pseudo_dirs: ClassVar = [""]
-    uploads: ClassVar = []
-    offline = False
-    pipe_file = fsspec.AbstractFileSystem.pipe_file  # through `_open`
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix(f"{cls.protocol}://"))
-
-    def _open(self, path, mode="rb", **options):
-        return super()._open(path, mode, **options) if mode == "rb" else Upload(self, path, self.honoured(mode))
-
-    def honoured(self, mode):
-        return mode
-
-
-class Replacing(Bucket):
-    protocol = "replacing"
-
-    def honoured(self, mode):
-        if mode == "ab":
-            warnings.warn("Cannot append, so overwriting.", stacklevel=1)
-        return "wb"
-
-
-class Refusing(Bucket):
-    protocol = "refusing"
-
-    def honoured(self, mode):
-        if mode == "ab":
-            raise NotImplementedError("File mode not supported")
-        return mode
-
-
-for filesystem in (Bucket, Replacing, Refusing):
-    fsspec.register_implementation(filesystem.protocol, filesystem, clobber=True)
 
 
 @pytest.fixture

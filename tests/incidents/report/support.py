@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -45,3 +46,20 @@ def report(capsys, *arguments, status=0):
     assert main(["report", *map(str, arguments)]) == status
     printed = capsys.readouterr()
     return printed.err if status else printed.out
+
+
+class Page(HTMLParser):
+    def __init__(self, capsys, directory="."):
+        super().__init__()
+        self.tags, self.links, self.ids, self.texts = set(), set(), set(), []
+        assert "Wrote out/page.html" in report(capsys, directory, "--html", "out/page.html")
+        self.feed(Path("out/page.html").read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        assert "target" not in dict(attributes)
+        self.tags.add(tag)
+        self.links |= {value for name, value in attributes if name.endswith(("href", "src"))}
+        self.ids |= {value for name, value in attributes if name == "id"}
+
+    def handle_data(self, data):
+        self.texts.append(data)

@@ -1,6 +1,5 @@
 """The page has the run's curves and causes, needs nothing from outside, and shows the user's text as text."""
 
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -8,24 +7,7 @@ import pytest
 
 from lightning_stability import Stabilizer
 from tests.helpers import After, Net, batches, fit, fp16, poison_weight, spoiled
-from tests.incidents.report.support import report, write_incident, write_trace
-
-
-class Page(HTMLParser):
-    def __init__(self, capsys, directory="."):
-        super().__init__()
-        self.tags, self.links, self.ids, self.texts = set(), set(), set(), []
-        assert "Wrote out/page.html" in report(capsys, directory, "--html", "out/page.html")
-        self.feed(Path("out/page.html").read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        assert "target" not in dict(attributes)
-        self.tags.add(tag)
-        self.links |= {value for name, value in attributes if name.endswith(("href", "src"))}
-        self.ids |= {value for name, value in attributes if name == "id"}
-
-    def handle_data(self, data):
-        self.texts.append(data)
+from tests.incidents.report.support import Page, report, write_incident, write_trace
 
 
 def test_page_of_a_real_run(capsys, tmp_path):

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from lightning_stability.incidents.bad_samples import MOST_SAMPLES, BadSample
-from tests.incidents.report.support import report, write_incident, write_samples
-from tests.incidents.report.test_page import Page
+from tests.incidents.report.support import Page, report, write_incident, write_samples
 
 FILE = Path("stability/bad_samples.jsonl")
 SURE, UNSURE = BadSample("train", 4, "a.wav", "silent"), BadSample("val/1", 9, "b.wav", "NaN", certain=False)
