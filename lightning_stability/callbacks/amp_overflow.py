@@ -62,7 +62,7 @@ class AMPOverflowGuard(GuardCallback):
     def _applies_to(self, trainer: Trainer) -> bool:
         return "16" in str(trainer.precision)
 
-    def _configure(self, settings: Settings, module: LightningModule) -> None:
+    def _configure(self, settings: Settings) -> None:
         settings.skips_steps, settings.lowest_loss_scale = True, self._min_scale
         settings.skips_bad_batches = settings.skips_bad_batches or BadBatchOptions()
 

@@ -34,32 +34,22 @@ class Driver(EitherCallback):
     def _parts(self) -> Sequence["GuardCallback"]:
         raise NotImplementedError
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        drivers = _drivers(trainer)
-        if not any(driver._driven for driver in drivers):
-            drivers[0]._drive(trainer, drivers)
-
-    def _drive(self, trainer: Trainer, drivers: list["Driver"]) -> None:
-        parts, settings = _parts_of(trainer), Settings()
+    def _drive(self, trainer: Trainer) -> GuardedFit:
+        """With the handlers and settings of all our callbacks, even of those that join it later or never."""
+        drivers, parts, settings = _drivers(trainer), _parts_of(trainer), Settings()
         for handler in (each._on_incident for each in (*parts, *drivers)):
             if handler is not None and handler not in settings.handlers:
                 settings.handlers.append(handler)
         settings.replay = all(part._replay for part in parts)
-        active = [part for part in parts if part._applies_to(trainer)]
         for part in parts:
-            if part in active:
-                part._configure(settings, trainer.lightning_module)
-            else:
-                part._state = {}  # or later checkpoints would carry a learning rate that is out of date
-        if active:
-            fit = self._driven = GuardedFit(trainer, self, settings)
-            fit.on_close.append(partial(setattr, self, "_driven", None))
-            for driver in () if fit.services.mode.manual else drivers:  # by hand, a module may call the hooks itself
-                for hook in filter(driver._ignores, _UNUSED):
-                    fit.patches.enter_context(without_hook(driver, hook))
-            for part in active:
-                part._join(fit)
-            fit.stopper.raise_if_requested()
+            if part._applies_to(trainer):
+                part._configure(settings)
+        fit = self._driven = GuardedFit(trainer, self, settings)
+        fit.on_close.append(partial(setattr, self, "_driven", None))
+        for driver in () if fit.services.mode.manual else drivers:  # by hand, a module may call the hooks itself
+            for hook in filter(driver._ignores, _UNUSED):
+                fit.patches.enter_context(without_hook(driver, hook))
+        return fit
 
     def _ignores(self, hook: str) -> bool:
         return not listeners([self], hook, Driver)
@@ -88,18 +78,6 @@ class Driver(EitherCallback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if fit := self._fit_in(trainer):
             fit.start_validation()
-
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if fit := self._fit_in(trainer):
-            fit.hooks.each("after_validation_batch")
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if fit := self._fit_in(trainer):
@@ -155,11 +133,20 @@ class GuardCallback(Driver):
     def _applies_to(self, trainer: Trainer) -> bool:
         return True
 
-    def _configure(self, settings: Settings, module: LightningModule) -> None:
+    def _configure(self, settings: Settings) -> None:
         """Say what its guard needs of the engine."""
 
     def _make_guard(self, services: Services) -> Guard:
         raise NotImplementedError
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._applies_to(trainer):
+            self._state = {}  # or later checkpoints would carry a learning rate that is out of date
+            return
+        drivers = _drivers(trainer)
+        fit = next((driver._driven for driver in drivers if driver._driven), None)
+        self._join(fit := fit or next(driver for driver in drivers if self in driver._parts())._drive(trainer))
+        fit.stopper.raise_if_requested()
 
     def _join(self, fit: GuardedFit) -> None:
         if state := self._readable_state():

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.engine.services import Services, Settings
@@ -57,10 +57,22 @@ class MemoryGrowthMonitor(GuardCallback):
             max_oom_skips=options.count("max_oom_skips", max_oom_skips, 0),
         )
 
-    def _configure(self, settings: Settings, module: LightningModule) -> None:
+    def _configure(self, settings: Settings) -> None:
         settings.skips_steps = True
 
     def _make_guard(self, services: Services) -> MemoryGuard:
         own_bytes = partial(services.hooks.each, "host_bytes")
         outlets = services.ranks, services.reporter, services.stopper
         return MemoryGuard(services.trainer, *outlets, own_bytes, services.figures, self._options)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._joined is not None and not self._serves_another(trainer):
+            self._joined[0].hooks.each("after_validation_batch")

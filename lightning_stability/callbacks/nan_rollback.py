@@ -199,13 +199,13 @@ class NaNRollback(GuardCallback):
         self._samples = None
         self._release()
 
-    def _configure(self, settings: Settings, module: LightningModule) -> None:
-        self._complete_design(module)
+    def _configure(self, settings: Settings) -> None:
         settings.skips_steps = settings.rolls_back = True
         settings.skips_bad_batches, settings.design = self._bad_batches, self._design
 
     def _make_guard(self, services: Services) -> RollbackGuard:
         assert services.bad_batches is not None
+        self._complete_design(services.trainer.lightning_module)
         needed = services.runner, services.reporter, services.undo, services.health, services.bad_batches
         return RollbackGuard(*needed, partial(services.hooks.each, "save"), self._options)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -57,10 +56,13 @@ class SyncedLogs:
 
         return overridden(results, "log", log)
 
-    def keep_common(self, gather: Callable[[list[str]], list[list[str]]]) -> None:
-        """Some rank has had a batch fewer. Keep as many as all ranks have, in the same order."""
-        by_rank = gather([call.args[2] for call in self.waiting])
-        del self.waiting[len(list(takewhile(lambda names: len(set(names)) == 1, zip(*by_rank, strict=False)))) :]
+    def waiting_names(self) -> list[str]:
+        return [call.args[2] for call in self.waiting]
+
+    def sort_names(self) -> None:
+        """That is the order in which the epoch's values are synced."""
+        for key in () if (keys := sorted(self._results)) == list(self._results) else keys:
+            self._results[key] = self._results.pop(key)
 
     def release(self, *, finite_only: bool = False) -> None:
         """With ``finite_only``, non-finite values stay out of the epoch's means."""

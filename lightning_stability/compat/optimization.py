@@ -1,6 +1,5 @@
 """What differs between automatic and manual optimization. ``optimization_of`` chooses once for a fit."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,12 +19,12 @@ class Automatic:
     """
 
     manual = False
+    own_schedulers: Any = ()
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._progress: Any = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step
         self.steps = self._progress.total
-        self.own_schedulers: Sequence[Any] = ()
 
     def may_update(self) -> bool:
         """Whether the batch that is about to run may step an optimizer."""
@@ -58,7 +57,10 @@ class Manual(Automatic):
         self._trainer = trainer
         self._loop = trainer.fit_loop.epoch_loop.manual_optimization
         self.steps = self._loop.optim_step_progress.total
-        self.own_schedulers = trainer.lr_scheduler_configs
+
+    @property
+    def own_schedulers(self) -> Any:
+        return self._trainer.lr_scheduler_configs  # which `setup_optimizers` may replace during the fit
 
     def may_update(self) -> bool:
         return True
@@ -86,6 +88,12 @@ Optimization = Automatic | Manual
 
 def optimization_of(trainer: Trainer) -> Optimization:
     return (Automatic if trainer.lightning_module.automatic_optimization else Manual)(trainer)
+
+
+def follow_switch(mode: Optimization, trainer: Trainer) -> None:
+    """Some modules change ``automatic_optimization`` as training or an epoch starts. All who hold ``mode`` follow."""
+    if type(chosen := optimization_of(trainer)) is not type(mode):
+        mode.__class__, mode.__dict__ = type(chosen), vars(chosen)
 
 
 def has_gradients(*optimizers: Optimizer) -> bool:

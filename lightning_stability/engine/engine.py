@@ -29,11 +29,12 @@ from lightning_stability.compat.loop import (
     refreshing_batch_norm,
     step_schedulers_counting,
 )
-from lightning_stability.compat.optimization import has_gradients
+from lightning_stability.compat.optimization import follow_switch, has_gradients
 from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.precision import SavedScaler, loss_scale_of, scaler_of
 from lightning_stability.diagnosis.faults import Fault, NonFiniteGradient, NoSamples, Raised
 from lightning_stability.distributed.agreement import Agreement
+from lightning_stability.distributed.uneven import UnevenLogs
 from lightning_stability.engine.exceptions import Exceptions
 from lightning_stability.engine.guard import Skip
 from lightning_stability.engine.services import Services
@@ -67,6 +68,7 @@ class Engine:
         self._shield, self._sharded = services.shield, services.sharding.sharded
         self._cleans_means = services.bad_batches is not None  # it may accept a step in spite of a non-finite loss
         self._agreement = Agreement(self._ranks, services.sharding) if self._ranks.several else None
+        self.uneven_logs = UnevenLogs(self._undo.synced_logs, self._ranks)
         self.exceptions = Exceptions(services, patches)
         # Each of Lightning's properties is a call or more, and these stay as they are for a fit.
         self._strategy, self._precision = trainer.strategy, trainer.precision_plugin
@@ -92,6 +94,7 @@ class Engine:
         self._held = False
         if index == 0:
             self._held_batches = 0
+            follow_switch(self._mode, self._trainer)
         if self._undo.enabled:
             self._undo.save_records(self._steps, new_epoch=index == 0)
 
@@ -163,6 +166,8 @@ class Engine:
         if self._doubtful_loss is not None and self._trainer.state.stage is self._training:
             loss, self._doubtful_loss = self._doubtful_loss, None
             self._undo.clean_means(loss)
+        if self.uneven_logs.happened and self._trainer.state.stage is self._training:
+            self.uneven_logs.after_batch(step_is_over=self.step is None)
         original()
         if self._signals.holding:
             self._signals.release()
@@ -253,7 +258,7 @@ class Engine:
             self._before_overflow(optimizer, reading)
         if self._agreement is not None:
             if blank or step.rerun is not None:
-                undo.synced_logs.keep_common(self._ranks.gather)
+                self.uneven_logs.begin()
             undo.synced_logs.release(finite_only=bool(step.ignored))
             if optimizer is not None:
                 self._shield.note_gradients()

@@ -23,7 +23,7 @@ class Exceptions:
     def __init__(self, services: Services, patches: ExitStack) -> None:
         self._trainer, self._ranks, self._hooks = services.trainer, services.ranks, services.hooks
         self._undo, self._batches, self._shield = services.undo, services.batches, services.shield
-        self._manual = services.mode.manual
+        self._mode = services.mode
         self._hook_patch = patches.enter_context(ExitStack())
 
     def survives(self, step: Step, error: Exception) -> bool:
@@ -72,6 +72,7 @@ class Exceptions:
         Unless the step is undone already, the other ranks know of no fault yet, and run their hooks as usual.
         """
         agreed, held = step.undone, step.held
+        before = None if agreed or has_outputs else self._undo.save_before_hooks()  # the step may do without this batch
 
         def hold_schedulers(hook: Callable[[], Any]) -> None:
             hook()
@@ -92,12 +93,12 @@ class Exceptions:
                     raise
             if agreed and self._undo.enabled:
                 self._undo.restore_records()
-            elif self._undo.enabled:  # the step may yet be accepted, without this batch
-                self._undo.restore_batch_records()
+            elif before is not None:
+                before.restore()
 
         if agreed or not has_outputs:
             wrap_batch_end_hooks(self._trainer, shield, self._hook_patch)
-        elif self._manual:
+        elif self._mode.manual:
             wrap_batch_end_hooks(self._trainer, hold_schedulers, self._hook_patch)
 
     def _undo_and_classify(self, step: Step, error: Exception) -> Fault | None:

@@ -124,8 +124,8 @@ class GuardedFit:
         self.hooks.each("before_epoch", iterator)
 
     def _one_rank_may_have_raised(self) -> bool:
-        """From the first forward pass of a step until the ranks have agreed on it."""
-        return (step := self._engine.step) is not None and not step.readings
+        """From the first forward pass of a step until the ranks have agreed on it; or longer, if they are uneven."""
+        return self._engine.uneven_logs.holding or ((step := self._engine.step) is not None and not step.readings)
 
     def _dump_checkpoint(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
         # A signal handler may save while any rank is in a batch that is not yet judged, and has spoiled buffers.

@@ -40,7 +40,7 @@ class Undo:
         self._trainer, self._mode, self._lrs, self.enabled = trainer, mode, lrs, enabled
         self.layer_writes = LayerWrites(sharded=sharded)
         self.buffers = SavedBuffers(trainer.lightning_module, self.layer_writes)
-        self.frozen = FrozenWeights(trainer, manual=mode.manual, enabled=not sharded)  # shards come and go in a step
+        self.frozen = FrozenWeights(trainer, mode, enabled=not sharded)  # shards come and go in a step
         self.synced_logs = SyncedLogs(trainer)
         self._records, self._later = SavedRecords(trainer), SavedRecords(trainer)  # before the step, and inside it
         self._before_batch = self._records
@@ -145,13 +145,11 @@ class Undo:
         self.restore()
         yield
         self._later.restore_hooks_records(self._records)
-        self._later.save()
-        self._before_batch = self._later
 
-    def restore_batch_records(self) -> None:
-        """Only those of the latest batch."""
-        self._before_batch.restore()
-        self._before_batch.logs.mute_step()
+    def save_before_hooks(self) -> Saved:
+        self._before_batch = self._later
+        self._later.save()
+        return self._later
 
     def restore_records(self) -> None:
         self._records.restore()

@@ -64,9 +64,10 @@ class QuietDivergence:
 
     def examine(self, suspicion: Suspicion, *, may_keep_lr: bool) -> Finding | None:
         """Once the batches are gathered."""
-        close_calls = self._close_calls
+        close_calls, failures = self._close_calls, self._trials.failures
         finding = self._trials.attempt_aside(partial(self._examine, suspicion, may_keep_lr))
-        if finding is None and (close_calls, self._close_calls) != (0, 1):  # the first close call gets a second look
+        cleared = finding is None and self._trials.failures == failures
+        if cleared and (close_calls, self._close_calls) != (0, 1):  # the first close call gets a second look
             for rest, raised in ((self._spikes, suspicion.spiked), (self._stalls, suspicion.stalled)):
                 if raised:
                     rest.start(self._history.clock, suspicion)

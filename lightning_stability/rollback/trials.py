@@ -38,7 +38,7 @@ class Trials:
     def __init__(self, runner: Runner, health: Health, history: History) -> None:
         self._runner, self._ranks, self._health, self._history = runner, runner.ranks, health, history
         self._gathered: list[list[Batch]] = []
-        self._failures = 0
+        self.failures = 0
         self._best = -math.inf, math.inf  # of the last search: its time and its score
         self.host_bytes = self.steps = 0
 
@@ -49,11 +49,11 @@ class Trials:
         undoable = not hidden and not holds_an_iterator(runner.trainer.lightning_module)
         one_loss = losses == 1 or not (losses or self._history.updates)
         here = runner.possible and undoable and one_loss and bool(runner.lrs.scheduled())
-        return self._failures < _MOST_FAILURES and self._ranks.all(here)
+        return self.failures < _MOST_FAILURES and self._ranks.all(here)
 
     def give_up(self) -> None:
         """Make no more trials in this fit."""
-        self._failures = _MOST_FAILURES
+        self.failures = _MOST_FAILURES
         self.start_afresh(gathering=False)
 
     def start_afresh(self, *, gathering: bool) -> None:
@@ -83,7 +83,7 @@ class Trials:
         try:
             return experiment()
         except CannotRerun:
-            self._failures += 1
+            self.failures += 1
             return None
 
     def attempt_aside(self, experiment: Callable[[Snapshot], T]) -> T | None:

@@ -115,6 +115,7 @@ class Tree:
                     if len(item) <= _LONGEST_COPIED:
                         keys, inner = (list(item), item.values()) if kind is dict else ([], item)
                         self._nodes.append((kind, keys, list(inner), parent, position))
+                        items[position] = None  # or what the step adds to it, such as activations, would be kept alive
                 elif not issubclass(kind, type):
                     inside = contents(item if (table := table_of(item)) is None else table)
                     if inside.size <= _LONGEST_COPIED:

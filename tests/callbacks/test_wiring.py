@@ -228,3 +228,27 @@ def test_copy_made_during_a_fit_has_all_its_hooks():
     copies, callback = [], Stabilizer()
     fit(Net(), batches(2), callback, After([1], lambda *_: copies.append(copy.copy(callback))))
     assert callable(copies[0].on_before_backward)
+
+
+def test_each_guard_starts_in_its_own_place_in_the_list():
+    class Filling(Callback):
+        def on_train_start(self, trainer, pl_module):
+            torch.nn.init.zeros_(pl_module.net[3].bias)
+
+    torch.nn.init.constant_((module := Net()).net[3].bias, float("nan"))
+    assert fit(module, batches(2), AdaptiveGradientClipping(), Filling(), NaNRollback()).global_step == 2
+
+
+def test_module_that_turns_to_manual_optimization_as_training_starts():
+    class Turning(Net):
+        def on_train_start(self):
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx)["loss"])
+            self.optimizers().step()
+
+    callback, incidents = guard()
+    fit(Turning(), spoiled(batches(6), [4]), callback)
+    assert [(incident.step, incident.action) for incident in incidents] == [(4, "skip")]

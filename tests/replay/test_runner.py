@@ -1,14 +1,16 @@
 """The runner undoes what it has run, or keeps it; and a guard of one's own needs nothing but its services."""
 
 import copy
+import weakref
 
 import pytest
 import torch
 
+from lightning_stability import NaNRollback
 from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.engine.guard import Guard
 from lightning_stability.replay.rerun import Change, Rerun
-from tests.helpers import Net, assert_identical, batches, fit, fp16, outcome, sgd
+from tests.helpers import Net, TwoPlayers, assert_identical, batches, fit, fp16, outcome, sgd, spoiled
 
 
 class RunsAgain(GuardCallback):
@@ -19,7 +21,7 @@ class RunsAgain(GuardCallback):
         self.keep, self.undo_first, self.change = keep, undo_first, change or Change()
         self.outcomes = []
 
-    def _configure(self, settings, module):
+    def _configure(self, settings):
         settings.skips_steps = True
 
     def _make_guard(self, services):
@@ -70,3 +72,28 @@ def test_kept_gradients_join_the_earlier_ones():
     twice = fit(copy.deepcopy(module), batches(1), RunsAgain(keep=True)).lightning_module
     module.make_optimizer = sgd(0.02)
     torch.testing.assert_close(twice.net.state_dict(), fit(module, batches(1)).lightning_module.net.state_dict())
+
+
+def test_schedulers_that_are_set_up_anew_are_restored_too():
+    class Anew(TwoPlayers):
+        def on_train_epoch_start(self):
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    trainer = fit(Anew(), spoiled(batches(6), [2, 4]), NaNRollback())
+    assert outcome(trainer)["schedules"] == [4, 4]
+
+
+def test_kept_batch_does_not_keep_what_the_step_adds_to_it():
+    class Adding(Net):
+        def transfer_batch_to_device(self, batch, *_):
+            return {"pair": batch}
+
+        def training_step(self, batch, batch_idx):
+            alive.append(sum(reference() is not None for reference in added[:-1]))
+            batch["hidden"] = torch.ones(3)
+            added.append(weakref.ref(batch["hidden"]))
+            return super().training_step(batch["pair"], batch_idx)
+
+    added, alive = [], []
+    fit(Adding(), batches(8), NaNRollback(), accumulate_grad_batches=8)
+    assert alive == [0] * 8

@@ -1,5 +1,8 @@
 """A data set of single rows, some of them bad, and a module that each kind of bad row upsets."""
 
+import json
+from pathlib import Path
+
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -68,3 +71,11 @@ def salvaging(**options):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def read_list():
+    """By index, or else by name: the count and the cause."""
+    records = map(json.loads, Path("stability/bad_samples.jsonl").read_text().splitlines())
+    return {
+        each["name"] if each["index"] is None else each["index"]: (each["count"], each["cause"]) for each in records
+    }

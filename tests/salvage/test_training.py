@@ -27,7 +27,7 @@ from tests.helpers import (
     spoiled,
     without,
 )
-from tests.salvage.support import MARKS, Rows, Touchy, assert_close, in_batches, salvaging, without_the_bad
+from tests.salvage.support import MARKS, Rows, Touchy, assert_close, in_batches, read_list, salvaging, without_the_bad
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
@@ -266,3 +266,26 @@ def test_healthy_run_that_salvages_always_is_bit_identical():
         return outcome(fit(Net(), loader, *callbacks, max_epochs=2, accumulate_grad_batches=2))
 
     assert_identical(run(salvaging()[0]), run())
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_every_bad_sample_is_listed_though_its_batch_is_skipped(accumulate):
+    rows = Rows(640, {3: "nan", 300: "gradient", 301: "raises", 600: OSError("no such file")})
+    callback, incidents = salvaging(salvage="auto")
+    fit(Touchy(), in_batches(rows), callback, max_epochs=2, accumulate_grad_batches=accumulate)
+    listed = read_list()
+    assert {index: count for index, (count, _) in listed.items()} == dict.fromkeys(rows.bad, 2)
+    assert listed[3][1] == "batch[0] held non-finite values" and listed[600][1] == "OSError: no such file"
+    assert actions(incidents).count("skip") == 4
+
+
+def test_sample_is_listed_by_its_name_where_it_has_no_index():
+    class Named(Touchy):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch[:2], batch_idx)
+
+    data = [
+        (x, y, [f"{i}-{row}.wav" for row in range(8)]) for i, (x, y) in enumerate(in_batches(Rows(16, {9: "loss"})))
+    ]
+    fit(Named(), data, NaNRollback())
+    assert list(read_list()) == ["1-1.wav"]

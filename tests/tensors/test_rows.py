@@ -1,0 +1,101 @@
+"""Cutting a batch gives what collating the same samples gives, or refuses."""
+
+import dataclasses
+from collections import OrderedDict, UserDict, namedtuple
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import default_collate
+
+from lightning_stability.tensors.rows import CannotCut, Cutter
+
+Pair = namedtuple("Pair", "x y")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    x: torch.Tensor
+    names: list
+
+
+class Encoding(UserDict):
+    """Stores as Hugging Face's `BatchEncoding` does."""
+
+    def __init__(self, data, encodings=None):
+        super().__init__(data)
+        self._encodings = encodings
+
+
+def x(rows):
+    return torch.tensor(rows, dtype=torch.float)[:, None].expand(-1, 7).clone()
+
+
+def names(rows):
+    return [f"{row}.wav" for row in rows]
+
+
+def detection(rows):
+    images = tuple(torch.full((3, 4 + row, 5), row) for row in rows)
+    return images, tuple({"boxes": torch.ones(row, 4), "labels": torch.arange(row)} for row in rows)
+
+
+BATCHES = {
+    "tensor": x,
+    "pair": lambda rows: [x(rows), torch.tensor(rows)],
+    "nested": lambda rows: default_collate([{"a": {"x": x([r])[0], "id": r}, "name": f"{r}.wav"} for r in rows]),
+    "ordered": lambda rows: OrderedDict(x=x(rows), array=np.array(rows)),
+    "named tuple": lambda rows: Pair(x(rows), names(rows)),
+    "dataclass": lambda rows: Record(x(rows), names(rows)),
+    "encoding": lambda rows: Encoding({"input_ids": x(rows).long()}, names(rows)),
+    "detection": detection,
+    "shared": lambda rows: {"x": x(rows), "grid": torch.ones(9), "rate": 8000, "task": "asr", "t": torch.tensor(6)},
+}
+
+
+def plain(value):
+    if isinstance(value, Encoding):
+        return Encoding, plain(value.data), value._encodings
+    if isinstance(value, dict):
+        return type(value), [(key, plain(item)) for key, item in value.items()]
+    if dataclasses.is_dataclass(value):
+        return type(value), plain(dataclasses.astuple(value))
+    if isinstance(value, list | tuple):
+        return type(value), list(map(plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@pytest.mark.parametrize(("count", "rows"), [(5, [0, 1, 4]), (2, [1]), (3, [0, 2]), (4, [3, 3, 0, 1])])
+@pytest.mark.parametrize("name", BATCHES)
+def test_cut_is_the_batch_of_those_rows(name, count, rows):
+    batch = BATCHES[name](list(range(count)))
+    assert plain(Cutter().cut(batch, count, rows)) == plain(BATCHES[name](rows))
+    assert plain(batch) == plain(BATCHES[name](list(range(count))))
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        torch.tensor([[0, 1, 2], [1, 2, 4]]),
+        np.array([0, 2, 5]),
+        [0, 2, 5, 9, 11, 12],
+        pack_sequence([torch.ones(5), torch.ones(2)]),
+        torch.ones(9, 5, 2),
+        torch.eye(5).to_sparse(),
+        SimpleNamespace(x=torch.ones(5)),
+    ],
+    ids=["edges", "array of offsets", "list of offsets", "packed", "time first", "sparse", "object"],
+)
+def test_never_cuts_blindly(field):
+    with pytest.raises(CannotCut):
+        Cutter().cut({"x": x(list(range(5))), "other": field}, 5, [0, 1])
+
+
+def test_field_whose_shape_varies_is_not_shared():
+    cutter = Cutter()
+    cutter.cut([x([0, 1, 2]), torch.ones(8, 6)], 3, [0])
+    for boxes in (9, 8):
+        with pytest.raises(CannotCut):
+            cutter.cut([x([0, 1, 2]), torch.ones(boxes, 6)], 3, [0])
