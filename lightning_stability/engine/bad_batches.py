@@ -102,13 +102,13 @@ class BadBatches(Guard):
             return NonFiniteBuffer(broken[1], rank=broken[0])
         return None if reading.finite or may_overflow else NonFiniteGradient()
 
-    def examine_overflow(self, step: Step) -> Fault | None:
+    def examine_overflow(self, step: Step, *, always: bool = False) -> Fault | None:
         """Gradients that are non-finite at the lowest scale too are no fault of the scale."""
         if step.ignored:
             return self._examine_ignored_loss(step)
         if min(reading.loss_scale or 0.0 for reading in step.overflows) <= max(1.0, self.working_loss_scale):
             self._batches.keep_large_ones()
-        elif not self.examines_every_overflow:
+        elif not (always or self.examines_every_overflow):
             return None
         outcome = self._runner.replay_step_unchanged()
         return None if outcome is None or outcome.error is not None or outcome.is_sound() else NonFiniteGradient()

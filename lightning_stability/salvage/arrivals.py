@@ -31,6 +31,7 @@ class Arrival:
         unreadable: With ``nonfinite``, the samples that have just failed.
         excluded: The indices of those that had failed before.
         rows: The non-finite rows that were cut out, whether or not their samples are known; and in which ``fields``.
+        lost: The share of the samples drawn that all those make up.
         short: It has fewer rows than were drawn.
         blank: It has none of them.
     """
@@ -40,6 +41,7 @@ class Arrival:
     excluded: list[Any] = field(default_factory=list)
     rows: tuple[int, ...] = ()
     fields: tuple[str, ...] = ()
+    lost: float = 0.0
     short: bool = False
     blank: bool = False
 
@@ -136,6 +138,8 @@ class Arrivals:
         arrival, log = Arrival(), self._log
         loader = log.current().loader
         arrival.excluded = self._excluded_at.pop(loader.batches_given, [])
+        keys = log.current(ahead=1).keys() if loader.batches else None
+        drawn = len(keys) + len(arrival.excluded) if keys else 1
         if type(data) is Shortened:
             data = self._without_unreadable(data, arrival, log)
         if self._costs.salvaging and not arrival.blank:
@@ -143,6 +147,7 @@ class Arrivals:
         if self._costs.salvaging and not arrival.blank and self.harmful:
             data = self._without_nonfinite(data, arrival, log)
         if arrival.unreadable or arrival.excluded or arrival.rows:
+            arrival.lost = min(1.0, arrival.lost + (len(arrival.unreadable) + len(arrival.excluded)) / drawn)
             arrival.blank &= self._may_shorten()  # or else the stand-in is trained on
             arrival.short, self.latest = self._may_shorten() and not self.fixed_size, arrival
         return data
@@ -188,7 +193,7 @@ class Arrivals:
             cut = self._cutter.cut(data, count, kept)
         except CannotCut:
             return data
-        arrival.rows, arrival.fields = tuple(bad), tuple(fields)
+        arrival.rows, arrival.fields, arrival.lost = tuple(bad), tuple(fields), len(bad) / count
         for name, rows in fields.items():
             arrival.nonfinite += samples_of(data, draw, rows, "train", f"{name} held non-finite values")
         log.amend(draw.of_rows(kept).keys())

@@ -1,20 +1,18 @@
 """Making a step's update from its good samples, once skipping it whole has grown costly; and listing the bad ones."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from lightning_stability.compat.loop import batch_index
 from lightning_stability.compat.pytorch import version_of
 from lightning_stability.diagnosis.faults import (
-    Diagnosis,
     Fault,
     ListedError,
     NonFiniteBuffer,
     NonFiniteGradient,
     NonFiniteLoss,
     NumericalError,
-    Raised,
     quote,
 )
 from lightning_stability.distributed.ranks import average_gradients
@@ -28,24 +26,25 @@ from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
 from lightning_stability.replay.runner import Runner
-from lightning_stability.salvage.arrivals import Arrival, Arrivals
+from lightning_stability.salvage.arrivals import Arrivals
+from lightning_stability.salvage.messages import (
+    FIXED_SIZE,
+    ONE_ROW,
+    LeftOut,
+    ShortBatch,
+    describe_findings,
+    report_arrival,
+    report_declined,
+)
 from lightning_stability.salvage.policy import LEAST_KEPT, Backoff, Costs
 from lightning_stability.salvage.search import Findings, Search
 from lightning_stability.salvage.subsets import samples_of
-from lightning_stability.tensors.batches import name_indices, row_count, row_names
+from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.norms import parameters_of
 from lightning_stability.tensors.rows import Cutter, nonfinite_fields
 from lightning_stability.tensors.tree import as_container
-from lightning_stability.util.text import first
 
-_MOST_NAMED = 8  # samples or batches in a message
-_ONE_ROW = "Expected more than 1 value per channel"  # BatchNorm's words
-_FIX = "fix or drop the samples that bad_samples.jsonl lists."
-
-
-@dataclass(frozen=True)
-class ShortBatch(Raised):
-    kind, numerical = "short_batch", False
+_NEEDS_TWO_ROWS = "Expected more than 1 value per channel"  # BatchNorm's words
 
 
 class SalvageGuard(Guard):
@@ -53,7 +52,7 @@ class SalvageGuard(Guard):
 
     Args:
         forced: Whether to salvage always or never; ``None`` for once skips are costly.
-        spends_budget: Each step that goes on without some samples counts as a skip.
+        spends_budget: Each step that goes on without some samples counts as a whole skip, and not as its share.
     """
 
     order = -1  # an error is put down to a short batch only if no other guard can explain it
@@ -79,7 +78,8 @@ class SalvageGuard(Guard):
         self._left_out: Fault | None = None  # why this step goes without some samples, on any rank
         self._searched = False  # this step's fault has been
         self._pending: tuple[str, Skip] | None = None  # the report of a rerun, until its update is made
-        self._trained = False
+        self._lost = 0.0  # in batches, what this step has left out on all ranks
+        self._debt = 0.0  # in steps, what was left out and has not yet counted as a skip
         self._ranks.subscribers["left out"] = self._hear
 
     def start(self, state: dict[str, Any] | None) -> None:
@@ -107,38 +107,20 @@ class SalvageGuard(Guard):
                 self._originals[batch.index] = batch.parked()
         if (arrival := self._arrivals.latest) is not None:
             batch.blank = arrival.blank
-            self._report_arrival(arrival, f"batch {batch.index} of epoch {self._runner.trainer.current_epoch}")
+            report_arrival(self._reporter, arrival, self._where(batch))
+            self._ranks.post("left out", ([*arrival.unreadable, *arrival.nonfinite], arrival.lost))
 
     def declined(self, batch: Batch) -> bool:
-        if self._costs.forced is False:
-            return False
-        message = compose(
-            f"training_step gave no loss to train on for batch {batch.index} of epoch "
-            f"{self._runner.trainer.current_epoch}. The update is made from the other batches.",
-            try_="if that is meant, nothing. Without this guard, DDP would wait for that rank's gradients and fail.",
-        )
-        self._reporter.report_own("no_loss", "salvage", message, {})
-        return True
+        if allowed := self._costs.forced is not False:
+            report_declined(self._reporter, self._where(batch))
+        return allowed
 
-    def _report_arrival(self, arrival: Arrival, where: str) -> None:
-        parts = [
-            ("unreadable_sample", arrival.unreadable, "could not be read", arrival.unreadable[:1]),
-            ("nonfinite_input", arrival.nonfinite, "held non-finite values", arrival.nonfinite[:1]),
-        ]
-        for kind, samples, why, causes in parts:
-            if samples or (kind == "nonfinite_input" and arrival.rows):
-                cause = causes[0].cause if causes else f"{arrival.fields[0]} held non-finite values"
-                named = _name(samples) or _name_rows(arrival.rows)
-                message = compose(f"left {named} out of {where}, which {why}.", cause=cause, try_=_FIX)
-                self._reporter.report_own(kind, "salvage", message, {"cause": cause.partition(": ")[0]})
-        if arrival.excluded:
-            message = f"left {name_indices(arrival.excluded)} out of {where}, which had failed twice before."
-            self._reporter.report_own("known_bad_sample", "salvage", compose(message, try_=_FIX), {})
-        self._ranks.post("left out", [*arrival.unreadable, *arrival.nonfinite])
+    def _where(self, batch: Batch) -> str:
+        return f"batch {batch.index} of epoch {self._runner.trainer.current_epoch}"
 
-    def _hear(self, rank: int, samples: list[BadSample]) -> None:
-        self._left_out = self._left_out or LeftOut()
-        self._list(samples)
+    def _hear(self, rank: int, letter: tuple[list[BadSample], float]) -> None:
+        self._left_out, self._lost = self._left_out or LeftOut(), self._lost + letter[1]
+        self._list(letter[0])
 
     def _list(self, samples: list[BadSample]) -> None:
         samples = list({(sample.index, sample.name): sample for sample in samples}.values())
@@ -147,25 +129,20 @@ class SalvageGuard(Guard):
 
     def classify_error(self, step: Step, error: Exception) -> Fault | None:
         arrival, batch = self._arrivals.latest, self._batches.current
-        if self._costs.forced is False:
-            return None
         if arrival is not None and arrival.short:  # if it is a bug after all, it raises on the next batch
             self._arrivals.fixed_size = True
-            remedy = "none is needed: from now on a sample that is left out is replaced by a repeat of another."
-            diagnosis = Diagnosis("the batch was short of the samples that were left out", remedy=remedy)
-        elif _ONE_ROW in str(error) and self._trained and batch and row_count(batch.data, batch.indices) == 1:
-            remedy = "give the DataLoader drop_last=True, if this is the epoch's last batch."
-            diagnosis = Diagnosis("the batch had one row, and BatchNorm needs two to train", remedy=remedy)
-        else:
+            return ShortBatch(quote(error), error=error, diagnosis=FIXED_SIZE)
+        if self._costs.forced is False or batch is None or _NEEDS_TWO_ROWS not in str(error):
             return None
-        return ShortBatch(quote(error), error=error, diagnosis=diagnosis)
+        by_chance = self._bad_batches.skips.trained and row_count(batch.data, batch.indices) == 1
+        return ShortBatch(quote(error), error=error, diagnosis=ONE_ROW) if by_chance else None
 
     # After a fault.
 
     def run_again(self, step: Step) -> RanAgain | None:
         if not self._costs.salvaging:
             return None
-        fault = step.fault = step.fault or self._bad_batches.examine_overflow(step)
+        fault = step.fault = step.fault or self._bad_batches.examine_overflow(step, always=True)
         if fault is None or not _is_in_the_data(fault) or not self._can_run_again():
             return None
         self._searched = True
@@ -192,7 +169,7 @@ class SalvageGuard(Guard):
         alone = len(known) == 1 and not ranks.several
         findings = [self._search.examine(batch, self._arrivals.failures, known_to_fail=alone) for batch in known]
         batches = [found.kept for found in findings if found.kept is not None]
-        own = len(batches), sum(found.share for found in findings), len(findings), _describe(findings)
+        own = len(batches), sum(found.share for found in findings), len(findings), describe_findings(findings)
         kept, share, tried, words = zip(*ranks.gather(own), strict=True)
         if not any(words) or sum(share) < LEAST_KEPT * sum(tried):
             self._list_findings(findings, fault)
@@ -205,6 +182,7 @@ class SalvageGuard(Guard):
         what = "; ".join(f"{text}{ranks.naming(rank)}" for rank, text in enumerate(words) if text)
         headline = f"left out {what}, in epoch {step.trainer.current_epoch}, and made the update from the rest."
         self._pending, self._left_out = (f"{headline} {fault.describe()}", explained), explained.fault
+        self._lost += sum(tried) - sum(share)
         return RanAgain(rerun, batches)
 
     def _rerun(self, batches: list[Batch], accumulate: float) -> Rerun | None:
@@ -232,13 +210,19 @@ class SalvageGuard(Guard):
     # The step's end.
 
     def accepted(self, step: Step) -> Stop | None:
-        self._trained, fault = True, self._left_out
+        fault = self._left_out
         if self._pending is not None:
             headline, explained = self._pending
             message = compose(headline, **{**explained.lines, "batch": None})
             self._reporter.report(explained.fault.kind, "salvage", message, explained.details)
+        if fault is not None:
+            batches = self._ranks.size * (batch_index(step.trainer) - step.first_batch + 1)
+            self._debt += 1.0 if self._spends_budget else self._lost / max(1, batches)
         self._end_step(bad=fault is not None)
-        return self._bad_batches.skips.spend(fault) if fault is not None and self._spends_budget else None
+        if fault is None or self._debt < 1:
+            return None
+        self._debt -= 1
+        return self._bad_batches.skips.spend(fault)
 
     def skipped(self, step: Step, fault: Fault) -> None:
         if _is_in_the_data(fault) and not self._searched:
@@ -248,7 +232,7 @@ class SalvageGuard(Guard):
     def _look_into(self, step: Step, fault: Fault) -> None:
         """For the list. Rows that were non-finite on arrival need no replay, and nor do samples that have no name."""
         findings, plain = [], fault.diagnosis is not None and fault.diagnosis.input is not None
-        plain = plain and not self._bad_batches.inputs_may_be_nonfinite()
+        plain = plain and not self._ranks.any(self._bad_batches.inputs_may_be_nonfinite())
         searching = not plain and self._costs.forced is not False and self._backoff.due()
         for batch in self._batches.known:
             data = as_container(batch.data)
@@ -265,41 +249,9 @@ class SalvageGuard(Guard):
 
     def _end_step(self, *, bad: bool) -> None:
         self._costs.observe(bad=bad)
-        self._left_out = self._pending = None
+        self._left_out, self._pending, self._lost = None, None, 0.0
         self._searched, self._versions, self._originals = False, {}, self._originals and {}
-
-
-class LeftOut(Fault):
-    kind, numerical = "bad_samples", False
-
-    def describe(self) -> str:
-        return "Samples were left out of its batches."
-
-    @property
-    def remedy(self) -> str:
-        return _FIX
 
 
 def _is_in_the_data(fault: Fault) -> bool:
     return isinstance(fault, NonFiniteLoss | NonFiniteGradient | NonFiniteBuffer | NumericalError | ListedError)
-
-
-def _describe(findings: list[Findings]) -> str:
-    whole = "the whole of batch {}"
-    parts = [
-        f"{_name_rows(found.rows)} of batch {found.batch.index}" if found.kept else whole.format(found.batch.index)
-        for found in findings
-        if found.share < 1
-    ]
-    named = _name([sample for found in findings for sample in found.name("")])
-    return ", ".join(first(parts, _MOST_NAMED)) + (named and f" ({named})")
-
-
-def _name_rows(rows: Sequence[int]) -> str:
-    return f"row{'s' * (len(rows) > 1)} {', '.join(first(list(map(str, rows)), _MOST_NAMED))}"
-
-
-def _name(samples: list[BadSample]) -> str:
-    indices = [sample.index for sample in samples if sample.index is not None]
-    names = first([repr(sample.name) for sample in samples if sample.name is not None], _MOST_NAMED)
-    return ", ".join(filter(None, [name_indices(indices or None), *names]))

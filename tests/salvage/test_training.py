@@ -289,3 +289,10 @@ def test_sample_is_listed_by_its_name_where_it_has_no_index():
     ]
     fit(Named(), data, NaNRollback())
     assert list(read_list()) == ["1-1.wav"]
+
+
+def test_what_salvage_leaves_out_adds_up_to_a_stop():
+    """Half of every other batch, and all of the others: no more than half of the steps are skipped."""
+    rows = Rows(4000, {index: "nan" for index in range(4000) if index % 16 >= 4})
+    with pytest.raises(StabilityError, match="More than 250 of the last 400"):
+        fit(Touchy(), in_batches(rows), NaNRollback())
