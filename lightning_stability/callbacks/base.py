@@ -40,7 +40,7 @@ class Driver(EitherCallback):
         for handler in (each._on_incident for each in (*parts, *drivers)):
             if handler is not None and handler not in settings.handlers:
                 settings.handlers.append(handler)
-        settings.replay = all(part._replay for part in parts)
+        settings.replay = replays_allowed(trainer)
         for part in parts:
             if part._applies_to(trainer):
                 part._configure(settings)
@@ -114,6 +114,10 @@ def _drivers(trainer: Trainer) -> list[Driver]:
 
 def _parts_of(trainer: Trainer) -> list["GuardCallback"]:
     return [part for driver in _drivers(trainer) for part in driver._parts()]
+
+
+def replays_allowed(trainer: Trainer) -> bool:
+    return all(part._replay for part in _parts_of(trainer))
 
 
 class GuardCallback(Driver):

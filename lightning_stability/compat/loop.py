@@ -21,10 +21,12 @@ _RELIED_ON = {  # by their owner's path from the Trainer
     f"{_LOOP}._results": "batch batch_size log",
     f"{_LOOP}.automatic_optimization": "run optim_progress.optimizer.step.total.completed",
     f"{_LOOP}.manual_optimization": "_on_after_step on_run_end run optim_step_progress.total.completed",
+    f"{_LOOP}.val_loop": "_build_kwargs _build_step_args_from_hook_kwargs _combined_loader _data_fetcher "
+    "_evaluation_step _results._forked_name _store_dataloader_outputs batch_progress on_run_end on_run_start run",
     "_signal_connector": "teardown",
     "_checkpoint_connector": "_loaded_checkpoint dump_checkpoint resume_end",
     "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics on_batch_start on_batch_end "
-    "should_update_logs",
+    "should_update_logs _current_fx log_eval_end_metrics",
     "lightning_module": "_current_fx_name _on_before_batch_transfer _param_requires_grad_state",
     "precision_plugin": "_after_closure forward_context train_step_context",
     "strategy": "backward optimizer_step training_step",

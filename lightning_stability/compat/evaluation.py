@@ -1,0 +1,204 @@
+"""The validation loop of a fit, and what ``self.log`` accumulates in it. Other evaluations have loops of their own."""
+
+import inspect
+import math
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch import Tensor
+
+from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.compat.loop import loader_iterator
+from lightning_stability.compat.patching import overridden, replaced
+
+
+class LogCall(NamedTuple):
+    """One ``self.log``, which may be yet to be made."""
+
+    hook: str
+    name: str
+    value: Any
+    options: dict[str, Any]
+
+
+def _run(loop: Any) -> Any:
+    """The bound method has its decorator's name, and so does not pickle."""
+    return type(loop).run(loop)
+
+
+class ValidationLoop:
+    """Lightning's, which also runs the sanity check.
+
+    Attributes:
+        logged: The calls of ``self.log`` that have counted, until somebody takes them.
+        weightless: Calls are made, so that the ranks stay in step, but add nothing to the epoch's values.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._connector = trainer, trainer._logger_connector
+        self._loop: Any = trainer.fit_loop.epoch_loop.val_loop
+        self._results: Any = self._loop._results
+        self._held: list[LogCall] | None = None
+        self._hook_arguments: dict[str, Any] = {}
+        self.logged: list[LogCall] = []
+        self.weightless = False
+
+    @contextmanager
+    def around_runs(self, run: Callable[..., Any]) -> Iterator[None]:
+        """Have each validation go through this function, which gets the original first."""
+        original = vars(self._loop).get("run") or partial(_run, self._loop)
+        with replaced(self._loop, "run", original), overridden(self._loop, "run", partial(run, original)):
+            yield
+
+    @contextmanager
+    def routed(self, routes: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+        """Likewise for the parts of one validation. Meanwhile ``self.log`` is followed."""
+        loop = self._loop
+        places: dict[str, tuple[object, str]] = {
+            "start": (loop, "on_run_start"),
+            "batch": (loop, "_evaluation_step"),
+            "end_loader": (loop, "_store_dataloader_outputs"),
+            "end_batches": (loop, "on_run_end"),
+            "publish": (self._connector, "log_eval_end_metrics"),
+        }
+
+        def build(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+            self._hook_arguments = original(*args, **kwargs)
+            return self._hook_arguments
+
+        with ExitStack() as stack:
+            for route, (owner, name) in places.items():
+                stack.enter_context(overridden(owner, name, partial(routes[route], getattr(owner, name))))
+            stack.enter_context(overridden(loop, "_build_kwargs", partial(build, loop._build_kwargs)))
+            stack.enter_context(overridden(self._results, "log", self._log))
+            stack.callback(self.forget_batch)
+            yield
+
+    # The batch in hand.
+
+    @property
+    def takes_batches_as_given(self) -> bool:
+        """Whether what a loader gives comes straight to the loop: not combined, and not through ``dataloader_iter``."""
+        stepwise = "dataloader_iter" not in inspect.signature(self._trainer.lightning_module.validation_step).parameters
+        return stepwise and self._loop._combined_loader is not None and self._loop._is_sequential
+
+    @property
+    def several_loaders(self) -> bool:
+        return bool(self._loop._is_sequential and self._loop.num_dataloaders > 1)
+
+    def iterator(self) -> object:
+        return loader_iterator(self._loop._data_fetcher)
+
+    def replace_batch(self, batch: Any) -> None:
+        """For the hooks that are still to come, and for the weight of logged means."""
+        self._hook_arguments["batch"] = self._results.batch = batch
+        self._results.batch_size = None
+
+    def abandon_batch(self) -> None:
+        """Do the loop's bookkeeping for a batch that has left it between the step and the hooks after that."""
+        self._loop.batch_progress.increment_processed()
+        self._connector.on_batch_end()
+        self._loop.batch_progress.increment_completed()
+
+    def forget_batch(self) -> None:
+        self._hook_arguments, self.logged, self.weightless = {}, [], False
+
+    @contextmanager
+    def step_outside_the_loop(self, batch_index: int, loader_index: int) -> Iterator[Callable[[Any], Any]]:
+        """Gives a way to run ``validation_step`` on a batch, in the Trainer's precision and past any DDP wrapper."""
+        module, loop = self._trainer.lightning_module, self._loop
+
+        def step(batch: Any) -> Any:
+            arguments = type(loop)._build_kwargs(
+                loop, batch, batch_index, loader_index if self.several_loaders else None
+            )
+            with self._trainer.precision_plugin.val_step_context():
+                return module.validation_step(*loop._build_step_args_from_hook_kwargs(arguments, "validation_step"))
+
+        with (
+            replaced(module, "_current_fx_name", "validation_step"),
+            replaced(self._connector, "_current_fx", "validation_step"),  # or its first `log` would reset the results
+        ):
+            yield step
+
+    # Logged values.
+
+    @contextmanager
+    def holding_logs(self) -> Iterator[list[LogCall]]:
+        """Collect the calls of ``self.log`` in place of making them. Some are collectives."""
+        held = self._held = []
+        try:
+            yield held
+        finally:
+            self._held = None
+
+    def release(self, calls: Sequence[LogCall]) -> None:
+        for call in calls:
+            self._make(call)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _log(self, fx: str, name: str, value: Any, **options: Any) -> None:
+        if self._held is None:
+            self._make(LogCall(fx, name, value, options))
+            return
+        self._held.append(LogCall(fx, name, value, options))
+        results, mean = self._results, options["on_epoch"] and options["reduce_fx"] in ("mean", "avg", torch.mean)
+        unknown = options["batch_size"] is None and results.batch_size is None and results.batch is not None
+        if mean and unknown and isinstance(value, Tensor):  # now, as the step may go on to take its batch apart
+            results.batch_size = extract_batch_size(results.batch)
+
+    def _make(self, call: LogCall) -> None:
+        results = self._results
+        log = partial(type(results).log, results, call.hook, call.name, call.value, **call.options)
+        if not self.weightless:
+            self.logged.append(call)
+            log()
+            return
+        before = {key: vars(result).copy() for key, result in results.items()}
+        log()
+        for key, result in results.items():
+            result._forward_cache = None
+            for name, default in result._defaults.items():
+                setattr(result, name, before[key][name] if key in before else default.to(result.value.device).clone())
+
+    def synced_means(self) -> bool:
+        return bool(self._synced_means())
+
+    def weigh_exactly(self) -> None:
+        """Lightning averages the ranks' numbers of rows as integers, and so rounds down where they differ."""
+        for result in self._synced_means():
+            result.cumulated_batch_size = result.cumulated_batch_size.to(result.value.dtype)
+
+    def _synced_means(self) -> list[Any]:
+        means = (r for r in self._results.values() if r.is_tensor and r.meta.on_epoch and r.meta.is_mean_reduction)
+        return [r for r in means if r.meta.sync.should and not (r.meta.sync.rank_zero_only or r.has_reset)]
+
+    def monitored(self) -> set[str]:
+        """The names, as they are logged, that a callback or a plateau scheduler goes by."""
+        watchers = [*callbacks_of(self._trainer), *self._trainer.lr_scheduler_configs]
+        names = [name for watcher in watchers if isinstance(name := getattr(watcher, "monitor", None), str)]
+        names = [name.partition("/dataloader_idx_")[0] for name in names]
+        return {*names, *(name.removesuffix("_epoch") for name in names)}
+
+    def scores(self) -> list[tuple[str, Tensor]]:
+        """The epoch's values, by the names that they were logged under."""
+        return [(result.meta.name, result._computed) for result in self._computed()]
+
+    def void_scores(self, loaders: Container[int], for_loggers: dict[str, Any]) -> None:
+        """Make NaN of the epoch's values of these loaders, and of those that belong to no one loader."""
+        connector = self._connector
+        tables: Any = connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics
+        for result in self._computed():
+            if result.meta.dataloader_idx is None or result.meta.dataloader_idx in loaders:
+                nan = result._computed = result._computed * math.nan
+                for name in self._results._forked_name(result, False):
+                    for table in (table for table in (for_loggers, *tables) if name in table):
+                        table[name] = nan if isinstance(table[name], Tensor) else math.nan
+
+    def _computed(self) -> list[Any]:
+        return [r for r in self._results.values() if not r.has_reset and isinstance(r._computed, Tensor)]
