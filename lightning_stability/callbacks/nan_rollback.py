@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_stability.callbacks.base import GuardCallback
+from lightning_stability.callbacks.base import GuardCallback, replays_allowed
 from lightning_stability.compat.patching import overridden
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.engine.bad_batches import BadBatchOptions
@@ -19,6 +19,7 @@ from lightning_stability.rollback.escalation import KNOWN_CALM_WITHIN
 from lightning_stability.rollback.guard import RollbackGuard, RollbackOptions
 from lightning_stability.salvage.guard import SalvageGuard
 from lightning_stability.salvage.loading import Loaders
+from lightning_stability.salvage.validation.guard import ValidationGuard
 from lightning_stability.state.health import Design, Health
 from lightning_stability.util import options
 
@@ -45,9 +46,9 @@ class NaNRollback(GuardCallback):
         snapshot_every: Steps between snapshots.
         max_snapshots: How many snapshots are kept.
         snapshot_storage: ``"host"`` memory, ``"disk"``, or ``"auto"``: host memory while it has room.
-        replay: Whether ``training_step`` may be run again on a batch, to find a cause or to try a learning rate.
-            Turn it off if the step has effects outside the module. ``False`` here or on ``AMPOverflowGuard`` turns all
-            replays off.
+        replay: Whether ``training_step`` and ``validation_step`` may be run again on a batch, to find a cause or to
+            try a learning rate. Turn it off if a step has effects outside the module. ``False`` here or on
+            ``AMPOverflowGuard`` turns all replays off.
         save_batches: Whether to save the first few bad batches, with the weights, under ``stability/faults``.
         salvage: Whether to leave out only a step's bad samples, and make its update from the rest: always, never, or
             ``"auto"`` for once a tenth of the steps have had one. ``False`` also lets errors in loading raise, and
@@ -112,6 +113,7 @@ class NaNRollback(GuardCallback):
         self._awaiting_weights: ExitStack | None = None
         self._loaders: Loaders | None = None
         self._samples: SalvageGuard | None = None
+        self._validation: ValidationGuard | None = None
 
     # A checkpoint is broken if it holds non-finite values that neither the module nor the saved run held by design.
 
@@ -123,6 +125,7 @@ class NaNRollback(GuardCallback):
         self._design = Design()
         if self._salvage is not False:
             self._loaders = Loaders(trainer, self._bad_batches.skip_exceptions)
+        self._validation = ValidationGuard(trainer, self._loaders, replay=replays_allowed(trainer))
         strategy = trainer.strategy
         if strategy.restore_checkpoint_after_setup:
             return
@@ -175,9 +178,10 @@ class NaNRollback(GuardCallback):
     def _release(self) -> None:
         """Remove the patches that ``setup`` has made."""
         self._stop_waiting()
-        if self._loaders is not None:
-            self._loaders.close()
-        self._loaders = None
+        for part in (self._validation, self._loaders):
+            if part is not None:
+                part.close()
+        self._loaders = self._validation = None
 
     def _join(self, fit: GuardedFit) -> None:
         state, services = self._readable_state(), fit.services
@@ -193,6 +197,8 @@ class NaNRollback(GuardCallback):
             spends_budget=self._counts_salvage,
         )
         fit.add(self._samples, state.get("samples"))
+        if self._validation is not None:
+            self._validation.reporter = services.reporter
 
     def _leave(self) -> None:
         super()._leave()
@@ -216,4 +222,5 @@ class NaNRollback(GuardCallback):
         return {**state, "by_design": self._design.state_dict(), "samples": self._samples.state_dict()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_awaiting_weights": None, "_loaders": None, "_samples": None}
+        of_the_fit = "_awaiting_weights", "_loaders", "_samples", "_validation"
+        return {**super().__getstate__(), **dict.fromkeys(of_the_fit)}

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
@@ -15,6 +15,13 @@ from lightning_stability.salvage.fetching import Shortened, TolerantFetcher, typ
 from lightning_stability.tensors.batches import name_indices
 
 
+class Incomplete(NamedTuple):
+    """A batch that had unreadable samples, for a loop that deals with that itself."""
+
+    shortened: Shortened
+    loader: LoaderInternals
+
+
 class Feed:
     """One iterator of a loader. Until somebody sets ``receive``, an unreadable sample raises as it always would.
 
@@ -22,8 +29,8 @@ class Feed:
         receive: Takes each batch, or its ``Shortened``, and returns the one to give.
     """
 
-    def __init__(self, loader: LoaderInternals) -> None:
-        self._dataset = loader.dataset
+    def __init__(self, loader: LoaderInternals, hands_over: Callable[[], bool]) -> None:
+        self._loader, self._hands_over = loader, hands_over
         self.receive: Callable[[Any], Any] | None = None
         loader.intercept(self)
 
@@ -34,6 +41,8 @@ class Feed:
 
     def __call__(self, next_batch: Callable[[], Any]) -> Any:
         data = next_batch()
+        if type(data) is Shortened and self._hands_over():
+            return Incomplete(data, self._loader)
         if self.receive is not None:
             return self.receive(data)
         if type(data) is not Shortened:
@@ -41,7 +50,7 @@ class Feed:
         try:
             raise data.error if isinstance(data.error, Exception) else data.error.reraise()
         except Exception as error:
-            if indices := dataset_indices(self._dataset, [key for key, _ in data.unreadable]):
+            if indices := dataset_indices(self._loader.dataset, [key for key, _ in data.unreadable]):
                 error.add_note(f"Raised while loading {name_indices(indices)}.")
             raise
 
@@ -50,7 +59,7 @@ class Loaders:
     """Has each loader of a fit fetch tolerantly. It must be in place before they are set up, since workers start then.
 
     Attributes:
-        listeners: Called with the loader and the feed of each new iterator.
+        hands_over: While it is set and says so, a batch with unreadable samples is given as an ``Incomplete``.
     """
 
     def __init__(self, trainer: Trainer, listed: Iterable[type[Exception]]) -> None:
@@ -58,7 +67,7 @@ class Loaders:
         self._patches = ExitStack()
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
-        self.listeners: list[Callable[[object, Feed], None]] = []
+        self.hands_over: Callable[[], bool] | None = None
         process = partial(self._process, trainer.strategy.process_dataloader)
         self._patches.enter_context(overridden(trainer.strategy, "process_dataloader", process))
 
@@ -76,6 +85,4 @@ class Loaders:
         return loader
 
     def _made(self, loader: object, internals: LoaderInternals) -> None:
-        self._feeds.add(feed := Feed(internals))
-        for listener in self.listeners:
-            listener(loader, feed)
+        self._feeds.add(Feed(internals, lambda: self.hands_over is not None and self.hands_over()))

@@ -1,0 +1,96 @@
+"""One validation batch: what it held as it arrived, on the host, and what became of it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any
+
+from lightning_stability.incidents.bad_samples import BadSample
+from lightning_stability.replay.samples import Draw, dataset_indices
+from lightning_stability.salvage.loading import Incomplete
+from lightning_stability.salvage.subsets import as_index, samples_of
+from lightning_stability.salvage.validation.watch import finite, total
+from lightning_stability.tensors.batches import leaves, row_count
+from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
+from lightning_stability.tensors.tree import as_container
+from lightning_stability.tensors.values import as_floating
+
+
+@dataclass
+class ValidationBatch:
+    """It holds none of the data, so it can wait until its logged values are read.
+
+    Attributes:
+        count: Its rows, without those that could not be read.
+        fields: By field, the rows that held non-finite values.
+        suspects: The samples in those rows.
+        left_out: The samples that were unreadable, or to blame; as far as they can be named.
+        lost: How many are not in the scores.
+        blank: It counts for nothing.
+        padded: Repeats of other samples have taken the place of those.
+        cleared: Replays have shown that no non-finite input that is still in it does harm.
+    """
+
+    index: int
+    loader: int
+    split: str
+    draw: Draw | None
+    count: int = 0
+    unreadable: int = 0
+    fields: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    suspects: list[BadSample] = field(default_factory=list)
+    left_out: list[BadSample] = field(default_factory=list)
+    rows_left_out: Sequence[int] = ()
+    lost: int = 0
+    blank: bool = False
+    padded: bool = False
+    cleared: bool = False
+
+    @property
+    def rows(self) -> list[int]:
+        return rows_in(self.fields)
+
+    @property
+    def cause(self) -> str:
+        return f"{' and '.join(self.fields)} held non-finite values"
+
+    def take_readable(self, incomplete: Incomplete, *, keep_size: bool) -> Any:
+        """The batch of the samples that could be read; if there are none, a stand-in."""
+        shortened, loader = incomplete
+        data, keys, failures = shortened.data, shortened.keys, shortened.unreadable
+        indices = dataset_indices(loader.dataset, [key for key, _ in failures]) or ()
+        for index, (_, cause) in zip(indices, failures, strict=False):
+            self.left_out.append(BadSample(self.split, as_index(index), None, cause))
+        self.lost = self.unreadable = len(failures)
+        self.blank, self.count = not keys, len(keys)
+        if keep_size and loader.batches:
+            self.padded, keys = True, repeated(keys, len(keys) + len(failures))
+            with suppress(CannotCut):
+                data = loader.fetch(keys) if keys else Cutter().cut(data, 1, [0] * len(failures))
+        self.draw = Draw(loader, -1, keys if loader.batches else keys[0]) if keys else None
+        return data
+
+    def look_at(self, data: Any) -> None:
+        """Only a batch that is on the device already costs a wait."""
+        keys = None if self.draw is None or not self.draw.loader.batches else self.draw.keys()
+        count = row_count(data := as_container(data), keys)
+        if not self.unreadable:
+            self.count = len(keys) if isinstance(keys, list) else count or 1
+        if not all(finite([total(values) for _, leaf in leaves(data) if (values := as_floating(leaf)) is not None])):
+            self.fields = nonfinite_fields(data, count, masks_too=True)
+            self.suspects = samples_of(data, self.draw, self.rows, self.split, self.cause)
+
+    def leave_out(self, rows: Sequence[int], samples: list[BadSample], *, whole: bool) -> None:
+        if not self.blank:  # or else it is a stand-in that was bad
+            self.rows_left_out, self.left_out = rows, self.left_out + samples
+            self.lost += self.count if whole else min(len(rows), self.count)
+        self.blank |= whole
+
+
+def rows_in(fields: dict[str, tuple[int, ...]]) -> list[int]:
+    return sorted({row for rows in fields.values() for row in rows})
+
+
+def repeated(items: Sequence[Any], count: int) -> list[Any]:
+    return list(islice(cycle(items), count))

@@ -1,0 +1,49 @@
+"""Finding what made a validation value non-finite from finite inputs, by loading its batch and running it again."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from lightning_stability.compat.loop import to_device
+from lightning_stability.diagnosis.causes import explain
+from lightning_stability.diagnosis.provenance import Provenance
+from lightning_stability.salvage.policy import find_bad_rows
+from lightning_stability.salvage.subsets import Subsets
+from lightning_stability.salvage.validation.batch import ValidationBatch
+from lightning_stability.salvage.validation.reports import Finding
+from lightning_stability.salvage.validation.trials import Bench
+from lightning_stability.tensors.rows import Cutter
+from lightning_stability.tensors.tree import as_container, deep_copy
+
+
+def look_into(bench: Bench, cutter: Cutter, batch: ValidationBatch, finding: Finding) -> None:
+    """On this rank alone, leaving no trace. A search that fails has found nothing, and nothing worse."""
+    if batch.draw is None or (keys := batch.draw.keys()) is None:
+        return
+    trainer, before = bench.trainer, bench.save()
+    with suppress(Exception), bench.loop.step_outside_the_loop(batch.index, batch.loader) as step:
+        data = to_device(trainer, batch.draw.loader.fetch(keys), batch.loader)
+        copy = deep_copy(data, torch.clone)
+        watch = Provenance(trainer.lightning_module, batch.count, as_container(copy))
+
+        def watched(given: Any) -> Any:
+            with watch:
+                return step(given)
+
+        logs = bench.call(watched, copy).logs
+        watch.inspect(call.value for call in logs if call.name in finding.names and torch.is_tensor(call.value))
+        if (origin := watch.culprit) is not None and not origin.deliberate:
+            finding.cause, finding.remedy = explain(origin)
+        elif origin is not None:
+            finding.cause = "a weight, a buffer or a constant was non-finite"
+        subsets = Subsets(trainer, cutter, data, batch.draw, batch.loader)
+
+        def is_sound(rows: list[int]) -> bool:
+            before.restore()
+            return not bench.measure(step, subsets.of(rows), None).spoiled.intersection(finding.names)
+
+        rows = [0] if subsets.count == 1 else origin and (origin.rows or find_bad_rows(subsets.count, is_sound))
+        if rows:
+            finding.rows, finding.samples = list(rows), subsets.samples(rows, batch.split, "")
+    before.restore()

@@ -1,0 +1,231 @@
+"""Taking a fit's validation through its batches. It is there from ``setup`` on, so it sees the sanity check too."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.compat.evaluation import LogCall, ValidationLoop
+from lightning_stability.compat.optimization import optimization_of
+from lightning_stability.compat.patching import overridden, replaced
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.distributed.sharding import Sharding
+from lightning_stability.engine.forward import ForwardShield
+from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.replay.samples import SampleLog
+from lightning_stability.salvage.loading import Incomplete, Loaders
+from lightning_stability.salvage.validation.batch import ValidationBatch
+from lightning_stability.salvage.validation.causes import look_into
+from lightning_stability.salvage.validation.ledger import Ledger
+from lightning_stability.salvage.validation.reports import Finding, mostly_bad, report
+from lightning_stability.salvage.validation.rows import SuspectRows
+from lightning_stability.salvage.validation.search import Search, Step
+from lightning_stability.salvage.validation.trials import Bench, Run
+from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs
+from lightning_stability.state.saved import SavedState
+from lightning_stability.tensors.rows import Cutter
+
+Original = Callable[..., Any]
+
+
+class _NoOutput(Exception):
+    """The step has raised and cannot be run again, so there is nothing to give to the hooks."""
+
+
+class ValidationGuard:
+    """Each rank deals with its own batches, and they hear of each other's as validation ends.
+
+    Args:
+        loaders: ``None`` if nothing is to be edited.
+
+    Attributes:
+        reporter: That of the fit, once it has begun.
+    """
+
+    _bench: Bench
+    _ledger: Ledger
+
+    def __init__(self, trainer: Trainer, loaders: Loaders | None, *, replay: bool) -> None:
+        self._trainer, self._loaders, self._replay = trainer, loaders, replay
+        self._loop = ValidationLoop(trainer)
+        self._ranks = Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        self._search: Search | None = None
+        self._cutters: dict[int, Cutter] = {}  # by loader
+        self._history: Counter[str] = Counter()
+        self._last_logs: dict[int, list[LogCall]] = {}  # by loader
+        self._gathers = self._concluded = self._as_given = False
+        self._if_blank = SavedState()
+        self._patches = ExitStack()
+        self._patches.enter_context(self._loop.around_runs(self._run))
+        self.reporter: Reporter | None = None
+
+    def close(self) -> None:
+        self._patches.close()
+
+    @property
+    def _reporting(self) -> bool:
+        return self.reporter is not None and not self._trainer.sanity_checking
+
+    @property
+    def _keeps_size(self) -> bool:
+        """Whether the ranks may exchange tensors that have a row for each sample."""
+        return self._gathers or (self._bench.communicates and not self._bench.sharded)
+
+    # One validation.
+
+    def _run(self, original: Original) -> Any:
+        if self._search is None:
+            trainer = self._trainer
+            sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
+            self._gathers = ForwardShield(trainer, optimization_of(trainer), sharding).code_has_collectives
+            self._bench = Bench(trainer, self._loop, sharded=sharding.sharded)
+            self._search = Search(self._bench)
+        self._ledger, self._concluded = Ledger(self._bench, self._history, self._look_into), False
+        routes: dict[str, Original] = {"start": self._start, "batch": self._batch, "end_loader": self._end_loader}
+        with self._loop.routed(routes | {"end_batches": self._end_batches, "publish": self._publish}):
+            self._fetching(True)
+            try:
+                outputs = original()
+            finally:
+                self._fetching(False)
+        if not self._concluded:  # this rank has no batches, and others may
+            self._conclude({})
+        return outputs
+
+    def _fetching(self, now: bool) -> None:
+        """Only the loop knows what to do with an ``Incomplete``. A hook may iterate over a loader too."""
+        if self._loaders is not None:
+            self._loaders.hands_over = (lambda: self._loop.takes_batches_as_given) if now else None
+
+    def _start(self, original: Original) -> None:
+        self._fetching(False)
+        original()
+        self._bench.metrics, self._as_given = MetricWatch(self._trainer), self._loop.takes_batches_as_given
+        self._fetching(True)
+
+    def _end_loader(self, original: Original) -> None:
+        shortened = self._ledger.tally.lost.total()
+        if self._ranks.several and self._loop.synced_means() and self._ranks.sum([shortened])[0]:
+            self._loop.weigh_exactly()
+        original()
+
+    def _end_batches(self, original: Original) -> Any:
+        self._fetching(False)
+        if self._reporting:
+            self._ledger.end_batches()
+        return original()
+
+    def _publish(self, original: Original, metrics: dict[str, Any]) -> None:
+        self._conclude(metrics)
+        original(metrics)
+
+    def _conclude(self, metrics: dict[str, Any]) -> None:
+        self._concluded = True
+        if self._trainer.sanity_checking:
+            return
+        tally = self._ledger.close()
+        if self._ranks.sum([bool(tally.left_out or tally.alerts)])[0]:
+            tallies = self._ranks.gather(tally)
+            if loaders := mostly_bad(tallies):
+                self._loop.void_scores(loaders, metrics)
+            if self.reporter is not None:
+                report(self.reporter, tallies)
+
+    def _look_into(self, batch: ValidationBatch, finding: Finding) -> None:
+        if self._replay and self._as_given and not (self._bench.communicates or self._gathers):
+            look_into(self._bench, self._cutters.setdefault(batch.loader, Cutter()), batch, finding)
+
+    # One batch.
+
+    def _batch(self, original: Original, data: Any, index: int, loader: int, dataloader_iter: object) -> None:
+        loop, bench = self._loop, self._bench
+        self._fetching(False)
+        log = SampleLog.attach(loop.iterator()) if self._as_given else None
+        draw = None if log is None else log.current()
+        batch = ValidationBatch(index, loader, f"val/{loader}" if loop.several_loaders else "val", draw)
+        if type(data) is Incomplete:
+            data = batch.take_readable(data, keep_size=self._keeps_size)
+        if dataloader_iter is None:
+            batch.look_at(data)
+        suspect = self._loaders is not None and bool(batch.fields or batch.blank)
+        loop.weightless = batch.blank
+        if suspect and not self._keeps_size:
+            self._if_blank.append(bench.save_outputs())
+        with ExitStack() as patch:
+            if suspect or self._ranks.several:
+                strategy, run = self._trainer.strategy, partial(self._step, batch, data if suspect else None)
+                inside = partial(self._inside_wrappers, strategy.validation_step, run)
+                patch.enter_context(overridden(strategy, "validation_step", inside))
+            try:
+                original(data, index, loader, dataloader_iter)
+            except Exception as error:
+                if not isinstance(error, _NoOutput):
+                    if batch.fields:
+                        place = Finding(index, batch.split, "", batch.rows, batch.suspects).place
+                        error.add_note(f"In validation {place}, {batch.cause}.")
+                    raise
+                loop.abandon_batch()
+        if batch.blank:
+            self._if_blank.restore()
+        elif self._ranks.several:
+            self._last_logs[loader] = loop.logged
+        self._ledger.add(batch, [*probe_logs(loop.logged), *bench.metrics.probe()])
+        self._if_blank = SavedState()
+        loop.forget_batch()
+        self._fetching(True)
+
+    def _inside_wrappers(self, original: Original, run: Callable[[Step, Any], Any], *args: Any) -> Any:
+        """DDP's forward may broadcast buffers, so it is entered once for each batch, and left in good order."""
+        module = self._trainer.lightning_module
+        real, failures = module.validation_step, list[_NoOutput]()
+
+        def once(given: Any, *rest: Any) -> Any:
+            patch.close()
+            try:
+                return run(lambda data: real(data, *rest), given)
+            except _NoOutput as failure:
+                failures.append(failure)
+                return None
+
+        with ExitStack() as patch:
+            patch.enter_context(replaced(module, "validation_step", once))
+            output = original(*args)
+        if failures:
+            raise failures.pop()
+        return output
+
+    def _step(self, batch: ValidationBatch, suspect: Any, step: Step, given: Any) -> Any:
+        """On several ranks even a sound batch logs only after its step, so that collectives come in one order."""
+        run = self._bench.call(step, given) if suspect is None else self._examine(batch, suspect, step, given)
+        self._loop.weightless = batch.blank
+        if run.batch is not given:
+            self._loop.replace_batch(run.batch)
+        if run.error is None:
+            self._loop.release(run.logs)
+            return run.output
+        # Other ranks wait for this one's logs, for which the last batch's stand in. Nothing can for a collective.
+        in_step = not self._ranks.several or (batch.loader in self._last_logs and not self._keeps_size)
+        if not (batch.blank and batch.fields and in_step) or self._bench.communicates:
+            raise run.error
+        self._loop.release(self._last_logs.get(batch.loader, ()))
+        raise _NoOutput
+
+    def _examine(self, batch: ValidationBatch, arrived: Any, step: Step, given: Any) -> Run:
+        bench, cutter = self._bench, self._cutters.setdefault(batch.loader, Cutter())
+        assert self._search is not None
+        before = bench.save()
+        self._if_blank.append(bench.save_metrics() if self._keeps_size else before)
+        if not batch.fields:
+            return bench.call(step, given)
+        rows = SuspectRows(self._trainer, cutter, batch, arrived, given, keep_size=self._keeps_size)
+        watched = bench.metrics.save()
+        if self._replay and not bench.communicates:
+            run = self._search.with_replays(step, given, rows, before)
+            batch.cleared = not bench.communicates
+        else:
+            run = self._search.in_one_run(step, given, rows, batch)
+        watched.restore()  # so that the ledger sees what that run has done to the metrics
+        return run

@@ -1,0 +1,108 @@
+"""Running a validation batch that arrived with non-finite values, without the rows that the step cannot cope with."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning_stability.salvage.validation.batch import ValidationBatch, rows_in
+from lightning_stability.salvage.validation.rows import SuspectRows
+from lightning_stability.salvage.validation.trials import Bench, Run
+from lightning_stability.state.saved import SavedState
+
+Step = Callable[[Any], Any]
+
+
+class _CannotGoOn(Exception):
+    """A trial has made a collective. That is the one which the other ranks were waiting for, so it must be the last."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+
+class Search:
+    """On this rank alone. Each way returns the run that is to count, and leaves the module as that run did."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._harmful: set[tuple[int, str]] = set()  # fields, with their loader
+        self._harmless: set[tuple[int, str]] = set()
+
+    def with_replays(self, step: Step, given: Any, rows: SuspectRows, before: SavedState) -> Run:
+        bench = self._bench
+        first = bench.measure(step, given, rows.given)
+        if bench.communicates:
+            return self._as_it_fell(first, rows)
+        if first.error is None and not first.spoiled:
+            return first
+        after = bench.save()
+
+        def attempt(make: Callable[[], Any]) -> Run:
+            before.restore()
+            try:
+                data, copy = make(), make()
+            except Exception as error:  # in the batch's own code, or in `collate_fn`
+                return Run(None, error=error)
+            if (run := bench.measure(step, data, copy)).communicated:
+                raise _CannotGoOn(run)
+            return run
+
+        try:
+            found = _without_the_bad(first, rows, attempt)
+        except _CannotGoOn as stop:
+            if rows.others(rows.suspects):
+                rows.leave_out(rows.suspects)
+            else:
+                rows.leave_out_all()
+            return stop.run
+        if found is None:
+            after.restore()
+        return found or first
+
+    def in_one_run(self, step: Step, given: Any, rows: SuspectRows, batch: ValidationBatch) -> Run:
+        """The first batch that a field spoils is lost whole. From then on, that field's rows are cut out beforehand."""
+        bench, fields = self._bench, {(batch.loader, name) for name in batch.fields}
+        known = rows_in({name: batch.fields[name] for _, name in fields & self._harmful})
+        if known and not bench.communicates and known == rows.suspects and (others := rows.others(known)):
+            rows.leave_out(known)
+            return bench.call(step, rows.only(others))
+        run = self._as_it_fell(bench.measure(step, given, rows.given), rows)
+        if not batch.blank:
+            self._harmless |= fields
+        elif len(new := fields - self._harmless) == 1 and 0 < len(batch.rows) < batch.count:
+            self._harmful |= new
+        return run
+
+    def _as_it_fell(self, run: Run, rows: SuspectRows) -> Run:
+        if run.error is not None or run.scores:
+            rows.leave_out_all()
+        return run
+
+
+def _without_the_bad(first: Run, rows: SuspectRows, attempt: Callable[[Callable[[], Any]], Run]) -> Run | None:
+    """``None`` if the step does no better without the non-finite values."""
+    suspects = rows.suspects
+    kept = rows.others(suspects)
+    best = attempt(lambda: rows.only(kept)) if kept else None
+    if best is None or best.error is not None:
+        kept, suspects = [], suspects if best is None else []
+        best = attempt(rows.mended)
+    # Made-up values also mend a mean over nothing, so they are evidence only about the scores.
+    cured = first.scores - best.spoiled or (first.spoiled - best.spoiled if kept else set())
+    if best.error is not None or not (cured or first.error):
+        return None
+    bad, latest, waiting = [], best, [suspects] if suspects else []
+    while waiting:  # take back those that the step copes with, such as rows with a missing label
+        group = waiting.pop()
+        if group is not suspects:
+            latest = attempt(lambda: rows.only(sorted(kept + group)))  # noqa: B023 (it is called at once)
+            if latest.error is None and not (latest.spoiled & cured or (first.error and latest.scores - best.spoiled)):
+                kept, best = sorted(kept + group), latest
+                continue
+        if len(group) == 1:
+            bad += group
+        else:
+            waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
+    if bad:
+        rows.leave_out(sorted(bad))
+    elif not kept:
+        rows.leave_out_all()
+    return best if latest is best else attempt((lambda: rows.only(kept)) if kept else rows.mended)

@@ -1,0 +1,118 @@
+"""Running ``validation_step`` so that what it records can still be taken back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.compat.evaluation import LogCall, ValidationLoop
+from lightning_stability.compat.pytorch import collectives_made
+from lightning_stability.salvage.validation.watch import (
+    KeptOutputs,
+    MetricWatch,
+    nonfinite_outputs,
+    probe_logs,
+    spoiled,
+)
+from lightning_stability.state.attributes import save_attributes
+from lightning_stability.state.buffers import SavedBuffers
+from lightning_stability.state.inventory import find_metrics
+from lightning_stability.state.records import SavedRecords
+from lightning_stability.state.saved import SavedState, save_random_streams
+from lightning_stability.tensors.devices import is_out_of_memory
+
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_stability")
+
+
+@dataclass
+class Run:
+    """One run of the step, whose calls of ``self.log`` are yet to be made.
+
+    Attributes:
+        spoiled: The names of what it has made non-finite.
+        scores: Those of them that the module is judged by. The others may be NaN for a good reason.
+    """
+
+    batch: Any
+    output: Any = None
+    error: Exception | None = None
+    logs: list[LogCall] = field(default_factory=list)
+    spoiled: set[str] = field(default_factory=set)
+    scores: set[str] = field(default_factory=set)
+    communicated: bool = False
+
+
+class Bench:
+    """What the runs of one fit have in common.
+
+    Attributes:
+        communicates: The step has been seen to make a collective, or must.
+        strict: A non-finite input that the module keeps for the epoch's end has been seen to spoil a score there.
+    """
+
+    metrics: MetricWatch
+
+    def __init__(self, trainer: Trainer, loop: ValidationLoop, *, sharded: bool) -> None:
+        self.trainer, self.loop = trainer, loop
+        self.sharded = self.communicates = sharded
+        self.strict = False
+
+    def is_score(self, name: str) -> bool:
+        return name.endswith("loss") or name in self.loop.monitored()
+
+    def call(self, step: Callable[[Any], Any], batch: Any) -> Run:
+        """Waits for nothing, and so does not tell what is spoiled."""
+        run, several = Run(batch), self.trainer.world_size > 1
+        before = collectives_made() if several else 0
+        with self.loop.holding_logs() as run.logs:
+            try:
+                run.output = step(batch)
+            except Exception as error:
+                if is_out_of_memory(error):  # fewer rows would mend that too, whichever they were
+                    raise
+                run.error = error
+        run.communicated = several and collectives_made() > before
+        self.communicates |= run.communicated
+        return run
+
+    def measure(self, step: Callable[[Any], Any], batch: Any, as_given: Any) -> Run:
+        """``as_given`` is a copy that the step cannot have taken apart."""
+        kept = KeptOutputs(self.trainer.lightning_module)
+        run = self.call(step, batch)
+        if run.error is None:
+            logs, states, outputs = probe_logs(run.logs), self.metrics.probe(), kept.added()
+            if not (logs or states or outputs):  # it leaves all that to the hooks
+                outputs = [("its output", run.output)]
+            logged, others = spoiled([logs, states])
+            others += nonfinite_outputs(outputs, None if self.strict else as_given)
+            run.spoiled = {*logged, *others}
+            run.scores = {*others, *(name for name in logged if name == logs[0].name or self.is_score(name))}
+        return run
+
+    def save_metrics(self) -> SavedState:
+        records = SavedRecords(self.trainer)
+        records.follow(find_metrics(self.trainer))
+        records.save()
+        return SavedState([records, self.metrics.save()])
+
+    def save_outputs(self) -> SavedState:
+        """The attributes of the module, and of the user's callbacks."""
+        module: object = self.trainer.lightning_module
+        if self.sharded:  # its other attributes follow the shards as they come and go
+            module = SimpleNamespace(**{name: value for name, value in vars(module).items() if type(value) is list})
+        own = [c for c in callbacks_of(self.trainer) if type(c).__module__.partition(".")[0] not in _FRAMEWORKS]
+        return save_attributes([module, *own])
+
+    def save(self) -> SavedState:
+        """All that a step may change; of a sharded model, which no step is run on again, only its metrics."""
+        if self.sharded:
+            return self.save_metrics()
+        module = self.trainer.lightning_module
+        buffers = SavedBuffers(module)
+        buffers.survey()
+        buffers.save()
+        streams = save_random_streams(self.trainer.strategy.root_device)
+        return SavedState([self.save_metrics(), buffers, save_attributes(module.modules()), streams])
