@@ -40,7 +40,7 @@ CONDITIONS: dict[str, dict[str, Any]] = {
 }
 ARMS: dict[str, Callable[[], list[Callback]]] = {
     PLAIN: list,
-    SKIPPING: lambda: [Stabilizer(rollback=NaNRollback(salvage=False))],  # type: ignore[call-arg, unused-ignore]
+    SKIPPING: lambda: [Stabilizer(rollback=NaNRollback(salvage=False))],
     SALVAGING: lambda: [Stabilizer()],
 }
 

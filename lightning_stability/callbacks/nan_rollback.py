@@ -50,9 +50,9 @@ class NaNRollback(GuardCallback):
             try a learning rate. Turn it off if a step has effects outside the module. ``False`` here or on
             ``AMPOverflowGuard`` turns all replays off.
         save_batches: Whether to save the first few bad batches, with the weights, under ``stability/faults``.
-        salvage: Whether to leave out only a step's bad samples, and make its update from the rest: always, never, or
-            ``"auto"`` for once a tenth of the steps have had one. ``False`` also lets errors in loading raise, and
-            leaves validation as it is.
+        salvage: Whether to leave out only a step's bad samples, and make its update from the rest: ``"always"``
+            or ``True``, ``"never"`` or ``False``, or ``"auto"`` for once a tenth of the steps have had one.
+            ``"never"`` also lets errors in loading raise, and leaves nothing out of validation.
         on_incident: Called with each ``Incident``.
 
     Raises:
@@ -73,15 +73,14 @@ class NaNRollback(GuardCallback):
         snapshot_storage: Literal["auto", "host", "disk"] = "auto",
         replay: bool = True,
         save_batches: bool = True,
-        salvage: bool | Literal["auto"] = "auto",
+        salvage: bool | Literal["auto", "always", "never"] = "auto",
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
         super().__init__(on_incident, replay=replay)
         options.count("budget_window", budget_window, 1)
-        if not isinstance(salvage, bool) and salvage != "auto":
-            kind = ValueError if isinstance(salvage, str) else TypeError
-            raise kind(f"`salvage` must be True, False or 'auto', not {salvage!r}.")
-        self._salvage = salvage if isinstance(salvage, bool) else None
+        if not isinstance(salvage, bool):
+            options.choice("salvage", salvage, ("auto", "always", "never"))
+        self._salvage = None if salvage == "auto" else salvage in (True, "always")
         self._counts_salvage = max_skips is not None
         max_skips = default_max_skips(budget_window) if max_skips is None else max_skips
         options.choice("snapshot_storage", snapshot_storage, ("auto", "host", "disk"))

@@ -4,7 +4,9 @@ import pytest
 
 from lightning_stability import AMPOverflowGuard, NaNRollback
 
-company = pytest.mark.parametrize("others", [list, lambda: [NaNRollback()]], ids=["alone", "with NaNRollback"])
+company = pytest.mark.parametrize(
+    "others", [lambda **options: [], lambda **options: [NaNRollback(**options)]], ids=["alone", "with NaNRollback"]
+)
 
 
 def amp_guard(**options):

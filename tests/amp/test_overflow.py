@@ -82,7 +82,7 @@ def test_every_fifth_batch_is_bad(module, value, part, fused, others):
     stock = fit(module(adamw(fused=fused)), data, plugins=fp16(init_scale=1024.0))
     assert stock.precision_plugin.scaler.get_scale() < 1
     callback, incidents = amp_guard()
-    guarded = fit(module(adamw(fused=fused)), data, callback, *others(), plugins=fp16(init_scale=1024.0))
+    guarded = fit(module(adamw(fused=fused)), data, callback, *others(salvage=False), plugins=fp16(init_scale=1024.0))
     clean = fit(module(adamw(fused=fused)), without(data, bad), plugins=fp16(init_scale=1024.0))
     assert_identical(outcome(guarded), outcome(clean))
     assert guarded.precision_plugin.state_dict() == clean.precision_plugin.state_dict()

@@ -197,7 +197,7 @@ def test_rollback_says_what_broke_and_how_the_run_moved_before():
 
 def test_a_bug_that_strikes_a_hundred_times_is_investigated_five_times():
     calls = []
-    callback, incidents = guard()
+    callback, incidents = guard(salvage=False)
     fit(Counting(lambda: calls.append(1)), spoiled(batches(200), range(1, 200, 2), 0.0, part=1), callback)
     assert len(calls) == 200 + 5 and len(list(Path("stability/faults").iterdir())) == 5
     assert len({incident.details["cause"] for incident in incidents}) == 1

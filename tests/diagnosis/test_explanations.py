@@ -34,7 +34,7 @@ def remedy_of(incident):
 
 def incidents_of(module, data, **options):
     """A good batch comes last, or the run would end in an error for having learned nothing."""
-    callback, incidents = guard(replay=options.pop("replay", True))
+    callback, incidents = guard(replay=options.pop("replay", True), salvage=options.pop("salvage", "auto"))
     fit(module, [*data, *batches(options.get("accumulate_grad_batches", 1))], callback, **options)
     return incidents
 
@@ -54,7 +54,7 @@ LATE_MASKS = {
 )
 def test_missing_targets_that_are_masked_too_late(name, missing, accumulate):
     data = spoiled(batches(12 * accumulate), range(0, 12 * accumulate, accumulate), missing, part=1)
-    incidents = incidents_of(Linear(LATE_MASKS[name]), data, accumulate_grad_batches=accumulate)
+    incidents = incidents_of(Linear(LATE_MASKS[name]), data, salvage=False, accumulate_grad_batches=accumulate)
     assert actions(incidents) == ["skip"] * 12
     place = f"test_explanations.py:{inspect.getsourcelines(LATE_MASKS[name])[1]}"
     # A NaN loss from a NaN input is replayed only when it has kept coming.

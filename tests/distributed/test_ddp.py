@@ -292,7 +292,7 @@ def test_what_cannot_be_survived_raises_promptly_and_says_why(case, error, reaso
     assert error in text and reason in text and "Raised in batch" in text
 
 
-def soak(rank):
+def soak(rank, salvage):
     chance = random.Random(0)
     data, damaged = batches(700, seed=rank), []
     for index in range(20, len(data)):
@@ -303,15 +303,16 @@ def soak(rank):
                 data[index][1][3] = value
         if index % 120 == 0 and chance.randrange(4) == rank:
             damaged.append(index)
-    callback, incidents = stabilizer(clipping=AdaptiveGradientClipping())
+    callback, incidents = stabilizer(clipping=AdaptiveGradientClipping(), rollback=NaNRollback(salvage=salvage))
     module = Fragile()
     fit_ddp(module, data, callback, After(damaged, poison_weight), val=batches(1), val_check_interval=100)
     return dict(module.named_parameters()), error_on(module), actions(incidents)
 
 
-def test_soak_on_four_ranks():
-    (first, error, seen), *others = on_ranks(soak, size=4, timeout=400)
+@pytest.mark.parametrize(("salvage", "remedy"), [("never", "skip"), ("auto", "salvage")])
+def test_soak_on_four_ranks(salvage, remedy):
+    (first, error, seen), *others = on_ranks(soak, salvage, size=4, timeout=400)
     for parameters, _, _ in others:
         assert_identical(parameters, first)
     assert finite(first) and error < 0.5
-    assert seen.count("skip") > 200 and seen.count("rollback") == 5 and "clip" in seen
+    assert seen.count(remedy) > 200 and seen.count("rollback") == 5 and "clip" in seen

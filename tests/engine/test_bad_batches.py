@@ -52,7 +52,7 @@ def test_one_bad_value_in_one_row(bad, value):
 @pytest.mark.parametrize(("module", "value", "part"), [(Net, math.nan, 0), (Rooted, 0.0, 1)])
 def test_many_in_a_row_cost_no_rollback_or_rate(module, value, part):
     bad = range(60, 210)
-    incidents = assert_as_if_unseen(module, spoiled(batches(230), bad, value, part), bad)
+    incidents = assert_as_if_unseen(module, spoiled(batches(230), bad, value, part), bad, salvage=False)
     assert len(incidents) == 150
 
 
@@ -285,7 +285,7 @@ def test_compiled_submodule():
         return module
 
     bad = [2, *range(5, 15)]
-    assert_as_if_unseen(compiled, spoiled(spoiled(batches(18), bad[:1]), bad[1:], 0.0, part=1), bad)
+    assert_as_if_unseen(compiled, spoiled(spoiled(batches(18), bad[:1]), bad[1:], 0.0, part=1), bad, salvage=False)
 
 
 def test_sparse_gradients():

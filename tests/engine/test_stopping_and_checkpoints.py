@@ -44,7 +44,7 @@ def load_state(path):
 
 @pytest.mark.parametrize(("module", "value", "part"), [(Net, math.nan, 0), (Rooted, 0.0, 1)])
 def test_every_batch_is_bad_from_some_step_on(module, value, part):
-    callback, incidents = guard()
+    callback, incidents = guard(salvage=False)
     history = History()
     with pytest.raises(StabilityError, match=r"(?s)More than 250 of the last 400 steps were skipped.*try:") as caught:
         fit(module(), spoiled(batches(600), range(70, 600), value, part), callback, history)
@@ -72,13 +72,13 @@ def test_state_that_breaks_again_and_again():
 def test_endless_nan_gradients_under_fp16_stop_before_the_scale_is_zero():
     module = Rooted()
     with pytest.raises(StabilityError):
-        fit(module, spoiled(batches(400), range(400), 0.0, part=1), NaNRollback(), plugins=fp16())
+        fit(module, spoiled(batches(400), range(400), 0.0, part=1), NaNRollback(salvage=False), plugins=fp16())
     assert finite(module.state_dict()) and module.trainer.precision_plugin.scaler.get_scale() > 1e-5
 
 
 def test_short_run_that_never_made_an_update():
     with pytest.raises(StabilityError, match="All 12 steps were skipped"):
-        fit(Net(), spoiled(batches(12), range(12)), NaNRollback())
+        fit(Net(), spoiled(batches(12), range(12)), NaNRollback(salvage=False))
 
 
 def test_rare_faults_never_use_the_budgets_up():
@@ -177,7 +177,7 @@ def test_starting_from_nan_weights():
 @pytest.mark.parametrize(("window", "allowed"), [(1, 0), (16, 10), (200, 125)])
 def test_default_skip_budget_follows_the_window(window, allowed):
     with pytest.raises(StabilityError, match=f"More than {allowed} of the last {window} steps"):
-        fit(Net(), spoiled(batches(140), range(2, 140)), NaNRollback(budget_window=window))
+        fit(Net(), spoiled(batches(140), range(2, 140)), NaNRollback(budget_window=window, salvage=False))
 
 
 @pytest.mark.parametrize("root", [".", "memory://shared"])

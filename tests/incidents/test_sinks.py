@@ -97,7 +97,7 @@ def test_cause_of_one_word_is_not_taken_for_a_keyword(caplog):
 
 
 def test_console_is_not_flooded(caplog):
-    fit(Net(), spoiled(batches(240), range(0, 240, 2)), NaNRollback())
+    fit(Net(), spoiled(batches(240), range(0, 240, 2)), NaNRollback(salvage=False))
     shown = [record.message for record in caplog.records if record.name == "lightning_stability"]
     assert len(shown) == 6 and "100 like this so far" in shown[-2] and "This fit had 120 incidents" in shown[-1]
     assert len(read_incidents()) == 120
