@@ -13,10 +13,10 @@ from torch.utils.data import DistributedSampler, Subset
 from lightning_stability.compat.loaders import LoaderInternals
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.samples import SampleLog, dataset_indices
+from lightning_stability.replay.subsets import as_index, samples_of
 from lightning_stability.salvage.fetching import Shortened
 from lightning_stability.salvage.loading import Feed
 from lightning_stability.salvage.policy import FAILURES_TO_EXCLUDE, LEAST_KEPT, Costs
-from lightning_stability.salvage.subsets import as_index, samples_of
 from lightning_stability.tensors.batches import row_count
 from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
 

@@ -26,6 +26,7 @@ from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
 from lightning_stability.replay.runner import Runner
+from lightning_stability.replay.subsets import samples_of
 from lightning_stability.salvage.arrivals import Arrivals
 from lightning_stability.salvage.messages import (
     FIXED_SIZE,
@@ -38,7 +39,6 @@ from lightning_stability.salvage.messages import (
 )
 from lightning_stability.salvage.policy import LEAST_KEPT, Backoff, Costs
 from lightning_stability.salvage.search import Findings, Search
-from lightning_stability.salvage.subsets import samples_of
 from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.norms import parameters_of
 from lightning_stability.tensors.rows import Cutter, nonfinite_fields

@@ -10,8 +10,8 @@ from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import Change
 from lightning_stability.replay.runner import Runner
+from lightning_stability.replay.subsets import Subsets, as_index
 from lightning_stability.salvage.policy import find_bad_rows
-from lightning_stability.salvage.subsets import Subsets, as_index
 from lightning_stability.tensors.rows import Cutter, nonfinite_fields
 
 

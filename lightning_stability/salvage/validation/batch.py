@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.samples import Draw, dataset_indices
+from lightning_stability.replay.subsets import as_index, samples_of
 from lightning_stability.salvage.loading import Incomplete
-from lightning_stability.salvage.subsets import as_index, samples_of
 from lightning_stability.salvage.validation.watch import finite, total
 from lightning_stability.tensors.batches import leaves, row_count
 from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields

@@ -8,8 +8,8 @@ import torch
 from lightning_stability.compat.loop import to_device
 from lightning_stability.diagnosis.causes import explain
 from lightning_stability.diagnosis.provenance import Provenance
+from lightning_stability.replay.subsets import Subsets
 from lightning_stability.salvage.policy import find_bad_rows
-from lightning_stability.salvage.subsets import Subsets
 from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.reports import Finding
 from lightning_stability.salvage.validation.trials import Bench

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.compat.loop import to_device
-from lightning_stability.salvage.subsets import Subsets
+from lightning_stability.replay.subsets import Subsets
 from lightning_stability.salvage.validation.batch import ValidationBatch, repeated, rows_in
 from lightning_stability.tensors.rows import Cutter, nonfinite_fields
 from lightning_stability.tensors.tree import Tree, as_container, deep_copy
