@@ -1,7 +1,7 @@
 """Looking inside a batch, or any other nest of containers. None of the user's code runs, and the time is bounded."""
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 
 import torch
@@ -13,6 +13,8 @@ from lightning_stability.util.text import first
 
 _LONGEST_STRING = 80
 _MOST_PARTS = 64
+_DEEPEST = 4  # containers may hold each other
+_FEW = 3  # a list that could be of fields or of samples is of fields if it is this short; as are an image's channels
 _FILE_NAME = re.compile(r"\w\.\w{2,5}$")
 
 
@@ -54,19 +56,63 @@ def row_count(batch: object, indices: object) -> int | None:
     """How many samples the batch holds, if that agrees with how many were drawn.
 
     That is the length of its first part; or of its first floating tensor, as a list of tokens may come before it.
+    A first part that is a list may have an entry for each sample, or for each field, as two views of them have.
     """
     parts = _parts(batch) if is_container(type(batch)) else [batch]
-    head = parts[0] if parts else None
-    for _ in range(_MOST_PARTS):  # mappings may hold each other
-        if issubclass(type(head), Mapping):
-            head = next(iter(_parts(head)), None)
+    head, others = parts[0] if parts else None, parts[1:]
+    for _ in range(_DEEPEST):
+        if _has_names(head):
+            head, *beside = _parts(head) or [None]
+            others += beside
+    outer, inner = _readings(head)
     if not isinstance(indices, list):
-        return _length(head)
+        return _choose(outer, inner, others) if outer and inner and outer != inner else inner or outer
     floating = next(
         (tensor for tensor in map(regular_tensor, parts) if tensor is not None and is_floating(tensor)), None
     )
-    counts = _length(head), _length(floating), _length(batch) if issubclass(type(batch), list) else None
+    counts = outer, inner, _length(floating), _length(batch) if issubclass(type(batch), list) else None
     return len(indices) if len(indices) in counts else None
+
+
+def _readings(value: object, depth: int = 0) -> tuple[int | None, int | None]:
+    """Its rows if its entries are samples, and if they are fields; ``None`` for what they cannot be."""
+    if not is_container(type(value)) or depth == _DEEPEST:
+        return _length(value), None
+    items = _parts(value)
+    found = [_readings(item, depth + 1) for item in (items[: _FEW + 1] if depth else items)]  # in bounded time
+    found = [pair for pair in found if pair != (None, None)]
+    common = [n for n in found[0][::-1] if n and all(n in pair for pair in found)] if found else []
+    inner = common[0] if common else None
+    return None if _has_names(value) or (inner and not are_alike(items)) else _length(value), inner
+
+
+def _choose(outer: int, inner: int, others: list[object]) -> int | None:
+    """By the batch's other parts; if they do not tell, by which is too small to be likely."""
+    readings = [_readings(part) for part in others[:_MOST_PARTS]]
+    votes = sum((inner in pair) - (outer in pair) for pair in readings)
+    if votes > 0:
+        return inner
+    if votes < 0:
+        stacked = all(
+            _are_tensors(part) and pair[1] for part, pair in zip(others, readings, strict=False) if outer in pair
+        )
+        return None if stacked and outer <= _FEW else outer  # as the pairs of two loaders with unequal batches
+    return inner if outer <= _FEW else outer if inner <= _FEW else None
+
+
+def _has_names(value: object) -> bool:
+    kind = type(value)
+    return is_container(kind) and (not issubclass(kind, list | tuple) or hasattr(kind, "_fields"))
+
+
+def _are_tensors(value: object) -> bool:
+    return is_container(type(value)) and all(regular_tensor(item) is not None for item in _parts(value))
+
+
+def are_alike(items: Iterable[object]) -> bool:
+    """As the samples of one dataset are, though their sizes may differ."""
+    pairs = ((item, regular_tensor(item)) for item in items)
+    return len({type(item) if tensor is None else (tensor.dtype, tensor.ndim) for item, tensor in pairs}) == 1
 
 
 def sample_lists(value: object, count: int | None) -> Iterator[str]:
@@ -74,8 +120,9 @@ def sample_lists(value: object, count: int | None) -> Iterator[str]:
     for path, container in survey(value, "batch", lambda kind: False).containers:
         if count is not None and _length(container) == count:
             items = _parts(container)
-            stacked = container is value and all(_length(item) == count for item in items)  # `(x, y)` for two samples
-            if len(set(map(type, items))) == 1 and not stacked:
+            stacked = all(_length(item) == count for item in items)  # `(x, y)` for two samples
+            fields = stacked and (container is value or _has_names(container) or not are_alike(items))
+            if len(set(map(type, items))) == 1 and not fields:
                 yield path
 
 

@@ -48,6 +48,8 @@ class Cutter:
             if isinstance(value, list | tuple) and not (named or kind in (list, tuple)):
                 raise CannotCut
             if isinstance(value, list | tuple) and not named:
+                if path in per_sample and count > 1 and _are_stacked(value, count) and _have_one_shape(value):
+                    raise CannotCut  # two views of two samples look like two samples of two channels
                 if path in per_sample or (depth and len(value) == count and not _are_stacked(value, count)):
                     return kind(value[row] for row in rows)
                 if depth and value and all(type(item) is int for item in value):  # as offsets are
@@ -74,6 +76,10 @@ class Cutter:
 
 def _are_stacked(items: Sequence[Any], count: int) -> bool:
     return all(isinstance(item, Tensor | np.ndarray) and item.shape[:1] == (count,) for item in items)
+
+
+def _have_one_shape(items: Sequence[Any]) -> bool:
+    return len({item.shape for item in items}) == 1
 
 
 def _like(value: Any, parts: dict[Any, Any], count: int, rows: Sequence[int]) -> Any:

@@ -249,6 +249,18 @@ def test_or_else_skipped_whole():
     assert actions(incidents) == ["skip"]
 
 
+def test_views_of_a_batch_with_no_indices_are_not_taken_for_its_rows():
+    class Views(Touchy):
+        def training_step(self, batch, batch_idx):
+            (one, other), y = batch
+            return super().training_step(((one + other) / 2, y), batch_idx)
+
+    rows, (callback, incidents) = Rows(32, {3: "gradient", 20: "nan"}), salvaging()
+    salvaged = fit(Views(sgd()), [([x, x.clone()], y) for x, y in in_batches(rows)], callback)
+    assert actions(incidents) == ["salvage"] * 2
+    assert_close(outcome(salvaged), outcome(fit(Touchy(sgd()), without_the_bad(rows))))
+
+
 def test_last_batch_of_one_row_is_skipped_with_advice():
     callback, incidents = salvaging(salvage="auto")
     trainer = fit(Net(), in_batches(Rows(17)), callback, max_epochs=2)

@@ -10,6 +10,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import default_collate
 
+from lightning_stability.tensors.batches import row_count
 from lightning_stability.tensors.rows import CannotCut, Cutter
 
 Pair = namedtuple("Pair", "x y")
@@ -51,6 +52,7 @@ BATCHES = {
     "dataclass": lambda rows: Record(x(rows), names(rows)),
     "encoding": lambda rows: Encoding({"input_ids": x(rows).long()}, names(rows)),
     "detection": detection,
+    "combined": lambda rows: {"a": [x(rows), x(rows)[:, 0]], "b": [x(rows), x(rows)[:, 0]]},
     "shared": lambda rows: {"x": x(rows), "grid": torch.ones(9), "rate": 8000, "task": "asr", "t": torch.tensor(6)},
 }
 
@@ -99,3 +101,35 @@ def test_field_whose_shape_varies_is_not_shared():
     for boxes in (9, 8):
         with pytest.raises(CannotCut):
             cutter.cut([x([0, 1, 2]), torch.ones(boxes, 6)], 3, [0])
+
+
+def images(count, channels=3):
+    return [torch.ones(channels, 6, 6) for _ in range(count)]
+
+
+NESTED = {
+    "views": lambda n: [[torch.ones(n, 7)] * 2, torch.ones(n).long()],
+    "crops": lambda n: [[torch.ones(n, 9)] * 2 + [torch.ones(n, 4)] * 4, torch.ones(n).long()],
+    "views alone": lambda n: {"views": [torch.ones(n, 7)] * 2},
+    "sentences": lambda n: [[{"ids": torch.ones(n, 7).long()}] * 2, torch.ones(n)],
+    "combined pairs": lambda n: [[torch.ones(n, 7)] * 2] * 2,
+    "combined views": lambda n: {"a": [[torch.ones(n, 7)] * 2, torch.ones(n)], "b": torch.ones(n, 3)},
+    "images and labels": lambda n: [images(n), torch.ones(n)],
+    "images and boxes": lambda n: [images(n), [{"boxes": torch.ones(1, 4)}] * n],
+    "images and names": lambda n: {"images": images(n), "names": names(range(n))},
+    "texts": lambda n: [names(range(n)), torch.ones(n)],
+    **{name: lambda n, make=make: make(list(range(n))) for name, make in BATCHES.items()},
+}
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 8])
+@pytest.mark.parametrize("name", NESTED)
+def test_rows_are_counted_with_or_without_indices(name, count):
+    batch = NESTED[name](count)
+    assert row_count(batch, None) == row_count(batch, list(range(count))) == count
+
+
+def test_rows_that_could_be_either_are_not_counted_or_cut():
+    assert row_count([[torch.ones(8, 7)] * 2, [torch.ones(4, 7)] * 2], None) is None
+    with pytest.raises(CannotCut):
+        Cutter().cut(NESTED["views"](2), 2, [0])
