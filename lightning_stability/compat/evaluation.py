@@ -3,12 +3,13 @@
 import inspect
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
@@ -24,6 +25,11 @@ class LogCall(NamedTuple):
     name: str
     value: Any
     options: dict[str, Any]
+
+
+def syncing_methods_of(metrics: Sequence[object]) -> list[tuple[object, str]]:
+    """Those in which torchmetrics gathers their states."""
+    return [(metric, "_sync_dist") for metric in metrics if hasattr(metric, "_sync_dist")]
 
 
 def _run(loop: Any) -> Any:
@@ -64,6 +70,8 @@ class ValidationLoop:
             "batch": (loop, "_evaluation_step"),
             "end_loader": (loop, "_store_dataloader_outputs"),
             "end_batches": (loop, "on_run_end"),
+            "epoch_end_hooks": (loop, "_on_evaluation_epoch_end"),
+            "end_hooks": (loop, "_on_evaluation_end"),
             "publish": (self._connector, "log_eval_end_metrics"),
         }
 
@@ -79,6 +87,21 @@ class ValidationLoop:
             stack.callback(self.forget_batch)
             yield
 
+    @property
+    def syncing_methods(self) -> list[tuple[object, str]]:
+        """Those in which Lightning reduces logged values over the ranks."""
+        return [(self._results, "log"), (self._results, "metrics")]
+
+    def abandon_run(self, undo: Callable[[], object]) -> None:
+        """End a validation that was cut short as a sanity check ends, so that it can begin again."""
+        self._connector.epoch_end_reached()
+        with replaced(self._trainer.state, "stage", RunningStage.SANITY_CHECKING):
+            with suppress(Exception):  # a hook may need what is missing; a bug in it raises in the run that counts
+                self._loop._on_evaluation_end()
+            undo()  # to a state in which the module was still in evaluation mode
+            self._connector.reset_results()
+            self._loop._on_evaluation_model_train()
+
     # The batch in hand.
 
     @property
@@ -92,7 +115,8 @@ class ValidationLoop:
         return bool(self._loop._is_sequential and self._loop.num_dataloaders > 1)
 
     def iterator(self) -> object:
-        return loader_iterator(self._loop._data_fetcher)
+        fetcher = self._loop._data_fetcher
+        return None if fetcher is None else loader_iterator(fetcher)
 
     def replace_batch(self, batch: Any) -> None:
         """For the hooks that are still to come, and for the weight of logged means."""

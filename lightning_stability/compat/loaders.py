@@ -46,6 +46,9 @@ class LoaderInternals:
     def batches_given(self) -> int:
         return self._iterator._num_yielded  # type: ignore[no-any-return]
 
+    def is_of(self, iterator: object) -> bool:
+        return bool(self._iterator == iterator)
+
     def swap_draws(self, old: object, new: object) -> None:
         """Take indices from ``new``, unless the loader has been reset and no longer takes them from ``old``."""
         with suppress(ReferenceError):
@@ -86,6 +89,11 @@ def wrap_fetcher(
         return False
     vars(loader)["_get_iterator"] = _GetIterator(weakref.ref(loader), wrap, noted, made)
     return True
+
+
+def has_own_iter(loader: Any) -> bool:
+    """Whether a subclass's code may come between torch's iterator and whoever iterates over the loader."""
+    return type(loader).__iter__ is not DataLoader.__iter__
 
 
 def stop_wrapping(loader: object) -> None:

@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from lightning.pytorch import Trainer
 
-from lightning_stability.compat.loaders import LoaderInternals, stop_wrapping, wrap_fetcher
+from lightning_stability.compat.loaders import LoaderInternals, has_own_iter, stop_wrapping, wrap_fetcher
 from lightning_stability.compat.patching import overridden
 from lightning_stability.replay.samples import NotedSampler, dataset_indices
 from lightning_stability.salvage.fetching import Shortened, TolerantFetcher, type_name
@@ -20,6 +20,13 @@ class Incomplete(NamedTuple):
 
     shortened: Shortened
     loader: LoaderInternals
+
+
+class Reader(Protocol):
+    @property
+    def takes_batches_as_given(self) -> bool: ...
+
+    def iterator(self) -> object: ...
 
 
 class Feed:
@@ -59,7 +66,7 @@ class Loaders:
     """Has each loader of a fit fetch tolerantly. It must be in place before they are set up, since workers start then.
 
     Attributes:
-        hands_over: While it is set and says so, a batch with unreadable samples is given as an ``Incomplete``.
+        reader: While it is set, a batch with unreadable samples goes to it as an ``Incomplete``, if it goes straight.
     """
 
     def __init__(self, trainer: Trainer, listed: Iterable[type[Exception]]) -> None:
@@ -67,7 +74,7 @@ class Loaders:
         self._patches = ExitStack()
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
-        self.hands_over: Callable[[], bool] | None = None
+        self.reader: Reader | None = None
         process = partial(self._process, trainer.strategy.process_dataloader)
         self._patches.enter_context(overridden(trainer.strategy, "process_dataloader", process))
 
@@ -85,4 +92,9 @@ class Loaders:
         return loader
 
     def _made(self, loader: object, internals: LoaderInternals) -> None:
-        self._feeds.add(Feed(internals, lambda: self.hands_over is not None and self.hands_over()))
+        self._feeds.add(Feed(internals, partial(self._hands_over, internals, has_own_iter(loader))))
+
+    def _hands_over(self, internals: LoaderInternals, may_be_wrapped: bool) -> bool:
+        if self.reader is None or not self.reader.takes_batches_as_given:
+            return False
+        return not may_be_wrapped or internals.is_of(self.reader.iterator())

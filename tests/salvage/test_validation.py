@@ -79,7 +79,7 @@ class ScoresInAHook(Net):
         return self.net(batch[0]).squeeze(1)
 
     def on_validation_batch_end(self, outputs, batch, batch_idx):
-        self.log("val_loss", (outputs - batch[1]).square().nanmean())
+        self.log("val_loss", (outputs - batch[1]).square()[~batch[1].isnan()].mean())
 
 
 class WritesToItsBatch(Masked):
@@ -225,16 +225,6 @@ def test_a_set_that_is_mostly_bad_gives_no_score():
     }
 
 
-def test_a_label_that_spoils_the_epochs_end_is_named_and_then_left_out():
-    class Unmasked(KeepsOutputs):
-        def on_validation_epoch_end(self):
-            self.log("val_loss", torch.cat([o["prediction"] - o["target"] for o in self.outputs]).square().mean())
-
-    found, incidents = guarded(Unmasked(), DataLoader(rows(30, unlabelled=[11]), 8), max_epochs=2)
-    assert actions(incidents) == ["alert", "salvage"] and finite(found)
-    assert all("dataset index 11" in incident.message for incident in incidents)
-
-
 def test_loaders_with_no_indices():
     class Stream(IterableDataset):
         def __iter__(self):
@@ -255,3 +245,48 @@ def test_batch_with_a_tensor_that_few_operations_take(convert):
 
     val = loader([(*batch, convert(torch.ones(3))) for batch in batches(2)])
     assert_identical(guarded(Module(), val), (scores(Module(), val), []))
+
+
+@pytest.mark.parametrize("guard", [{}, {"salvage": False}], ids=str)
+@pytest.mark.parametrize(("bad", "unlabelled"), [({9: "nan"}, []), ({}, [9])])
+def test_nan_in_the_input_is_not_blamed_for_what_the_model_makes_beside_it(bad, unlabelled, guard):
+    class Roots(Net):
+        def validation_step(self, batch, batch_idx):
+            errors = (self.net(batch[0]).squeeze(1) - batch[1]).square() + (100 - batch[1]).sqrt()
+            self.log("val_loss", errors[~batch[1].isnan()].mean())
+
+    found, [incident] = guarded(Roots(), DataLoader(rows(30, {11: "loss", **bad}, unlabelled), 8), guard=guard)
+    assert found["val_loss"].isnan() and incident.action == "alert"
+    assert "batch 1, row 3 (dataset index 11)" in incident.message and "sqrt of a negative" in incident.message
+
+
+class NeedsEight(Scored):
+    def errors(self, prediction, target):
+        return super().errors(prediction.view(8), target)
+
+
+class Stacks(Scored):
+    def on_validation_epoch_end(self):
+        torch.stack(self.outputs)
+
+
+@pytest.mark.parametrize("module", [NeedsEight, Stacks])
+def test_error_that_a_short_batch_causes_names_the_file(module):
+    with pytest.raises(RuntimeError, match=r"(?s)size.*dataset index 9.*cat\.png"):
+        guarded(module(), DataLoader(rows(16, {9: OSError("cat.png is truncated")}), 8))
+
+
+def test_loader_with_its_own_iter_is_given_only_real_batches():
+    class Doubling(DataLoader):
+        def __iter__(self):
+            for x, y in super().__iter__():
+                yield x * 2, y
+
+    class Passing(DataLoader):
+        def __iter__(self):
+            return super().__iter__()
+
+    data = rows(30, BAD)
+    with pytest.raises(OSError, match=r"(?s)truncated.*dataset index 9"):
+        guarded(Scored(), Doubling(data, 8))
+    assert_close(guarded(Scored(), Passing(data, 8))[0], scores(Scored(), only_the_good(data)))

@@ -1,5 +1,6 @@
 """Bad samples in validation on two ranks. Those with odd indices go to rank 1."""
 
+import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
@@ -10,6 +11,7 @@ from tests.distributed.test_sharded import Model
 from tests.helpers import actions, finite
 from tests.salvage.scoring import TRUNCATED, Scored, guarded, rows
 from tests.salvage.support import assert_close
+from tests.salvage.test_validation_stored import Storing, tasks
 
 BAD = {1: "nan", 3: TRUNCATED, 12: "nan"}
 
@@ -84,3 +86,57 @@ def test_ranks_stay_in_step_where_they_exchange_tensors():
     assert all(found and finite(found) for found, _ in first + second)
     for _, incidents in first:
         assert actions(incidents) == ["salvage"] * 2 and "dataset index 12" in incidents[0].message
+
+
+def from_all_ranks(values):
+    parts = [torch.empty_like(values) for _ in range(2)]
+    torch.distributed.all_gather(parts, values)
+    return torch.cat(parts)
+
+
+class HelpedAtTheEnd(Scored):
+    def on_validation_epoch_end(self):
+        if not (self.trainer.sanity_checking and self.spares_the_check):
+            self.log("val_kept", from_all_ranks(torch.cat(self.outputs)).mean())
+        self.outputs.clear()
+
+
+class HelpedAfterEachBatch(Scored):
+    def on_validation_batch_end(self, outputs, batch, batch_idx):
+        from_all_ranks(outputs["prediction"])
+
+
+class HelpedLast(Scored):
+    def on_validation_epoch_end(self):
+        pass
+
+    def on_validation_end(self):
+        from_all_ranks(torch.cat(self.outputs))
+        self.outputs.clear()
+
+
+def helped(rank, kind):
+    results = []
+    for size, sanity, spares_the_check, replay in [(4, 0, 0, True), (4, 2, 1, True), (1, 2, 0, True), (4, 2, 0, False)]:
+        module = synced(kind)
+        module.spares_the_check = spares_the_check
+        options = {"num_sanity_val_steps": sanity, "guard": {"replay": replay}, "max_epochs": 2}
+        results.append(on_two(module, rows(48, BAD), size, **options))
+    return results
+
+
+@pytest.mark.parametrize("kind", [HelpedAtTheEnd, HelpedAfterEachBatch, HelpedLast])
+def test_and_where_a_helper_function_makes_the_exchange(kind):
+    first, second = on_ranks(helped, kind)
+    assert all(found and finite(found) for found, _ in first + second)
+    assert all(actions(incidents) == ["salvage"] * 2 for _, incidents in first)
+
+
+def storing(rank):
+    options = {"strategy": DDPStrategy(), "devices": 2, "max_epochs": 2}
+    return guarded(Storing(), tasks(bad=[5]), **options)
+
+
+def test_input_that_spoils_the_epochs_end_on_one_rank():
+    (found, incidents), (others, _) = on_ranks(storing)
+    assert finite([found, others]) and [incident.details["left_out"] for incident in incidents] == [1, 1]

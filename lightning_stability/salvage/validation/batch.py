@@ -53,7 +53,12 @@ class ValidationBatch:
 
     @property
     def cause(self) -> str:
-        return f"{' and '.join(self.fields)} held non-finite values"
+        return self.cause_in(())
+
+    def cause_in(self, rows: Sequence[int]) -> str:
+        """Other rows may have missing labels, which are not to blame."""
+        fields = [name for name, held in self.fields.items() if set(held).intersection(rows)] or self.fields
+        return f"{' and '.join(fields)} held non-finite values"
 
     def take_readable(self, incomplete: Incomplete, *, keep_size: bool) -> Any:
         """The batch of the samples that could be read; if there are none, a stand-in."""

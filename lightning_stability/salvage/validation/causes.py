@@ -1,6 +1,6 @@
-"""Finding what made a validation value non-finite from finite inputs, by loading its batch and running it again."""
+"""Finding what made a validation value non-finite, by loading its batch and running it again."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from lightning_stability.diagnosis.provenance import Provenance
 from lightning_stability.replay.subsets import Subsets
 from lightning_stability.salvage.policy import find_bad_rows
 from lightning_stability.salvage.validation.batch import ValidationBatch
-from lightning_stability.salvage.validation.reports import Finding
+from lightning_stability.salvage.validation.reports import FROM_FINITE, Finding
+from lightning_stability.salvage.validation.rows import mended
 from lightning_stability.salvage.validation.trials import Bench
 from lightning_stability.tensors.rows import Cutter
 from lightning_stability.tensors.tree import as_container, deep_copy
@@ -22,8 +23,18 @@ def look_into(bench: Bench, cutter: Cutter, batch: ValidationBatch, finding: Fin
     if batch.draw is None or (keys := batch.draw.keys()) is None:
         return
     trainer, before = bench.trainer, bench.save()
-    with suppress(Exception), bench.loop.step_outside_the_loop(batch.index, batch.loader) as step:
+    with ExitStack() as stack:
+        stack.callback(before.restore)
+        stack.enter_context(suppress(Exception))
+        step = stack.enter_context(bench.loop.step_outside_the_loop(batch.index, batch.loader))
         data = to_device(trainer, batch.draw.loader.fetch(keys), batch.loader)
+        if batch.fields:  # what is still non-finite without those values is the step's own doing
+            data = mended(data)
+            if not bench.measure(step, deep_copy(data, torch.clone), None).spoiled.intersection(finding.names):
+                _blame_the_input(batch, finding)
+                return
+            before.restore()
+            finding.cause, finding.rows, finding.samples, finding.in_the_input = FROM_FINITE, (), (), False
         copy = deep_copy(data, torch.clone)
         watch = Provenance(trainer.lightning_module, batch.count, as_container(copy))
 
@@ -46,4 +57,9 @@ def look_into(bench: Bench, cutter: Cutter, batch: ValidationBatch, finding: Fin
         rows = [0] if subsets.count == 1 else origin and (origin.rows or find_bad_rows(subsets.count, is_sound))
         if rows:
             finding.rows, finding.samples = list(rows), subsets.samples(rows, batch.split, "")
-    before.restore()
+
+
+def _blame_the_input(batch: ValidationBatch, finding: Finding) -> None:
+    if not batch.rows_left_out:  # or else it may be those that the value cannot do without
+        finding.cause, finding.rows, finding.samples = batch.cause, batch.rows, batch.suspects
+        finding.in_the_input = True

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -19,13 +19,15 @@ from lightning_stability.replay.samples import SampleLog
 from lightning_stability.salvage.loading import Incomplete, Loaders
 from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.causes import look_into
-from lightning_stability.salvage.validation.ledger import Ledger
-from lightning_stability.salvage.validation.reports import Finding, mostly_bad, report
+from lightning_stability.salvage.validation.exchanges import Exchanges
+from lightning_stability.salvage.validation.ledger import Ledger, about_the_lost
+from lightning_stability.salvage.validation.passes import Passes, last_hooks
+from lightning_stability.salvage.validation.reports import Finding, mostly_bad, note_on, report
 from lightning_stability.salvage.validation.rows import SuspectRows
 from lightning_stability.salvage.validation.search import Search, Step
 from lightning_stability.salvage.validation.trials import Bench, Run
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs
-from lightning_stability.state.saved import SavedState
+from lightning_stability.state.saved import SavedState, save_random_streams
 from lightning_stability.tensors.rows import Cutter
 
 Original = Callable[..., Any]
@@ -33,6 +35,10 @@ Original = Callable[..., Any]
 
 class _NoOutput(Exception):
     """The step has raised and cannot be run again, so there is nothing to give to the hooks."""
+
+
+class _Again(Exception):
+    """This pass over the validation set is not to count."""
 
 
 class ValidationGuard:
@@ -46,7 +52,9 @@ class ValidationGuard:
     """
 
     _bench: Bench
+    _exchanges: Exchanges
     _ledger: Ledger
+    _passes: Passes
 
     def __init__(self, trainer: Trainer, loaders: Loaders | None, *, replay: bool) -> None:
         self._trainer, self._loaders, self._replay = trainer, loaders, replay
@@ -56,7 +64,7 @@ class ValidationGuard:
         self._cutters: dict[int, Cutter] = {}  # by loader
         self._history: Counter[str] = Counter()
         self._last_logs: dict[int, list[LogCall]] = {}  # by loader
-        self._gathers = self._concluded = self._as_given = False
+        self._concluded = self._as_given = False
         self._if_blank = SavedState()
         self._patches = ExitStack()
         self._patches.enter_context(self._loop.around_runs(self._run))
@@ -69,42 +77,72 @@ class ValidationGuard:
     def _reporting(self) -> bool:
         return self.reporter is not None and not self._trainer.sanity_checking
 
-    @property
-    def _keeps_size(self) -> bool:
-        """Whether the ranks may exchange tensors that have a row for each sample."""
-        return self._gathers or (self._bench.communicates and not self._bench.sharded)
-
     # One validation.
+
+    def _prepare(self) -> None:
+        trainer, edits = self._trainer, self._loaders is not None
+        sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
+        named = ForwardShield(trainer, optimization_of(trainer), sharding).code_has_collectives
+        self._exchanges = Exchanges(several=self._ranks.several, named=named)
+        self._bench = Bench(trainer, self._loop, sharded=sharding.sharded)
+        self._passes = Passes(self._bench, self._ranks, self._exchanges, edits=edits, replay=self._replay)
+        self._search = Search(self._bench)
 
     def _run(self, original: Original) -> Any:
         if self._search is None:
-            trainer = self._trainer
-            sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
-            self._gathers = ForwardShield(trainer, optimization_of(trainer), sharding).code_has_collectives
-            self._bench = Bench(trainer, self._loop, sharded=sharding.sharded)
-            self._search = Search(self._bench)
+            self._prepare()
+        streams = SavedState()  # as one pass leaves them, so that training goes on as it would have
+        try:
+            while True:
+                with suppress(_Again):
+                    return self._pass(original)
+                streams = streams or save_random_streams(self._ranks.device)
+        finally:
+            streams.restore()
+            self._passes.end()
+
+    def _pass(self, original: Original) -> Any:
         self._ledger, self._concluded = Ledger(self._bench, self._history, self._look_into), False
         routes: dict[str, Original] = {"start": self._start, "batch": self._batch, "end_loader": self._end_loader}
-        with self._loop.routed(routes | {"end_batches": self._end_batches, "publish": self._publish}):
+        routes |= {"end_batches": self._end_batches, "publish": self._publish}
+        routes |= {"epoch_end_hooks": self._epoch_end_hooks, "end_hooks": self._end_hooks}
+        returned = False
+        with self._loop.routed(routes), self._exchanges.following((), self._loop.syncing_methods):
             self._fetching(True)
             try:
-                outputs = original()
+                outputs, returned = original(), True
+                if not self._concluded:  # this rank has no batches, and others may
+                    self._conclude({})
+            except Exception as error:
+                self._fetching(False)
+                if not (isinstance(error, _Again) or (not self._concluded and self._passes.again_after(error))):
+                    if left_out := self._ledger.tally.left_out:
+                        error.add_note(note_on(left_out[::-1]))
+                    raise
+                self._passes.undo(begun=not returned)
+                raise _Again from None
             finally:
                 self._fetching(False)
-        if not self._concluded:  # this rank has no batches, and others may
-            self._conclude({})
         return outputs
 
     def _fetching(self, now: bool) -> None:
         """Only the loop knows what to do with an ``Incomplete``. A hook may iterate over a loader too."""
         if self._loaders is not None:
-            self._loaders.hands_over = (lambda: self._loop.takes_batches_as_given) if now else None
+            self._loaders.reader = self._loop if now else None
 
     def _start(self, original: Original) -> None:
         self._fetching(False)
         original()
         self._bench.metrics, self._as_given = MetricWatch(self._trainer), self._loop.takes_batches_as_given
+        self._passes.begin()
         self._fetching(True)
+
+    def _epoch_end_hooks(self, original: Original) -> None:
+        self._exchanges.watch_hooks(original, self._bench.metrics.metrics)
+
+    def _end_hooks(self, original: Original) -> None:
+        hooks = last_hooks(self._trainer.lightning_module, self._bench.users_callbacks())
+        self._exchanges.watch_hooks(original, self._bench.metrics.metrics, only=hooks)
 
     def _end_loader(self, original: Original) -> None:
         shortened = self._ledger.tally.lost.total()
@@ -124,10 +162,17 @@ class ValidationGuard:
 
     def _conclude(self, metrics: dict[str, Any]) -> None:
         self._concluded = True
+        ledger, passes, stored = self._ledger, self._passes, self._bench.stored
         if self._trainer.sanity_checking:
+            if stored.on_trial:  # for an exception, which has not come again
+                stored.judge(set(), Counter())
             return
-        tally = self._ledger.close()
-        if self._ranks.sum([bool(tally.left_out or tally.alerts)])[0]:
+        troubled = self._ranks.sum([ledger.troubled or stored.on_trial])[0]
+        if troubled and passes.again(ledger.failed(), lost=bool(ledger.tally.lost)):
+            raise _Again
+        tally = ledger.close(inputs_cleared=passes.may_repeat)
+        tally.repeated = passes.repeated
+        if troubled:
             tallies = self._ranks.gather(tally)
             if loaders := mostly_bad(tallies):
                 self._loop.void_scores(loaders, metrics)
@@ -135,7 +180,7 @@ class ValidationGuard:
                 report(self.reporter, tallies)
 
     def _look_into(self, batch: ValidationBatch, finding: Finding) -> None:
-        if self._replay and self._as_given and not (self._bench.communicates or self._gathers):
+        if self._replay and self._as_given and not (self._bench.communicates or self._exchanges.seen):
             look_into(self._bench, self._cutters.setdefault(batch.loader, Cutter()), batch, finding)
 
     # One batch.
@@ -147,32 +192,33 @@ class ValidationGuard:
         draw = None if log is None else log.current()
         batch = ValidationBatch(index, loader, f"val/{loader}" if loop.several_loaders else "val", draw)
         if type(data) is Incomplete:
-            data = batch.take_readable(data, keep_size=self._keeps_size)
+            data = batch.take_readable(data, keep_size=self._passes.keep_size)
         if dataloader_iter is None:
             batch.look_at(data)
         suspect = self._loaders is not None and bool(batch.fields or batch.blank)
         loop.weightless = batch.blank
-        if suspect and not self._keeps_size:
+        if suspect and not self._passes.keep_size:
             self._if_blank.append(bench.save_outputs())
         with ExitStack() as patch:
             if suspect or self._ranks.several:
                 strategy, run = self._trainer.strategy, partial(self._step, batch, data if suspect else None)
                 inside = partial(self._inside_wrappers, strategy.validation_step, run)
-                patch.enter_context(overridden(strategy, "validation_step", inside))
+                patch.enter_context(overridden(strategy, "validation_step", partial(self._exchanges.excuse, inside)))
             try:
-                original(data, index, loader, dataloader_iter)
+                self._exchanges.watch(original, data, index, loader, dataloader_iter)
             except Exception as error:
                 if not isinstance(error, _NoOutput):
                     if batch.fields:
                         place = Finding(index, batch.split, "", batch.rows, batch.suspects).place
                         error.add_note(f"In validation {place}, {batch.cause}.")
+                    self._ledger.tally.left_out += [about_the_lost(batch)] if batch.lost else []
                     raise
                 loop.abandon_batch()
         if batch.blank:
             self._if_blank.restore()
         elif self._ranks.several:
             self._last_logs[loader] = loop.logged
-        self._ledger.add(batch, [*probe_logs(loop.logged), *bench.metrics.probe()])
+        self._ledger.add(batch, [*probe_logs(loop.logged), *bench.metrics.probe(lists=not batch.fields)])
         self._if_blank = SavedState()
         loop.forget_batch()
         self._fetching(True)
@@ -204,10 +250,11 @@ class ValidationGuard:
         if run.batch is not given:
             self._loop.replace_batch(run.batch)
         if run.error is None:
+            self._passes.left_in.update({name: len(rows) or 1 for name, rows in run.fields.items() if not batch.blank})
             self._loop.release(run.logs)
             return run.output
         # Other ranks wait for this one's logs, for which the last batch's stand in. Nothing can for a collective.
-        in_step = not self._ranks.several or (batch.loader in self._last_logs and not self._keeps_size)
+        in_step = not self._ranks.several or (batch.loader in self._last_logs and not self._passes.exchange_rows)
         if not (batch.blank and batch.fields and in_step) or self._bench.communicates:
             raise run.error
         self._loop.release(self._last_logs.get(batch.loader, ()))
@@ -217,10 +264,10 @@ class ValidationGuard:
         bench, cutter = self._bench, self._cutters.setdefault(batch.loader, Cutter())
         assert self._search is not None
         before = bench.save()
-        self._if_blank.append(bench.save_metrics() if self._keeps_size else before)
+        self._if_blank.append(bench.save_metrics() if self._passes.keep_size else before)
         if not batch.fields:
             return bench.call(step, given)
-        rows = SuspectRows(self._trainer, cutter, batch, arrived, given, keep_size=self._keeps_size)
+        rows = SuspectRows(self._trainer, cutter, batch, arrived, given, keep_size=self._passes.keep_size)
         watched = bench.metrics.save()
         if self._replay and not bench.communicates:
             run = self._search.with_replays(step, given, rows, before)

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from lightning_stability.salvage.validation.batch import ValidationBatch
-from lightning_stability.salvage.validation.reports import Finding, Tally
+from lightning_stability.salvage.validation.reports import FROM_FINITE, Finding, Tally
 from lightning_stability.salvage.validation.trials import Bench
 from lightning_stability.salvage.validation.watch import Probe, probe_values, spoiled
 
@@ -13,7 +14,6 @@ _READ_EVERY = 256  # batches; each scalar that waits holds a block of the device
 _ALWAYS_TOLD = 3  # validations in which a value is non-finite; after those, at each doubling, unless it is a score
 _MOST_ALERTS = 9  # batches of one validation that are named, which is one more than a message has room for
 _MOST_LOOKED_INTO = 2  # of them, each of which costs several runs
-_FROM_FINITE = "validation_step made it from finite inputs"
 _AT_THE_END = "it was computed as validation ended, from values that were finite or are not watched"
 
 
@@ -32,6 +32,7 @@ class Ledger:
         self._unread: list[tuple[ValidationBatch, list[Probe]]] = []
         self._unexplained: list[tuple[ValidationBatch, Finding]] = []
         self._left_in: Finding | None = None  # the first batch whose non-finite values seemed to do no harm
+        self._from_finite: set[str] = set()  # values that a batch with finite inputs has spoiled
         self.tally = Tally()
 
     def add(self, batch: ValidationBatch, probes: list[Probe]) -> None:
@@ -42,8 +43,7 @@ class Ledger:
             tally.unreadable += batch.unreadable
             tally.innocent += max(0, batch.lost - batch.unreadable - len(batch.rows_left_out or range(batch.count)))
             tally.padded |= batch.padded
-            cause = batch.left_out[0].cause if batch.left_out else batch.cause
-            tally.left_out.append(Finding(batch.index, batch.split, cause, batch.rows_left_out, batch.left_out))
+            tally.left_out.append(about_the_lost(batch))
         elif batch.fields and self._left_in is None:
             self._left_in = _about_the_input(batch)
         self._unread.append((batch, probes))
@@ -56,9 +56,24 @@ class Ledger:
         for batch, finding in by_weight[:_MOST_LOOKED_INTO]:
             self._look_into(batch, finding)
 
-    def close(self) -> Tally:
+    @cached_property
+    def _nonfinite(self) -> list[str]:
         """Once the epoch's values have been computed."""
-        [names], tally = spoiled([probe_values(self._bench.loop.scores())]), self.tally
+        return spoiled([probe_values(self._bench.loop.scores())])[0]
+
+    @property
+    def troubled(self) -> bool:
+        return bool(self._nonfinite or self.tally.left_out or self.tally.alerts)
+
+    def failed(self) -> set[str]:
+        """The non-finite scores that some input may be behind. In a module that has no scores, any value is one."""
+        has_scores = self._has_a_score([name for name, _ in self._bench.loop.scores()])
+        return {name for name in self._nonfinite if self._bench.is_score(name) or not has_scores} - self._from_finite
+
+    def close(self, *, inputs_cleared: bool) -> Tally:
+        """``inputs_cleared``: if leaving out non-finite inputs could have mended a score, that has been tried."""
+        names, tally = self._nonfinite, self.tally
+        self._left_in = None if inputs_cleared else self._left_in
         new = [name for name in names if name not in tally.spoiled]
         tally.alerts.sort(key=lambda finding: not self._has_a_score(finding.names))
         if due := self._due(new):
@@ -73,7 +88,6 @@ class Ledger:
             alerts[0].names = [*alerts[0].names, *names]
             return
         suspected = self._left_in if self._has_a_score(names) else None
-        self._bench.strict |= suspected is not None
         alerts.insert(0, replace(suspected or Finding(None, "val", _AT_THE_END), names=names))
 
     def _has_a_score(self, names: Sequence[str]) -> bool:
@@ -87,11 +101,12 @@ class Ledger:
                 tally.alerts.append(self._finding(batch))
                 tally.alerts[-1].names = due
             tally.spoiled.update(names)
+            self._from_finite.update(() if batch.fields else names)
 
     def _finding(self, batch: ValidationBatch) -> Finding:
-        if batch.fields and not batch.cleared:
-            return _about_the_input(batch)
-        self._unexplained.append((batch, finding := Finding(batch.index, batch.split, _FROM_FINITE)))
+        doubtful = batch.fields and not batch.cleared
+        finding = _about_the_input(batch) if doubtful else Finding(batch.index, batch.split, FROM_FINITE)
+        self._unexplained.append((batch, finding))
         return finding
 
     def _due(self, names: Sequence[str]) -> list[str]:
@@ -99,5 +114,11 @@ class Ledger:
         return [name for name, n in times.items() if n <= _ALWAYS_TOLD or not n & (n - 1) or self._bench.is_score(name)]
 
 
+def about_the_lost(batch: ValidationBatch) -> Finding:
+    cause = batch.left_out[0].cause if batch.left_out else batch.cause
+    return Finding(batch.index, batch.split, cause, batch.rows_left_out, batch.left_out)
+
+
 def _about_the_input(batch: ValidationBatch) -> Finding:
-    return Finding(batch.index, batch.split, batch.cause, batch.rows, batch.suspects, in_the_input=True)
+    cause = f"{batch.cause}, which may or may not be behind it"
+    return Finding(batch.index, batch.split, cause, batch.rows, batch.suspects, in_the_input=True)

@@ -16,6 +16,9 @@ _MOST_NAMED = 8  # rows, samples, batches or values in a message
 _FIX = "fix or drop the samples that bad_samples.jsonl lists."
 _FIX_OR_MASK = "fix or drop these samples, or mask them in validation_step."
 _IF_MEANT = "if it is meant, as for a mean over no samples, do not log it then."
+_REPEATED = " It was run more than once to find that out."
+
+FROM_FINITE = "validation_step made it from finite inputs"
 
 
 @dataclass
@@ -58,6 +61,7 @@ class Tally:
     unreadable: int = 0
     innocent: int = 0
     padded: bool = False
+    repeated: bool = False
     left_out: list[Finding] = field(default_factory=list)
     spoiled: Counter[str] = field(default_factory=Counter)
     alerts: list[Finding] = field(default_factory=list)
@@ -81,7 +85,13 @@ def report(reporter: Reporter, tallies: Sequence[Tally]) -> None:
     alerts = [finding for tally in tallies for finding in tally.alerts]
     for in_the_input in (True, False):
         if findings := [finding for finding in alerts if finding.in_the_input is in_the_input]:
-            _alert(reporter, sum((tally.spoiled for tally in tallies), Counter[str]()), findings)
+            _alert(reporter, tallies, findings)
+
+
+def note_on(findings: Sequence[Finding]) -> str:
+    """For an exception, which a batch that is short of samples may have caused."""
+    places = _some([f"{finding.place}: {finding.cause}" for finding in findings], "; ")
+    return f"Samples were left out of this validation, so some batches were short. In {places}."
 
 
 def _report_left_out(reporter: Reporter, tallies: Sequence[Tally], findings: list[Finding]) -> None:
@@ -102,14 +112,17 @@ def _report_left_out(reporter: Reporter, tallies: Sequence[Tally], findings: lis
     headline = f"left {lost:,} of {counted(rows, 'sample')} out of validation: {why}."
     if any(tally.padded for tally in tallies):
         headline += " Others were repeated in their place, since the ranks may exchange tensors of one size."
+    headline += _REPEATED * tallies[0].repeated
     reporter.report("bad_validation_samples", "salvage", compose(headline, **lines), details)
 
 
-def _alert(reporter: Reporter, spoiled: Counter[str], findings: list[Finding]) -> None:
+def _alert(reporter: Reporter, tallies: Sequence[Tally], findings: list[Finding]) -> None:
+    spoiled = sum((tally.spoiled for tally in tallies), Counter[str]())
     names, found = list(dict.fromkeys(name for finding in findings for name in finding.names)), findings[0]
     values = [f"{name} ({spoiled[name]:,} batches)" if spoiled[name] > 1 else name for name in names]
     message = compose(
-        f"{_some(values)} turned non-finite in validation. The scores are left as they are.",
+        f"{_some(values)} turned non-finite in validation. The scores are left as they are."
+        + _REPEATED * tallies[0].repeated,
         where=_some([finding.place for finding in findings], "; "),
         cause=found.cause,
         try_=found.remedy or (_FIX_OR_MASK if found.in_the_input else _IF_MEANT),

@@ -65,25 +65,29 @@ class SuspectRows:
         return to_device(self._trainer, data, self._batch.loader) if self._on_host else data
 
     def mended(self) -> Any:
-        """A stand-in with numbers from 0 to 1 for the non-finite values. Zeros would upset a log or a variance."""
-        generator = torch.Generator().manual_seed(0)
-
-        def mend(tensor: Tensor) -> Tensor:
-            if not (is_ordinary(tensor.as_subclass(Tensor)) and nonfinite_in(tensor)):
-                return tensor.clone()
-            noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device, tensor.dtype)
-            return torch.where(tensor.isfinite(), tensor, noise)
-
-        return deep_copy(self.given, mend)
+        return mended(self.given)
 
     def leave_out(self, rows: Sequence[int]) -> None:
         subsets, batch = self._found[0], self._batch
         assert subsets is not None
         batch.padded |= self._keep_size
-        batch.leave_out(rows, subsets.samples(rows, batch.split, batch.cause), whole=not self.others(rows))
+        batch.leave_out(rows, subsets.samples(rows, batch.split, batch.cause_in(rows)), whole=not self.others(rows))
 
     def leave_out_all(self) -> None:
         self._batch.leave_out(self._batch.rows, self._batch.suspects, whole=True)
+
+
+def mended(data: Any) -> Any:
+    """A stand-in with numbers from 0 to 1 for the non-finite values. Zeros would upset a log or a variance."""
+    generator = torch.Generator().manual_seed(0)
+
+    def mend(tensor: Tensor) -> Tensor:
+        if not (is_ordinary(tensor.as_subclass(Tensor)) and nonfinite_in(tensor)):
+            return tensor.clone()
+        noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device, tensor.dtype)
+        return torch.where(tensor.isfinite(), tensor, noise)
+
+    return deep_copy(data, mend)
 
 
 def _fields(data: object, count: int | None) -> dict[str, tuple[int, ...]]:

@@ -5,26 +5,25 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 
 from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.evaluation import LogCall, ValidationLoop
 from lightning_stability.compat.pytorch import collectives_made
-from lightning_stability.salvage.validation.watch import (
-    KeptOutputs,
-    MetricWatch,
-    nonfinite_outputs,
-    probe_logs,
-    spoiled,
-)
+from lightning_stability.salvage.validation.stored import StoredValues
+from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs, spoiled
 from lightning_stability.state.attributes import save_attributes
 from lightning_stability.state.buffers import SavedBuffers
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import SavedState, save_random_streams
+from lightning_stability.tensors.batches import row_count
 from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.rows import nonfinite_fields
+from lightning_stability.tensors.tree import as_container
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_stability")
+_STORED = "what it stores"
 
 
 @dataclass
@@ -34,6 +33,7 @@ class Run:
     Attributes:
         spoiled: The names of what it has made non-finite.
         scores: Those of them that the module is judged by. The others may be NaN for a good reason.
+        fields: By field, the rows of its batch that held non-finite values.
     """
 
     batch: Any
@@ -42,6 +42,7 @@ class Run:
     logs: list[LogCall] = field(default_factory=list)
     spoiled: set[str] = field(default_factory=set)
     scores: set[str] = field(default_factory=set)
+    fields: dict[str, tuple[int, ...]] = field(default_factory=dict)
     communicated: bool = False
 
 
@@ -50,7 +51,6 @@ class Bench:
 
     Attributes:
         communicates: The step has been seen to make a collective, or must.
-        strict: A non-finite input that the module keeps for the epoch's end has been seen to spoil a score there.
     """
 
     metrics: MetricWatch
@@ -58,7 +58,7 @@ class Bench:
     def __init__(self, trainer: Trainer, loop: ValidationLoop, *, sharded: bool) -> None:
         self.trainer, self.loop = trainer, loop
         self.sharded = self.communicates = sharded
-        self.strict = False
+        self.stored = StoredValues()
 
     def is_score(self, name: str) -> bool:
         return name.endswith("loss") or name in self.loop.monitored()
@@ -80,14 +80,12 @@ class Bench:
 
     def measure(self, step: Callable[[Any], Any], batch: Any, as_given: Any) -> Run:
         """``as_given`` is a copy that the step cannot have taken apart."""
-        kept = KeptOutputs(self.trainer.lightning_module)
-        run = self.call(step, batch)
+        run, data = self.call(step, batch), as_container(as_given)
+        run.fields = nonfinite_fields(data, row_count(data, None), masks_too=True)
         if run.error is None:
-            logs, states, outputs = probe_logs(run.logs), self.metrics.probe(), kept.added()
-            if not (logs or states or outputs):  # it leaves all that to the hooks
-                outputs = [("its output", run.output)]
-            logged, others = spoiled([logs, states])
-            others += nonfinite_outputs(outputs, None if self.strict else as_given)
+            logs = probe_logs(run.logs)
+            logged, others = spoiled([logs, self.metrics.probe(lists=not run.fields)])
+            others += [_STORED] if self.stored.blamed.intersection(run.fields) else []
             run.spoiled = {*logged, *others}
             run.scores = {*others, *(name for name in logged if name == logs[0].name or self.is_score(name))}
         return run
@@ -103,8 +101,10 @@ class Bench:
         module: object = self.trainer.lightning_module
         if self.sharded:  # its other attributes follow the shards as they come and go
             module = SimpleNamespace(**{name: value for name, value in vars(module).items() if type(value) is list})
-        own = [c for c in callbacks_of(self.trainer) if type(c).__module__.partition(".")[0] not in _FRAMEWORKS]
-        return save_attributes([module, *own])
+        return save_attributes([module, *self.users_callbacks()])
+
+    def users_callbacks(self) -> list[Callback]:
+        return [c for c in callbacks_of(self.trainer) if type(c).__module__.partition(".")[0] not in _FRAMEWORKS]
 
     def save(self) -> SavedState:
         """All that a step may change; of a sharded model, which no step is run on again, only its metrics."""
