@@ -1,6 +1,5 @@
 """Leaving samples out of a training batch before the module sees it: unreadable ones, and those known to be bad."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,15 +11,14 @@ from torch.utils.data import DistributedSampler, Subset
 
 from lightning_stability.compat.loaders import LoaderInternals
 from lightning_stability.incidents.bad_samples import BadSample
-from lightning_stability.replay.samples import SampleLog, dataset_indices
+from lightning_stability.replay.samples import Draw, SampleLog, dataset_indices
 from lightning_stability.replay.subsets import as_index, samples_of
+from lightning_stability.salvage.failures import Failures
 from lightning_stability.salvage.fetching import Shortened
 from lightning_stability.salvage.loading import Feed
-from lightning_stability.salvage.policy import FAILURES_TO_EXCLUDE, LEAST_KEPT, Costs
+from lightning_stability.salvage.policy import LEAST_KEPT, Costs
 from lightning_stability.tensors.batches import row_count
 from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
-
-_MOST_REMEMBERED = 10_000  # samples, so that checkpoints stay small
 
 
 @dataclass
@@ -54,7 +52,6 @@ class Arrivals:
 
     Attributes:
         latest: Of the batch in hand, if anything was left out of it.
-        failures: By dataset index, how often a sample has failed.
         harmful: The fields in which a non-finite value is known to spoil the step.
         fixed_size: The module has raised on a short batch, so gaps are filled with repeats of the other rows.
     """
@@ -67,16 +64,16 @@ class Arrivals:
         self._dataset: Any = None
         self._dataset_size: int | None = None
         self.latest: Arrival | None = None
-        self.failures: Counter[int | str] = Counter()
+        self.failures = Failures()
         self.harmful: set[str] = set()
         self.fixed_size = self.indices_are_certain = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"failures": dict(self.failures), "dataset_size": self._dataset_size, "fields": sorted(self.harmful)}
+        return {**self.failures.state_dict(), "dataset_size": self._dataset_size, "fields": sorted(self.harmful)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.failures, self._dataset_size = Counter(state["failures"]), state["dataset_size"]
-        self.harmful = set(state["fields"])
+        self.failures.load_state_dict(state)
+        self._dataset_size, self.harmful = state["dataset_size"], set(state["fields"])
 
     def follow(self, iterator: object, log: SampleLog | None) -> None:
         """Take the batches of this iterator from now on; of none, for ``None``."""
@@ -96,33 +93,35 @@ class Arrivals:
             dataset = dataset.dataset
         self._dataset = dataset
 
-    def remember(self, samples: Iterable[BadSample]) -> None:
+    def remember(self, samples: Iterable[BadSample], *, unreadable: bool) -> None:
         for sample in samples:
-            known = sample.index in self.failures or len(self.failures) < _MOST_REMEMBERED
-            if sample.index is not None and sample.certain and known and self.indices_are_certain:
+            if sample.index is not None and sample.certain and self.indices_are_certain:
                 self._check_dataset()
-                self.failures[sample.index] += 1
+                self.failures.add(sample.index, unreadable=unreadable)
+
+    def suspects_in(self, draws: Iterable[Draw | None]) -> list[int | str]:
+        """The indices of the samples that have failed before."""
+        found = (indices for draw in draws if draw is not None and isinstance(indices := draw.indices(), list))
+        return [index for indices in found for index in map(as_index, indices) if index in self.failures.counts]
 
     def _check_dataset(self) -> None:
         """In a dataset that has changed, as it does when people clean it, the indices mean other samples."""
         size = len(self._dataset) if hasattr(self._dataset, "__len__") else None
         if size != self._dataset_size:
-            self.failures.clear()
+            self.failures = Failures()
         self._dataset_size = size
 
     def _known_bad(self, loader: LoaderInternals, keys: Any) -> dict[int, Any]:
         """By row, their indices."""
-        if not (self.failures and self._costs.salvaging and self.indices_are_certain and loader.batches):
+        if not (self.failures.counts and self._costs.salvaging and self.indices_are_certain and loader.batches):
             return {}
         self._check_dataset()
         indices = dataset_indices(loader.dataset, list(keys)) or ()
-        return {
-            row: index for row, index in enumerate(indices) if self.failures[as_index(index)] >= FAILURES_TO_EXCLUDE
-        }
+        return {row: index for row, index in enumerate(indices) if self.failures.is_resting(as_index(index))}
 
     def _edit(self, position: int, draw: Any) -> Any:
         """Ahead of the workers, so that they load no sample in vain, and ``collate_fn`` never sees it."""
-        bad = self._known_bad(self._log.current().loader, draw) if self.failures and self._log else {}
+        bad = self._known_bad(self._log.current().loader, draw) if self.failures.counts and self._log else {}
         if not bad or len(bad) == len(draw):
             return draw
         self._excluded_at[position] = list(bad.values())

@@ -26,8 +26,8 @@ from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
 from lightning_stability.replay.runner import Runner
-from lightning_stability.replay.subsets import samples_of
-from lightning_stability.salvage.arrivals import Arrivals
+from lightning_stability.replay.subsets import as_index, samples_of
+from lightning_stability.salvage.arrivals import Arrival, Arrivals
 from lightning_stability.salvage.messages import (
     FIXED_SIZE,
     ONE_ROW,
@@ -81,6 +81,7 @@ class SalvageGuard(Guard):
         self._lost = 0.0  # in batches, what this step has left out on all ranks
         self._debt = 0.0  # in steps, what was left out and has not yet counted as a skip
         self._ranks.subscribers["left out"] = self._hear
+        self._ranks.subscribers["did well"] = lambda _, indices: self._arrivals.failures.forgive(indices)
 
     def start(self, state: dict[str, Any] | None) -> None:
         if state is not None:
@@ -108,7 +109,7 @@ class SalvageGuard(Guard):
         if (arrival := self._arrivals.latest) is not None:
             batch.blank = arrival.blank
             report_arrival(self._reporter, arrival, self._where(batch))
-            self._ranks.post("left out", ([*arrival.unreadable, *arrival.nonfinite], arrival.lost))
+            self._ranks.post("left out", arrival)
 
     def declined(self, batch: Batch) -> bool:
         if allowed := self._costs.forced is not False:
@@ -118,13 +119,15 @@ class SalvageGuard(Guard):
     def _where(self, batch: Batch) -> str:
         return f"batch {batch.index} of epoch {self._runner.trainer.current_epoch}"
 
-    def _hear(self, rank: int, letter: tuple[list[BadSample], float]) -> None:
-        self._left_out, self._lost = self._left_out or LeftOut(), self._lost + letter[1]
-        self._list(letter[0])
+    def _hear(self, rank: int, arrival: Arrival) -> None:
+        self._left_out, self._lost = self._left_out or LeftOut(), self._lost + arrival.lost
+        self._arrivals.failures.pass_over(map(as_index, arrival.excluded))
+        self._list(arrival.unreadable, unreadable=True)
+        self._list(arrival.nonfinite)
 
-    def _list(self, samples: list[BadSample]) -> None:
+    def _list(self, samples: list[BadSample], *, unreadable: bool = False) -> None:
         samples = list({(sample.index, sample.name): sample for sample in samples}.values())
-        self._arrivals.remember(samples)
+        self._arrivals.remember(samples, unreadable=unreadable)
         self._reporter.list_samples(samples)
 
     def classify_error(self, step: Step, error: Exception) -> Fault | None:
@@ -167,7 +170,7 @@ class SalvageGuard(Guard):
     def _salvage(self, step: Step, fault: Fault) -> RanAgain | None:
         ranks, known = self._ranks, [(self._originals or {}).get(b.index, b) for b in self._batches.known]
         alone = len(known) == 1 and not ranks.several
-        findings = [self._search.examine(batch, self._arrivals.failures, known_to_fail=alone) for batch in known]
+        findings = [self._search.examine(batch, self._arrivals.failures.counts, known_to_fail=alone) for batch in known]
         batches = [found.kept for found in findings if found.kept is not None]
         own = len(batches), sum(found.share for found in findings), len(findings), describe_findings(findings)
         kept, share, tried, words = zip(*ranks.gather(own), strict=True)
@@ -210,7 +213,9 @@ class SalvageGuard(Guard):
     # The step's end.
 
     def accepted(self, step: Step) -> Stop | None:
-        fault = self._left_out
+        fault, arrivals = self._left_out, self._arrivals
+        if arrivals.failures.counts and (cleared := arrivals.suspects_in(self._batches.draws().values())):
+            self._ranks.post("did well", cleared)
         if self._pending is not None:
             headline, explained = self._pending
             message = compose(headline, **{**explained.lines, "batch": None})
@@ -242,7 +247,7 @@ class SalvageGuard(Guard):
                 name = partial(samples_of, data, batch.draw, rows, "train")
                 findings.append(Findings(batch, None, fields=list(fields) if len(fields) == 1 else [], name=name))
             elif searching and self._runner.possible and (isinstance(batch.indices, list) or row_names(data, count)):
-                findings.append(self._search.examine(batch, self._arrivals.failures, known_to_fail=False))
+                findings.append(self._search.examine(batch, self._arrivals.failures.counts, known_to_fail=False))
         found = self._list_findings(findings, fault)
         if searching and self._ranks.any(bool(findings)):
             self._backoff.record(found=found)

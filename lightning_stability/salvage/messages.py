@@ -56,7 +56,7 @@ def report_arrival(reporter: Reporter, arrival: Arrival, where: str) -> None:
             cause,
         )
     if arrival.excluded:
-        report("known_bad_sample", name_indices(arrival.excluded), "had failed twice before")
+        report("known_bad_sample", name_indices(arrival.excluded), "had kept failing")
 
 
 def report_declined(reporter: Reporter, where: str) -> None:

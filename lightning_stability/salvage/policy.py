@@ -13,9 +13,6 @@ _COMPANIONS = 3  # good rows that a lone one is run with: BatchNorm needs two, a
 LEAST_KEPT = 0.5
 """Of a batch, and of a step. With less, the fault is not in a few samples, and the budget must stop the run."""
 
-FAILURES_TO_EXCLUDE = 2
-"""One failure may be chance, as of a random crop or a network drive."""
-
 
 class Costs:
     """Follows which of the recent steps had a bad sample. ``forced`` overrules what that says about ``salvaging``."""

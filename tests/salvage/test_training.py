@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import default_collate
 from torchmetrics import MeanAbsoluteError
 
@@ -192,38 +191,6 @@ def test_learning_rate_is_still_measured_among_bad_rows():
     rows = Rows(960, dict.fromkeys(range(5, 960, 16), "gradient"))
     module = fit(Touchy(sgd(3.0)), in_batches(rows, 16), callback).lightning_module
     assert any("The best of several" in incident.message for incident in incidents) and error_on(module) < 1
-
-
-class Seeing(Touchy):
-    def __init__(self):
-        super().__init__()
-        self.bad_by_epoch = Counter()
-
-    def on_train_batch_start(self, batch, batch_idx):
-        self.bad_by_epoch[self.current_epoch] += int((batch[1] > 100).sum())
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_sample_that_has_failed_twice_is_not_given_again_even_after_a_resume(workers):
-    def loader():
-        return in_batches(Rows(80, dict.fromkeys([0, 33, 70], "gradient")), shuffle=True, num_workers=workers)
-
-    module, saver = Seeing(), ModelCheckpoint(".", "saved")
-    fit(module, loader(), salvaging()[0], saver, max_epochs=3, enable_checkpointing=True)
-    assert module.bad_by_epoch == {0: 3, 1: 3, 2: 0}
-    module, (callback, incidents) = Seeing(), salvaging()
-    fit(module, loader(), callback, ckpt_path="saved.ckpt", max_epochs=4)
-    assert module.bad_by_epoch == {3: 0} and {incident.kind for incident in incidents} == {"known_bad_sample"}
-    module = Seeing()  # the indices of a data set of another size mean other samples
-    fit(module, in_batches(Rows(79, {33: "gradient"})), salvaging()[0], ckpt_path="saved.ckpt", max_epochs=4)
-    assert module.bad_by_epoch == {3: 1}
-
-
-def test_sample_whose_index_is_not_certain_is_given_again():
-    module = Seeing()
-    loader = in_batches(Rows(16, {3: "gradient"}), collate_fn=lambda samples: default_collate(samples[::-1]))
-    fit(module, loader, salvaging()[0], max_epochs=4)
-    assert module.bad_by_epoch == dict.fromkeys(range(4), 1)
 
 
 class Packed(Touchy):

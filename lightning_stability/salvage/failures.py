@@ -1,0 +1,66 @@
+"""Which samples keep failing, and so are passed over; and when each gets another try."""
+
+from collections.abc import Iterable
+from typing import Any
+
+_MOST_REMEMBERED = 10_000  # samples, so that checkpoints stay small
+_IN_A_ROW = 2  # failures; one may be chance, as of a random crop or a network drive
+_IN_A_ROW_BY_CHANCE = 5  # where most samples that fail do well the next time, two in a row prove nothing
+_FIRST_REST, _LONGEST_REST = 3, 48  # draws that are passed over; the rest doubles with each further failure
+
+Index = int | str
+
+
+class Failures:
+    """By dataset index. Rests are counted in draws, since an epoch need not draw each sample once.
+
+    Attributes:
+        counts: The failures since the sample last did well.
+    """
+
+    def __init__(self) -> None:
+        self.counts: dict[Index, int] = {}
+        self._passed_over: dict[Index, int] = {}  # since its last failure
+        self._unreadable: set[Index] = set()
+        self._recoveries = self._relapses = 0  # what came of a first failure
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "failures": dict(self.counts),
+            "passed_over": dict(self._passed_over),
+            "unreadable": [index for index in self.counts if index in self._unreadable],
+            "second_tries": [self._recoveries, self._relapses],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Files may have been repaired meanwhile. An unreadable one is tried at once, as it cannot reach the module."""
+        self.counts, self._unreadable = dict(state["failures"]), set(state["unreadable"])
+        self._recoveries, self._relapses = state["second_tries"]
+        self._passed_over = {
+            index: max(state["passed_over"].get(index, 0), self._rest(index) - _FIRST_REST) for index in self.counts
+        }
+        self._passed_over.update(dict.fromkeys(self._unreadable, _LONGEST_REST))
+
+    def add(self, index: Index, *, unreadable: bool) -> None:
+        if index in self.counts or len(self.counts) < _MOST_REMEMBERED:
+            self.counts[index], self._passed_over[index] = self.counts.get(index, 0) + 1, 0
+            self._relapses += self.counts[index] == 2
+            (self._unreadable.add if unreadable else self._unreadable.discard)(index)
+
+    def forgive(self, indices: Iterable[Index]) -> None:
+        for index in indices:
+            self._recoveries += self.counts.pop(index, 0) == 1
+            self._passed_over.pop(index, None)
+            self._unreadable.discard(index)
+
+    def pass_over(self, indices: Iterable[Index]) -> None:
+        for index in indices:
+            if index in self._passed_over:
+                self._passed_over[index] += 1
+
+    def is_resting(self, index: Index) -> bool:
+        return index in self.counts and self._passed_over[index] < self._rest(index)
+
+    def _rest(self, index: Index) -> int:
+        excess = self.counts[index] - (_IN_A_ROW_BY_CHANCE if self._recoveries > self._relapses else _IN_A_ROW)
+        return 0 if excess < 0 else min(_FIRST_REST << min(excess, 30), _LONGEST_REST)
