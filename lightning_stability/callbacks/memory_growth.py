@@ -6,16 +6,20 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_stability.callbacks.base import GuardCallback
+from lightning_stability.callbacks.base import GuardCallback, replays_allowed
+from lightning_stability.engine.fit import GuardedFit
 from lightning_stability.engine.services import Services, Settings
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.memory.guard import MemoryGuard, MemoryOptions
+from lightning_stability.memory.pieces.guard import PiecesGuard
+from lightning_stability.memory.pieces.reports import Reports
+from lightning_stability.memory.pieces.validation import ValidationPieces
 from lightning_stability.util import options
 from lightning_stability.util.sizes import parse_size
 
 
 class MemoryGrowthMonitor(GuardCallback):
-    """Reports growing memory early, by name and with the time left, and survives a rare out-of-memory batch.
+    """Reports growing memory early, by name and with the time left, and runs a batch that does not fit in pieces.
 
     At the Trainer's ``log_every_n_steps`` it logs, under ``stability/memory/``: ``host_mib``, ``host_peak_mib``,
     ``host_room_mib`` and ``workers_mib``, and on an accelerator ``device_allocated_mib``, ``device_reserved_mib``,
@@ -31,13 +35,17 @@ class MemoryGrowthMonitor(GuardCallback):
         device_limit: Likewise for the accelerator.
         near_limit: What to do when growing memory nears its limit: only alert, save a checkpoint too, or save one and
             end the fit.
-        max_oom_skips: Stop when more than this many of the last 100 steps have run out of memory.
+        max_oom_skips: Stop when more than this many of the last 100 steps have lost samples to a lack of memory.
+        split_batches: Run a training or validation batch that does not fit in pieces, for the same result. If false,
+            a training batch that does not fit is skipped.
         on_incident: Called with each ``Incident``.
 
     Raises:
         TypeError: If an argument has the wrong type.
         ValueError: If an argument is out of range.
     """
+
+    _pieces: tuple[Reports, ValidationPieces | None] | None = None  # of the fit, from its sanity check on
 
     def __init__(
         self,
@@ -46,6 +54,7 @@ class MemoryGrowthMonitor(GuardCallback):
         device_limit: int | float | str | None = None,
         near_limit: Literal["alert", "checkpoint", "stop"] = "alert",
         max_oom_skips: int = 5,
+        split_batches: bool = True,
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
         super().__init__(on_incident)
@@ -56,6 +65,7 @@ class MemoryGrowthMonitor(GuardCallback):
             near_limit=near_limit,
             max_oom_skips=options.count("max_oom_skips", max_oom_skips, 0),
         )
+        self._split_batches = options.flag("split_batches", split_batches)
 
     def _configure(self, settings: Settings) -> None:
         settings.skips_steps = True
@@ -64,6 +74,66 @@ class MemoryGrowthMonitor(GuardCallback):
         own_bytes = partial(services.hooks.each, "host_bytes")
         outlets = services.ranks, services.reporter, services.stopper
         return MemoryGuard(services.trainer, *outlets, own_bytes, services.figures, self._options)
+
+    def _join(self, fit: GuardedFit) -> None:
+        super()._join(fit)
+        if self._split_batches and self._joined is not None and isinstance(guard := self._joined[1], MemoryGuard):
+            services, (reports, _) = fit.services, self._pieces_of(fit.trainer)
+            reports.join(services.ranks, services.reporter, guard.skips)
+            needed = services.runner, services.undo, services.shield, services.reporter
+            fit.hooks.add(PiecesGuard(*needed, guard.skips, reports))
+
+    def _pieces_of(self, trainer: Trainer) -> tuple[Reports, ValidationPieces | None]:
+        if self._pieces is None:
+            reports = Reports(trainer, self._readable_state().get("pieces", {}))
+            replay = replays_allowed(trainer)
+            self._pieces = reports, ValidationPieces(trainer, reports, self._options.max_oom_skips) if replay else None
+        return self._pieces
+
+    def _leave(self) -> None:
+        super()._leave()
+        self._release()
+
+    def _release(self) -> None:
+        self._end_validation_batch()
+        self._pieces = None
+
+    def _end_validation_batch(self) -> None:
+        if self._pieces is not None and self._pieces[1] is not None:
+            self._pieces[1].after_batch()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            self._release()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not self._serves_another(trainer):
+            self._release()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        if not self._serves_another(trainer):
+            self._release()
+
+    def state_dict(self) -> dict[str, Any]:
+        learned = self._pieces[0].state_dict() if self._joined is not None and self._pieces is not None else None
+        return super().state_dict() | ({"pieces": learned} if learned else {})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_pieces": None}
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        in_its_fit = self._split_batches and trainer.state.fn == "fit" and not self._serves_another(trainer)
+        if in_its_fit and (validation := self._pieces_of(trainer)[1]) is not None:
+            validation.before_batch(batch, batch_idx, dataloader_idx)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_validation_epoch_end(trainer, pl_module)
+        if not self._serves_another(trainer):
+            self._end_validation_batch()  # one that had no output has had no hook
 
     def on_validation_batch_end(
         self,
@@ -74,5 +144,8 @@ class MemoryGrowthMonitor(GuardCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._joined is not None and not self._serves_another(trainer):
+        if self._serves_another(trainer):
+            return
+        self._end_validation_batch()
+        if self._joined is not None:
             self._joined[0].hooks.each("after_validation_batch")

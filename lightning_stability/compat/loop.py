@@ -1,10 +1,11 @@
 """Lightning's training loop."""
 
+import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -38,7 +39,7 @@ def missing_api(trainer: Trainer) -> list[str]:
     absent = []
     for path in (f"{owner}.{name}" for owner, names in _RELIED_ON.items() for name in names.split()):
         try:
-            attrgetter(path)(trainer)
+            operator.attrgetter(path)(trainer)
         except AttributeError as error:
             absent.append(f"{type(error.obj).__name__}.{error.name}" if error.name else f"Trainer.{path}")
     return list(dict.fromkeys(absent))
@@ -92,6 +93,11 @@ def batch_index(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_idx
 
 
+def takes_a_batch(step: Callable[..., Any]) -> bool:
+    """As opposed to a ``dataloader_iter`` to draw from."""
+    return "dataloader_iter" not in inspect.signature(step).parameters
+
+
 def loader_iterator(fetcher: Any) -> object:
     """The iterator of the one training loader, unless there are several, or Lightning reads ahead of the step."""
     iterators: list[object] = getattr(getattr(fetcher.iterator, "_iterator", None), "iterators", [])
@@ -133,13 +139,26 @@ def raise_after_teardown(trainer: Trainer, error: Exception, cause: BaseExceptio
     patch.enter_context(overridden(trainer, "_teardown", once))
 
 
-def call_training_step(trainer: Trainer, arguments: Mapping[str, Any], logs: SyncedLogs) -> Any:
-    """Run ``training_step`` in the Trainer's precision: outside the loop, its counters, and any DDP wrapper."""
-    module = trainer.lightning_module
+@contextmanager
+def as_training_step(trainer: Trainer) -> Iterator[None]:
+    """For ``training_step``, in the Trainer's precision: outside the loop, its counters, and any DDP wrapper."""
     precision = trainer.precision_plugin.train_step_context()
-    logged = logged_batch(trainer, arguments["batch"])
-    with replaced(module, "_current_fx_name", "training_step"), logs.held(), logged, precision:
-        return module.training_step(*arguments.values())
+    with replaced(trainer.lightning_module, "_current_fx_name", "training_step"), precision:
+        yield
+
+
+def call_training_step(
+    trainer: Trainer, arguments: Mapping[str, Any], logs: SyncedLogs, call: Callable[..., Any] = operator.call
+) -> Any:
+    with logs.held(), logged_batch(trainer, arguments["batch"]), as_training_step(trainer):
+        return call(trainer.lightning_module.training_step, *arguments.values())
+
+
+def zero_gradients_early(trainer: Trainer) -> None:
+    """Lightning keeps the last update's gradients until after the forward pass. A module's own way is left to it."""
+    own_way = not trainer.lightning_module.optimizer_zero_grad.__module__.endswith(".core.module")
+    if batch_index(trainer) % trainer.accumulate_grad_batches == 0 and not (own_way or refreshing_batch_norm(trainer)):
+        trainer.optimizers[0].zero_grad()
 
 
 def to_device(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:

@@ -19,6 +19,8 @@ MODULE_TABLES = ("_modules", PARAMETERS, BUFFERS)
 MODULE_MODES = frozenset({"training", "_is_full_backward_hook", "_compiled_call_impl", "_current_fx_name"})
 """The plain attributes that torch and Lightning keep on any module, and that say nothing of its weights."""
 
+BATCH_NORMS, DROPOUTS = (nn.modules.batchnorm._BatchNorm,), (nn.modules.dropout._DropoutNd,)
+
 
 def unsaved_buffers(module: nn.Module) -> Container[str]:
     """The names of a module's own buffers that ``state_dict`` leaves out."""

@@ -37,6 +37,7 @@ _TORCH_MISUSE = re.compile(
     r"|modified by an inplace operation|backward through the graph a second time|can't allocate memory|CUDA error"
 )
 _BAD_INDEX = re.compile(r"out of bounds|out of range")
+_SIZES = re.compile(r"size|shape|dimension|length|\brows\b|\b0-d|unpack|out of bounds|out of range", re.IGNORECASE)
 
 
 def could_be_numerical(error: Exception) -> bool:
@@ -47,6 +48,12 @@ def could_be_numerical(error: Exception) -> bool:
 
 def about_indices(error: Exception) -> bool:
     return isinstance(error, IndexError) or (type(error) is RuntimeError and bool(_BAD_INDEX.search(str(error))))
+
+
+def could_be_about_sizes(error: Exception) -> bool:
+    """Whether it may come from a step that expects a batch of some other size."""
+    worded = isinstance(error, RuntimeError | ValueError | TypeError) and bool(_SIZES.search(str(error)))
+    return worded or isinstance(error, AssertionError | IndexError)
 
 
 def about_constant_loss(error: Exception) -> bool:

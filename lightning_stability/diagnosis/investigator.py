@@ -86,7 +86,10 @@ class Investigator:
 
     def _bad_operation(self, batch: Batch) -> Diagnosis | None:
         data = as_container(batch.data)
-        watch = Provenance(self._runner.trainer.lightning_module, row_count(data, batch.indices), data)
+        split = self._runner.in_pieces is not None and self._runner.in_pieces.splits(batch)  # rows are then the piece's
+        watch = Provenance(
+            self._runner.trainer.lightning_module, None if split else row_count(data, batch.indices), data
+        )
         outcome = self._runner.replay([batch], Change(watch))
         if outcome is None or outcome.is_sound():
             return None

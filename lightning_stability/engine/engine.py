@@ -132,7 +132,7 @@ class Engine:
             self._doubtful_loss = step.loss_of(index)
             if self.step is not None and not (kept and self._runner.possible) and not self._sharded:
                 step.probe(index)
-        if step.rerun is not None and outputs is not None and not step.undone:
+        if (step.rerun is not None or shown is not batch) and outputs is not None and not step.undone:
             self.exceptions.show_hooks(shown.fresh_arguments()["batch"])
         elif step.undone or step.held or outputs is None:
             self.exceptions.guard_batch_end_hooks(step, has_outputs=outputs is not None)

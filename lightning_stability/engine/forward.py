@@ -5,6 +5,7 @@ caught inside DDP's forward, a zero loss stands in, and all ranks hear of the fa
 """
 
 import inspect
+import operator
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -53,6 +54,7 @@ class ForwardShield:
         self._wary_for = int(self.code_has_collectives)  # steps for which the forward pass is taken to make some
         self._calls = self._survived = 0
         self.stood_in = False
+        self.call: Callable[..., Any] = operator.call  # a guard may put itself around the module's step
         self._refusal: str | None = None
 
     @property
@@ -79,7 +81,7 @@ class ForwardShield:
             before = collectives_made()
             try:
                 blank = judge.is_blank(declined=False)
-                output = None if blank else real(*args, **kwargs)
+                output = None if blank else self.call(real, *args, **kwargs)
                 if blank or (self._declines(output, collectives_made() > before) and judge.is_blank(declined=True)):
                     output = self._stand_in()
             except Exception as error:

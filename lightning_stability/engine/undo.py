@@ -30,6 +30,7 @@ class Undo:
     Attributes:
         step: The one in progress.
         saved: The state before it is.
+        takes_batches_back: Some guard may undo one batch of a step, and leave the earlier ones.
         scaler: The GradScaler before the step's first overflow.
         updates: The optimizers before those of its updates that may yet turn out to belong to a bad batch.
     """
@@ -44,6 +45,8 @@ class Undo:
         self.synced_logs = SyncedLogs(trainer)
         self._records, self._later = SavedRecords(trainer), SavedRecords(trainer)  # before the step, and inside it
         self._before_batch = self._records
+        self._later_buffers, self._batch_buffers = SavedBuffers(trainer.lightning_module), self.buffers
+        self.takes_batches_back = False
         self._schedulers: list[SavedScheduler] = []
         self._count_batches: set[int] | None = None  # the schedulers that every step so far has stepped
         self._schedulers_restored = self._survey_due = self.saved = False
@@ -78,7 +81,10 @@ class Undo:
             self.buffers.save()
             if self._mode.own_schedulers:
                 self._learn_and_save_schedulers()
-            self.saved = True
+            self.saved, self._batch_buffers = True, self.buffers
+        elif self.takes_batches_back and self.buffers.slots:
+            self._batch_buffers, self._later_buffers.slots = self._later_buffers, self.buffers.slots
+            self._later_buffers.save()
         if self.layer_writes.any:
             self.layer_writes.before_step()
 
@@ -105,6 +111,8 @@ class Undo:
         """What has happened so far is to stay. The next batch saves afresh."""
         self.saved, self._resume_buffers = False, None
         self.buffers.release()
+        if self._batch_buffers is not self.buffers:
+            self._batch_buffers.release()
 
     def pause(self) -> None:
         """What happens until the step's next batch is to stay, even if the step is then undone."""
@@ -145,6 +153,17 @@ class Undo:
         self.restore()
         yield
         self._later.restore_hooks_records(self._records)
+
+    @contextmanager
+    def batch_taken_back(self) -> Iterator[None]:
+        """Likewise for the forward pass of the batch in hand alone."""
+        now = SavedRecords(self._trainer)
+        now.follow(find_metrics(self._trainer))
+        now.save()
+        self._before_batch.restore()
+        self._batch_buffers.restore()
+        yield
+        now.restore_hooks_records(self._before_batch)
 
     def save_before_hooks(self) -> Saved:
         self._before_batch = self._later

@@ -16,6 +16,7 @@ _NOUNS = {
     "fallback": "precision fallback",
     "skip": "skip",
     "salvage": "salvage",
+    "split": "split",
     "alert": "alert",
     "clip": "clipped spike",
     "switchback": "precision retry",

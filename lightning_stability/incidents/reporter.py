@@ -27,6 +27,7 @@ class Reporter:
         self.directory = posixpath.join(_log_directory(trainer), "stability")
         self.handlers = list(handlers)
         self.counts: dict[str, int] = {}  # by action
+        self.totals: dict[str, str] = {}  # lines for the summary, on what is counted and not reported
         self._causes = Causes(most=100)
         self._file = IncidentFile(self.directory)
         self._console = Console(self._file.path)
@@ -66,6 +67,11 @@ class Reporter:
         if self._ranks.rank == 0 or alone:
             self._publish(incident)
         return incident
+
+    def count(self, action: str) -> None:
+        """One more of an action that is too frequent to be an incident each time."""
+        self.counts[action] = self.counts.get(action, 0) + 1
+        self.log_metrics({f"{action}s": self.counts[action]})
 
     def report_own(self, kind: str, action: str, message: str, details: Mapping[str, Detail]) -> None:
         """Report what only this rank knows. With several ranks, it reaches the one log at the next step."""
@@ -120,7 +126,7 @@ class Reporter:
         with self.surviving("print the summary"):
             if (causes := self._causes.ranked()) or self._samples:
                 samples = summarise_samples(self._samples, self._sample_file.path)
-                say(summarise(causes, posixpath.dirname(self.directory), samples))
+                say(summarise(causes, posixpath.dirname(self.directory), [*self.totals.values(), *samples]))
 
     @contextmanager
     def surviving(self, task: str) -> Iterator[None]:

@@ -14,14 +14,14 @@ _SHOWN = 5
 _SAMPLES_SHOWN = 3
 
 
-def summarise(causes: Sequence[Cause], log_directory: str, samples: Sequence[str] = ()) -> str:
+def summarise(causes: Sequence[Cause], log_directory: str, more: Sequence[str] = ()) -> str:
     lines = [f"[stability] This fit had {counted(all_actions(causes).total(), 'incident')}:"]
     lines += [f"  {cause.title}: {cause.tally}" for cause in causes[:_SHOWN]]
     if rest := causes[_SHOWN:]:
         lines.append(f"  and {counted(all_actions(rest).total(), 'incident')} of {counted(len(rest), 'other cause')}")
     if (lr := _suggested_lr(causes)) is not None:
         lines.append(f"  Learning rate to configure next time: {lr:.3g}")
-    lines += [f"  {line}" for line in samples]
+    lines += [f"  {line}" for line in more]
     lines.append(f"  For the whole story: {report_command(log_directory)}")
     return "\n".join(lines)
 

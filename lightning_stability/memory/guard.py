@@ -75,16 +75,16 @@ class MemoryGuard(Guard):
         self._boundary: Literal["epoch", "validation"] | None = None
         self._near: Finding | None = None  # waits for a point from which Lightning can resume
         self._told_of_shared_memory = False
-        self._out_of_memory = OutOfMemorySkips(ranks, self._pools, options.max_oom_skips)
+        self.skips = OutOfMemorySkips(ranks, self._pools, options.max_oom_skips)
         self._restore = ExitStack()
         ranks.subscribers["near_limit"] = self._hear_of_limit
 
     def start(self, state: dict[str, Any] | None) -> None:
         if state is not None:
-            self._out_of_memory.load_state_dict(state)
+            self.skips.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._out_of_memory.state_dict(self._clock)
+        return self.skips.state_dict(self._clock)
 
     def close(self) -> None:
         self._restore.close()
@@ -211,24 +211,25 @@ class MemoryGuard(Guard):
         if stop and self._ranks.rank == 0:
             say(f"[stability] {incident.message}")  # the console leaves a stop to its StabilityError, and there is none
 
-    def accepted(self, step: Step) -> None:
-        self._out_of_memory.trained = True
+    def accepted(self, step: Step) -> Stop | None:
+        self.skips.trained = True
         if step.logged and not self._failures:
             figures = self._pools.figures()
             self._reporter.log_metrics({f"memory/{name}_mib": size / 2**20 for name, size in figures.items()})
+        return self.skips.spend(self._clock) if self.skips.lost_rows else None
 
     # Out-of-memory batches.
 
     def classify_error(self, step: Step, error: Exception) -> Fault | None:
-        return self._out_of_memory.fault(step, self._batch(), error) if is_out_of_memory(error) else None
+        return self.skips.fault(step, self._batch(), error) if is_out_of_memory(error) else None
 
     def on_fault(self, step: Step, fault: Fault) -> Verdict | None:
         if not isinstance(fault, OutOfMemory):
             return None
-        return self._out_of_memory.verdict(step, fault, self._training.known_cause())
+        return self.skips.verdict(step, fault, self._training.known_cause())
 
     def skipped(self, step: Step, fault: Fault) -> Stop | None:
-        return self._out_of_memory.spend(fault, self._clock) if isinstance(fault, OutOfMemory) else None
+        return self.skips.spend(self._clock, fault.error) if isinstance(fault, OutOfMemory) else None
 
     def finish(self) -> Stop | None:
-        return self._out_of_memory.finish()
+        return self.skips.finish()

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_stability.diagnosis.faults import Fault, Raised, quote
+from lightning_stability.diagnosis.faults import Raised, quote
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.engine.guard import Skip, Stop, Verdict
 from lightning_stability.engine.step import Step
@@ -41,11 +41,19 @@ class OutOfMemory(Raised):
 
 
 class OutOfMemorySkips:
+    """The budget of the steps that lose samples to a lack of memory.
+
+    Attributes:
+        why_whole: Why the batch in hand could not be run in pieces.
+        lost_rows: The step in progress goes without some, on any rank.
+    """
+
     def __init__(self, ranks: Ranks, pools: Pools, max_skips: int) -> None:
         self._ranks, self._pools = ranks, pools
         self._skips = Budget(max_skips, _BUDGET_WINDOW)
         self._last: tuple[str, str] | None = None  # the evidence and the advice
-        self.trained = False
+        self.trained = self.lost_rows = False
+        self.why_whole: str | None = None
 
     def state_dict(self, clock: int) -> dict[str, Any]:
         return {"skip_ages": [clock - step for step in self._skips.recent], "trained": self.trained}
@@ -60,6 +68,8 @@ class OutOfMemorySkips:
             self._pools.sample()
             lines["memory"] = self._pools.summary()
             details |= {f"{name}_bytes": size for name, size in self._pools.figures().items()}
+        if self.why_whole is not None:
+            lines["note"], self.why_whole = f"it could not be run in pieces, since {self.why_whole}", None
         return OutOfMemory(quote(error, _LONGEST_QUOTE), lines, details, step.interrupted, error=error)
 
     def verdict(self, step: Step, fault: OutOfMemory, growth: str | None) -> Verdict:
@@ -81,13 +91,17 @@ class OutOfMemorySkips:
         rank = {} if fault.rank is None else {"rank": fault.rank}
         return Skip(fault, {**fault.lines, "try_": advice}, {**fault.details, **rank, "first_batch": step.first_batch})
 
-    def spend(self, fault: Fault, clock: int) -> Stop | None:
+    def lose_rows(self, evidence: str, advice: str) -> None:
+        self._last, self.lost_rows = (evidence, advice), True
+
+    def spend(self, clock: int, error: Exception | None = None) -> Stop | None:
+        self.lost_rows = False
         if self._skips.spend(clock) or self._last is None:
             return None
         self._skips.recent, (evidence, advice) = [], self._last  # or a resumed run would stop at its first
         why = f"More than {self._skips.limit} of the last {_BUDGET_WINDOW} steps ran out of memory."
         advice += " If this is expected, raise max_oom_skips."
-        return Stop("out_of_memory_budget", why, advice, evidence, fault.error)
+        return Stop("out_of_memory_budget", why, advice, evidence, error)
 
     def finish(self) -> Stop | None:
         if self._last is None or self.trained:

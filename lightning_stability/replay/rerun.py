@@ -4,10 +4,12 @@ A ``Rerun`` stands in for the strategy's ``backward`` and ``optimizer_step``. ``
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import Trainer
@@ -83,6 +85,15 @@ class Ended(BaseException):
     """Leaves ``training_step`` early. No ``except Exception`` on the way can swallow it."""
 
 
+class InPieces(Protocol):
+    """Runs the batches that do not fit whole."""
+
+    def splits(self, batch: Batch) -> bool: ...
+
+    def call(self, batch: Batch, factor: float, step: Callable[..., Any], /, *args: Any) -> Any:
+        """In place of ``step(*args)``, whose loss is to be multiplied by ``factor``."""
+
+
 class Rerun:
     """Measures the gradients where the module would update with them, and updates nothing.
 
@@ -108,6 +119,7 @@ class Rerun:
         self.losses: list[tuple[int, Tensor]] = []
         self.outputs: dict[str, Any] = {}
         self.synced_logs = SyncedLogs(trainer)
+        self.in_pieces: InPieces | None = None
         self.kept = False
 
     def keep(self) -> None:
@@ -166,8 +178,9 @@ class Rerun:
             loss = None
             for batch in batches:
                 self.outputs = {}
+                call = self.in_pieces and partial(self.in_pieces.call, batch, (self._scale or 1.0) / accumulate)
                 with self._at(batch) as arguments:
-                    output = call_training_step(self._trainer, arguments, self.synced_logs)
+                    output = call_training_step(self._trainer, arguments, self.synced_logs, call or operator.call)
                     if (loss := output.get("loss") if isinstance(output, Mapping) else output) is not None:
                         self.backward(loss := loss / accumulate if accumulate != 1 else loss, optimizer)
                         self.losses.append((batch.index, add_loss(None, loss := loss.detach())))

@@ -15,7 +15,7 @@ from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.pytorch import takes_step_hooks, without_step_hooks
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.replay.batch import Batch, StepBatches
-from lightning_stability.replay.rerun import CannotRerun, Change, Outcome, Rerun
+from lightning_stability.replay.rerun import CannotRerun, Change, InPieces, Outcome, Rerun
 from lightning_stability.replay.signals import HeldSignals
 from lightning_stability.replay.training import Training
 from lightning_stability.state.attributes import save_attributes
@@ -60,6 +60,7 @@ class Runner:
     allowed: Callable[[], bool]
     lowest_loss_scale: float
     ran_out_of_memory: bool = False
+    in_pieces: InPieces | None = None
     _unchanged: "tuple[weakref.ref[Batch], Outcome] | None" = None
 
     @property
@@ -121,7 +122,7 @@ class Runner:
         If it is kept, only the random streams, the learning rates and the LightningModule's own attributes are: those
         are the user's records, in which the first run has counted.
         """
-        trainer = self.trainer
+        trainer, rerun.in_pieces = self.trainer, self.in_pieces
         self.signals.hold()
         with self.lrs.borrowed(), self.signals.checkpoints_deferred(), ExitStack() as stack:
             stack.callback(save_random_streams(self.ranks.device).restore)

@@ -148,6 +148,23 @@ def refilled(mapping: object, pairs: dict[Any, Any]) -> object:
     return other
 
 
+def rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
+    """One of its own class with these ``children``; or the very same, if there is no way to make one."""
+    kind: Any = type(container)
+    if issubclass(kind, list | tuple):
+        named = issubclass(kind, tuple) and hasattr(kind, "_fields")
+        plain = kind(parts.values()) if kind in (list, tuple) else container
+        return tuple.__new__(type(container), parts.values()) if named else plain
+    if table_of(container) is not None:
+        return refilled(container, parts)
+    if _field_names(kind) is None:
+        return container
+    other = copy.copy(container)
+    for name, part in parts.items():
+        object.__setattr__(other, name, part)
+    return other
+
+
 def children(container: object, path: str) -> Iterator[tuple[Any, str, Any]]:
     """The key, the path and the value of each thing in it."""
     inside = contents(container if (table := table_of(container)) is None else table)

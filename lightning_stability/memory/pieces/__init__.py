@@ -1,0 +1,1 @@
+"""Running a batch that does not fit in pieces, for the same result."""

@@ -1,0 +1,108 @@
+"""Gathering the gradients of a batch's pieces apart from those that are there, and handing them over as one.
+
+The loss that the step returns is a stand-in whose backward pass gives the gathered gradients. So Lightning, its hooks,
+the GradScaler and DDP each see one ordinary batch, and a piece that fails cannot spoil an accumulation window.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_stability.compat.graphs import graph_is_kept, without_tensor_hooks
+from lightning_stability.state.optimizers import SavedGradients
+from lightning_stability.tensors.norms import parameters_of
+
+
+class Gradients:
+    """Those of one batch.
+
+    Args:
+        factor: What the loss will be multiplied by on its way to the backward pass. Pieces are too, or in fp16 their
+            gradients would underflow, and overflow at another loss scale.
+        past_ddp: DDP must not hear of the pieces' backward passes. That takes room for one more set of gradients.
+
+    Attributes:
+        parameters: All that are trained.
+        found: By parameter.
+        repeated: Those that one backward pass writes to more than once, as reentrant checkpointing can.
+    """
+
+    def __init__(self, trainer: Trainer, factor: float, *, past_ddp: bool) -> None:
+        known = dict.fromkeys([*trainer.lightning_module.parameters(), *parameters_of(*trainer.optimizers)])
+        self.parameters = [parameter for parameter in known if parameter.requires_grad]
+        self._device, self.factor, self._past_ddp = trainer.strategy.root_device, factor, past_ddp
+        self._written: list[Tensor] = []
+        self._correction = 1.0
+        self.found: dict[Tensor, Tensor] = {}
+        self.repeated: set[Tensor] = set()
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """The parameters' own hooks wait for the stand-in's backward pass."""
+        with ExitStack() as stack:
+            stack.callback(SavedGradients(self.parameters).restore)
+            stack.enter_context(without_tensor_hooks(self.parameters))
+            yield
+            self.found = {parameter: parameter.grad for parameter in self.parameters if parameter.grad is not None}
+
+    @contextmanager
+    def counting_writes(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for parameter in self.parameters:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(self._written.append))
+            yield
+
+    def add(self, loss: Tensor, weight: float) -> None:
+        if not loss.requires_grad:
+            return
+        with torch.autocast(self._device.type, enabled=False):
+            scaled = _widened(loss) * (weight * self.factor)
+            if not self._past_ddp:
+                self._written.clear()
+                scaled.backward()
+                self.repeated |= {parameter for parameter, count in Counter(self._written).items() if count > 1}
+                return
+            found = torch.autograd.grad(scaled, self.parameters, allow_unused=True)
+        for parameter, gradient in zip(self.parameters, found, strict=True):
+            if gradient is not None:
+                parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad.add_(gradient)
+
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def correct(self, by: float) -> None:
+        """The weights so far are out by this much, which is known only once all pieces have run."""
+        self._correction = by
+
+    def stand_in(self, loss: Tensor, parameters: Iterable[Tensor] | None = None) -> Tensor:
+        """It has the value of ``loss``. Any of the ``parameters`` that no piece has reached gets zeros."""
+        found, self.found = self.found, {}
+        chosen = list(found if parameters is None else parameters)
+        gradients = [found[each] if each in found else torch.zeros_like(each) for each in chosen]
+        return _HandOver.apply(_widened(loss.detach()), gradients, self._correction / self.factor, *chosen)  # type: ignore[no-any-return]
+
+
+def _widened(loss: Tensor) -> Tensor:
+    """A loss scale does not fit into fp16."""
+    return loss.to(torch.promote_types(loss.dtype, torch.float32))
+
+
+class _HandOver(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], unit: float, *parameters: Tensor) -> Tensor:
+        ctx.gradients, ctx.unit = gradients, unit
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        ratio = float(upstream) * ctx.unit
+        if graph_is_kept():
+            return None, None, None, *(gradient * ratio for gradient in ctx.gradients)
+        gradients, ctx.gradients = ctx.gradients, None  # with no other owner, they become `.grad` without a copy
+        return None, None, None, *(gradient if ratio == 1 else gradient.mul_(ratio) for gradient in gradients)

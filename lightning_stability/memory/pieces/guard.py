@@ -1,0 +1,206 @@
+"""Catching a training batch as it runs out of memory, in its forward or its backward pass, or foreseeing that."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_stability.compat.graphs import Marks, mark_gradients, sizes_and_versions, written_since
+from lightning_stability.compat.patching import overridden
+from lightning_stability.compat.pytorch import collectives_made
+from lightning_stability.diagnosis.exceptions import could_be_about_sizes, release_frames
+from lightning_stability.diagnosis.faults import Fault, quote
+from lightning_stability.engine.forward import ForwardShield
+from lightning_stability.engine.guard import Guard
+from lightning_stability.engine.step import Step
+from lightning_stability.engine.undo import Undo
+from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.memory.out_of_memory import OutOfMemorySkips
+from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
+from lightning_stability.memory.pieces.reports import Reports
+from lightning_stability.memory.pieces.splitter import free_memory
+from lightning_stability.memory.pieces.training import TrainingPieces
+from lightning_stability.replay.batch import Batch
+from lightning_stability.replay.runner import Runner
+from lightning_stability.state.forward import SavedLengths
+from lightning_stability.state.saved import SavedState
+from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.norms import parameters_of
+
+_Original = Callable[..., Any]
+_Whole = tuple[int, list[int]]  # a batch's elements, and the versions of its tensors
+
+
+class _PieceError(NamedTuple):
+    error: Exception
+    of_the_whole: Exception
+
+
+class PiecesGuard(Guard):
+    """Where pieces do not help, the batch's error goes on to be skipped as any other that is out of memory."""
+
+    order = -2  # an error is put down to the pieces only if no other guard can explain it
+
+    def __init__(
+        self,
+        runner: Runner,
+        undo: Undo,
+        shield: ForwardShield,
+        reporter: Reporter,
+        skips: OutOfMemorySkips,
+        reports: Reports,
+    ) -> None:
+        trainer = self._trainer = runner.trainer
+        self._batches, self._mode, self._several = runner.batches, runner.mode, runner.ranks.several
+        self._undo, self._shield, self._skips, self._reports = undo, shield, skips, reports
+        pieces = self._pieces = TrainingPieces(runner, reporter, reports)
+        self._sizes, self._module = pieces.sizes, trainer.lightning_module
+        # DDP waits for every parameter of the module, be it optimized or not.
+        known = dict.fromkeys([*self._module.parameters(), *parameters_of(*trainer.optimizers)])
+        self._groups = None if pieces.ddp is None else [{"params": list(known)}]
+        self._whole: _Whole | None = None  # between the two passes of a batch that is run whole
+        self._copy: Batch | None = None
+        self._copying = False  # the module writes to its batches, and they cannot be collated anew
+        self._piece_error: _PieceError | None = None
+        self._patches = ExitStack()
+        strategy, precision = trainer.strategy, trainer.precision_plugin
+        if not self._several:  # several ranks always have the shield
+            forward = partial(self._forward, False, strategy.training_step)
+            self._patches.enter_context(overridden(strategy, "training_step", forward))
+        self._patches.enter_context(overridden(precision, "backward", partial(self._backward, precision.backward)))
+        shield.call, runner.in_pieces, undo.takes_batches_back = partial(self._forward, True), self, True
+
+    def close(self) -> None:
+        self._patches.close()
+
+    # The forward pass.
+
+    def _forward(self, in_shield: bool, step: _Original, /, *args: Any, **kwargs: Any) -> Any:
+        """The shield catches exceptions inside DDP's forward, so where there is one, this comes inside it."""
+        batch, self._whole = self._batches.current, None
+        if batch is None or self._mode.manual or (not in_shield and (batch.shielded or batch.blank)):
+            return step(*args, **kwargs)
+        size, versions = sizes_and_versions(batch.tree.tensors)
+        whole, self._sizes.settled = (size or 1, versions), self._skips.trained
+        if whole[0] > self._sizes.bound and (output := self._as_foreseen(batch, whole[0])) is not None:
+            return output[0]
+        self._copy = batch.parked() if self._copying else None
+        lengths, logs = SavedLengths(self._module), len(self._undo.synced_logs.waiting)
+        collectives = collectives_made() if self._several else 0
+        try:
+            result = step(*args, **kwargs)
+        except Exception as error:
+            if not is_out_of_memory(error) or (self._several and collectives_made() > collectives):
+                raise
+            try:
+                free_memory(error, self._module)
+                rows, pieces = self._after_failure(batch, whole)
+                del self._undo.synced_logs.waiting[logs:]
+                with self._undo.batch_taken_back():
+                    SavedState([lengths, batch.random_state]).restore()
+                    return self._pieces.forward(batch, rows, pieces, error)
+            except Exception as failure:
+                if self._is_its_own(failure, error):
+                    raise
+            raise
+        self._whole = whole
+        return result
+
+    def _as_foreseen(self, batch: Batch, size: int) -> tuple[Any] | None:
+        """``None`` if the batch is to be tried whole after all. It may fit, or raise an error of its own."""
+        with suppress(Exception):
+            rows = self._pieces.rows(batch, size)
+            if (pieces := self._sizes.plan(size, rows.count)) > 1:
+                return (self._pieces.forward(batch, rows, pieces, None),)
+        batch.random_state.restore()
+        return None
+
+    def _after_failure(self, batch: Batch, whole: _Whole) -> tuple[Rows, int]:
+        size, versions = whole
+        intact = self._copy is not None or sizes_and_versions(batch.tree.tensors)[1] == versions
+        try:
+            rows = self._pieces.rows(self._copy or batch, size, intact=intact)
+        except CannotSplit:
+            self._copying |= not intact
+            raise
+        if rows.count < 2:
+            self._reports.too_large(rows)
+            raise CannotSplit("it has only one row")
+        self._sizes.whole_failed(size)
+        return rows, self._sizes.pieces(size, rows.count)
+
+    def _is_its_own(self, failure: Exception, error: Exception) -> bool:
+        """Whether the pieces have failed for a reason of their own, which may be bad data, a bug, or being cut."""
+        if isinstance(failure, CannotSplit) or is_out_of_memory(failure):
+            self._skips.why_whole = str(failure) if isinstance(failure, CannotSplit) else "no piece fits either"
+            release_frames(failure)
+            return False
+        self._piece_error = _PieceError(failure, error)
+        return True
+
+    def classify_error(self, step: Step, error: Exception) -> Fault | None:
+        known, self._piece_error = self._piece_error, None
+        if known is None or known.error is not error or not could_be_about_sizes(error):
+            return None
+        self._skips.why_whole = f"a piece raised {quote(error)}"
+        return self._skips.fault(step, self._batches.current, known.of_the_whole)
+
+    # The backward pass.
+
+    def _backward(self, original: _Original, loss: Tensor, /, *args: Any, **kwargs: Any) -> None:
+        whole, self._whole = self._whole, None
+        if whole is None:
+            original(loss, *args, **kwargs)
+            return
+        marks = mark_gradients(self._groups or args[1].param_groups)
+        try:
+            original(loss, *args, **kwargs)
+        except Exception as error:
+            if not is_out_of_memory(error) or (rest := self._rest_of(loss, marks, whole, error)) is None:
+                raise
+            original(rest, *args, **kwargs)
+        else:
+            if self._sizes.wary or whole[0] > self._sizes.fits:
+                self._sizes.whole_fitted(whole[0])
+
+    def _rest_of(self, loss: Tensor, marks: Marks, whole: _Whole, error: Exception) -> Tensor | None:
+        """A loss that gives the gradients which the failed pass has not written. The forward pass stands.
+
+        Autograd adds to a parameter's gradient at one stroke, so each has either all of this batch's part or none.
+        """
+        batch, step, ddp = self._batches.current, self._undo.step, self._pieces.ddp
+        if batch is None or step is None or getattr(ddp, "static_graph", False) or not self._shield.self_contained:
+            return None
+        reached = free_memory(error, self._module, [loss])
+        if ddp is None and not marks[0]:  # nothing is lost by starting afresh, and there is more room
+            self._trainer.optimizers[0].zero_grad()
+        gradients = self._pieces.gradients(past_ddp=ddp is not None and ddp.require_backward_grad_sync)
+        if (written := written_since(marks, gradients.parameters)) is None:
+            return None
+        all_are_used = ddp is not None and not ddp.find_unused_parameters
+        expected = set(gradients.parameters if all_are_used else reached) - written
+        try:
+            self._pieces.gather(batch, *self._after_failure(batch, whole), gradients, error)
+            if gradients.repeated & written or (all_are_used and expected - gradients.found.keys()):
+                raise CannotSplit("it is not certain which gradients the failed pass had written")
+        except Exception as failure:
+            if self._is_its_own(failure, error):
+                self._skips.why_whole, self._piece_error = f"a piece raised {quote(failure)}", None
+            if ddp is None:
+                return None
+            gradients.found.clear()  # the other ranks wait for this one's gradients, and then hear of the fault
+            step.own_fault = step.own_fault or self._skips.fault(step, batch, error)
+        pending = [each for each in gradients.parameters if each in expected or each in gradients.found]
+        pending = [each for each in pending if each not in written]
+        return gradients.stand_in(loss, pending) * gradients.factor if pending else None
+
+    # Replays.
+
+    def splits(self, batch: Batch) -> bool:
+        return self._pieces.splits(batch)
+
+    def call(self, batch: Batch, factor: float, step: _Original, /, *args: Any) -> Any:
+        self._whole = None
+        return self._pieces.replay(batch, factor, step, *args) if self.splits(batch) else step(*args)

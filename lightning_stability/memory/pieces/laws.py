@@ -1,0 +1,142 @@
+"""How the values that a step gives for the pieces of a batch combine into those for the whole."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_stability.compat.held_logs import LogCall
+from lightning_stability.memory.pieces.divisors import Reduction, Site
+from lightning_stability.tensors.tree import children, is_container, rebuilt
+
+Path = tuple[Any, ...]
+LOSS: Path = ("output", "loss")
+_DEEPEST, _MOST_ITEMS = 8, 16  # a longer list has an item for each row, or each token
+
+
+@dataclass(frozen=True)
+class Law:
+    """One way to combine.
+
+    Attributes:
+        site: Of a mean, the reduction whose divisor weighs each piece; ``None`` for its rows.
+        per_row: That divisor for a usual row.
+        dimension: Along which they are joined.
+    """
+
+    kind: Literal["mean", "sum", "max", "min", "joined"] = "mean"
+    site: Site | None = None
+    per_row: float = field(default=1.0, compare=False)
+    dimension: int = 0
+
+
+@dataclass
+class Pass:
+    """One run of a step on some rows.
+
+    Attributes:
+        values: Its ``"output"``; and what it has logged, as ``"logs"`` and ``"batch_sizes"``.
+        logs: The calls that are yet to be made, by their name and their number among those of that name.
+    """
+
+    rows: int
+    values: dict[str, Any]
+    logs: dict[tuple[str, int], LogCall]
+    reductions: dict[Site, Reduction]
+
+    def weight(self, law: Law, value: Any) -> float:
+        if law.site is None:
+            return self.rows
+        if (reduction := self.reductions.get(law.site)) is not None and reduction.divisor is not None:
+            return reduction.divisor
+        # It was in compiled code; or the step had nothing to average here, and put a zero in its place.
+        return self.rows * law.per_row * bool(torch.as_tensor(value).any())
+
+    def guess(self, value: Any) -> Law:
+        """By the last reduction that gave this very number."""
+        with suppress(TypeError, ValueError, RuntimeError):  # it is no one number
+            number = float(torch.as_tensor(value).detach())
+            for site, (result, divisor, _) in reversed(self.reductions.items()):
+                if number and float(result) == number:
+                    return Law("sum") if divisor is None else Law("mean", site, divisor / self.rows)
+        return Law()
+
+
+def is_numeric(value: object) -> bool:
+    return isinstance(value, Tensor | Real) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+
+
+def parts_of(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """It and all that is in it."""
+    yield path, value
+    if is_container(type(value)) and len(path) < _DEEPEST:
+        for key, _, item in islice(children(value, ""), _MOST_ITEMS if type(value) is list else None):
+            yield from parts_of(item, (*path, key))
+
+
+def merge(laws: Mapping[Path, Law], given: Sequence[tuple[Pass, Any]], path: Path = ()) -> Any:
+    """What the whole batch would have given, from what each pass gave. What cannot be combined is the first's."""
+    given = [(run, value) for run, value in given if value is not None]
+    if not given:
+        return None
+    law, first = laws.get(path), given[0][1]
+    if all(is_numeric(value) for _, value in given):
+        law = law or (Law("joined") if getattr(first, "ndim", 0) else given[0][0].guess(first))
+        return _like(first, combine(law, given))
+    if not all(type(value) is type(first) for _, value in given) or not is_container(type(first)):
+        return first
+    if type(first) in (list, tuple):
+        by_row = all(len(value) == run.rows for run, value in given) or len({len(value) for _, value in given}) > 1
+        if law.kind == "joined" if law else by_row:
+            return type(first)(chain.from_iterable(value for _, value in given))
+    if len(path) >= _DEEPEST:
+        return first
+    tables = [(run, {key: item for key, _, item in children(value, "")}) for run, value in given]
+    keys = dict.fromkeys(key for _, table in tables for key in table)
+    return rebuilt(first, {key: merge(laws, [(run, t.get(key)) for run, t in tables], (*path, key)) for key in keys})
+
+
+def combine(law: Law, given: Sequence[tuple[Pass, Any]]) -> Tensor:
+    tensors = [as_tensor(value) for _, value in given]
+    tensors = [tensor.to(tensors[0].device) for tensor in tensors]
+    if law.kind == "joined" or len({tensor.shape for tensor in tensors}) > 1:
+        return _joined([torch.atleast_1d(tensor) for tensor in tensors], law.dimension)
+    stacked = torch.stack(tensors)
+    if law.kind != "mean":
+        return stacked.sum(0) if law.kind == "sum" else stacked.amax(0) if law.kind == "max" else stacked.amin(0)
+    weights = [run.weight(law, value) for run, value in given]
+    if any(weights) and bool((stacked == stacked[0]).all()):  # a constant stays exact, and of its type
+        return tensors[0]
+    wide = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    mean = sum((weight * part for weight, part in zip(weights, wide, strict=True) if weight), 0 * wide[0].nan_to_num())
+    mean = mean / sum(weights) if any(weights) else wide.mean(0)
+    return mean.to(stacked.dtype) if stacked.is_floating_point() else mean
+
+
+def as_tensor(value: Any) -> Tensor:
+    return value.detach() if isinstance(value, Tensor) else torch.as_tensor(np.array(value), device="cpu")
+
+
+def _like(first: Any, tensor: Tensor) -> Any:
+    return tensor if isinstance(first, Tensor) else tensor.numpy() if isinstance(first, np.ndarray) else tensor.item()
+
+
+def _joined(tensors: list[Tensor], dimension: int) -> Tensor:
+    """Pieces that are padded to lengths of their own are padded further, with zeros."""
+    if len({tensor.ndim for tensor in tensors}) > 1:  # `squeeze` has taken the dimension of a single row
+        most = max(tensor.ndim for tensor in tensors)
+        tensors = [tensor if tensor.ndim == most else tensor.unsqueeze(dimension) for tensor in tensors]
+    widest = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+
+    def padded(tensor: Tensor) -> Tensor:
+        missing = [(widest[d] - size) * (d != dimension) for d, size in enumerate(tensor.shape)]
+        after = [end for each in reversed(missing) for end in (0, each)]
+        return torch.nn.functional.pad(tensor, after) if any(missing) else tensor
+
+    return torch.cat([padded(tensor) for tensor in tensors], dimension)

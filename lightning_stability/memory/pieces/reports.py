@@ -1,0 +1,179 @@
+"""What is learned and said about the split batches of a fit, in training and in validation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.compat.pytorch import BATCH_NORMS
+from lightning_stability.diagnosis.faults import quote
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.incidents.bad_samples import BadSample
+from lightning_stability.incidents.causes import counted
+from lightning_stability.incidents.incident import Detail, compose
+from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.memory.out_of_memory import OutOfMemorySkips
+from lightning_stability.memory.pieces.cutting import Rows
+from lightning_stability.memory.pieces.laws import LOSS
+from lightning_stability.memory.pieces.sizes import Sizes, to_configure
+from lightning_stability.memory.pieces.splitter import Combined, Splitter
+from lightning_stability.tensors.batches import describe, name_indices
+from lightning_stability.util.text import first
+
+_TOO_LARGE = "it does not fit in memory, even alone"
+_CROP = "crop or drop the largest samples."
+_NO_LAW = "{} of a batch is neither the mean nor the sum of its pieces'"
+_BATCH_NORM = "BatchNorm takes its statistics from each piece"
+
+
+@dataclass
+class _Note:
+    """An incident. Of those with one ``topic``, only the first is reported."""
+
+    kind: str
+    action: str
+    headline: str
+    lines: dict[str, str | None]
+    details: dict[str, Detail] = field(default_factory=dict)
+    topic: str | None = None
+
+
+@dataclass
+class _Letter:
+    split: str
+    step: int
+    sizes: dict[str, Any]
+    notes: list[_Note]
+    samples: list[BadSample]
+
+
+class Reports:
+    """It begins with the sanity check, and keeps what it hears until the fit has a reporter.
+
+    Args:
+        stored: An earlier ``state_dict``.
+
+    Attributes:
+        batches: How many were split in this fit, on all ranks.
+    """
+
+    _reporter: Reporter
+    _skips: OutOfMemorySkips
+
+    def __init__(self, trainer: Trainer, stored: dict[str, Any]) -> None:
+        self._trainer, self._stored = trainer, dict(stored)
+        self._sizes: dict[str, Sizes] = {}
+        self._ranks: Ranks | None = None
+        self._waiting: list[_Letter] = []
+        self._said: set[str] = set()
+        self.batches = 0
+
+    def join(self, ranks: Ranks, reporter: Reporter, skips: OutOfMemorySkips) -> None:
+        self._ranks, self._reporter, self._skips = ranks, reporter, skips
+        ranks.subscribers["pieces"] = self._hear
+        while self._waiting:
+            ranks.post("pieces", self._waiting.pop(0))
+
+    def sizes(self, split: str) -> Sizes:
+        """This rank's, for one loader."""
+        if split not in self._sizes:
+            self._sizes[split] = Sizes()
+            self._sizes[split].load_state_dict(self._stored.get(f"{split} {self._trainer.global_rank}", {}))
+        return self._sizes[split]
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {f"{split} {self._trainer.global_rank}": sizes.state_dict() for split, sizes in self._sizes.items()}
+        return {key: state for key, state in (self._stored | own).items() if state}
+
+    def split(
+        self, split: str, where: str, data: object, splitter: Splitter, done: Combined, error: Exception | None
+    ) -> None:
+        """``error`` is that of the whole batch, if it was tried."""
+        notes = [self._describe(split, where, data, done, error), *self._warnings(split, splitter)]
+        samples = done.rows.samples(done.lost, split, _TOO_LARGE) if done.lost else []
+        self._post(split, notes + ([_left_out(where, done, samples)] if done.lost else []), samples)
+
+    def too_large(self, rows: Rows) -> None:
+        """A training batch of one row."""
+        self._post("train", [], rows.samples([0], "train", _TOO_LARGE))
+
+    def _post(self, split: str, notes: list[_Note], samples: list[BadSample]) -> None:
+        step = self._trainer.global_step if self._ranks is None else self._reporter.step
+        letter = _Letter(split, step, self.sizes(split).state_dict(), notes, samples)
+        if self._ranks is None:
+            self._waiting.append(letter)
+        else:
+            self._ranks.post("pieces", letter)
+
+    def _hear(self, rank: int, letter: _Letter) -> None:
+        several = self._trainer.world_size > 1
+        self._stored[f"{letter.split} {rank}"] = letter.sizes
+        if letter.samples:
+            self._reporter.list_samples(letter.samples)
+        for note in letter.notes:
+            if note.action == "split":
+                self.batches += 1
+                self._reporter.totals["split"] = f"Batches that were run in pieces: {self.batches:,}"
+            if note.topic in self._said:
+                if note.action == "split":
+                    self._reporter.count("split")
+                continue
+            self._said.update(filter(None, [note.topic]))
+            message = compose(f"on rank {rank}, " * several + note.headline, **note.lines)
+            details = note.details | ({"rank": rank} if several else {})
+            self._reporter.report(note.kind, note.action, message, details, step=letter.step)
+            if note.action == "salvage" and letter.split == "train":
+                self._skips.lose_rows(f"It {note.headline}", _CROP)
+
+    def _describe(self, split: str, where: str, data: object, done: Combined, error: Exception | None) -> _Note:
+        size, times = to_configure(done.rows.count, done.piece)
+        details: dict[str, Detail] = {"split": split, "batch": describe(data), "rows": done.rows.count}
+        details |= {"piece_rows": done.piece, "suggested_batch_size": size}
+        advice = f"batch_size={size} for this validation loader."
+        if split == "train":
+            accumulate = details["suggested_accumulate_grad_batches"] = times * self._trainer.accumulate_grad_batches
+            advice = f"batch_size={size} with accumulate_grad_batches={accumulate} makes updates of the same size."
+        why = "An earlier run has shown that it does not fit." if error is None else "It ran out of memory whole."
+        headline = f"ran {where} in {counted(done.pieces, 'piece')} of up to {counted(done.piece, 'row')}. {why}"
+        lines = {"batch": describe(data), "cause": None if error is None else quote(error), "try_": advice}
+        lines["note"] = "batches of about this size or more are split from now on, and only counted."
+        return _Note("out_of_memory", "split", headline, lines, details, topic=split.partition("/")[0])
+
+    def _warnings(self, split: str, splitter: Splitter) -> list[_Note]:
+        notes, inexact, modules = [], splitter.measured.inexact, self._trainer.lightning_module.modules()
+        if split != "train":
+            names = sorted({path[1][0] for path in inexact if path[0] == "logs" and len(path) == 2})
+            causes = [_NO_LAW.format(", ".join(first(names, 8)))] if names else []
+        else:
+            causes = [_NO_LAW.format("the loss")] * (LOSS in inexact)
+            causes += [_BATCH_NORM] * any(isinstance(part, BATCH_NORMS) and part.training for part in modules)
+        if causes:
+            notes.append(_inexact("update" if split == "train" else "validation scores", causes))
+        if split == "train" and splitter.sizes.shrunk is not None:
+            notes.append(_shrinking(*splitter.sizes.shrunk))
+        return notes
+
+
+def _inexact(what: str, causes: Sequence[str]) -> _Note:
+    headline = f"pieces change the {what}, as a smaller batch would. Training goes on."
+    advice = "if that matters, make room for whole batches, as with activation checkpointing or mixed precision."
+    return _Note("inexact_pieces", "alert", headline, {"cause": "; ".join(causes), "try_": advice}, topic=what)
+
+
+def _shrinking(fitted: float, failing: float) -> _Note:
+    headline = (
+        f"the room for a batch is shrinking. Pieces of {fitted:,.0f} input elements used to fit, and now those of "
+        f"{failing:,.0f} do not."
+    )
+    lines: dict[str, str | None] = {"try_": "look for a leak, or for another process that uses the same memory."}
+    return _Note("shrinking_pieces", "alert", headline, lines, {"fitted": fitted, "failing": failing}, "shrinking")
+
+
+def _left_out(where: str, done: Combined, samples: list[BadSample]) -> _Note:
+    indices = [sample.index for sample in samples if sample.index is not None]
+    names = [name_indices(indices or None), *first([repr(sample.name) for sample in samples if sample.name], 8)]
+    rows = f"row{'s' * (len(done.lost) > 1)} {', '.join(first(list(map(str, done.lost)), 8))}"
+    known = f" ({text})" if (text := ", ".join(filter(None, names))) else ""
+    headline = f"left out {rows} of {where}{known}, and ran the rest. Even alone, such a row runs out of memory."
+    return _Note("out_of_memory", "salvage", headline, {"try_": _CROP}, {"rows_left_out": len(done.lost)})

@@ -1,0 +1,256 @@
+"""Running a step on the pieces of a batch, smaller and smaller until they fit, and combining what they give."""
+
+import copy
+import gc
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_stability.compat.graphs import free_graphs
+from lightning_stability.compat.held_logs import LogCall, holding_logs, set_step_value, step_value
+from lightning_stability.compat.patching import replaced
+from lightning_stability.compat.pytorch import BATCH_NORMS, collectives_made
+from lightning_stability.diagnosis.exceptions import release_frames
+from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
+from lightning_stability.memory.pieces.divisors import Divisors
+from lightning_stability.memory.pieces.gradients import Gradients
+from lightning_stability.memory.pieces.laws import LOSS, Law, Pass, merge
+from lightning_stability.memory.pieces.measuring import MOST_ROWS, Measured, measure, without_batch_effects
+from lightning_stability.memory.pieces.sizes import Sizes, divide
+from lightning_stability.state.forward import SavedForward
+from lightning_stability.state.saved import SavedState, save_random_streams
+from lightning_stability.tensors.devices import is_out_of_memory
+
+Step = Callable[[Any], Any]
+
+_FIRST_MEASURED = 3  # split batches; then ever more rarely, since an untrained model may hide what a mean goes by
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2  # relative; kernels round differently at different batch sizes
+_LEAST_KEPT = 0.5  # of the rows. If more do not fit, the fault is not in a few samples
+
+
+@dataclass
+class Combined:
+    """What the pieces of a batch have given.
+
+    Attributes:
+        logs: The calls of ``self.log``, which are yet to be made.
+        rows: They may have been collated anew.
+        piece: The most rows in one.
+        lost: The rows that fit in no piece.
+    """
+
+    output: Any
+    logs: list[LogCall]
+    rows: Rows
+    piece: int
+    pieces: int
+    lost: list[int] = field(default_factory=list)
+
+    @property
+    def kept(self) -> list[int]:
+        return [row for row in range(self.rows.count) if row not in self.lost]
+
+
+class Splitter:
+    """For the batches of one loader.
+
+    Attributes:
+        measured: How the step's values combine.
+    """
+
+    def __init__(self, trainer: Trainer, sizes: Sizes, saved: SavedForward) -> None:
+        self._trainer, self.sizes, self._saved = trainer, sizes, saved
+        self.measured = Measured()
+        self._batches, self._measure_at = 0, 1
+
+    def run(
+        self,
+        step: Step,
+        rows: Rows,
+        pieces: int,
+        gradients: Gradients | None = None,
+        *,
+        keep: bool = True,
+        check: Callable[[Combined], None] = lambda combined: None,
+    ) -> Combined:
+        """If this raises, as ``check`` may, or is not to ``keep`` it, the step leaves no trace."""
+        sizes, before, saved = self.sizes, copy.copy(self.sizes), self._saved.save_all()
+        kept, self._batches = list(range(rows.count)), self._batches + 1
+        try:
+            if self._batches >= self._measure_at:
+                self._measure_at = self._batches + 1 if self._batches < _FIRST_MEASURED else 2 * self._batches
+                self._measure(step, rows, -(-rows.count // pieces), saved)
+            while True:
+                parts, unfit = divide(kept, pieces), list[list[int]]()
+                if (combined := self._attempt(step, rows, parts, gradients, unfit)) is not None:
+                    combined.lost = [row for row in range(rows.count) if row not in kept]
+                    sizes.piece_fitted(rows.size_of(combined.piece), combined.piece)
+                    check(combined)
+                    saved = SavedState() if keep else saved
+                    return combined
+                saved.restore()
+                if (failed := len(unfit[-1])) > 1:
+                    sizes.piece_failed(rows.size_of(failed), failed)
+                    pieces = max(pieces + 1, sizes.pieces(rows.size_of(len(kept)), len(kept)))
+                    continue
+                if (unpadded := rows.unpadded()) is not None:
+                    rows = unpadded
+                    continue
+                kept = [row for row in kept if [row] not in unfit]
+                if len(kept) < _LEAST_KEPT * rows.count:
+                    raise CannotSplit("most of its rows do not fit even alone")
+                vars(sizes).update(vars(before))  # those rows were why larger pieces failed
+                pieces = sizes.pieces(rows.size_of(len(kept)), len(kept))
+        finally:
+            saved.restore()
+
+    def run_once(self, step: Step, rows: Rows, gradients: Gradients) -> Combined:
+        """For a replay, which learns nothing and has its own way back."""
+        parts = divide(list(range(rows.count)), self.sizes.pieces(rows.size, rows.count))
+        combined = self._attempt(step, rows, parts, gradients, None)
+        assert combined is not None
+        return combined
+
+    def _attempt(
+        self, step: Step, rows: Rows, parts: list[list[int]], gradients: Gradients | None, unfit: list[list[int]] | None
+    ) -> Combined | None:
+        """After a single row that fails it goes on, only to find the others."""
+        passes, weights = list[Pass](), _Weights(self.measured.laws.get(LOSS), sum(map(len, parts)))
+        if gradients is not None:
+            gradients.clear()
+        for part in parts:
+            run = None
+            try:
+                run = self._pass(step, rows, part)
+                if gradients is not None and (loss := _loss_of(run)) is not None:
+                    gradients.add(loss, weights.add(run, loss))
+                passes.append(run)
+                continue
+            except Exception as error:
+                if unfit is None or not is_out_of_memory(error):
+                    raise
+                loss = None
+                free_memory(error, self._trainer.lightning_module, [] if run is None else [_loss_of(run)])
+            unfit.append(part)
+            if len(part) > 1 or len(unfit) > (1 - _LEAST_KEPT) * rows.count or rows.unpadded() is not None:
+                break
+        if unfit:
+            return None
+        if gradients is not None:
+            gradients.correct(weights.correction)
+        self.measured.inexact |= {LOSS} if weights.trained else set()
+        laws = self.measured.laws | ({} if weights.law is None else {LOSS: weights.law})
+        values = merge(laws, [(run, run.values) for run in passes])
+        logs = _logs_of(passes, values, None if (ran := sum(map(len, parts))) == rows.count else ran)
+        return Combined(values["output"], logs, rows, len(parts[0]), len(parts))
+
+    def _pass(self, step: Step, rows: Rows, part: list[int]) -> Pass:
+        data, several = rows.of(part), self._trainer.world_size > 1
+        collectives = collectives_made() if several else 0
+        with ExitStack() as stack:
+            if len(part) == 1:
+                _let_single_values_through(self._trainer.lightning_module, stack)
+            held = stack.enter_context(holding_logs(self._trainer))
+            with (divisors := Divisors()):
+                output = step(data)
+        if several and collectives_made() > collectives:
+            raise CannotSplit("the step communicates with the other ranks")
+        numbers = defaultdict[str, Iterator[int]](itertools.count)
+        logs = {(call.name, next(numbers[call.name])): call for call in held}
+        shown = {key: step_value(c.value) if isinstance(c.value, Metric) else c.value for key, c in logs.items()}
+        batch_sizes = {key: call.options["batch_size"] for key, call in logs.items()}
+        return Pass(len(part), {"output": output, "logs": shown, "batch_sizes": batch_sizes}, logs, divisors.found)
+
+    def _measure(self, step: Step, rows: Rows, piece: int, saved: SavedState) -> None:
+        """Without a graph if the step allows it. Where it cannot be done, each law is guessed."""
+        module, count = self._trainer.lightning_module, min(max(2, piece), MOST_ROWS)
+        tolerance = _TOLERANCE if str(self._trainer.precision).startswith(("32", "64")) else _TOLERANCE_IN_16_BITS
+        streams, modes = save_random_streams(self._trainer.strategy.root_device), [torch.no_grad, nullcontext]
+        while count > 1 and modes:
+            try:
+                with without_batch_effects(module), modes[0]():
+                    measure(partial(self._pass, step, rows), rows.count, count, self.measured, tolerance)
+                return
+            except CannotSplit:
+                raise
+            except Exception as error:
+                count, modes = (count // 2, modes) if is_out_of_memory(error) else (count, modes[1:])
+                free_memory(error, module)
+            finally:
+                torch.clear_autocast_cache()  # or the pieces would use casts of the weights that have no graph
+                SavedState([saved, streams]).restore()
+
+
+class _Weights:
+    """Those of the pieces' losses. What a mean divides by in all is known only at the end, and is estimated first."""
+
+    def __init__(self, law: Law | None, rows: int) -> None:
+        self.law, self._rows = law, rows
+        self._estimate = self._total = 0.0
+        self.trained = False
+
+    def add(self, run: Pass, loss: Tensor) -> float:
+        law = self.law = self.law or run.guess(loss)
+        if law.kind != "mean":
+            return 1.0
+        weight = run.weight(law, loss)
+        self._estimate = self._estimate or self._rows * max(law.per_row, weight / run.rows) or 1.0
+        self._total += weight
+        self.trained |= law.site in run.reductions and run.reductions[law.site].trained
+        return weight / self._estimate
+
+    @property
+    def correction(self) -> float:
+        return self._estimate / self._total if self._total else 1.0
+
+
+def _loss_of(run: Pass) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output := run.values["output"], dict) else None
+    return loss if isinstance(loss, Tensor) else None
+
+
+def _logs_of(passes: list[Pass], values: dict[str, Any], rows: int | None) -> list[LogCall]:
+    """``rows`` is the size of a batch that has lost some."""
+    calls = []
+    for key, call in {key: call for run in passes for key, call in run.logs.items()}.items():
+        size = values["batch_sizes"][key]
+        options = call.options | {"batch_size": rows if size is None else round(float(size))}
+        if isinstance(value := call.value, Metric):
+            set_step_value(value, values["logs"][key])
+        calls.append(call._replace(value=value if isinstance(value, Metric) else values["logs"][key], options=options))
+    return calls
+
+
+def _let_single_values_through(module: nn.Module, stack: ExitStack) -> None:
+    """BatchNorm refuses to train on one value for each channel. It uses its running statistics for that."""
+
+    def check(norm: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if inputs and inputs[0].numel() == norm.num_features:
+            stack.enter_context(replaced(norm, "training", False))
+
+    for part in module.modules():
+        if isinstance(part, BATCH_NORMS) and part.training:
+            stack.enter_context(part.register_forward_pre_hook(check))
+
+
+def free_memory(error: Exception, module: nn.Module, losses: Sequence[Tensor | None] = ()) -> list[Tensor]:
+    """Release what a failed pass holds: in its frames, in its losses' graphs, and in what modules have noted of it.
+
+    Return the leaves that the graphs of the ``losses`` reach.
+    """
+    release_frames(error)
+    leaves = free_graphs(loss for loss in losses if loss is not None)
+    noted = [value for part in module.modules() for value in vars(part).values()]
+    inner = [x for v in noted if type(v) in (list, dict) for x in (v.values() if type(v) is dict else v[-64:])]
+    free_graphs(value for value in (*noted, *inner) if type(value) is Tensor)
+    gc.collect()
+    return leaves

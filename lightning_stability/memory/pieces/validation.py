@@ -1,0 +1,161 @@
+"""Running ``validation_step`` in pieces, for the scores that the whole batch would have given."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.compat.evaluation import ValidationLoop
+from lightning_stability.compat.graphs import sizes_and_versions
+from lightning_stability.compat.held_logs import holding_logs, make_logs
+from lightning_stability.compat.loop import takes_a_batch
+from lightning_stability.compat.optimization import optimization_of
+from lightning_stability.compat.patching import overridden
+from lightning_stability.compat.pytorch import collectives_made
+from lightning_stability.diagnosis.faults import quote
+from lightning_stability.distributed.sharding import Sharding
+from lightning_stability.engine.forward import ForwardShield
+from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
+from lightning_stability.memory.pieces.laws import parts_of
+from lightning_stability.memory.pieces.reports import Reports
+from lightning_stability.memory.pieces.splitter import Combined, Splitter, free_memory
+from lightning_stability.replay.samples import SampleLog
+from lightning_stability.state.forward import SavedForward, SavedLengths
+from lightning_stability.state.inventory import find_metrics
+from lightning_stability.state.records import SavedRecords
+from lightning_stability.state.saved import SavedState
+from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.rows import Cutter
+from lightning_stability.tensors.tree import Tree
+
+
+class _Place(NamedTuple):
+    """A batch as it came from its loader."""
+
+    arrived: int  # its id, so that it is not kept alive
+    number: int
+    loader: int
+    split: str
+
+
+class ValidationPieces:
+    """For the validation of a fit, and its sanity check.
+
+    Args:
+        most_lost: In one validation, this many batches may go without rows that cannot fit.
+    """
+
+    def __init__(self, trainer: Trainer, reports: Reports, most_lost: int) -> None:
+        self._trainer, self._reports, self._most_lost = trainer, reports, most_lost
+        self._loop, self._several = ValidationLoop(trainer), trainer.world_size > 1
+        sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
+        self._possible = not sharding.sharded and takes_a_batch(trainer.lightning_module.validation_step)
+        # Until a step has been seen to its end, all there is to go by is its code.
+        self._may_communicate = ForwardShield(trainer, optimization_of(trainer), sharding).code_has_collectives
+        self._communicates = False
+        self._records, self._saved = SavedRecords(trainer), SavedForward(trainer)
+        self._splitters: dict[str, tuple[Splitter, Cutter]] = {}
+        self._lost = Counter[str]()
+        self._following = False
+        self._patch = ExitStack()
+
+    def before_batch(self, batch: object, index: int, loader: int) -> None:
+        """The module is patched for this batch alone, and may be called more than once for it."""
+        self.after_batch()
+        if not self._possible:
+            return
+        if index == 0 or not self._following:
+            self._records.follow(find_metrics(self._trainer))
+            self._following, self._lost = True, Counter()
+        module = self._trainer.lightning_module
+        place = _Place(id(batch), index, loader, f"val/{loader}" if self._loop.several_loaders else "val")
+        step = partial(self._step, module.validation_step, place)
+        self._patch.enter_context(overridden(module, "validation_step", step))
+
+    def after_batch(self) -> None:
+        self._patch.close()
+
+    def _step(self, real: Callable[..., Any], place: _Place, data: Any, /, *others: Any) -> Any:
+        tree, sizes, trainer = Tree(data), self._reports.sizes(place.split), self._trainer
+        size, versions = sizes_and_versions(tree.tensors)
+        size, as_given = size or 1, id(data) == place.arrived
+
+        def step(piece: Any) -> Any:
+            return real(piece, *others)
+
+        if size > sizes.bound:
+            with suppress(Exception):  # it may fit after all, or raise an error of its own
+                rows = self._rows(place, tree, size, as_given=as_given, intact=True)
+                if (pieces := sizes.plan(size, rows.count)) > 1:
+                    return self._in_pieces(step, place, tree, rows, pieces, None)
+        self._records.save()
+        before = SavedState([self._records, SavedLengths(trainer.lightning_module)])
+        collectives = collectives_made() if self._several else 0
+        try:
+            with holding_logs(trainer) as logs:
+                output = step(data)
+        except Exception as error:
+            self._communicates |= self._several and collectives_made() > collectives
+            if not is_out_of_memory(error):
+                raise
+            try:
+                logs.clear()
+                free_memory(error, trainer.lightning_module)
+                intact = sizes_and_versions(tree.tensors)[1] == versions
+                if (rows := self._rows(place, tree, size, as_given=as_given, intact=intact)).count < 2:
+                    raise CannotSplit("it has only one row")
+                before.restore()
+                sizes.whole_failed(size)
+                return self._in_pieces(step, place, tree, rows, sizes.pieces(size, rows.count), error)
+            except Exception as failure:
+                why = str(failure) if isinstance(failure, CannotSplit) else f"a piece raised {quote(failure)}"
+                error.add_note(f"Validation batch {place.number} could not be run in pieces, since {why}.")
+            raise
+        self._communicates |= self._several and collectives_made() > collectives
+        self._may_communicate = False
+        sizes.whole_fitted(size)
+        make_logs(trainer, logs)
+        return output
+
+    def _rows(self, place: _Place, tree: Tree, size: int, *, as_given: bool, intact: bool) -> Rows:
+        if self._communicates or self._may_communicate:
+            raise CannotSplit("the step may communicate with the other ranks")
+        if place.split not in self._splitters:
+            self._splitters[place.split] = (
+                Splitter(self._trainer, self._reports.sizes(place.split), self._saved),
+                Cutter(),
+            )
+        # The loader's samples are not those of a batch that has been changed since.
+        log = SampleLog.attach(self._loop.iterator()) if as_given and self._loop.takes_batches_as_given else None
+        cutter = self._splitters[place.split][1] if intact else None
+        return Rows(
+            self._trainer,
+            cutter,
+            tree.build(own_classes=True),
+            None if log is None else log.current(),
+            size,
+            place.loader,
+        )
+
+    def _in_pieces(
+        self, step: Callable[[Any], Any], place: _Place, tree: Tree, rows: Rows, pieces: int, error: Exception | None
+    ) -> Any:
+        trainer, splitter = self._trainer, self._splitters[place.split][0]
+        done = splitter.run(step, rows, pieces, check=partial(self._check_losses, place))
+        self._lost[place.split] += bool(done.lost)
+        make_logs(trainer, done.logs)
+        when = "the sanity check" if trainer.sanity_checking else f"epoch {trainer.current_epoch}"
+        loader = f" of loader {place.loader}" * self._loop.several_loaders
+        self._reports.split(
+            place.split, f"validation batch {place.number}{loader} in {when}", tree.build(), splitter, done, error
+        )
+        return done.output
+
+    def _check_losses(self, place: _Place, done: Combined) -> None:
+        if done.lost and self._lost[place.split] >= self._most_lost:
+            raise CannotSplit(f"more than {self._most_lost} batches have rows that do not fit even alone")
+        if done.lost and any(getattr(part, "ndim", 0) or type(part) is list for _, part in parts_of(done.output)):
+            raise CannotSplit("a row does not fit even alone, and the hooks expect an output for each")
