@@ -78,8 +78,8 @@ class NaNRollback(GuardCallback):
     ) -> None:
         super().__init__(on_incident, replay=replay)
         options.count("budget_window", budget_window, 1)
-        if not isinstance(salvage, bool):
-            options.choice("salvage", salvage, ("auto", "always", "never"))
+        if not isinstance(salvage, bool) and salvage not in ("auto", "always", "never"):
+            raise ValueError(f"`salvage` must be one of 'auto', 'always', 'never', True or False, not {salvage!r}.")
         self._salvage = None if salvage == "auto" else salvage in (True, "always")
         self._counts_salvage = max_skips is not None
         max_skips = default_max_skips(budget_window) if max_skips is None else max_skips

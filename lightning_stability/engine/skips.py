@@ -22,6 +22,7 @@ class _Reason(NamedTuple):
     key: str
     text: str
     remedy: str | None
+    salvaged: bool
 
 
 class SkipBudget:
@@ -40,14 +41,21 @@ class SkipBudget:
         self.clock: Callable[[], int] = int
         self.trained = False
 
-    def spend(self, fault: Fault) -> Stop | None:
+    def spend(self, fault: Fault, *, salvaged: bool = False) -> Stop | None:
+        """``salvaged``: no step was skipped, but samples were left out that count as one."""
         found, budget = fault.diagnosis, self.budget
         key, text = (found.cause, f"{fault.describe()} {found.describe()}") if found else (fault.kind, fault.describe())
         known = None if fault.remedy else next((r for r in reversed(self._reasons) if r.key == key and r.remedy), None)
-        self._reasons.append(known or _Reason(key, text, fault.remedy))
+        self._reasons.append(known._replace(salvaged=salvaged) if known else _Reason(key, text, fault.remedy, salvaged))
         self._count += 1
         if not budget.spend(self.clock()):
             why = f"More than {budget.limit} of the last {budget.window} steps were skipped."
+            if by_salvage := sum(reason.salvaged for reason in self._reasons):
+                why = (
+                    f"More than {budget.limit} of the last {budget.window} steps count as lost: "
+                    f"{budget.limit + 1 - by_salvage} steps were skipped, and the samples that others went without "
+                    f"count as {by_salvage}."
+                )
         elif self._count >= _HOPELESS_START and not (self.trained or self._chosen) and self._commonest().remedy:
             why = f"The first {self._count} steps were skipped, and no update was ever made."
         else:

@@ -1,10 +1,11 @@
 """A batch with only some of its rows: cut from it, or else collated anew from their samples."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.utils.data import default_collate
 
 from lightning_stability.compat.loaders import LoaderInternals
 from lightning_stability.compat.loop import to_device
@@ -12,7 +13,7 @@ from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.samples import Collated, Draw, dataset_indices
 from lightning_stability.state.saved import save_random_streams
 from lightning_stability.tensors.batches import row_count, row_names
-from lightning_stability.tensors.rows import CannotCut, Cutter
+from lightning_stability.tensors.rows import CannotCut, Cutter, tell_the_same
 from lightning_stability.tensors.tree import Tree, as_container
 
 
@@ -39,6 +40,7 @@ class Subsets:
             self.collated = False
             if not self.count:
                 raise CannotCut
+            check_cutter(trainer, cutter, draw)
             cutter.cut(data, self.count, [0])
         except CannotCut:
             if draw is None or not self._keys:
@@ -69,6 +71,43 @@ class Subsets:
                 return [loader.dataset[key] for key in self._keys]
         except Exception:  # as a dataset may that only its workers can read
             raise CannotCut from None
+
+
+def check_cutter(trainer: Trainer, cutter: Cutter, draw: Draw | None) -> None:
+    """Once for each ``collate_fn``, see whether a cut is what it makes of the same samples.
+
+    No look at one batch tells a label from a pointer to another row, or a setting from a number of tokens.
+    """
+    if draw is None or not draw.loader.batches or cutter.collate_fn is (collate := draw.loader.collate_fn):
+        return
+    cutter.collate_fn, cutter.agree = (collate, True) if collate is default_collate else (None, None)
+    if cutter.agree or (count := len(keys := draw.keys() or ())) < 2:
+        return
+    with _random_streams_kept(trainer), suppress(Exception):  # it is tried again with the next batch
+        samples, trial = [draw.loader.dataset[key] for key in keys], Cutter()
+
+        def collated(rows: Sequence[int]) -> Any:
+            return collate([Tree(samples[row]).build(own_classes=True) for row in rows])
+
+        whole, halves = collated(range(count)), (range(count // 2), range(count // 2, count))
+        if row_count(whole, keys) is None:
+            return
+        trial.agree = True
+        with suppress(CannotCut):  # its own rules refuse this batch
+            cutter.agree = all(
+                tell_the_same(trial.cut(whole, count, rows), collated(rows), count, len(rows)) for rows in halves
+            )
+        cutter.collate_fn = collate
+
+
+def whole_batch(data: object, draw: Draw | None, split: str, cause: str) -> list[BadSample]:
+    """All its samples, for a fault that cannot be put down to some of them."""
+    indices, cause = None if draw is None else draw.indices(), f"its batch was left out whole: {cause}"
+    if indices is not None and not isinstance(indices, list):
+        return [BadSample(split, as_index(indices), None, cause)]
+    if named := samples_of(data, draw, range(row_count(as_container(data), indices) or 0), split, cause):
+        return named
+    return [BadSample(split, as_index(index), None, cause) for index in indices or ()]
 
 
 def samples_of(data: object, draw: Draw | None, rows: Iterable[int], split: str, cause: str) -> list[BadSample]:

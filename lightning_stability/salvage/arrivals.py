@@ -12,9 +12,9 @@ from torch.utils.data import DistributedSampler, Subset
 from lightning_stability.compat.loaders import LoaderInternals
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.samples import Draw, SampleLog, dataset_indices
-from lightning_stability.replay.subsets import as_index, samples_of
+from lightning_stability.replay.subsets import as_index, check_cutter, samples_of
 from lightning_stability.salvage.failures import Failures
-from lightning_stability.salvage.fetching import Shortened
+from lightning_stability.salvage.fetching import Shortened, fetch_again
 from lightning_stability.salvage.loading import Feed
 from lightning_stability.salvage.policy import LEAST_KEPT, Costs
 from lightning_stability.tensors.batches import row_count
@@ -30,8 +30,9 @@ class Arrival:
         excluded: The indices of those that had failed before.
         rows: The non-finite rows that were cut out, whether or not their samples are known; and in which ``fields``.
         lost: The share of the samples drawn that all those make up.
-        short: It has fewer rows than were drawn.
-        blank: It has none of them.
+        retried: The error of a batch that failed to load, and then loaded whole.
+        kept: Its rows, of those ``drawn``.
+        blank: It has none of them, and counts for nothing.
     """
 
     unreadable: list[BadSample] = field(default_factory=list)
@@ -40,8 +41,19 @@ class Arrival:
     rows: tuple[int, ...] = ()
     fields: tuple[str, ...] = ()
     lost: float = 0.0
-    short: bool = False
+    retried: str | None = None
+    kept: int = 1
+    drawn: int = 1
     blank: bool = False
+
+    @property
+    def short(self) -> bool:
+        return not self.blank and self.kept < self.drawn
+
+    @property
+    def filled(self) -> bool:
+        """Other samples are trained on in place of those that were left out."""
+        return not self.blank and self.kept == self.drawn
 
 
 class Arrivals:
@@ -53,20 +65,21 @@ class Arrivals:
     Attributes:
         latest: Of the batch in hand, if anything was left out of it.
         harmful: The fields in which a non-finite value is known to spoil the step.
-        fixed_size: The module has raised on a short batch, so gaps are filled with repeats of the other rows.
+        too_few: The module raises on a short batch of this many rows, so those with no more are filled with repeats.
     """
 
     def __init__(self, trainer: Trainer, costs: Costs, cutter: Cutter, may_shorten: Callable[[], bool]) -> None:
         self._trainer, self._costs, self._cutter, self._may_shorten = trainer, costs, cutter, may_shorten
         self._log: SampleLog | None = None
         self._feed: Feed | None = None
-        self._excluded_at: dict[int, list[Any]] = {}  # by the position of a draw
+        self._excluded_at: dict[int, tuple[list[Any], int]] = {}  # by the position of a draw; with its size
+        self._spare: list[Any] = []  # the keys of a recent batch with no known bad sample
         self._dataset: Any = None
         self._dataset_size: int | None = None
         self.latest: Arrival | None = None
         self.failures = Failures()
         self.harmful: set[str] = set()
-        self.fixed_size = self.indices_are_certain = False
+        self.too_few, self.indices_are_certain = 0, False
 
     def state_dict(self) -> dict[str, Any]:
         return {**self.failures.state_dict(), "dataset_size": self._dataset_size, "fields": sorted(self.harmful)}
@@ -79,7 +92,7 @@ class Arrivals:
         """Take the batches of this iterator from now on; of none, for ``None``."""
         if self._feed is not None:
             self._feed.receive = None
-        self._feed, self._log, self._excluded_at = Feed.of(iterator), log, {}
+        self._feed, self._log, self._excluded_at, self._spare = Feed.of(iterator), log, {}, []
         if self._feed is None or log is None:
             return
         self._feed.receive, log.edit = self._receive, self._edit
@@ -124,11 +137,11 @@ class Arrivals:
         bad = self._known_bad(self._log.current().loader, draw) if self.failures.counts and self._log else {}
         if not bad or len(bad) == len(draw):
             return draw
-        self._excluded_at[position] = list(bad.values())
+        self._excluded_at[position] = list(bad.values()), len(draw)
         return self._filled([key for row, key in enumerate(draw) if row not in bad], len(draw))
 
     def _filled(self, kept: list[Any], count: int) -> list[Any]:
-        return kept if self._may_shorten() and not self.fixed_size else list(islice(cycle(kept), count))
+        return kept if self._may_shorten() and len(kept) > self.too_few else list(islice(cycle(kept), count))
 
     def _receive(self, data: Any) -> Any:
         self.latest = None
@@ -136,19 +149,19 @@ class Arrivals:
             return data
         arrival, log = Arrival(), self._log
         loader = log.current().loader
-        arrival.excluded = self._excluded_at.pop(loader.batches_given, [])
         keys = log.current(ahead=1).keys() if loader.batches else None
-        drawn = len(keys) + len(arrival.excluded) if keys else 1
+        arrival.excluded, arrival.drawn = self._excluded_at.pop(loader.batches_given, ([], len(keys) if keys else 1))
         if type(data) is Shortened:
             data = self._without_unreadable(data, arrival, log)
         if self._costs.salvaging and not arrival.blank:
             data = self._without_known_bad(data, arrival, log)
         if self._costs.salvaging and not arrival.blank and self.harmful:
             data = self._without_nonfinite(data, arrival, log)
-        if arrival.unreadable or arrival.excluded or arrival.rows:
-            arrival.lost = min(1.0, arrival.lost + (len(arrival.unreadable) + len(arrival.excluded)) / drawn)
+        if arrival.unreadable or arrival.excluded or arrival.rows or arrival.retried:
+            arrival.lost = min(1.0, arrival.lost + (len(arrival.unreadable) + len(arrival.excluded)) / arrival.drawn)
             arrival.blank &= self._may_shorten()  # or else the stand-in is trained on
-            arrival.short, self.latest = self._may_shorten() and not self.fixed_size, arrival
+            keys = log.current(ahead=1).keys() if loader.batches else None
+            arrival.kept, self.latest = len(keys) if keys else arrival.drawn, arrival
         return data
 
     def _without_unreadable(self, shortened: Shortened, arrival: Arrival, log: SampleLog) -> Any:
@@ -156,7 +169,7 @@ class Arrivals:
         indices = dataset_indices(loader.dataset, [key for key, _ in shortened.unreadable]) or ()
         for index, (_, cause) in zip(indices, shortened.unreadable, strict=False):
             arrival.unreadable.append(BadSample("train", as_index(index), None, cause))
-        arrival.blank = not keys
+        arrival.blank, arrival.retried = not keys, None if shortened.unreadable else shortened.cause
         if not loader.batches:
             return shortened.data
         filled = self._filled(keys, len(keys) + len(shortened.unreadable))
@@ -164,14 +177,18 @@ class Arrivals:
         if not keys and not self._may_shorten():  # the stand-in must be as large as the other ranks' batches
             with suppress(CannotCut):
                 return self._cutter.cut(shortened.data, 1, [0] * len(shortened.unreadable))
-        return shortened.data if len(filled) == len(keys) else loader.fetch(filled)
+        return shortened.data if len(filled) == len(keys) else fetch_again(loader, filled)
 
     def _without_known_bad(self, data: Any, arrival: Arrival, log: SampleLog) -> Any:
         """For the draws that ``_edit`` has missed: the first of an epoch, and those with nothing else in them."""
         draw = log.current(ahead=1)
         if not (bad := self._known_bad(draw.loader, keys := draw.keys() or [])):
+            self._spare = keys
             return data
-        if kept := self._filled([key for row, key in enumerate(keys) if row not in bad], len(keys)):
+        kept = self._filled([key for row, key in enumerate(keys) if row not in bad], len(keys))
+        if not (kept or self._may_shorten() or (kept := self._filled(self._spare, len(keys)))):
+            return data  # something must be trained on, and there is nothing else
+        if kept:
             try:
                 data = draw.loader.fetch(kept)
             except Exception:  # it may be readable only in a worker
@@ -188,6 +205,7 @@ class Arrivals:
         if count is None or not 0 < len(bad) <= (1 - LEAST_KEPT) * count:
             return data
         kept = self._filled([row for row in range(count) if row not in bad], count)
+        check_cutter(self._trainer, self._cutter, draw)
         try:
             cut = self._cutter.cut(data, count, kept)
         except CannotCut:

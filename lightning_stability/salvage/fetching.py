@@ -4,6 +4,7 @@ import csv
 import errno
 import json
 import numbers
+import os
 import pickle
 import random
 import re
@@ -15,25 +16,30 @@ import zipfile
 import zlib
 from collections import deque
 from collections.abc import Callable, Container
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from torch.utils.data import get_worker_info
 
-from lightning_stability.compat.loaders import WorkerError, fetcher, pin_memory
+from lightning_stability.compat.loaders import LoaderInternals, WorkerError, fetcher, pin_memory
+from lightning_stability.salvage.collating import largest_group
 from lightning_stability.tensors.tree import Tree
+from lightning_stability.util.origin import is_users
 
 _PROBES = 40  # samples that tell a few bad files from a data set that is mostly unreadable
+_TRIES = 5  # to read again a sample that has just been read, from a drive that fails now and then
 _DATA_ERRORS = (
     *(OSError, EOFError, UnicodeError, json.JSONDecodeError, csv.Error, ParseError, pickle.UnpicklingError),
     *(zipfile.BadZipFile, tarfile.TarError, zlib.error, struct.error, wave.Error),
 )
 _OF_THE_MACHINE = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)
 _BUGS = (AttributeError, ImportError, LookupError, MemoryError, NameError, NotImplementedError, TypeError)
-_DECODERS = re.compile(  # the modules whose other errors, often ValueError or RuntimeError, are about a file's contents
-    r"(PIL|soundfile|audioread|librosa\.core\.audio|av|cv2|decord|imageio|tifffile|skimage\.io|h5py|nibabel|pydicom"
-    r"|rasterio|safetensors|pyarrow|lzma|torchaudio|torchcodec|torchvision\.io|torch\.serialization|scipy\.io"
+_DECODERS = re.compile(  # the code whose other errors, often ValueError or RuntimeError, are about a file's contents
+    r"(PIL\.(ImageFile|\w+Plugin|Image\.(open|DecompressionBomb\w+))|soundfile|audioread|librosa\.core\.audio\.load"
+    r"|av|cv2|decord|imageio|tifffile|skimage\.io|h5py|nibabel|pydicom|rasterio|safetensors|pyarrow|lzma|torchcodec"
+    r"|torchaudio(?!\.(transforms|functional|compliance))|torchvision\.io|torch\.serialization|scipy\.io"
     r"|numpy\.lib\._?(format|npyio)\w*)(\.|$)"
 )
 
@@ -44,8 +50,36 @@ def is_data_error(error: Exception, listed: Container[str] = ()) -> bool:
         return True
     if isinstance(error, _DATA_ERRORS):
         return getattr(error, "errno", None) not in _OF_THE_MACHINE
-    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return not isinstance(error, _BUGS) and any(map(_DECODERS.match, [type(error).__module__, *modules]))
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    places = [
+        type_name(type(error)),
+        *(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in frames),
+    ]
+    return not isinstance(error, _BUGS) and any(map(_DECODERS.match, places))
+
+
+def in_words(error: Exception) -> str:
+    """With the user's line, by which a mistake in the code can be told from a bad file."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    own = [f" (at {os.path.basename(path)}:{line})" for path, line in lines if is_users(path) and path[:1] != "<"]
+    return " ".join(f"{type(error).__name__}: {error}".split()) + "".join(own[-1:])
+
+
+def fetch_again(loader: LoaderInternals, keys: list[Any]) -> Any:
+    """In this process, a batch of samples that could be read a moment ago."""
+
+    def read(key: Any) -> Any:
+        for _ in range(_TRIES - 1):
+            with suppress(Exception):
+                return loader.dataset[key]
+        return loader.dataset[key]
+
+    try:
+        return loader.fetch(keys)
+    except Exception as error:
+        if not is_data_error(error):
+            raise
+    return loader.collate_fn(list(map(read, keys)))
 
 
 def type_name(kind: type) -> str:
@@ -61,13 +95,16 @@ class Shortened:
         data: The batch of the others; if there are none, of some other sample, as a stand-in.
         keys: Those of the others.
         unreadable: The key of each, with its error in words.
-        error: The first, for a reader that cannot go on without them.
+        error: The first, for a reader that cannot go on without them; and its ``cause``, in words.
+        probed: If most of it is lost, other samples have shown that the dataset is mostly readable.
     """
 
     data: Any
     keys: list[Any]
     unreadable: list[tuple[Any, str]]
     error: Exception | WorkerError
+    cause: str
+    probed: bool
 
     def pin_memory(self) -> "Shortened":
         return replace(self, data=pin_memory(self.data))
@@ -90,42 +127,59 @@ class TolerantFetcher:
             if not is_data_error(error, self._listed):
                 raise
             first = error if get_worker_info() is None else WorkerError(where="in a DataLoader worker")
-            if (result := self._without_the_unreadable(draw, first)) is None:
+            if (result := self._without_the_unreadable(draw, first, in_words(error))) is None:
                 raise
             return result
 
-    def _without_the_unreadable(self, draw: Any, error: Exception | WorkerError) -> Shortened | None:
+    def _without_the_unreadable(self, draw: Any, error: Exception | WorkerError, cause: str) -> Shortened | None:
         keys = self._keys(draw)
-        loaded = list(map(self._load, keys))
-        unreadable = [(key, failure) for key, (_, failure) in zip(keys, loaded, strict=True) if failure]
-        good = [(key, sample) for key, (sample, failure) in zip(keys, loaded, strict=True) if not failure]
-        if len(unreadable) > len(good) and not self._probe():
+        samples, failures = map(list, zip(*map(self._load, keys), strict=True))
+        good = [row for row, failure in enumerate(failures) if not failure]
+        if 2 * len(good) < len(keys) and not self._probe():
             return None
+
+        def together(rows: list[int]) -> tuple[Any, str | None]:
+            return self._tried(lambda: self._collated([keys[row] for row in rows], [samples[row] for row in rows]))
+
+        data, clash = together(good) if good else (None, None)
+        if clash:
+            readable = good
+            group = largest_group(len(good), lambda rows: not together([readable[row] for row in rows])[1])
+            good = [readable[row] for row in group]
+            data, again = together(good) if good else (None, None)
+            good = [] if again else good
+        unreadable = [(key, failures[row] or str(clash)) for row, key in enumerate(keys) if row not in good]
         if good:
-            keys = [key for key, _ in good]
-            return Shortened(self._collated(keys, [sample for _, sample in good]), keys, unreadable, error)
+            return Shortened(data, [keys[row] for row in good], unreadable, error, cause, probed=not clash)
         for key in self._others():
             sample, failure = self._load(key)
             if not failure:
-                return Shortened(self._collated([key], [sample]), [], unreadable, error)
+                return Shortened(self._collated([key], [sample]), [], unreadable, error, cause, probed=not clash)
         return None
 
     def _load(self, key: Any) -> tuple[Any, str | None]:
         """The sample, or else its error. It is collated too, since a lazy one is read only then."""
-        try:
+
+        def load() -> Any:
             sample = fetcher(self._dataset, self._batches, _as_it_is)([key] if self._batches else key)
             self._collate(Tree(sample).build(own_classes=True))
+            return sample
+
+        return self._tried(load)
+
+    def _tried(self, make: Callable[[], Any]) -> tuple[Any, str | None]:
+        try:
+            return make(), None
         except Exception as error:
             if not is_data_error(error, self._listed):
                 raise
-            return None, " ".join(f"{type(error).__name__}: {error}".split())
-        return sample, None
+            return None, in_words(error)
 
     def _collated(self, keys: list[Any], samples: list[Any]) -> Any:
         if not self._batches:
             return self._collate(samples[0])
         if all(type(sample) is list and len(sample) == 1 for sample in samples):
-            return self._collate([sample for [sample] in samples])
+            return self._collate([Tree(sample).build(own_classes=True) for [sample] in samples])
         return self._fetch(keys)  # the dataset's `__getitems__` makes whole batches
 
     def _keys(self, draw: Any) -> list[Any]:

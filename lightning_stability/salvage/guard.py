@@ -1,7 +1,8 @@
 """Making a step's update from its good samples, once skipping it whole has grown costly; and listing the bad ones."""
 
+import re
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from lightning_stability.compat.loop import batch_index
@@ -20,14 +21,14 @@ from lightning_stability.engine.bad_batches import BadBatches
 from lightning_stability.engine.guard import Guard, RanAgain, Skip, Stop
 from lightning_stability.engine.step import Step
 from lightning_stability.engine.undo import Undo
-from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
 from lightning_stability.replay.runner import Runner
-from lightning_stability.replay.subsets import as_index, samples_of
+from lightning_stability.replay.subsets import as_index
 from lightning_stability.salvage.arrivals import Arrival, Arrivals
+from lightning_stability.salvage.listing import Listing
 from lightning_stability.salvage.messages import (
     FIXED_SIZE,
     ONE_ROW,
@@ -38,13 +39,14 @@ from lightning_stability.salvage.messages import (
     report_declined,
 )
 from lightning_stability.salvage.policy import LEAST_KEPT, Backoff, Costs
-from lightning_stability.salvage.search import Findings, Search
+from lightning_stability.salvage.search import Search, left_out_whole
 from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.norms import parameters_of
 from lightning_stability.tensors.rows import Cutter, nonfinite_fields
 from lightning_stability.tensors.tree import as_container
 
 _NEEDS_TWO_ROWS = "Expected more than 1 value per channel"  # BatchNorm's words
+_ABOUT_A_SIZE = re.compile("shape|size", re.IGNORECASE)  # all there is to go by without a replay
 
 
 class SalvageGuard(Guard):
@@ -71,8 +73,9 @@ class SalvageGuard(Guard):
         self._runner, self._ranks, self._batches, self._reporter = runner, runner.ranks, runner.batches, reporter
         self._undo, self._bad_batches, self._spends_budget = undo, bad_batches, spends_budget
         self._costs, self._backoff, cutter = Costs(forced), Backoff(), Cutter()
-        self._search = Search(runner, cutter)
+        self._search = Search(runner, cutter, bad_batches.inputs_may_be_nonfinite)
         self._arrivals = Arrivals(runner.trainer, self._costs, cutter, may_shorten)
+        self._listing = Listing(self._ranks, reporter, self._arrivals)
         self._versions: dict[int, list[int]] = {}  # of the tensors of the step's batches, by batch
         self._originals: dict[int, Batch] | None = None  # copies of those, once the module is known to write to them
         self._left_out: Fault | None = None  # why this step goes without some samples, on any rank
@@ -120,24 +123,23 @@ class SalvageGuard(Guard):
         return f"batch {batch.index} of epoch {self._runner.trainer.current_epoch}"
 
     def _hear(self, rank: int, arrival: Arrival) -> None:
-        self._left_out, self._lost = self._left_out or LeftOut(), self._lost + arrival.lost
+        if arrival.lost:
+            self._left_out, self._lost = self._left_out or LeftOut(), self._lost + arrival.lost
         self._arrivals.failures.pass_over(map(as_index, arrival.excluded))
-        self._list(arrival.unreadable, unreadable=True)
-        self._list(arrival.nonfinite)
-
-    def _list(self, samples: list[BadSample], *, unreadable: bool = False) -> None:
-        samples = list({(sample.index, sample.name): sample for sample in samples}.values())
-        self._arrivals.remember(samples, unreadable=unreadable)
-        self._reporter.list_samples(samples)
+        self._listing.add(arrival.unreadable, unreadable=True)
+        self._listing.add(arrival.nonfinite)
 
     def classify_error(self, step: Step, error: Exception) -> Fault | None:
         arrival, batch = self._arrivals.latest, self._batches.current
-        if arrival is not None and arrival.short:  # if it is a bug after all, it raises on the next batch
-            self._arrivals.fixed_size = True
-            return ShortBatch(quote(error), error=error, diagnosis=FIXED_SIZE)
-        if self._costs.forced is False or batch is None or _NEEDS_TWO_ROWS not in str(error):
+        if self._costs.forced is False or batch is None:
             return None
-        by_chance = self._bad_batches.skips.trained and row_count(batch.data, batch.indices) == 1
+        needs_two = _NEEDS_TWO_ROWS in str(error)
+        if arrival is not None and arrival.short:
+            proven = self._search.is_too_short(batch, arrival.drawn, error)
+            if proven or (proven is None and _ABOUT_A_SIZE.search(str(error))):
+                self._arrivals.too_few = max(self._arrivals.too_few, arrival.kept)
+                return ShortBatch(quote(error), error=error, diagnosis=FIXED_SIZE)
+        by_chance = needs_two and self._bad_batches.skips.trained and row_count(batch.data, batch.indices) == 1
         return ShortBatch(quote(error), error=error, diagnosis=ONE_ROW) if by_chance else None
 
     # After a fault.
@@ -175,10 +177,10 @@ class SalvageGuard(Guard):
         own = len(batches), sum(found.share for found in findings), len(findings), describe_findings(findings)
         kept, share, tried, words = zip(*ranks.gather(own), strict=True)
         if not any(words) or sum(share) < LEAST_KEPT * sum(tried):
-            self._list_findings(findings, fault)
+            self._listing.add_findings(findings, fault)
             return None
         explained = self._bad_batches.on_fault(step, fault)
-        self._list_findings(findings, explained.fault)
+        self._listing.add_findings(findings, explained.fault)
         total = ranks.size * (len(findings) + len(step.blank))
         if (rerun := self._rerun(batches, self._runner.trainer.accumulate_grad_batches * sum(kept) / total)) is None:
             return None
@@ -202,20 +204,14 @@ class SalvageGuard(Guard):
             rerun.keep()
         return rerun
 
-    def _list_findings(self, findings: list[Findings], fault: Fault) -> bool:
-        cause = fault.describe().rstrip(".") if fault.diagnosis is None else fault.diagnosis.cause
-        own = [sample for found in findings for sample in found.name(cause)], [f for x in findings for f in x.fields]
-        by_rank = self._ranks.gather(own)
-        self._list(samples := [sample for found, _ in by_rank for sample in found])
-        self._arrivals.harmful.update(name for _, fields in by_rank for name in fields)
-        return bool(samples)
-
     # The step's end.
 
     def accepted(self, step: Step) -> Stop | None:
         fault, arrivals = self._left_out, self._arrivals
         if arrivals.failures.counts and (cleared := arrivals.suspects_in(self._batches.draws().values())):
             self._ranks.post("did well", cleared)
+        if self._listing.in_doubt and not step.overflows:
+            self._listing.settle()
         if self._pending is not None:
             headline, explained = self._pending
             message = compose(headline, **{**explained.lines, "batch": None})
@@ -227,7 +223,7 @@ class SalvageGuard(Guard):
         if fault is None or self._debt < 1:
             return None
         self._debt -= 1
-        return self._bad_batches.skips.spend(fault)
+        return self._bad_batches.skips.spend(fault, salvaged=True)
 
     def skipped(self, step: Step, fault: Fault) -> None:
         if _is_in_the_data(fault) and not self._searched:
@@ -243,14 +239,13 @@ class SalvageGuard(Guard):
             data = as_container(batch.data)
             count = row_count(data, batch.indices)
             if plain and (fields := nonfinite_fields(data, count)):
-                rows = sorted({row for rows in fields.values() for row in rows})
-                name = partial(samples_of, data, batch.draw, rows, "train")
-                findings.append(Findings(batch, None, fields=list(fields) if len(fields) == 1 else [], name=name))
+                found = left_out_whole(batch, nan_is_meant=False)
+                findings.append(replace(found, fields=list(fields) if len(fields) == 1 else []))
             elif searching and self._runner.possible and (isinstance(batch.indices, list) or row_names(data, count)):
                 findings.append(self._search.examine(batch, self._arrivals.failures.counts, known_to_fail=False))
-        found = self._list_findings(findings, fault)
+        any_bad = self._listing.add_findings(findings, fault)
         if searching and self._ranks.any(bool(findings)):
-            self._backoff.record(found=found)
+            self._backoff.record(found=any_bad)
 
     def _end_step(self, *, bad: bool) -> None:
         self._costs.observe(bad=bad)

@@ -2,17 +2,21 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from lightning.pytorch import Trainer
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_stability.compat.loaders import LoaderInternals, has_own_iter, stop_wrapping, wrap_fetcher
 from lightning_stability.compat.patching import overridden
 from lightning_stability.replay.samples import NotedSampler, dataset_indices
 from lightning_stability.salvage.fetching import Shortened, TolerantFetcher, type_name
 from lightning_stability.tensors.batches import name_indices
+
+_ENOUGH_TO_JUDGE = 40, 4  # unreadable samples, and batches that are mostly of them
 
 
 class Incomplete(NamedTuple):
@@ -29,6 +33,36 @@ class Reader(Protocol):
     def iterator(self) -> object: ...
 
 
+@dataclass
+class Losses:
+    """Of one loader in this fit. A sampler may draw on only a part of the dataset, of which a probe tells nothing.
+
+    Attributes:
+        whole: The sampler is known to draw on all of it.
+        batches: Of those ``given``, the ones that were mostly unreadable; and the ``samples`` that they lost.
+    """
+
+    whole: bool
+    given: int = 0
+    batches: int = 0
+    samples: int = 0
+
+    def are_too_many(self, shortened: Shortened, loader: LoaderInternals) -> bool:
+        if len(shortened.unreadable) <= len(shortened.keys) or (self.whole and shortened.probed):
+            return False
+        self.batches, self.samples = self.batches + 1, self.samples + len(shortened.unreadable)
+        enough = self.samples >= _ENOUGH_TO_JUDGE[0] and self.batches >= _ENOUGH_TO_JUDGE[1]
+        with suppress(TypeError):  # the sampler has no length
+            enough = enough or self.given >= len(loader.sampler)
+        return enough and 2 * self.batches > self.given
+
+
+def _draws_on_all(loader: Any) -> bool:
+    sampler = loader.batch_sampler.sampler if type(loader.batch_sampler) is BatchSampler else loader.sampler
+    batched_by_torch = loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler
+    return batched_by_torch and type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+
+
 class Feed:
     """One iterator of a loader. Until somebody sets ``receive``, an unreadable sample raises as it always would.
 
@@ -36,8 +70,8 @@ class Feed:
         receive: Takes each batch, or its ``Shortened``, and returns the one to give.
     """
 
-    def __init__(self, loader: LoaderInternals, hands_over: Callable[[], bool]) -> None:
-        self._loader, self._hands_over = loader, hands_over
+    def __init__(self, loader: LoaderInternals, losses: Losses, hands_over: Callable[[], bool]) -> None:
+        self._loader, self._losses, self._hands_over = loader, losses, hands_over
         self.receive: Callable[[Any], Any] | None = None
         loader.intercept(self)
 
@@ -48,12 +82,14 @@ class Feed:
 
     def __call__(self, next_batch: Callable[[], Any]) -> Any:
         data = next_batch()
-        if type(data) is Shortened and self._hands_over():
-            return Incomplete(data, self._loader)
-        if self.receive is not None:
-            return self.receive(data)
+        self._losses.given += 1
         if type(data) is not Shortened:
-            return data
+            return data if self.receive is None else self.receive(data)
+        if not self._losses.are_too_many(data, self._loader):
+            if self._hands_over():
+                return Incomplete(data, self._loader)
+            if self.receive is not None:
+                return self.receive(data)
         try:
             raise data.error if isinstance(data.error, Exception) else data.error.reraise()
         except Exception as error:
@@ -72,7 +108,7 @@ class Loaders:
     def __init__(self, trainer: Trainer, listed: Iterable[type[Exception]]) -> None:
         self._wrap = partial(TolerantFetcher, frozenset(map(type_name, listed)))
         self._patches = ExitStack()
-        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._seen: weakref.WeakKeyDictionary[Any, Losses] = weakref.WeakKeyDictionary()
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self.reader: Reader | None = None
         process = partial(self._process, trainer.strategy.process_dataloader)
@@ -88,11 +124,11 @@ class Loaders:
     def _process(self, original: Callable[[object], object], loader: object) -> object:
         loader = original(loader)
         if wrap_fetcher(loader, self._wrap, NotedSampler, self._made):
-            self._seen.add(loader)
+            self._seen.setdefault(loader, Losses(_draws_on_all(loader)))
         return loader
 
     def _made(self, loader: object, internals: LoaderInternals) -> None:
-        self._feeds.add(Feed(internals, partial(self._hands_over, internals, has_own_iter(loader))))
+        self._feeds.add(Feed(internals, self._seen[loader], partial(self._hands_over, internals, has_own_iter(loader))))
 
     def _hands_over(self, internals: LoaderInternals, may_be_wrapped: bool) -> bool:
         if self.reader is None or not self.reader.takes_batches_as_given:

@@ -17,7 +17,7 @@ _FIX = "fix or drop the samples that bad_samples.jsonl lists."
 
 FIXED_SIZE = Diagnosis(
     "the batch was short of the samples that were left out",
-    remedy="nothing: from now on a sample that is left out is replaced by a repeat of another.",
+    remedy="nothing: from now on a batch that is this short is filled with repeats of its other samples.",
 )
 ONE_ROW = Diagnosis(
     "the batch had one row, and BatchNorm needs two to train",
@@ -41,12 +41,17 @@ class LeftOut(Fault):
 
 
 def report_arrival(reporter: Reporter, arrival: Arrival, where: str) -> None:
+    filled = " Other samples filled the gap, since the batch must keep its size." * arrival.filled
+
     def report(kind: str, what: str, why: str, cause: str | None = None) -> None:
-        message = compose(f"left {what} out of {where}, which {why}.", cause=cause, try_=_FIX)
+        message = compose(f"left {what} out of {where}, which {why}.{filled}", cause=cause, try_=_FIX)
         reporter.report_own(kind, "salvage", message, {"cause": cause.partition(": ")[0]} if cause else {})
 
     if arrival.unreadable:
         report("unreadable_sample", _name(arrival.unreadable), "could not be read", arrival.unreadable[0].cause)
+    if arrival.retried:
+        message = compose(f"loaded {where} a second time, and lost nothing.", cause=arrival.retried)
+        reporter.report_own("unreadable_sample", "salvage", message, {"cause": arrival.retried.partition(": ")[0]})
     if arrival.rows:
         named, cause = _name(arrival.nonfinite), f"{arrival.fields[0]} held non-finite values"
         report(

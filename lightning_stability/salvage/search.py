@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 
 import torch
 
@@ -10,9 +11,11 @@ from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import Change
 from lightning_stability.replay.runner import Runner
-from lightning_stability.replay.subsets import Subsets, as_index
+from lightning_stability.replay.subsets import Subsets, as_index, samples_of, whole_batch
 from lightning_stability.salvage.policy import find_bad_rows
-from lightning_stability.tensors.rows import Cutter, nonfinite_fields
+from lightning_stability.tensors.batches import row_count
+from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
+from lightning_stability.tensors.tree import as_container
 
 
 @dataclass
@@ -21,10 +24,10 @@ class Findings:
 
     Attributes:
         kept: The batch without its bad rows; ``None`` if it has to go whole.
-        rows: The bad ones.
+        rows: The bad ones, if they are known.
         share: Of its rows, that which is kept.
         fields: Those whose non-finite values were found to be behind it.
-        name: Gives the samples in the bad rows, with the cause that it is handed.
+        name: Gives the samples in the bad rows, or else all that go, with the cause that it is handed.
     """
 
     batch: Batch
@@ -35,11 +38,21 @@ class Findings:
     name: Callable[[str], list[BadSample]] = lambda cause: []
 
 
+def left_out_whole(batch: Batch, *, nan_is_meant: bool) -> Findings:
+    """Without a replay. Rows that arrived non-finite are to blame, unless good batches have such rows too."""
+    data = as_container(batch.data)
+    fields = {} if nan_is_meant else nonfinite_fields(data, row_count(data, batch.indices))
+    rows = sorted({row for rows in fields.values() for row in rows})
+    if rows and samples_of(data, batch.draw, rows, "train", ""):
+        return Findings(batch, None, rows, 0.0, name=partial(samples_of, data, batch.draw, rows, "train"))
+    return Findings(batch, None, share=0.0, name=partial(whole_batch, data, batch.draw, "train"))
+
+
 class Search:
     """On this rank alone, and with the step undone."""
 
-    def __init__(self, runner: Runner, cutter: Cutter) -> None:
-        self._runner, self._cutter = runner, cutter
+    def __init__(self, runner: Runner, cutter: Cutter, nan_is_meant: Callable[[], bool]) -> None:
+        self._runner, self._cutter, self._nan_is_meant = runner, cutter, nan_is_meant
         # What only fp16 cannot hold is no fault of the sample, and has another remedy.
         self._change = Change(dtype=torch.float32 if runner.trainer.precision == "16-mixed" else None)
 
@@ -49,11 +62,28 @@ class Search:
             if not (known_to_fail and self._change.dtype is None) and self._is_sound(batch):
                 return Findings(batch, batch)
             try:
-                return self._examine_rows(batch, suspected)
+                found = self._examine_rows(batch, suspected)
             except Exception:  # `CannotCut`, or a failure in the user's `collate_fn`
-                return Findings(batch, None, share=0.0)
+                found = None
+            return found or left_out_whole(batch, nan_is_meant=self._nan_is_meant())
 
-    def _examine_rows(self, batch: Batch, suspected: Container[object]) -> Findings:
+    def is_too_short(self, batch: Batch, drawn: int, error: Exception) -> bool | None:
+        """Whether it raises that again as it is, and not when it is filled up; ``None`` if that cannot be tried."""
+        runner = self._runner
+        with runner.ranks.solo():
+            if (short := runner.replay([batch])) is None:
+                return None
+            if short.error is not type(error):
+                return False
+            try:
+                subsets = Subsets(runner.trainer, self._cutter, batch.fresh_arguments()["batch"], batch.draw)
+                filled = subsets.of(list(islice(cycle(range(subsets.count)), drawn)))
+            except CannotCut:
+                return None
+            full = runner.replay([batch.with_data(filled, None)])
+            return None if full is None else full.error is None
+
+    def _examine_rows(self, batch: Batch, suspected: Container[object]) -> Findings | None:
         data = batch.fresh_arguments()["batch"]
         subsets = Subsets(self._runner.trainer, self._cutter, data, batch.draw)
 
@@ -67,7 +97,7 @@ class Search:
         if subsets.count == 1:
             return Findings(batch, None, [0], 0.0, name=partial(subsets.samples, [0], "train"))
         if (bad := find_bad_rows(subsets.count, lambda rows: self._is_sound(only(rows)), likely)) is None:
-            return Findings(batch, None, share=0.0)
+            return None
         kept = [row for row in range(subsets.count) if row not in bad]
         harmful = list(fields) if len(fields) == 1 and nonfinite <= set(bad) else []
         name = partial(subsets.samples, bad, "train")

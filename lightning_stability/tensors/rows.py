@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_stability.tensors.batches import leaves, nonfinite_rows, sample_lists
-from lightning_stability.tensors.tree import children, is_container, own_attributes, refilled, table_of
-from lightning_stability.tensors.values import as_floating, is_floating
+from lightning_stability.tensors.tree import children, is_container, own_attributes, refilled, survey, table_of
+from lightning_stability.tensors.values import as_floating, differ, is_floating
 
 _SHARED = (int, float, complex, str, bytes, type(None), np.generic, Enum, PurePath, torch.dtype, torch.device, slice)
 _DEEPEST = 8
+_FEWEST_POSITIONS = 5  # fewer labels often look like positions by chance
 
 
 class CannotCut(Exception):
@@ -27,17 +28,28 @@ class CannotCut(Exception):
 
 
 class Cutter:
-    """Remembers the shape of each field that it takes to be shared: one that varies is made of the rows after all."""
+    """Remembers the shape of each field that it takes to be shared: one that varies is made of the rows after all.
+
+    Attributes:
+        collate_fn: That of the batches, once it has been tried against a cut; and whether the two ``agree``.
+    """
 
     def __init__(self) -> None:
         self._shared: dict[str, tuple[int, ...] | None] = {}
+        self._labels: set[str] = set()  # integer fields that have been seen not to hold positions
+        self.collate_fn: object = None
+        self.agree: bool | None = None
 
     def cut(self, batch: Any, count: int, rows: Sequence[int]) -> Any:
         """Of the batch's ``count`` rows, those given, in containers of its own classes. Shared fields stay whole."""
+        if self.agree is False:
+            raise CannotCut
         per_sample = set(sample_lists(batch, count))
 
         def cut(value: Any, path: str, depth: int) -> Any:
             kind = type(value)
+            if _is_number(value) and value == count:  # as `n=len(x)` is
+                raise CannotCut
             if isinstance(value, Tensor | np.ndarray):
                 return self._cut_array(value, path, count, rows)
             if isinstance(value, _SHARED):
@@ -63,15 +75,46 @@ class Cutter:
         if isinstance(value, Tensor) and (value.layout is not torch.strided or value.is_nested):
             raise CannotCut
         shape = tuple(value.shape)
+        integer = not is_floating(value) if isinstance(value, Tensor) else value.dtype.kind in "iuO"
+        if integer and shape == (count,) and count >= _FEWEST_POSITIONS and not (self.agree or path in self._labels):
+            if _are_positions(value.tolist()):
+                raise CannotCut
+            self._labels.add(path)
         if shape[:1] == (count,):
             return value[list(rows)]
-        integer = not is_floating(value) if isinstance(value, Tensor) else value.dtype.kind in "iuO"
         if shape and ((integer and value.dtype is not torch.bool) or count in shape):
             raise CannotCut
         if self._shared.setdefault(path, shape) != shape:
             self._shared[path] = None
             raise CannotCut
         return value
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return not value.ndim
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
+
+
+def _are_positions(values: list[Any]) -> bool:
+    """An order of the rows, or the offsets at which they begin."""
+    if any(type(value) is not int for value in values):
+        return False
+    return sorted(values) == list(range(len(values))) or (values[0] == 0 and values == sorted(set(values)))
+
+
+def tell_the_same(cut: object, collated: object, count: int, kept: int) -> bool:
+    """Whether two batches of ``kept`` of ``count`` rows agree in all that could count rows or point to them."""
+    wanted = lambda kind: issubclass(kind, int | float | np.number | np.ndarray | Tensor)  # noqa: E731
+    ours, theirs = (dict(survey(batch, "batch", wanted).found) for batch in (cut, collated))
+    for path in ours.keys() & theirs.keys():
+        one, other = torch.as_tensor(ours[path]), torch.as_tensor(theirs[path])
+        if one.shape != other.shape:  # padding may differ; a matrix over pairs of rows may not
+            if (count, kept) in zip(one.shape, other.shape, strict=False):
+                return False
+        elif not (one.ndim and is_floating(one)) and (one.ndim < 2 or (other < count).all()) and differ(one, other):
+            return False
+    return True
 
 
 def _are_stacked(items: Sequence[Any], count: int) -> bool:

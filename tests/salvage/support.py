@@ -52,6 +52,20 @@ class Rows(Dataset):
         return x, y
 
 
+class Drive(Rows):
+    """Fails some of its reads, which are counted from 1."""
+
+    def __init__(self, count, fails):
+        super().__init__(count)
+        self.fails = fails
+
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        if self.fails(len(self.asked)):
+            raise TimeoutError("no answer")
+        return sample
+
+
 def in_batches(rows, size=8, **options):
     return DataLoader(rows, size, **options)
 

@@ -8,11 +8,11 @@ import pytest
 import soundfile
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, default_collate
 
 from lightning_stability import NaNRollback
-from tests.helpers import Net, TwoPlayers, actions, finite, fit, make_trainer, outcome, sgd
-from tests.salvage.support import Listed, Rows, assert_close, in_batches, salvaging, without_the_bad
+from tests.helpers import Net, TwoPlayers, actions, fit, make_trainer, outcome, sgd
+from tests.salvage.support import Drive, Listed, Rows, assert_close, in_batches, read_list, salvaging, without_the_bad
 
 TRUNCATED = OSError("image file is truncated")
 
@@ -127,16 +127,6 @@ def test_step_with_nothing_readable_is_skipped_and_validation_still_comes(module
     assert [incident.kind for incident in incidents] == ["unreadable_sample", "no_samples"] and validated == [0]
 
 
-def test_module_that_needs_whole_batches_gets_them():
-    class Fixed(Net):
-        def training_step(self, batch, batch_idx):
-            return super().training_step((batch[0].view(8, 8), batch[1]), batch_idx)
-
-    callback, incidents = salvaging(salvage="auto")
-    trainer = fit(Fixed(), in_batches(Rows(40, dict.fromkeys([3, 20, 30], TRUNCATED))), callback)
-    assert actions(incidents) == ["salvage", "skip", "salvage", "salvage"] and finite(outcome(trainer))
-
-
 def test_unreadable_sample_is_not_asked_for_again_while_salvaging():
     rows = Rows(40, {7: TRUNCATED})
     fit(Net(), in_batches(rows), salvaging()[0], max_epochs=2)
@@ -182,3 +172,77 @@ def test_loader_is_its_own_again_after_the_fit(options):
         list(loader)
     with pytest.raises(OSError, match="truncated"):
         make_trainer(callback).validate(Net(), loader, verbose=False)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("count", [12, 160])
+def test_sampler_whose_own_files_are_all_missing_raises(count, workers):
+    rows, module = Rows(1000, dict.fromkeys(range(count), FileNotFoundError("oops"))), Net()
+    loader = in_batches(rows, sampler=SubsetRandomSampler(range(count)), num_workers=workers)
+    with pytest.raises(FileNotFoundError, match="oops"):
+        fit(module, loader, NaNRollback(), max_epochs=3)
+    assert module.trainer.global_step <= 4
+
+
+def of_one_kind(samples):
+    if len({bool(y > 100) for _, y in samples}) > 1:
+        raise Listed
+    return default_collate(samples)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_sample_that_cannot_be_collated_with_the_others(workers):
+    rows, (callback, _) = Rows(32, dict.fromkeys([0, 12, 16, 23], "loss")), salvaging(salvage="auto")
+    trainer = fit(Net(sgd()), in_batches(rows, collate_fn=of_one_kind, num_workers=workers), callback)
+    assert_close(outcome(trainer), outcome(fit(Net(sgd()), without_the_bad(rows))))
+    assert list(read_list()) == list(rows.bad)
+
+
+def test_samples_that_can_never_be_collated_together_raise():
+    def alone(samples):
+        if len(samples) > 1:
+            raise Listed
+        return default_collate(samples)
+
+    with pytest.raises(Listed):
+        fit(Net(), in_batches(Rows(400), collate_fn=alone), salvaging()[0])
+
+
+def test_misuse_of_a_decoders_library_raises():
+    class Cropping(Rows):
+        def __getitem__(self, index):
+            Image.new("L", (8, 8)).crop((6 if index == 5 else 0, 0, 4, 4))
+            return super().__getitem__(index)
+
+    with pytest.raises(ValueError, match="less than 'left'"):
+        fit(Net(), in_batches(Cropping(16)), NaNRollback())
+
+
+def test_cause_gives_the_users_line():
+    fit(Net(), in_batches(Rows(16, {9: OSError("gone")})), NaNRollback())
+    assert read_list()[9][1].startswith("OSError: gone (at support.py:")
+
+
+def test_read_that_succeeds_the_second_time_loses_nothing_and_is_recorded():
+    callback, incidents = salvaging(salvage="auto")
+    trainer = fit(Net(), in_batches(Drive(16, lambda read: read == 11)), callback)
+    assert_close(outcome(trainer), outcome(fit(Net(), in_batches(Rows(16)))))
+    assert len(incidents) == 1 and "batch 1 of epoch 0 a second time" in incidents[0].message
+
+
+class Endless:
+    def __iter__(self):
+        return ([*range(start, start + 8)] for start in (0, 8))
+
+
+def started(rows):
+    next(iter(loader := in_batches(rows, num_workers=1, persistent_workers=True)))
+    return loader
+
+
+@pytest.mark.parametrize("make", [started, lambda rows: DataLoader(rows, batch_sampler=Endless())])
+def test_loaders_that_are_out_of_reach_raise_and_are_still_salvaged(make):
+    with pytest.raises(OSError, match="truncated"):
+        fit(Net(), make(Rows(16, {9: TRUNCATED})), NaNRollback())
+    rows = Rows(16, {9: "nan"})
+    assert_close(outcome(fit(Net(sgd()), make(rows), salvaging()[0])), outcome(fit(Net(sgd()), without_the_bad(rows))))

@@ -134,3 +134,29 @@ def logging_in_a_hook(rank):
 def test_synced_logs_stay_in_step_when_one_rank_misses_the_first_batch():
     own, others = on_ranks(logging_in_a_hook)
     assert (own["one_epoch"], own["two"]) == (1, 2) and own["synced_epoch"] == others["synced_epoch"]
+
+
+class ByHand(Touchy):
+    def __init__(self):
+        super().__init__(norm=False)
+        self.automatic_optimization, self.given = False, []
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx)["loss"])
+        self.optimizers().step()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.given += [self.current_epoch] * int((batch[1] > 100).sum())
+
+
+def by_hand(rank):
+    rows, module, (callback, incidents) = Rows(24, {5: TRUNCATED, 8: "gradient"}), ByHand(), salvaging()
+    fit_ddp(module, in_batches(rows, 1, sampler=DistributedSampler(rows, 2, rank, False)), callback, max_epochs=4)
+    return module.given, [(i.epoch, i.kind, "filled the gap" in i.message) for i in incidents if i.action == "salvage"]
+
+
+def test_batch_of_one_that_cannot_be_done_without_is_replaced_and_the_report_says_so():
+    (given, reports), _ = on_ranks(by_hand)
+    assert given == [0, 1] and all(filled for *_, filled in reports)
+    assert [epoch for epoch, *_ in reports] == [0, 1, 2, 2, 3, 3]

@@ -161,7 +161,7 @@ def test_nan_that_is_meant_is_left_in():
 
 def test_given_max_skips_counts_salvaged_steps():
     rows = Rows(160, dict.fromkeys(range(0, 160, 8), "nan"))
-    with pytest.raises(StabilityError, match="More than 5 of the last 400"):
+    with pytest.raises(StabilityError, match=r"More than 5 of the last 400.* 0 steps were skipped.* count as 6"):
         fit(Touchy(), in_batches(rows), salvaging(max_skips=5)[0])
 
 
@@ -254,7 +254,7 @@ def test_every_bad_sample_is_listed_though_its_batch_is_skipped(accumulate):
     fit(Touchy(), in_batches(rows), callback, max_epochs=2, accumulate_grad_batches=accumulate)
     listed = read_list()
     assert {index: count for index, (count, _) in listed.items()} == dict.fromkeys(rows.bad, 2)
-    assert listed[3][1] == "batch[0] held non-finite values" and listed[600][1] == "OSError: no such file"
+    assert listed[3][1] == "batch[0] held non-finite values" and listed[600][1].startswith("OSError: no such file")
     assert actions(incidents).count("skip") == 4
 
 
@@ -272,6 +272,12 @@ def test_sample_is_listed_by_its_name_where_it_has_no_index():
 
 def test_what_salvage_leaves_out_adds_up_to_a_stop():
     """Half of every other batch, and all of the others: no more than half of the steps are skipped."""
-    rows = Rows(4000, {index: "nan" for index in range(4000) if index % 16 >= 4})
-    with pytest.raises(StabilityError, match="More than 250 of the last 400"):
-        fit(Touchy(), in_batches(rows), NaNRollback())
+    incidents, rows = [], Rows(4000, {index: "nan" for index in range(4000) if index % 16 >= 4})
+    with pytest.raises(StabilityError, match="More than 250 of the last 400") as caught:
+        fit(Touchy(), in_batches(rows), NaNRollback(on_incident=incidents.append))
+    assert f" {actions(incidents).count('skip')} steps were skipped" in str(caught.value)
+
+
+def test_option_names_all_its_values():
+    with pytest.raises(ValueError, match="'auto', 'always', 'never', True or False, not 'on'"):
+        NaNRollback(salvage="on")

@@ -45,9 +45,9 @@ def detection(rows):
 
 BATCHES = {
     "tensor": x,
-    "pair": lambda rows: [x(rows), torch.tensor(rows)],
-    "nested": lambda rows: default_collate([{"a": {"x": x([r])[0], "id": r}, "name": f"{r}.wav"} for r in rows]),
-    "ordered": lambda rows: OrderedDict(x=x(rows), array=np.array(rows)),
+    "pair": lambda rows: [x(rows), torch.tensor(rows) + 10],
+    "nested": lambda rows: default_collate([{"a": {"x": x([r])[0], "id": r + 10}, "name": f"{r}.wav"} for r in rows]),
+    "ordered": lambda rows: OrderedDict(x=x(rows), array=np.array(rows) + 10),
     "named tuple": lambda rows: Pair(x(rows), names(rows)),
     "dataclass": lambda rows: Record(x(rows), names(rows)),
     "encoding": lambda rows: Encoding({"input_ids": x(rows).long()}, names(rows)),
@@ -84,11 +84,18 @@ def test_cut_is_the_batch_of_those_rows(name, count, rows):
         np.array([0, 2, 5]),
         [0, 2, 5, 9, 11, 12],
         pack_sequence([torch.ones(5), torch.ones(2)]),
+        5,
+        torch.tensor(5.0),
+        torch.tensor([3, 0, 4, 1, 2]),
+        torch.tensor([0, 2, 5, 9, 11]),
         torch.ones(9, 5, 2),
         torch.eye(5).to_sparse(),
         SimpleNamespace(x=torch.ones(5)),
     ],
-    ids=["edges", "array of offsets", "list of offsets", "packed", "time first", "sparse", "object"],
+    ids=[
+        *("edges", "array of offsets", "list of offsets", "packed", "count", "count in a tensor", "order", "starts"),
+        *("time first", "sparse", "object"),
+    ],
 )
 def test_never_cuts_blindly(field):
     with pytest.raises(CannotCut):

@@ -9,6 +9,7 @@ from typing import Any
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.samples import Draw, dataset_indices
 from lightning_stability.replay.subsets import as_index, samples_of
+from lightning_stability.salvage.fetching import fetch_again
 from lightning_stability.salvage.loading import Incomplete
 from lightning_stability.salvage.validation.watch import finite, total
 from lightning_stability.tensors.batches import leaves, row_count
@@ -69,10 +70,10 @@ class ValidationBatch:
             self.left_out.append(BadSample(self.split, as_index(index), None, cause))
         self.lost = self.unreadable = len(failures)
         self.blank, self.count = not keys, len(keys)
-        if keep_size and loader.batches:
+        if keep_size and loader.batches and failures:
             self.padded, keys = True, repeated(keys, len(keys) + len(failures))
             with suppress(CannotCut):
-                data = loader.fetch(keys) if keys else Cutter().cut(data, 1, [0] * len(failures))
+                data = fetch_again(loader, keys) if keys else Cutter().cut(data, 1, [0] * len(failures))
         self.draw = Draw(loader, -1, keys if loader.batches else keys[0]) if keys else None
         return data
 

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.compat.loop import to_device
-from lightning_stability.replay.subsets import Subsets
+from lightning_stability.replay.subsets import Subsets, whole_batch
 from lightning_stability.salvage.validation.batch import ValidationBatch, repeated, rows_in
 from lightning_stability.tensors.rows import Cutter, nonfinite_fields
 from lightning_stability.tensors.tree import Tree, as_container, deep_copy
@@ -74,7 +74,9 @@ class SuspectRows:
         batch.leave_out(rows, subsets.samples(rows, batch.split, batch.cause_in(rows)), whole=not self.others(rows))
 
     def leave_out_all(self) -> None:
-        self._batch.leave_out(self._batch.rows, self._batch.suspects, whole=True)
+        batch = self._batch
+        samples = batch.suspects or whole_batch(self._arrived, batch.draw, batch.split, batch.cause)
+        batch.leave_out(batch.rows, samples, whole=True)
 
 
 def mended(data: Any) -> Any:
