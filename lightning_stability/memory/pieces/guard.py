@@ -181,10 +181,13 @@ class PiecesGuard(Guard):
             return None
         all_are_used = ddp is not None and not ddp.find_unused_parameters
         expected = set(gradients.parameters if all_are_used else reached) - written
-        try:
-            self._pieces.gather(batch, *self._after_failure(batch, whole), gradients, error)
+
+        def check() -> None:
             if gradients.repeated & written or (all_are_used and expected - gradients.found.keys()):
                 raise CannotSplit("it is not certain which gradients the failed pass had written")
+
+        try:
+            self._pieces.gather(batch, *self._after_failure(batch, whole), gradients, error, check)
         except Exception as failure:
             if self._is_its_own(failure, error):
                 self._skips.why_whole, self._piece_error = f"a piece raised {quote(failure)}", None

@@ -68,6 +68,20 @@ class Pass:
         return Law()
 
 
+def declared_laws(passes: Sequence[Pass]) -> dict[Path, Law]:
+    """What the arguments of ``self.log`` suggest, for values that have not been measured."""
+    laws: dict[Path, Law] = {}
+    for key, (run, call) in {key: (run, call) for run in passes for key, call in run.logs.items()}.items():
+        reduce_fx = call.options["reduce_fx"]
+        kind: Any = getattr(reduce_fx, "__name__", reduce_fx)
+        if kind in ("sum", "max", "min") and run.guess(call.value) == Law():
+            laws["logs", key] = Law(kind)
+        sizes = [each.values["batch_sizes"][key] for each in passes if key in each.logs]
+        if any(size != sizes[0] for size in sizes) or sizes[-1] == run.rows:  # or else it is a setting
+            laws["batch_sizes", key] = Law("sum")
+    return laws
+
+
 def is_numeric(value: object) -> bool:
     return isinstance(value, Tensor | Real) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
 

@@ -23,7 +23,7 @@ from lightning_stability.diagnosis.exceptions import release_frames
 from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
 from lightning_stability.memory.pieces.divisors import Divisors
 from lightning_stability.memory.pieces.gradients import Gradients
-from lightning_stability.memory.pieces.laws import LOSS, Law, Pass, merge
+from lightning_stability.memory.pieces.laws import LOSS, Law, Pass, declared_laws, merge
 from lightning_stability.memory.pieces.measuring import MOST_ROWS, Measured, measure, without_batch_effects
 from lightning_stability.memory.pieces.sizes import Sizes, divide
 from lightning_stability.state.forward import SavedForward
@@ -148,7 +148,7 @@ class Splitter:
         if gradients is not None:
             gradients.correct(weights.correction)
         self.measured.inexact |= {LOSS} if weights.trained else set()
-        laws = self.measured.laws | ({} if weights.law is None else {LOSS: weights.law})
+        laws = declared_laws(passes) | self.measured.laws | ({} if weights.law is None else {LOSS: weights.law})
         values = merge(laws, [(run, run.values) for run in passes])
         logs = _logs_of(passes, values, None if (ran := sum(map(len, parts))) == rows.count else ran)
         return Combined(values["output"], logs, rows, len(parts[0]), len(parts))
@@ -183,7 +183,7 @@ class Splitter:
             except CannotSplit:
                 raise
             except Exception as error:
-                count, modes = (count // 2, modes) if is_out_of_memory(error) else (count, modes[1:])
+                count, modes = (-(-count // 2), modes) if is_out_of_memory(error) else (count, modes[1:])
                 free_memory(error, module)
             finally:
                 torch.clear_autocast_cache()  # or the pieces would use casts of the weights that have no graph

@@ -60,8 +60,10 @@ class TrainingPieces:
             self._runner.batches.current = batch.with_data(done.rows.of(done.kept), draw)
         return _with_stand_in(done.output, gradients)
 
-    def gather(self, batch: Batch, rows: Rows, pieces: int, gradients: Gradients, error: Exception) -> None:
-        """For a batch whose forward pass stands: only the ``gradients`` are left of this."""
+    def gather(
+        self, batch: Batch, rows: Rows, pieces: int, gradients: Gradients, error: Exception, check: Callable[[], None]
+    ) -> None:
+        """For a batch whose forward pass stands: only the ``gradients`` are left of this, unless ``check`` raises."""
         streams = save_random_streams(self._runner.ranks.device)
         try:
             batch.random_state.restore()
@@ -69,6 +71,7 @@ class TrainingPieces:
                 done = self._splitter.run(self._step_of(batch), rows, pieces, gradients, keep=False)
         finally:
             streams.restore()
+        check()
         self._report(batch, done, error)
 
     def splits(self, batch: Batch) -> bool:

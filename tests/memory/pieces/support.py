@@ -152,7 +152,7 @@ class Hooks(Callback):
         self.calls, self.ends = [], []
 
     def on_before_backward(self, *_):
-        self.calls.append("before backward")
+        self.calls.append(-1.0)
 
     def on_after_backward(self, trainer, module):
         self.calls.append(float(module.body[0].weight.grad.norm()))

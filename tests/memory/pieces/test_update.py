@@ -61,8 +61,9 @@ def test_pieces_with_nothing_to_average(loss):
 )
 def test_only_single_rows_fit_so_that_nothing_can_be_measured(loss):
     callback, data = monitor()[0], sequences(8, rows=5)
-    cramped = fit(Cramped(4, loss=loss), data, callback)
-    assert_near(result(cramped)["model"], result(fit(Cramped(loss=loss), data))["model"])
+    cramped, roomy = result(fit(Cramped(4, loss=loss), data, callback)), result(fit(Cramped(loss=loss), data))
+    del cramped["metrics"]["largest"], roomy["metrics"]["largest"]  # nothing says that it is a maximum
+    assert_near(cramped, roomy)
 
 
 def test_class_weights():
