@@ -71,8 +71,9 @@ class Pass:
 def declared_laws(passes: Sequence[Pass]) -> dict[Path, Law]:
     """What the arguments of ``self.log`` suggest, for values that have not been measured."""
     laws: dict[Path, Law] = {}
-    for key, (run, call) in {key: (run, call) for run in passes for key, call in run.logs.items()}.items():
-        reduce_fx = call.options["reduce_fx"]
+    last = {key: run for run in passes for key in run.logs}
+    for key, run in last.items():
+        reduce_fx = (call := run.logs[key]).options["reduce_fx"]
         kind: Any = getattr(reduce_fx, "__name__", reduce_fx)
         if kind in ("sum", "max", "min") and run.guess(call.value) == Law():
             laws["logs", key] = Law(kind)

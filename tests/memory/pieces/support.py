@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanSquaredError
 
 from tests.helpers import fit, outcome, sgd
-from tests.memory.support import monitor
+from tests.memory.support import MIB, monitor
 
 WIDTH, CLASSES = 8, 5
 
@@ -143,6 +143,39 @@ def assert_as_with_room(make, room, data, *callbacks, options=dict, tolerance=1e
     cramped = run(module := make(room), data, callback, *callbacks, **options())
     assert_near(result(cramped), result(run(make(None), data, **options())), tolerance)
     return module, incidents
+
+
+class Wide(LightningModule):
+    """Each activation takes 2 KiB for each step of a row. `leak` MiB are kept in each step."""
+
+    def __init__(self, leak=0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(2, 512), nn.Tanh(), nn.Softsign(), nn.Linear(512, 1))
+        self.leak, self.kept = leak, []
+
+    def training_step(self, batch, batch_idx):
+        return (self.net(batch) - batch[..., :1]).square().mean()
+
+    def on_train_batch_end(self, *_):
+        if self.leak:
+            self.kept.append(torch.ones(int(self.leak * MIB) // 4, device=self.device))
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.training_step(batch, batch_idx))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.002)
+
+
+def signals(count, length):
+    return list(torch.randn(count, 16, length, 2, generator=torch.Generator().manual_seed(0)))
+
+
+def ending(trainer):
+    return [parameter.cpu() for parameter in trainer.lightning_module.parameters()], trainer.callback_metrics[
+        "val_loss"
+    ]
 
 
 class Hooks(Callback):

@@ -1,0 +1,24 @@
+"""A batch that does not fit in a device's memory is run in pieces."""
+
+from tests.device.running import on_devices
+from tests.helpers import actions
+from tests.memory.pieces.support import Wide, assert_near, ending, signals
+from tests.memory.support import MIB, monitor
+
+
+@on_devices
+def test_under_a_devices_cap(device):
+    data, (callback, incidents) = signals(4, 512), monitor()
+    roomy = ending(device.fit(Wide(), data, val=data[:1]))
+    with device.memory_cap(40 * MIB):
+        assert_near(ending(device.fit(Wide(), data, callback, val=data[:1])), roomy)
+    assert actions(incidents) == ["split", "split"]
+
+
+@on_devices
+def test_splitting_does_not_hide_a_leak(device):
+    callback, incidents = monitor()
+    with device.memory_cap(24 * MIB):
+        device.fit(Wide(leak=0.07), signals(300, 64), callback)
+    assert {"memory_growth", "shrinking_pieces", "out_of_memory"} <= {incident.kind for incident in incidents}
+    assert any(incident.details.get("path") == "module.kept" for incident in incidents)

@@ -1,0 +1,115 @@
+"""Validation in pieces gives the scores of whole batches."""
+
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+from lightning_stability import NaNRollback, Stabilizer
+from tests.helpers import NAN, actions, fit, loader, make_trainer
+from tests.memory.pieces.support import (
+    Cramped,
+    assert_as_with_room,
+    assert_near,
+    clips,
+    masked_error,
+    mean_error,
+    pad,
+    result,
+    sequences,
+    summed_error,
+    token_entropy,
+)
+from tests.memory.support import monitor, only
+from tests.salvage.support import read_list
+
+
+@pytest.mark.parametrize("loss", [mean_error, summed_error, token_entropy, masked_error])
+@pytest.mark.parametrize("others", [list, lambda: [NaNRollback()]], ids=["alone", "with NaNRollback"])
+def test_the_same_scores(loss, others):
+    def options():
+        return {"val": sequences(5, seed=3, long=[1, 3]), "max_epochs": 2}
+
+    _, incidents = assert_as_with_room(partial(Cramped, loss=loss), 100, sequences(4), *others(), options=options)
+    assert "validation batch 1 in epoch 0" in only(incidents).message
+    assert "batch_size=3 for this validation loader" in incidents[0].message
+
+
+def test_the_sanity_check_is_split_and_that_is_reported():
+    def options():
+        return {"val": sequences(3, long=[0]), "num_sanity_val_steps": 2}
+
+    _, incidents = assert_as_with_room(Cramped, 100, sequences(3), options=options)
+    assert "validation batch 0 in the sanity check" in only(incidents).message
+
+
+def test_each_loader_has_its_own_sizes_and_scores():
+    def run(room, *callbacks):
+        trainer, val = make_trainer(*callbacks), [sequences(3, long=[1]), sequences(8, rows=7, length=20, seed=4)]
+        trainer.fit(module := Cramped(room), loader(sequences(2)), list(map(loader, val)))
+        assert len(module.failures) <= 1
+        return result(trainer)
+
+    assert_near(run(100, monitor()[0]), run(None))
+
+
+class Collecting(Cramped):
+    def __init__(self, room):
+        super().__init__(room)
+        self.predictions = []
+
+    def validation_step(self, batch, batch_idx):
+        self.predictions.append(predicted := self(batch[0]).flatten())
+        super().validation_step(batch, batch_idx)
+        return {"predicted": predicted, "names": [f"{value:.3f}" for value in batch[0][:, 0, 0]]}
+
+    def on_validation_epoch_end(self):
+        self.log("median", torch.cat(self.predictions).median())
+        self.log("count", float(len(torch.cat(self.predictions))))
+
+
+class Outputs(Callback):
+    def __init__(self):
+        self.given = []
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.given.append(outputs)
+
+
+def test_lists_and_hooks_get_each_row_once():
+    cramped, roomy, val = Outputs(), Outputs(), sequences(3, long=[1, 2])
+    scores = result(fit(Collecting(100), sequences(2), monitor()[0], cramped, val=val))
+    assert_near(scores, result(fit(Collecting(None), sequences(2), roomy, val=val)))
+    assert [each.pop("names") for each in cramped.given] == [each.pop("names") for each in roomy.given]
+    assert_near(cramped.given, roomy.given)
+
+
+def test_a_row_that_cannot_fit_is_left_out_and_listed():
+    (callback, incidents), val = monitor(), clips(16, long=[11])
+    (cramped := make_trainer(callback)).fit(Cramped(100), loader(sequences(2)), val)
+    kept = [pad(val.dataset[:8]), pad(val.dataset[8:11] + val.dataset[12:])]
+    assert_near(result(cramped), result(fit(Cramped(), sequences(2), val=kept)))
+    assert actions(incidents) == ["split", "salvage"] and list(read_list()) == [11]
+
+
+def test_a_batch_of_which_no_row_fits_raises_and_says_why():
+    with pytest.raises(RuntimeError, match="allocate") as raised:
+        fit(Cramped(60), sequences(2), monitor()[0], val=sequences(2, long=[1], times=20))
+    assert "most of its rows do not fit" in "".join(raised.value.__notes__)
+
+
+def test_a_bad_sample_in_a_batch_that_does_not_fit():
+    val = sequences(3, long=[1])
+    val[1][0][5, 2, 1] = NAN
+    cramped = fit(Cramped(100), sequences(2), Stabilizer(clipping=False), val=val)
+    val[1] = tuple(torch.cat([part[:5], part[6:]]) for part in val[1])
+    assert_near(result(cramped), result(fit(Cramped(), sequences(2), val=val)))
+
+
+def test_the_module_is_left_as_it_was_and_validate_is_not_split():
+    module, callback, val = Cramped(100), monitor()[0], sequences(2, long=[1])
+    fit(module, sequences(2), callback, val=val)
+    assert "validation_step" not in vars(module)
+    with pytest.raises(RuntimeError, match="allocate"):
+        make_trainer(callback).validate(module, loader(val), verbose=False)
