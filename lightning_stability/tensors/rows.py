@@ -1,7 +1,5 @@
 """Cutting a batch down to some of its rows, where it is certain what belongs to a row."""
 
-import copy
-import dataclasses
 import math
 from collections.abc import Sequence
 from enum import Enum
@@ -15,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_stability.tensors.batches import leaves, nonfinite_rows, sample_lists
-from lightning_stability.tensors.tree import children, is_container, own_attributes, refilled, survey, table_of
+from lightning_stability.tensors.tree import children, is_container, own_attributes, rebuilt, survey, table_of
 from lightning_stability.tensors.values import as_floating, differ, is_floating
 
 _SHARED = (int, float, complex, str, bytes, type(None), np.generic, Enum, PurePath, torch.dtype, torch.device, slice)
@@ -67,7 +65,11 @@ class Cutter:
                 if depth and value and all(type(item) is int for item in value):  # as offsets are
                     raise CannotCut
             parts = {key: cut(item, inner, depth + 1) for key, inner, item in children(value, path)}
-            return _like(value, parts, count, rows)
+            if (other := rebuilt(value, parts)) is value and parts:
+                raise CannotCut
+            if other is not value and table_of(other) is not None:
+                _cut_attributes(other, count, rows)
+            return other
 
         return cut(batch, "batch", 0)
 
@@ -125,23 +127,11 @@ def _have_one_shape(items: Sequence[Any]) -> bool:
     return len({item.shape for item in items}) == 1
 
 
-def _like(value: Any, parts: dict[Any, Any], count: int, rows: Sequence[int]) -> Any:
-    kind = type(value)
-    if isinstance(value, list | tuple):
-        return kind(parts.values()) if kind in (list, tuple) else tuple.__new__(kind, parts.values())
-    if table_of(value) is not None:
-        if (other := refilled(value, parts)) is value:
-            raise CannotCut
-        for name, held in list((own_attributes(other) or {}).items()):  # as a `BatchEncoding` has its encodings
-            if type(held) is list and len(held) == count:
-                vars(other)[name] = [held[row] for row in rows]
-        return other
-    if not dataclasses.is_dataclass(value):
-        raise CannotCut
-    other = copy.copy(value)
-    for name, part in parts.items():
-        object.__setattr__(other, name, part)
-    return other
+def _cut_attributes(mapping: object, count: int, rows: Sequence[int]) -> None:
+    """Lists that it has beside its items, as a ``BatchEncoding`` has its encodings."""
+    for name, held in list((own_attributes(mapping) or {}).items()):
+        if type(held) is list and len(held) == count:
+            vars(mapping)[name] = [held[row] for row in rows]
 
 
 def nonfinite_fields(batch: object, count: int | None, *, masks_too: bool = False) -> dict[str, tuple[int, ...]]:
