@@ -92,7 +92,7 @@ class Arrivals:
         """Take the batches of this iterator from now on; of none, for ``None``."""
         if self._feed is not None:
             self._feed.receive = None
-        self._feed, self._log, self._excluded_at, self._spare = Feed.of(iterator), log, {}, []
+        self._feed, self._log, self._excluded_at = Feed.of(iterator), log, {}
         if self._feed is None or log is None:
             return
         self._feed.receive, log.edit = self._receive, self._edit

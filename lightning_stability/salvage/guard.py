@@ -1,8 +1,8 @@
 """Making a step's update from its good samples, once skipping it whole has grown costly; and listing the bad ones."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_stability.compat.loop import batch_index
@@ -26,7 +26,7 @@ from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
 from lightning_stability.replay.runner import Runner
-from lightning_stability.replay.subsets import as_index
+from lightning_stability.replay.subsets import as_index, samples_of
 from lightning_stability.salvage.arrivals import Arrival, Arrivals
 from lightning_stability.salvage.listing import Listing
 from lightning_stability.salvage.messages import (
@@ -38,15 +38,14 @@ from lightning_stability.salvage.messages import (
     report_arrival,
     report_declined,
 )
-from lightning_stability.salvage.policy import LEAST_KEPT, Backoff, Costs
-from lightning_stability.salvage.search import Search, left_out_whole
+from lightning_stability.salvage.policy import LEAST_KEPT, Backoff, Costs, is_about_a_size
+from lightning_stability.salvage.search import Findings, Search, left_out_whole
 from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.norms import parameters_of
 from lightning_stability.tensors.rows import Cutter, nonfinite_fields
 from lightning_stability.tensors.tree import as_container
 
 _NEEDS_TWO_ROWS = "Expected more than 1 value per channel"  # BatchNorm's words
-_ABOUT_A_SIZE = re.compile("shape|size", re.IGNORECASE)  # all there is to go by without a replay
 
 
 class SalvageGuard(Guard):
@@ -136,7 +135,7 @@ class SalvageGuard(Guard):
         needs_two = _NEEDS_TWO_ROWS in str(error)
         if arrival is not None and arrival.short:
             proven = self._search.is_too_short(batch, arrival.drawn, error)
-            if proven or (proven is None and _ABOUT_A_SIZE.search(str(error))):
+            if proven or (proven is None and is_about_a_size(error)):
                 self._arrivals.too_few = max(self._arrivals.too_few, arrival.kept)
                 return ShortBatch(quote(error), error=error, diagnosis=FIXED_SIZE)
         by_chance = needs_two and self._bad_batches.skips.trained and row_count(batch.data, batch.indices) == 1
@@ -231,10 +230,11 @@ class SalvageGuard(Guard):
         self._end_step(bad=_is_in_the_data(fault) or self._left_out is not None)
 
     def _look_into(self, step: Step, fault: Fault) -> None:
-        """For the list. Rows that were non-finite on arrival need no replay, and nor do samples that have no name."""
+        """For the list. Rows that were non-finite on arrival need no replay, and nor does a sample that is alone."""
         findings, plain = [], fault.diagnosis is not None and fault.diagnosis.input is not None
         plain = plain and not self._ranks.any(self._bad_batches.inputs_may_be_nonfinite())
         searching = not plain and self._costs.forced is not False and self._backoff.due()
+        suspect = self._only_suspect(step) if searching else None
         for batch in self._batches.known:
             data = as_container(batch.data)
             count = row_count(data, batch.indices)
@@ -243,9 +243,19 @@ class SalvageGuard(Guard):
                 findings.append(replace(found, fields=list(fields) if len(fields) == 1 else []))
             elif searching and self._runner.possible and (isinstance(batch.indices, list) or row_names(data, count)):
                 findings.append(self._search.examine(batch, self._arrivals.failures.counts, known_to_fail=False))
+            elif batch.index == suspect and count == 1:
+                findings.append(
+                    Findings(batch, None, [0], 0.0, name=partial(samples_of, data, batch.draw, [0], "train"))
+                )
         any_bad = self._listing.add_findings(findings, fault)
         if searching and self._ranks.any(bool(findings)):
             self._backoff.record(found=any_bad)
+
+    def _only_suspect(self, step: Step) -> int | None:
+        """This rank's batch, if no other on any rank can be at fault. Bad gradients alone have reached all ranks."""
+        showed = step.raised_in is not None or bool(step.with_nonfinite_loss())
+        suspects = step.suspects(batch_index(step.trainer)) if showed == self._ranks.any(showed) else []
+        return suspects[0] if sum(self._ranks.gather(len(suspects))) == 1 and suspects else None
 
     def _end_step(self, *, bad: bool) -> None:
         self._costs.observe(bad=bad)

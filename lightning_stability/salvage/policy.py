@@ -1,5 +1,6 @@
 """When skipping whole steps has grown too costly, and finding the bad rows of a batch in few runs."""
 
+import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -12,6 +13,11 @@ _COMPANIONS = 3  # good rows that a lone one is run with: BatchNorm needs two, a
 
 LEAST_KEPT = 0.5
 """Of a batch, and of a step. With less, the fault is not in a few samples, and the budget must stop the run."""
+
+
+def is_about_a_size(error: Exception) -> bool:
+    """Whether, by its words, a short batch may be behind it."""
+    return re.search("shape|size", str(error), re.IGNORECASE) is not None
 
 
 class Costs:

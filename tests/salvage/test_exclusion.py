@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler, default_collate
 from tests.distributed.launch import on_ranks
 from tests.distributed.support import fit_ddp
 from tests.helpers import fit
-from tests.salvage.support import Rows, Touchy, in_batches, salvaging
+from tests.salvage.support import Rows, Touchy, in_batches, read_list, salvaging
 
 
 class Seeing(Touchy):
@@ -36,6 +36,14 @@ def test_sample_that_has_failed_twice_is_not_given_again_even_after_a_resume(wor
     module = Seeing()  # the indices of a data set of another size mean other samples
     fit(module, in_batches(Rows(79, {33: "gradient"})), salvaging()[0], ckpt_path="saved.ckpt", max_epochs=4)
     assert module.bad_by_epoch == {3: 1}
+
+
+@pytest.mark.parametrize("how", ["loss", "gradient", "listed"])
+def test_sample_that_is_alone_in_its_step_is_known_without_a_replay(how):
+    callback, incidents = salvaging(replay=False)
+    fit(Touchy(norm=False), in_batches(Rows(8, {3: how}), 1), callback, max_epochs=3)
+    assert [incident.kind for incident in incidents if incident.epoch == 2] == ["known_bad_sample", "no_samples"]
+    assert {index: count for index, (count, _) in read_list().items()} == {3: 2}
 
 
 def test_sample_whose_index_is_not_certain_is_given_again():

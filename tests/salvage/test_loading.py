@@ -157,6 +157,17 @@ def test_combined_loaders_raise_and_name_the_index(workers):
         fit(Pairs(), loaders, NaNRollback())
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_loader_with_its_own_iter_gets_the_original_error(workers):
+    class Doubling(DataLoader):
+        def __iter__(self):
+            for x, y in super().__iter__():
+                yield x * 2, y
+
+    with pytest.raises(OSError, match=r"(?s)truncated.*dataset index 9"):
+        fit(Net(), Doubling(Rows(16, {9: TRUNCATED}), 8, num_workers=workers), NaNRollback())
+
+
 def test_salvage_off_raises():
     with pytest.raises(OSError, match="truncated"):
         fit(Net(), in_batches(Rows(16, {9: TRUNCATED})), NaNRollback(salvage=False))

@@ -147,16 +147,18 @@ class ByHand(Touchy):
         self.optimizers().step()
 
     def on_train_batch_start(self, batch, batch_idx):
-        self.given += [self.current_epoch] * int((batch[1] > 100).sum())
+        self.given += [(self.current_epoch, mark) for mark in batch[1].tolist() if mark > 100]
 
 
 def by_hand(rank):
-    rows, module, (callback, incidents) = Rows(24, {5: TRUNCATED, 8: "gradient"}), ByHand(), salvaging()
+    """There are no replays, and DDP has averaged the gradients, so only a loss tells which rank had the bad sample."""
+    rows, module, (callback, incidents) = Rows(24, {0: "loss", 5: TRUNCATED, 8: "gradient"}), ByHand(), salvaging()
     fit_ddp(module, in_batches(rows, 1, sampler=DistributedSampler(rows, 2, rank, False)), callback, max_epochs=4)
     return module.given, [(i.epoch, i.kind, "filled the gap" in i.message) for i in incidents if i.action == "salvage"]
 
 
 def test_batch_of_one_that_cannot_be_done_without_is_replaced_and_the_report_says_so():
     (given, reports), _ = on_ranks(by_hand)
-    assert given == [0, 1] and all(filled for *_, filled in reports)
-    assert [epoch for epoch, *_ in reports] == [0, 1, 2, 2, 3, 3]
+    assert [epoch for epoch, mark in given if mark == MARKS["loss"]] == [0, 1]
+    assert [epoch for epoch, *_ in reports] == [0, 1, 2, 2, 3, 3] and all(filled for *_, filled in reports)
+    assert list(read_list()) == [0, 5]  # neither 8 nor 9, the sound sample beside it, is blamed on a guess

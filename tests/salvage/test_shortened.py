@@ -10,6 +10,8 @@ from tests.helpers import Net, actions, finite, fit, outcome, sgd
 from tests.salvage.scoring import TRUNCATED, Scored, guarded
 from tests.salvage.support import Drive, Rows, Touchy, assert_close, in_batches, read_list, salvaging
 
+pytestmark = pytest.mark.filterwarnings("ignore:Trying to infer")
+
 FIELDS = {
     "count": lambda x: len(x),
     "tokens": lambda x: x.numel(),
