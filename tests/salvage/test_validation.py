@@ -100,6 +100,7 @@ def test_only_the_rows_that_do_harm_go(module):
     assert incident.details["left_out"] == len(BAD)
 
 
+@pytest.mark.filterwarnings("ignore:Trying to infer")
 def test_a_batch_that_cannot_be_cut_is_collated_anew():
     class Packed(Scored):
         def validation_step(self, batch, batch_idx):
@@ -247,17 +248,28 @@ def test_batch_with_a_tensor_that_few_operations_take(convert):
     assert_identical(guarded(Module(), val), (scores(Module(), val), []))
 
 
+class MaskedRoots(Net):
+    def validation_step(self, batch, batch_idx):
+        errors = (self.net(batch[0]).squeeze(1) - batch[1]).square() + (100 - batch[1]).sqrt()
+        self.log("val_loss", errors[~batch[1].isnan()].mean(), batch_size=len(errors))
+
+
 @pytest.mark.parametrize("guard", [{}, {"salvage": False}], ids=str)
 @pytest.mark.parametrize(("bad", "unlabelled"), [({9: "nan"}, []), ({}, [9])])
 def test_nan_in_the_input_is_not_blamed_for_what_the_model_makes_beside_it(bad, unlabelled, guard):
-    class Roots(Net):
-        def validation_step(self, batch, batch_idx):
-            errors = (self.net(batch[0]).squeeze(1) - batch[1]).square() + (100 - batch[1]).sqrt()
-            self.log("val_loss", errors[~batch[1].isnan()].mean())
-
-    found, [incident] = guarded(Roots(), DataLoader(rows(30, {11: "loss", **bad}, unlabelled), 8), guard=guard)
+    found, [incident] = guarded(MaskedRoots(), DataLoader(rows(30, {11: "loss", **bad}, unlabelled), 8), guard=guard)
     assert found["val_loss"].isnan() and incident.action == "alert"
     assert "batch 1, row 3 (dataset index 11)" in incident.message and "sqrt of a negative" in incident.message
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("offsets", [False, True])
+def test_nor_does_the_batch_go_whole_for_a_missing_label(offsets, replay):
+    val = [(x, y, torch.arange(9))[: 2 + offsets] for x, y in DataLoader(rows(24, {11: "loss"}, [2, 9]), 8)]
+    found, incidents = guarded(MaskedRoots(), loader(val), guard={"replay": replay}, max_epochs=3)
+    assert found["val_loss"].isnan() and actions(incidents) == ["alert"] * 3
+    cause = "sqrt of a negative" if replay else "may or may not be behind it"
+    assert all("batch 1" in incident.message and cause in incident.message for incident in incidents)
 
 
 class NeedsEight(Scored):
@@ -268,12 +280,28 @@ class NeedsEight(Scored):
 class Stacks(Scored):
     def on_validation_epoch_end(self):
         torch.stack(self.outputs)
+        super().on_validation_epoch_end()
 
 
 @pytest.mark.parametrize("module", [NeedsEight, Stacks])
 def test_error_that_a_short_batch_causes_names_the_file(module):
     with pytest.raises(RuntimeError, match=r"(?s)size.*dataset index 9.*cat\.png"):
-        guarded(module(), DataLoader(rows(16, {9: OSError("cat.png is truncated")}), 8))
+        guarded(module(), DataLoader(rows(16, {9: OSError("cat.png is truncated")}), 8), guard={"replay": False})
+
+
+@pytest.mark.parametrize("sanity", [0, 2])
+@pytest.mark.parametrize("module", [NeedsEight, Stacks])
+def test_with_replays_such_a_module_gets_whole_batches(module, sanity):
+    val = DataLoader(rows(24, {9: TRUNCATED, 18: "nan"}), 8)
+    filled = DataLoader(rows(24), 8, sampler=[*range(9), *range(10, 16), 8, 16, 17, *range(19, 24), 16])
+    found, incidents = guarded(module(), val, max_epochs=2, num_sanity_val_steps=sanity)
+    assert_close(found, scores(module(), filled, max_epochs=2))
+    assert [(i.details["left_out"], "were repeated" in i.message) for i in incidents] == [(2, True)] * 2
+
+
+def test_but_a_wrong_shape_still_raises():
+    with pytest.raises(RuntimeError, match="size"):
+        guarded(NeedsEight(), DataLoader(rows(12, {1: TRUNCATED}), 6))
 
 
 def test_loader_with_its_own_iter_is_given_only_real_batches():

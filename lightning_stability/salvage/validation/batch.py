@@ -31,6 +31,7 @@ class ValidationBatch:
         blank: It counts for nothing.
         padded: Repeats of other samples have taken the place of those.
         cleared: Replays have shown that no non-finite input that is still in it does harm.
+        spoiled_anyway: The values that the step has made non-finite, for which those inputs are not to blame.
     """
 
     index: int
@@ -47,6 +48,7 @@ class ValidationBatch:
     blank: bool = False
     padded: bool = False
     cleared: bool = False
+    spoiled_anyway: set[str] = field(default_factory=set)
 
     @property
     def rows(self) -> list[int]:

@@ -103,6 +103,7 @@ class ValidationGuard:
 
     def _pass(self, original: Original) -> Any:
         self._ledger, self._concluded = Ledger(self._bench, self._history, self._look_into), False
+        self._if_blank = SavedState()  # the last pass may have raised in a batch
         routes: dict[str, Original] = {"start": self._start, "batch": self._batch, "end_loader": self._end_loader}
         routes |= {"end_batches": self._end_batches, "publish": self._publish}
         routes |= {"epoch_end_hooks": self._epoch_end_hooks, "end_hooks": self._end_hooks}
@@ -115,8 +116,9 @@ class ValidationGuard:
                     self._conclude({})
             except Exception as error:
                 self._fetching(False)
-                if not (isinstance(error, _Again) or (not self._concluded and self._passes.again_after(error))):
-                    if left_out := self._ledger.tally.left_out:
+                left_out, asked = self._ledger.tally.left_out, isinstance(error, _Again)
+                if not (asked or (not self._concluded and self._passes.again_after(error, lost=bool(left_out)))):
+                    if left_out:
                         error.add_note(note_on(left_out[::-1]))
                     raise
                 self._passes.undo(begun=not returned)
@@ -272,6 +274,7 @@ class ValidationGuard:
         if self._replay and not bench.communicates:
             run = self._search.with_replays(step, given, rows, before)
             batch.cleared = not bench.communicates
+            batch.spoiled_anyway = run.spoiled if batch.cleared else set()
         else:
             run = self._search.in_one_run(step, given, rows, batch)
         watched.restore()  # so that the ledger sees what that run has done to the metrics

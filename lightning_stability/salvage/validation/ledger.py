@@ -32,7 +32,7 @@ class Ledger:
         self._unread: list[tuple[ValidationBatch, list[Probe]]] = []
         self._unexplained: list[tuple[ValidationBatch, Finding]] = []
         self._left_in: Finding | None = None  # the first batch whose non-finite values seemed to do no harm
-        self._from_finite: set[str] = set()  # values that a batch with finite inputs has spoiled
+        self._from_finite: set[str] = set()  # values that a step has spoiled from finite inputs
         self.tally = Tally()
 
     def add(self, batch: ValidationBatch, probes: list[Probe]) -> None:
@@ -101,7 +101,7 @@ class Ledger:
                 tally.alerts.append(self._finding(batch))
                 tally.alerts[-1].names = due
             tally.spoiled.update(names)
-            self._from_finite.update(() if batch.fields else names)
+            self._from_finite.update(batch.spoiled_anyway.intersection(names) if batch.fields else names)
 
     def _finding(self, batch: ValidationBatch) -> Finding:
         doubtful = batch.fields and not batch.cleared

@@ -8,10 +8,12 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 
 from lightning_stability.diagnosis.exceptions import could_be_numerical
 from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.salvage.policy import is_about_a_size
 from lightning_stability.salvage.validation.exchanges import Exchanges, Method
 from lightning_stability.salvage.validation.stored import RAISED
 from lightning_stability.salvage.validation.trials import Bench
 from lightning_stability.state.saved import SavedState
+from lightning_stability.tensors.devices import is_out_of_memory
 
 
 class Passes:
@@ -29,6 +31,7 @@ class Passes:
         self._bench, self._ranks, self._exchanges, self._edits = bench, ranks, exchanges, edits
         self.may_repeat = edits and replay
         self._wary = ranks.several  # the hooks have yet to be seen at work
+        self._fixed_size = False  # the module has raised on short batches
         self._at_the_start, self._inference = SavedState(), False
         self.left_in: Counter[str] = Counter()
         self.repeated = False
@@ -40,7 +43,7 @@ class Passes:
 
     @property
     def keep_size(self) -> bool:
-        return self._wary or self.exchange_rows
+        return self._wary or self._fixed_size or self.exchange_rows
 
     def begin(self) -> None:
         """After the hooks that start a validation, which may let go of the last one's outputs."""
@@ -58,11 +61,15 @@ class Passes:
         changed = self._edits and self._bench.stored.judge(set().union(*by_rank), sum(left_in, Counter[str]()))
         return changed and self.may_repeat
 
-    def again_after(self, error: Exception) -> bool:
-        """One rank cannot tell the others, which may be anywhere by now."""
+    def again_after(self, error: Exception, *, lost: bool) -> bool:
+        """One rank cannot tell the others, which may be anywhere by now. A bug raises again in the next pass."""
+        if not self.may_repeat or self._ranks.several:
+            return False
+        if lost and not self._fixed_size and is_about_a_size(error) and not is_out_of_memory(error):
+            self._fixed_size = True
+            return True
         stored = self._bench.stored
-        suspect = stored.on_trial or could_be_numerical(error)
-        return self.may_repeat and suspect and not self._ranks.several and stored.judge({RAISED}, self.left_in)
+        return (stored.on_trial or could_be_numerical(error)) and stored.judge({RAISED}, self.left_in)
 
     def undo(self, *, begun: bool) -> None:
         if begun:

@@ -111,7 +111,7 @@ def _report_left_out(reporter: Reporter, tallies: Sequence[Tally], findings: lis
         return
     headline = f"left {lost:,} of {counted(rows, 'sample')} out of validation: {why}."
     if any(tally.padded for tally in tallies):
-        headline += " Others were repeated in their place, since the ranks may exchange tensors of one size."
+        headline += " Others were repeated in their place, since the batches may have to keep their size."
     headline += _REPEATED * tallies[0].repeated
     reporter.report("bad_validation_samples", "salvage", compose(headline, **lines), details)
 

@@ -64,9 +64,14 @@ class Search:
         if known and not bench.communicates and known == rows.suspects and (others := rows.others(known)):
             rows.leave_out(known)
             return bench.call(step, rows.only(others))
-        run = self._as_it_fell(bench.measure(step, given, rows.given), rows)
+        run = bench.measure(step, given, rows.given)
+        if fields <= self._harmless and not bench.stored.blamed.intersection(batch.fields):
+            batch.spoiled_anyway = run.spoiled  # the step has coped with such values, so this may be the model's doing
+            return run
+        self._as_it_fell(run, rows)
         if not batch.blank:
-            self._harmless |= fields
+            idle = bench.trainer.sanity_checking and not run.logs  # as many steps are there
+            self._harmless |= set() if idle else fields
         elif len(new := fields - self._harmless) == 1 and 0 < len(batch.rows) < batch.count:
             self._harmful |= new
         return run
