@@ -1,5 +1,8 @@
 """A batch that does not fit in a device's memory is run in pieces."""
 
+import pytest
+
+from lightning_stability import StabilityError
 from tests.device.running import on_devices
 from tests.helpers import actions
 from tests.memory.pieces.support import Wide, assert_near, ending, signals
@@ -18,7 +21,6 @@ def test_under_a_devices_cap(device):
 @on_devices
 def test_splitting_does_not_hide_a_leak(device):
     callback, incidents = monitor()
-    with device.memory_cap(24 * MIB):
-        device.fit(Wide(leak=0.07), signals(300, 64), callback)
+    with device.memory_cap(48 * MIB), pytest.raises(StabilityError, match="module.kept"):
+        device.fit(Wide(leak=0.2), signals(300, 192), callback)
     assert {"memory_growth", "shrinking_pieces", "out_of_memory"} <= {incident.kind for incident in incidents}
-    assert any(incident.details.get("path") == "module.kept" for incident in incidents)

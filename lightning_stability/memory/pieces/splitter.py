@@ -84,7 +84,7 @@ class Splitter:
     ) -> Combined:
         """If this raises, as ``check`` may, or is not to ``keep`` it, the step leaves no trace."""
         sizes, before, saved = self.sizes, copy.copy(self.sizes), self._saved.save_all()
-        kept, self._batches = list(range(rows.count)), self._batches + 1
+        kept, collected, self._batches = list(range(rows.count)), False, self._batches + 1
         try:
             if self._batches >= self._measure_at:
                 self._measure_at = self._batches + 1 if self._batches < _FIRST_MEASURED else 2 * self._batches
@@ -104,6 +104,10 @@ class Splitter:
                     continue
                 if (unpadded := rows.unpadded()) is not None:
                     rows = unpadded
+                    continue
+                if not collected:  # before any row is given up
+                    gc.collect()
+                    collected = True
                     continue
                 kept = [row for row in kept if [row] not in unfit]
                 if len(kept) < _LEAST_KEPT * rows.count:
@@ -252,5 +256,5 @@ def free_memory(error: Exception, module: nn.Module, losses: Sequence[Tensor | N
     noted = [value for part in module.modules() for value in vars(part).values()]
     inner = [x for v in noted if type(v) in (list, dict) for x in (v.values() if type(v) is dict else v[-64:])]
     free_graphs(value for value in (*noted, *inner) if type(value) is Tensor)
-    gc.collect()
+    gc.collect(1)  # what the pass has made is young, and a full collection can take longer than many steps
     return leaves
