@@ -1,4 +1,4 @@
-"""Trains the audio classifier under a real limit on memory: unguarded, skipping, splitting, and with smaller batches."""
+"""Trains the audio classifier under a real memory limit: unguarded, skipping, splitting, and in smaller batches."""
 
 import argparse
 import itertools

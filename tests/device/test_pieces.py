@@ -21,6 +21,6 @@ def test_under_a_devices_cap(device):
 @on_devices
 def test_splitting_does_not_hide_a_leak(device):
     callback, incidents = monitor()
-    with device.memory_cap(48 * MIB), pytest.raises(StabilityError, match="module.kept"):
+    with device.memory_cap(48 * MIB), pytest.raises(StabilityError, match=r"module\.kept"):
         device.fit(Wide(leak=0.2), signals(300, 192), callback)
     assert {"memory_growth", "shrinking_pieces", "out_of_memory"} <= {incident.kind for incident in incidents}
