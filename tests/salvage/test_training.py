@@ -203,6 +203,7 @@ def packed(samples):
     return {"x": x, "y": y, "order": torch.arange(-1, len(x))}
 
 
+@pytest.mark.filterwarnings("ignore:Trying to infer")
 def test_batch_with_positions_in_it_is_collated_anew():
     rows, (callback, incidents) = Rows(32, {3: "gradient", 20: "nan"}), salvaging()
     salvaged = fit(Packed(sgd()), in_batches(rows, collate_fn=packed), callback)
