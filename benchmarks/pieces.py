@@ -60,6 +60,7 @@ def run(key: Sequence[str], root: Path | None, epochs: int = EPOCHS) -> Row:
     """In a process of its own. The limit leaves ``room_mib`` above its size after a fit on two clips."""
     room, arm, batch_size, seed = key
     quieten()
+    torch.backends.mkldnn.enabled = False  # its kernels for ever new shapes would fill the limit at any batch size
     data, trained, process = ClipData(root and root / "fsdd", 2), Trained(), psutil.Process()
     with tempfile.TemporaryDirectory() as folder:
         warm_up = _trainer(folder, max_steps=1, callbacks=[MemoryGrowthMonitor()])

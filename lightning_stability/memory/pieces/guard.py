@@ -20,13 +20,12 @@ from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.memory.out_of_memory import OutOfMemorySkips
 from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
 from lightning_stability.memory.pieces.reports import Reports
-from lightning_stability.memory.pieces.splitter import free_memory
+from lightning_stability.memory.pieces.shortage import free_memory
 from lightning_stability.memory.pieces.training import TrainingPieces
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.runner import Runner
 from lightning_stability.state.forward import SavedLengths
 from lightning_stability.state.saved import SavedState
-from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.norms import parameters_of
 
 _Original = Callable[..., Any]
@@ -92,7 +91,7 @@ class PiecesGuard(Guard):
         try:
             result = step(*args, **kwargs)
         except Exception as error:
-            if not is_out_of_memory(error) or (self._several and collectives_made() > collectives):
+            if not self._reports.shortage.is_behind(error) or (self._several and collectives_made() > collectives):
                 raise
             try:
                 free_memory(error, self._module)
@@ -133,7 +132,7 @@ class PiecesGuard(Guard):
 
     def _is_its_own(self, failure: Exception, error: Exception) -> bool:
         """Whether the pieces have failed for a reason of their own, which may be bad data, a bug, or being cut."""
-        if isinstance(failure, CannotSplit) or is_out_of_memory(failure):
+        if isinstance(failure, CannotSplit) or self._reports.shortage.is_behind(failure):
             self._skips.why_whole = str(failure) if isinstance(failure, CannotSplit) else "no piece fits either"
             release_frames(failure)
             return False
@@ -158,7 +157,10 @@ class PiecesGuard(Guard):
         try:
             original(loss, *args, **kwargs)
         except Exception as error:
-            if not is_out_of_memory(error) or (rest := self._rest_of(loss, marks, whole, error)) is None:
+            if (
+                not self._reports.shortage.is_behind(error)
+                or (rest := self._rest_of(loss, marks, whole, error)) is None
+            ):
                 raise
             original(rest, *args, **kwargs)
         else:

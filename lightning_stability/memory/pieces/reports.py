@@ -16,6 +16,7 @@ from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.memory.out_of_memory import OutOfMemorySkips
 from lightning_stability.memory.pieces.cutting import Rows
 from lightning_stability.memory.pieces.laws import LOSS
+from lightning_stability.memory.pieces.shortage import Shortage
 from lightning_stability.memory.pieces.sizes import Sizes, to_configure
 from lightning_stability.memory.pieces.splitter import Combined, Splitter
 from lightning_stability.tensors.batches import describe, name_indices
@@ -67,7 +68,7 @@ class Reports:
         self._ranks: Ranks | None = None
         self._waiting: list[_Letter] = []
         self._said: set[str] = set()
-        self.batches = 0
+        self.batches, self.shortage = 0, Shortage(lambda error: self._post("train", [_no_kernels(error)], []))
 
     def join(self, ranks: Ranks, reporter: Reporter, skips: OutOfMemorySkips) -> None:
         self._ranks, self._reporter, self._skips = ranks, reporter, skips
@@ -168,6 +169,12 @@ def _shrinking(fitted: float, failing: float) -> _Note:
     )
     lines: dict[str, str | None] = {"try_": "look for a leak, or for another process that uses the same memory."}
     return _Note("shrinking_pieces", "alert", headline, lines, {"fitted": fitted, "failing": failing}, "shrinking")
+
+
+def _no_kernels(error: Exception) -> _Note:
+    headline = "turned oneDNN off, which had no room for a new kernel and does not recover. Convolutions may be slower."
+    lines: dict[str, str | None] = {"cause": quote(error), "try_": "raise the `ulimit`, or pad to fewer shapes."}
+    return _Note("onednn_off", "alert", headline, lines, topic="oneDNN")
 
 
 def _left_out(where: str, done: Combined, samples: list[BadSample]) -> _Note:

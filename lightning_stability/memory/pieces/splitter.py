@@ -4,7 +4,7 @@ import copy
 import gc
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,20 +15,18 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_stability.compat.graphs import free_graphs
 from lightning_stability.compat.held_logs import LogCall, holding_logs, set_step_value, step_value
 from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.pytorch import BATCH_NORMS, collectives_made
-from lightning_stability.diagnosis.exceptions import release_frames
 from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
 from lightning_stability.memory.pieces.divisors import Divisors
 from lightning_stability.memory.pieces.gradients import Gradients
 from lightning_stability.memory.pieces.laws import LOSS, Law, Pass, declared_laws, merge
 from lightning_stability.memory.pieces.measuring import MOST_ROWS, Measured, measure, without_batch_effects
+from lightning_stability.memory.pieces.shortage import Shortage, free_memory
 from lightning_stability.memory.pieces.sizes import Sizes, divide
 from lightning_stability.state.forward import SavedForward
 from lightning_stability.state.saved import SavedState, save_random_streams
-from lightning_stability.tensors.devices import is_out_of_memory
 
 Step = Callable[[Any], Any]
 
@@ -67,8 +65,8 @@ class Splitter:
         measured: How the step's values combine.
     """
 
-    def __init__(self, trainer: Trainer, sizes: Sizes, saved: SavedForward) -> None:
-        self._trainer, self.sizes, self._saved = trainer, sizes, saved
+    def __init__(self, trainer: Trainer, sizes: Sizes, saved: SavedForward, shortage: Shortage) -> None:
+        self._trainer, self.sizes, self._saved, self._shortage = trainer, sizes, saved, shortage
         self.measured = Measured()
         self._batches, self._measure_at = 0, 1
 
@@ -140,7 +138,7 @@ class Splitter:
                 passes.append(run)
                 continue
             except Exception as error:
-                if unfit is None or not is_out_of_memory(error):
+                if unfit is None or not self._shortage.is_behind(error):
                     raise
                 loss = None
                 free_memory(error, self._trainer.lightning_module, [] if run is None else [_loss_of(run)])
@@ -187,7 +185,7 @@ class Splitter:
             except CannotSplit:
                 raise
             except Exception as error:
-                count, modes = (-(-count // 2), modes) if is_out_of_memory(error) else (count, modes[1:])
+                count, modes = (-(-count // 2), modes) if self._shortage.is_behind(error) else (count, modes[1:])
                 free_memory(error, module)
             finally:
                 torch.clear_autocast_cache()  # or the pieces would use casts of the weights that have no graph
@@ -244,17 +242,3 @@ def _let_single_values_through(module: nn.Module, stack: ExitStack) -> None:
     for part in module.modules():
         if isinstance(part, BATCH_NORMS) and part.training:
             stack.enter_context(part.register_forward_pre_hook(check))
-
-
-def free_memory(error: Exception, module: nn.Module, losses: Sequence[Tensor | None] = ()) -> list[Tensor]:
-    """Release what a failed pass holds: in its frames, in its losses' graphs, and in what modules have noted of it.
-
-    Return the leaves that the graphs of the ``losses`` reach.
-    """
-    release_frames(error)
-    leaves = free_graphs(loss for loss in losses if loss is not None)
-    noted = [value for part in module.modules() for value in vars(part).values()]
-    inner = [x for v in noted if type(v) in (list, dict) for x in (v.values() if type(v) is dict else v[-64:])]
-    free_graphs(value for value in (*noted, *inner) if type(value) is Tensor)
-    gc.collect(1)  # what the pass has made is young, and a full collection can take longer than many steps
-    return leaves

@@ -34,7 +34,8 @@ class TrainingPieces:
         trainer = self._trainer = runner.trainer
         self._runner, self._reporter, self._reports = runner, reporter, reports
         self.sizes, self._cutter = reports.sizes("train"), Cutter()
-        self._splitter = Splitter(trainer, self.sizes, SavedForward(trainer, runner.frozen.to_undo_steps))
+        saved = SavedForward(trainer, runner.frozen.to_undo_steps)
+        self._splitter = Splitter(trainer, self.sizes, saved, reports.shortage)
         self.ddp: Any = model if isinstance(model := trainer.strategy.model, DistributedDataParallel) else None
 
     def rows(self, batch: Batch, size: float, *, intact: bool = True) -> Rows:

@@ -21,13 +21,13 @@ from lightning_stability.engine.forward import ForwardShield
 from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
 from lightning_stability.memory.pieces.laws import parts_of
 from lightning_stability.memory.pieces.reports import Reports
-from lightning_stability.memory.pieces.splitter import Combined, Splitter, free_memory
+from lightning_stability.memory.pieces.shortage import free_memory
+from lightning_stability.memory.pieces.splitter import Combined, Splitter
 from lightning_stability.replay.samples import SampleLog
 from lightning_stability.state.forward import SavedForward, SavedLengths
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import SavedState
-from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.rows import Cutter
 from lightning_stability.tensors.tree import Tree
 
@@ -99,7 +99,7 @@ class ValidationPieces:
                 output = step(data)
         except Exception as error:
             self._communicates |= self._several and collectives_made() > collectives
-            if not is_out_of_memory(error):
+            if not self._reports.shortage.is_behind(error):
                 raise
             try:
                 logs.clear()
@@ -125,7 +125,7 @@ class ValidationPieces:
             raise CannotSplit("the step may communicate with the other ranks")
         if place.split not in self._splitters:
             self._splitters[place.split] = (
-                Splitter(self._trainer, self._reports.sizes(place.split), self._saved),
+                Splitter(self._trainer, self._reports.sizes(place.split), self._saved, self._reports.shortage),
                 Cutter(),
             )
         # The loader's samples are not those of a batch that has been changed since.

@@ -1,12 +1,14 @@
 """Under a real limit on the process, as `ulimit -d` sets it."""
 
+import platform
 import resource
 
 import psutil
 import pytest
+import torch
 
 from tests.helpers import actions, fit
-from tests.memory.pieces.support import Wide, assert_near, ending, signals
+from tests.memory.pieces.support import Cramped, Wide, assert_near, ending, result, sequences, signals
 from tests.memory.support import MIB, isolated, monitor
 
 
@@ -19,3 +21,22 @@ def test_under_a_limit_on_the_data_segment():
         fit(Wide(), data)
     assert_near(ending(fit(Wide(), data, callback, val=data[:1])), roomy)
     assert actions(incidents) == ["split", "split"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN compiles its kernels there")
+@isolated
+def test_cpu_kernels_that_have_had_no_room_are_done_without():
+    class Convolving(Cramped):
+        def forward(self, x):
+            tight = (psutil.Process().memory_info().data if self.global_step == 2 else 2**40, resource.RLIM_INFINITY)
+            image, kernel = torch.ones(4, 8, 8, 8 + self.global_step), torch.ones(8, 8, 3, 3)
+            resource.setrlimit(resource.RLIMIT_DATA, tight)
+            try:
+                torch.conv2d(image, kernel)
+            finally:
+                resource.setrlimit(resource.RLIMIT_DATA, (2**40, resource.RLIM_INFINITY))
+            return super().forward(x)
+
+    callback, incidents = monitor()
+    assert_near(result(fit(Convolving(), sequences(5), callback)), result(fit(Cramped(), sequences(5))))
+    assert [incident.kind for incident in incidents] == ["onednn_off", "out_of_memory"]
