@@ -23,7 +23,7 @@ from lightning_stability import MemoryGrowthMonitor
 
 UNCAPPED, BY_HAND = "uncapped", "by hand"
 KEY = ("room_mib", "arm", "batch_size", "seed")
-BATCH_SIZE, CHANNELS, EPOCHS = 64, 64, 12
+BATCH_SIZE, EPOCHS = 64, 6
 
 ARMS: dict[str, Callable[[], list[Callback]]] = {
     UNCAPPED: list,
@@ -60,13 +60,14 @@ def run(key: Sequence[str], root: Path | None, epochs: int = EPOCHS) -> Row:
     """In a process of its own. The limit leaves ``room_mib`` above its size after a fit on two clips."""
     room, arm, batch_size, seed = key
     quieten()
-    torch.backends.mkldnn.enabled = False  # its kernels for ever new shapes would fill the limit at any batch size
+    # Its kernels for ever new shapes would fill the limit at any batch size.
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     data, trained, process = ClipData(root and root / "fsdd", 2), Trained(), psutil.Process()
     with tempfile.TemporaryDirectory() as folder:
         warm_up = _trainer(folder, max_steps=1, callbacks=[MemoryGrowthMonitor()])
-        warm_up.fit(AudioClassifier(channels=CHANNELS), datamodule=data)
+        warm_up.fit(AudioClassifier(), datamodule=data)
         seed_everything(int(seed), verbose=False)
-        model, data.batch_size, failure, accuracy = AudioClassifier(channels=CHANNELS), int(batch_size), "", math.nan
+        model, data.batch_size, failure, accuracy = AudioClassifier(), int(batch_size), "", math.nan
         options = {"max_epochs": epochs, "accumulate_grad_batches": round(BATCH_SIZE / data.batch_size)}
         trainer = _trainer(folder, callbacks=[trained, *ARMS[arm]()], **options)
         if arm != UNCAPPED:
@@ -122,7 +123,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     source.add_argument("--data", type=Path, help="the folder that holds fsdd/; without it, generated data")
     source.add_argument("--report", action="store_true", help="train nothing; print the table")
     parser.add_argument("--results", type=Path, required=True, help="the CSV file; runs that it holds are skipped")
-    parser.add_argument("--rooms", nargs="+", type=int, default=[160, 80], help="in MiB")
+    parser.add_argument("--rooms", nargs="+", type=int, default=[80, 40], help="in MiB")
     parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
     parser.add_argument("--by-hand", nargs="+", type=int, default=[32, 16, 8], help="batch sizes")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

@@ -11,6 +11,7 @@ from typing import Any
 _FIRST_WAIT = 8  # batches that are split before larger pieces are tried; a try that fails costs part of a pass
 _LONGEST_WAIT = 64  # so that room which has come back is soon used, at under 2% of the steps
 _GROWTH = 4  # of that wait, with each try
+_STEP = 0.75  # down after a failure, and up in a try. Halving would settle on twice the pieces that are needed
 _SHRUNK = 0.5  # of a piece that has fit. Less is chance: an accumulation window holds a second set of gradients
 _STRIKES = 2  # batches in which so small a piece must fail; one may be a passing shortage
 
@@ -29,6 +30,7 @@ class Sizes:
     def __init__(self) -> None:
         self.fits = 0.0
         self.bound = self._fails = self._piece = self._last_failed = math.inf
+        self._floor = 0.0  # of the next batch's pieces: one with very long rows says little about the others
         self._wait = self._interval = 0
         self.wary = self.settled = False
         self._largest_piece, self._its_row, self._strikes, self._struck = 0.0, 0.0, 0, False
@@ -39,13 +41,14 @@ class Sizes:
         return self._fails < math.inf
 
     def plan(self, size: float, rows: int) -> int:
-        """The number of pieces for a batch above the ``bound``. Now and then it is halved, to see if there is room."""
-        pieces, self._struck = self.pieces(size, rows), False
+        """The number of pieces for a batch above the ``bound``. Now and then it is lowered, to test for room."""
+        self._piece = max(self._piece, self._floor)
+        pieces, self._floor, self._struck = self.pieces(size, rows), _STEP * self._piece, False
         self._wait -= 1
         if self._wait >= 0:
             return pieces
         self._wait = self._interval = min(max(_GROWTH * self._interval, _FIRST_WAIT), _LONGEST_WAIT)
-        return math.ceil(pieces / 2)
+        return min(math.floor(_STEP * pieces), math.ceil(rows / (math.ceil(rows / pieces) + 1)))
 
     def pieces(self, size: float, rows: int) -> int:
         """The fewest that are expected to fit: at least two, unless there is only one row."""
@@ -56,7 +59,7 @@ class Sizes:
         self.fits = max(self.fits, size)
         if size >= self._fails:
             self._fails = self._piece = math.inf
-            self._strikes = 0
+            self._floor = self._strikes = 0
         if size >= self._last_failed:
             self._interval //= _GROWTH
         self._set_bound()
@@ -82,7 +85,7 @@ class Sizes:
 
     def piece_failed(self, size: float, rows: int) -> None:
         if size <= self._piece * (1 + 1e-9):
-            self._piece = size / rows * math.ceil(rows / 2)
+            self._piece = size / rows * math.floor(_STEP * rows)
         if size <= _SHRUNK * self._largest_piece and size / rows <= self._its_row and not self._struck:
             self._strikes, self._struck = self._strikes + 1, True
             self.shrunk = (self._largest_piece, size) if self._strikes >= _STRIKES else self.shrunk
@@ -92,7 +95,7 @@ class Sizes:
         self.bound = math.sqrt(max(self.fits, self._fails / 2) * self._fails)
 
     def state_dict(self) -> dict[str, Any]:
-        learned = {"fits": self.fits, "fails": self._fails, "piece": self._piece}
+        learned = {"fits": self.fits, "fails": self._fails, "piece": max(self._piece, self._floor)}
         return {**learned, "wait": self._wait, "interval": self._interval} if self.short_of_room else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

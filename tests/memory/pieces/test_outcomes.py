@@ -38,9 +38,9 @@ def test_the_first_split_is_an_incident_and_later_ones_are_counted(caplog):
         fit(Cramped(100), sequences(12, long=[2, 5, 9]), callback, **options)
     incident = only(incidents)
     assert (incident.step, incident.kind, incident.action) == (1, "out_of_memory", "split")
-    for words in ("batch 2 of epoch 0", "(12, 24, 8)", "4 pieces of up to 3 rows", "batch_size=3 with accumulate_grad"):
+    for words in ("batch 2 of epoch 0", "(12, 24, 8)", "3 pieces of up to 4 rows", "batch_size=4 with accumulate_grad"):
         assert words in incident.message
-    assert (incident.details["suggested_batch_size"], incident.details["suggested_accumulate_grad_batches"]) == (3, 8)
+    assert (incident.details["suggested_batch_size"], incident.details["suggested_accumulate_grad_batches"]) == (4, 6)
     assert logged(logger, "splits")[-1] == 3 and len(read_incidents(logger.log_dir)) == 1
     assert "Batches that were run in pieces: 3" in caplog.text
 

@@ -46,7 +46,7 @@ def test_where_nothing_fits_whole_few_steps_fail_and_fewer_later(power, varying)
         assert failures(history[200:]) <= 0.05, seed
         assert sizes.shrunk is None, seed
         fewest = sum(-(-rows // int(room // length**power)) for rows, length in batches)
-        assert sum(pieces for pieces, _ in history) <= 2.5 * fewest, seed
+        assert sum(pieces for pieces, _ in history) <= 2 * fewest, seed
 
 
 def test_only_the_long_batches_are_split():
@@ -62,7 +62,7 @@ def test_only_the_long_batches_are_split():
 @pytest.mark.parametrize("shortage", [1, 10, 500])
 def test_batches_are_whole_again_when_there_is_room(shortage):
     history = run(Sizes(), [(64, 10)] * 800, lambda step, rows, _: rows <= 5 or not 20 <= step < 20 + shortage)
-    assert {pieces for pieces, _ in history[20 + shortage + min(8 * shortage, 75) :]} == {1}
+    assert {pieces for pieces, _ in history[20 + shortage + min(20 * shortage, 75) :]} == {1}
 
 
 def test_room_that_dwindles_is_noticed():
@@ -92,3 +92,9 @@ def test_rows_are_divided_evenly_and_in_order():
 @pytest.mark.parametrize(("rows", "piece", "advice"), [(32, 11, (8, 4)), (12, 6, (6, 2)), (13, 5, (5, 3))])
 def test_what_to_configure(rows, piece, advice):
     assert to_configure(rows, piece) == advice
+
+
+def test_one_batch_of_very_long_rows_does_not_shrink_the_pieces_of_the_others():
+    batches = [(64, 80 if step == 20 else 10) for step in range(40)]
+    history = run(Sizes(), batches, lambda _, rows, length: rows * length**1.5 <= 16 * 10**1.5 * 1.5)
+    assert history[20][0] == 64 and history[21][0] <= history[19][0] + 2

@@ -33,7 +33,7 @@ def test_the_same_scores(loss, others):
 
     _, incidents = assert_as_with_room(partial(Cramped, loss=loss), 100, sequences(4), *others(), options=options)
     assert "validation batch 1 in epoch 0" in only(incidents).message
-    assert "batch_size=3 for this validation loader" in incidents[0].message
+    assert "batch_size=4 for this validation loader" in incidents[0].message
 
 
 def test_the_sanity_check_is_split_and_that_is_reported():
