@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.relay import QUIET
 from benchmarks.tables import Row, append, read, table
-from lightning_stability import Incident, NaNRollback, Stabilizer
+from lightning_stability import Incident, MemoryGrowthMonitor, NaNRollback, Stabilizer
 from lightning_stability.diagnosis.reproduction import MAX_BYTES as FAULTS_CAP
 from lightning_stability.incidents.sinks import IncidentFile
 from lightning_stability.incidents.trace import FILE_NAME, TraceFile
@@ -145,7 +145,8 @@ def soak(results: Path, steps: int, stretches: int) -> None:
     seed_everything(0, verbose=False)
     with tempfile.TemporaryDirectory() as folder:
         observer = Observer(results, Path(folder, "stability"), steps // stretches)
-        callbacks = [Stabilizer(rollback=NaNRollback(salvage=False), on_incident=observer.count), observer]
+        rollback, memory = NaNRollback(salvage=False), MemoryGrowthMonitor(split_batches=False)
+        callbacks = [Stabilizer(rollback=rollback, memory=memory, on_incident=observer.count), observer]
         trainer = Trainer(**QUIET, callbacks=callbacks, max_steps=steps, default_root_dir=folder)
         trainer.fit(Regression(), DataLoader(FaultyBatches(), batch_size=None))
 

@@ -29,7 +29,7 @@ _RELIED_ON = {  # by their owner's path from the Trainer
     "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics on_batch_start on_batch_end "
     "should_update_logs _current_fx log_eval_end_metrics",
     "lightning_module": "_current_fx_name _on_before_batch_transfer _param_requires_grad_state",
-    "precision_plugin": "_after_closure forward_context train_step_context",
+    "precision_plugin": "_after_closure backward forward_context train_step_context",
     "strategy": "backward optimizer_step training_step",
 }
 

@@ -22,7 +22,7 @@ from tests.helpers import After, Net, assert_identical, batches, finite, fit, fp
 
 class Greedy(Net):
     def loss(self, prediction, target):
-        if target[3] == 8:
+        if len(target) > 8 and target[3] == 8:
             torch.empty(2**46)
         return super().loss(prediction, target)
 
@@ -37,7 +37,8 @@ def test_every_guard_does_its_part_in_any_order():
     together = outcome(eventful_run(Stabilizer(on_incident=incidents.append)))
     assert [(incident.kind, incident.action) for incident in incidents] == [
         ("nonfinite_loss", "skip"),
-        ("out_of_memory", "skip"),
+        ("out_of_memory", "split"),
+        ("inexact_pieces", "alert"),
         ("nonfinite_state", "rollback"),
         ("gradient_spike", "clip"),
         *[("forward_overflow", "skip")] * 3,

@@ -9,7 +9,7 @@ from lightning_stability.memory.device import Device
 from lightning_stability.memory.pools import Pools
 from tests.device.running import on_devices
 from tests.helpers import actions, assert_identical, outcome, without
-from tests.memory.support import MIB, Greedy, Tiny, monitor, rows, with_large
+from tests.memory.support import MIB, Greedy, Tiny, monitor, rows, skipping, with_large
 
 
 def skip_a_large_batch(device, size):
@@ -17,7 +17,7 @@ def skip_a_large_batch(device, size):
         return Greedy(lambda: torch.empty(size, dtype=torch.uint8, device=device.torch))
 
     data = with_large(10, [4])
-    callback, incidents = monitor()
+    callback, incidents = skipping()
     assert_identical(outcome(device.fit(make(), data, callback)), outcome(device.fit(make(), without(data, [4]))))
     assert actions(incidents) == ["skip"]
     return incidents[0]

@@ -44,7 +44,7 @@ def skip_on_one_rank(rank, name):
         data = spoiled(data, [index] * (rank == target), value, part=1)
     gone = {index ^ odd for index in faults for odd in (0, name == "accumulation")}
     unused = name in ("find unused", "static graph")
-    callback, incidents = stabilizer()
+    callback, incidents = stabilizer(memory=MemoryGrowthMonitor(split_batches=False))
     guarded = fit_ddp(Fragile(unused=unused), data, callback, **SET_UPS[name]())
     assert_identical(
         outcome(guarded), outcome(fit_ddp(Fragile(unused=unused), without(clean, gone), **SET_UPS[name]()))

@@ -26,7 +26,12 @@ def test_forward_overflows_count_against_max_skips(order):
 def test_out_of_memory_batches_count_against_max_skips():
     callback, incidents = guard(max_skips=2)
     with pytest.raises(StabilityError, match="smaller batches"):
-        fit(Faulty(), spoiled(spoiled(batches(9), [2, 4], 8.0, part=1), [6]), callback, MemoryGrowthMonitor())
+        fit(
+            Faulty(),
+            spoiled(spoiled(batches(9), [2, 4], 8.0, part=1), [6]),
+            callback,
+            MemoryGrowthMonitor(split_batches=False),
+        )
     assert actions(incidents) == ["skip"] * 3 + ["stop"]
 
 

@@ -88,6 +88,10 @@ def monitor(**options):
     return MemoryGrowthMonitor(on_incident=incidents.append, **options), incidents
 
 
+def skipping(**options):
+    return monitor(split_batches=False, **options)
+
+
 def watch(module, data, *callbacks, options=None, **trainer_options):
     """Fit on `data`, or on that many batches, and return the incidents."""
     callback, incidents = monitor(**options or {})

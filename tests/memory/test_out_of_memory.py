@@ -1,4 +1,4 @@
-"""Allocations that really fail."""
+"""Allocations that really fail, in batches that are skipped and not split."""
 
 import gc
 import re
@@ -10,14 +10,14 @@ import torch
 
 from lightning_stability import NaNRollback, StabilityError, Stabilizer
 from tests.helpers import Net, actions, assert_identical, batches, fit, outcome, without
-from tests.memory.support import LARGE, Greedy, monitor, only, with_large
+from tests.memory.support import LARGE, Greedy, only, skipping, with_large
 
 
 @pytest.mark.parametrize("others", [list, lambda: [NaNRollback()]], ids=["alone", "with NaNRollback"])
 @pytest.mark.parametrize("bad", [[0], [7, 8], [19]])
 def test_the_batch_is_as_if_unseen(bad, others):
     data = with_large(20, bad)
-    callback, incidents = monitor()
+    callback, incidents = skipping()
     guarded = fit(Greedy(), data, *others(), callback)
     assert_identical(outcome(guarded), outcome(fit(Greedy(), without(data, bad))))
     assert [(incident.step, incident.kind, incident.action) for incident in incidents] == [
@@ -30,7 +30,7 @@ def test_the_batch_is_as_if_unseen(bad, others):
 
 @pytest.mark.parametrize("ask", [lambda: np.empty(2**50), lambda: bytearray(2**60)], ids=["numpy", "python"])
 def test_other_allocators(ask):
-    callback, incidents = monitor()
+    callback, incidents = skipping()
     fit(Greedy(ask), with_large(6, [3]), callback)
     assert actions(incidents) == ["skip"]
 
@@ -58,7 +58,7 @@ def raising(words):
 )
 def test_the_words_of_drivers_and_libraries(words):
     incidents = []
-    fit(raising(words), with_large(4, [2]), Stabilizer(on_incident=incidents.append))
+    fit(raising(words), with_large(4, [2]), Stabilizer(memory=skipping()[0], on_incident=incidents.append))
     assert (only(incidents).kind, incidents[0].action) == ("out_of_memory", "skip")
 
 
@@ -74,7 +74,7 @@ def test_the_words_of_drivers_and_libraries(words):
 )
 def test_their_other_errors_are_raised(words):
     with pytest.raises(RuntimeError, match=re.escape(words)):
-        fit(raising(words), with_large(4, [2]), monitor()[0])
+        fit(raising(words), with_large(4, [2]), skipping()[0])
 
 
 def test_a_failure_in_the_backward_pass():
@@ -85,12 +85,12 @@ def test_a_failure_in_the_backward_pass():
             return super().loss(prediction, target)
 
     data = with_large(8, [3])
-    assert_identical(outcome(fit(Backward(), data, monitor()[0])), outcome(fit(Backward(), without(data, [3]))))
+    assert_identical(outcome(fit(Backward(), data, skipping()[0])), outcome(fit(Backward(), without(data, [3]))))
 
 
 def test_under_accumulation_the_shapes_are_those_of_the_batch_that_failed():
     data = with_large(12, [4])
-    callback, incidents = monitor()
+    callback, incidents = skipping()
     guarded = fit(Greedy(), data, callback, accumulate_grad_batches=4)
     assert_identical(outcome(guarded), outcome(fit(Greedy(), without(data, range(4, 8)), accumulate_grad_batches=4)))
     assert "batch 4 of epoch 0, batch[0]: (48, 8)" in only(incidents).message
@@ -110,7 +110,7 @@ def test_its_memory_is_free_by_the_next_batch():
     module.on_train_batch_start = lambda *_: alive.extend(reference() is not None for reference in held)
     gc.disable()
     try:
-        fit(module, with_large(5, [3]), monitor()[0])
+        fit(module, with_large(5, [3]), skipping()[0])
     finally:
         gc.enable()
     assert alive == [False]
@@ -119,22 +119,22 @@ def test_its_memory_is_free_by_the_next_batch():
 def test_repeated_ones_stop_the_run_with_the_evidence_and_it_resumes():
     data = with_large(30, range(10, 30))
     with pytest.raises(StabilityError, match=r"(?s)More than 2 of the last 100.*\(48, 8\).*host room") as raised:
-        fit(Greedy(), data, monitor(max_oom_skips=2)[0])
+        fit(Greedy(), data, skipping(max_oom_skips=2)[0])
     assert isinstance(raised.value.__cause__, RuntimeError)
-    callback, incidents = monitor(max_oom_skips=2)
+    callback, incidents = skipping(max_oom_skips=2)
     fit(Greedy(), with_large(30, [2]), callback, ckpt_path=raised.value.checkpoint_path, max_epochs=2)
     assert set(actions(incidents)) == {"skip"}
 
 
 def test_rare_ones_never_add_up():
-    callback, incidents = monitor(max_oom_skips=1)
+    callback, incidents = skipping(max_oom_skips=1)
     fit(Greedy(), with_large(101, [50]), callback, max_epochs=3)
     assert actions(incidents) == ["skip"] * 3
 
 
 def test_a_short_run_in_which_nothing_fitted_does_not_end_quietly():
     with pytest.raises(StabilityError, match="nothing was learned"):
-        fit(Greedy(), with_large(3, range(3)), monitor()[0])
+        fit(Greedy(), with_large(3, range(3)), skipping()[0])
 
 
 def test_other_errors_pass_through_whatever_they_say():
@@ -142,7 +142,7 @@ def test_other_errors_pass_through_whatever_they_say():
         raise ValueError("out of memory")
 
     with pytest.raises(ValueError, match="out of memory"):
-        fit(Greedy(ask), with_large(5, [3]), monitor()[0])
+        fit(Greedy(ask), with_large(5, [3]), skipping()[0])
 
 
 class FailsLate(torch.optim.SGD):
@@ -157,10 +157,10 @@ class FailsLate(torch.optim.SGD):
 
 
 def test_a_failure_inside_the_update_is_rolled_back_or_else_stops():
-    callback, incidents = monitor()
+    callback, incidents = skipping()
     fit(Net(lambda parameters: FailsLate(parameters, lr=0.01)), batches(10), callback, NaNRollback())
     assert actions(incidents) == ["rollback"]
     assert "(16, 8)" in incidents[0].message
     with pytest.raises(StabilityError, match="inside the optimizer's step") as raised:
-        fit(Net(lambda parameters: FailsLate(parameters, lr=0.01)), batches(10), monitor()[0])
+        fit(Net(lambda parameters: FailsLate(parameters, lr=0.01)), batches(10), skipping()[0])
     assert raised.value.checkpoint_path is None

@@ -86,7 +86,7 @@ def test_lowered_rate_and_counts_go_on(callback):
     ("make", "batch"),
     [
         (lambda: NaNRollback(max_skips=1), with_nan),
-        (lambda: MemoryGrowthMonitor(max_oom_skips=1), lambda: data(1, TOO_LARGE)),
+        (lambda: MemoryGrowthMonitor(max_oom_skips=1, split_batches=False), lambda: data(1, TOO_LARGE)),
     ],
     ids=["skips", "out of memory"],
 )

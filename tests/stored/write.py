@@ -22,7 +22,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
-from lightning_stability import AdaptiveGradientClipping, Stabilizer, clipping
+from lightning_stability import AdaptiveGradientClipping, MemoryGrowthMonitor, Stabilizer, clipping
 from tests.helpers import fit, fp16
 
 STEPS = 40
@@ -116,7 +116,7 @@ def troubled_run(**options):
     batches = data(STEPS)
     batches[30]["x"][5, 0] = math.nan
     batches[35] = data(1, TOO_LARGE)[0]
-    return fit(Model(lr=50.0), batches, Stabilizer(), **options)
+    return fit(Model(lr=50.0), batches, Stabilizer(memory=MemoryGrowthMonitor(split_batches=False)), **options)
 
 
 def fallback_run(**options):
