@@ -50,6 +50,11 @@ class Pass:
     logs: dict[tuple[str, int], LogCall]
     reductions: dict[Site, Reduction]
 
+    def drop_graphs(self) -> None:
+        """A backward pass frees neither their nodes, nor what a value outside the loss has saved."""
+        self.values = _detached(self.values)
+        self.logs = {key: call._replace(value=_detached(call.value)) for key, call in self.logs.items()}
+
     def weight(self, law: Law, value: Any) -> float:
         if law.site is None:
             return self.rows
@@ -66,6 +71,16 @@ class Pass:
                 if number and float(result) == number:
                     return Law("sum") if divisor is None else Law("mean", site, divisor / self.rows)
         return Law()
+
+
+def _detached(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach() if value.requires_grad else value
+    if not is_container(type(value)) or depth >= _DEEPEST:
+        return value
+    parts = {key: (item, _detached(item, depth + 1)) for key, _, item in children(value, "")}
+    changed = any(old is not new for old, new in parts.values())
+    return rebuilt(value, {key: new for key, (_, new) in parts.items()}) if changed else value
 
 
 def declared_laws(passes: Sequence[Pass]) -> dict[Path, Law]:

@@ -135,6 +135,8 @@ class Splitter:
                 run = self._pass(step, rows, part)
                 if gradients is not None and (loss := _loss_of(run)) is not None:
                     gradients.add(loss, weights.add(run, loss))
+                loss = None
+                run.drop_graphs()
                 passes.append(run)
                 continue
             except Exception as error:

@@ -1,5 +1,6 @@
 """What is said about pieces, what is learned from them, and what happens where they do not help."""
 
+import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -225,3 +226,17 @@ def test_a_hook_that_runs_out_of_memory_is_not_a_reason_to_split():
     callback, incidents = monitor()
     fit(Hungry(), sequences(5), callback)
     assert actions(incidents) == ["skip"]
+
+
+def test_no_piece_holds_on_to_an_earlier_ones_graph():
+    class Showing(Cramped):
+        def training_step(self, batch, batch_idx):
+            alive.append(sum(reference() is not None for reference in saved))
+            saved.append(weakref.ref(factor := torch.ones(1)))
+            shown = (self.head.bias * factor).sum()
+            self.log("shown", shown)
+            return super().training_step(batch, batch_idx) | {"shown": [shown]}
+
+    alive, saved = [], []
+    fit(Showing(8), sequences(6), monitor()[0])
+    assert alive[-6:] == [0] * 6
