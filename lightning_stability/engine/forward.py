@@ -50,8 +50,10 @@ class ForwardShield:
         modules = list(trainer.lightning_module.modules()) if trainer.world_size > 1 else []
         self._always_communicates = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
         self._watches_precision = precision_may_communicate(trainer) and not self._alone
-        self.code_has_collectives = bool(modules) and _mention_collectives([*modules, *callbacks_of(trainer)])
-        self._wary_for = int(self.code_has_collectives)  # steps for which the forward pass is taken to make some
+        methods = _naming_collectives([*modules, *callbacks_of(trainer)]) if modules else []
+        self.code_has_collectives = bool(methods)
+        self.step_has_collectives = any(not name.startswith("on_") for name in methods)  # hooks run outside it
+        self._wary_for = int(self.step_has_collectives)  # steps for which the forward pass is taken to make some
         self._calls = self._survived = 0
         self.stood_in = False
         self.call: Callable[..., Any] = operator.call  # a guard may put itself around the module's step
@@ -165,10 +167,10 @@ class ForwardShield:
         return total
 
 
-def _mention_collectives(objects: list[object]) -> bool:
-    """Whether the user's own classes name a collective. It is all there is to go by before any step has run."""
+def _naming_collectives(objects: list[object]) -> list[str]:
+    """The methods of the user's own classes that name one. It is all there is to go by before any step has run."""
     classes = {cls for item in objects for cls in type(item).__mro__}
     own = (cls for cls in classes if cls.__module__.partition(".")[0] not in _FRAMEWORKS)
-    methods = (inspect.unwrap(value) for cls in own for value in vars(cls).values() if inspect.isfunction(value))
-    codes = (getattr(method, "__code__", None) for method in methods)
-    return any(name.startswith(_COLLECTIVES) for code in codes if code is not None for name in code.co_names)
+    methods = ((name, value) for cls in own for name, value in vars(cls).items() if inspect.isfunction(value))
+    codes = ((name, getattr(inspect.unwrap(method), "__code__", None)) for name, method in methods)
+    return [name for name, code in codes if code and any(used.startswith(_COLLECTIVES) for used in code.co_names)]

@@ -4,7 +4,6 @@ import csv
 import errno
 import json
 import numbers
-import os
 import pickle
 import random
 import re
@@ -26,7 +25,7 @@ from torch.utils.data import get_worker_info
 from lightning_stability.compat.loaders import LoaderInternals, WorkerError, fetcher, pin_memory
 from lightning_stability.salvage.collating import largest_group
 from lightning_stability.tensors.tree import Tree
-from lightning_stability.util.origin import is_users
+from lightning_stability.util.origin import in_words
 
 _PROBES = 40  # samples that tell a few bad files from a data set that is mostly unreadable
 _TRIES = 5  # to read again a sample that has just been read, from a drive that fails now and then
@@ -56,13 +55,6 @@ def is_data_error(error: Exception, listed: Container[str] = ()) -> bool:
         *(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in frames),
     ]
     return not isinstance(error, _BUGS) and any(map(_DECODERS.match, places))
-
-
-def in_words(error: Exception) -> str:
-    """With the user's line, by which a mistake in the code can be told from a bad file."""
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    own = [f" (at {os.path.basename(path)}:{line})" for path, line in lines if is_users(path) and path[:1] != "<"]
-    return " ".join(f"{type(error).__name__}: {error}".split()) + "".join(own[-1:])
 
 
 def fetch_again(loader: LoaderInternals, keys: list[Any]) -> Any:

@@ -18,6 +18,8 @@ from lightning_stability.tensors.values import differ
 from lightning_stability.util.origin import is_users
 
 _LARGEST_TENSOR = 2**22  # elements; a larger attribute is data
+_DEEPEST, _MOST_NESTED = 3, 64  # levels of containers, and items in one; more are data
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CONTAINERS = (list, dict, set, deque)
 
 
@@ -27,8 +29,19 @@ def save_attributes(owners: Iterable[object]) -> SavedState:
     Helper objects of the user's own classes are looked into as well, but not their helpers.
     """
     tables = [vars(holder) for owner in owners for holder in (owner, *_helpers(owner))]
-    undos = (_undo_for(value) for table in tables for value in (table, *table.values()))
+    own = (value for table in tables for name, value in table.items() if name not in _OF_EVERY_MODULE)
+    nested = [inner for value in own for inner in _inside(value, _DEEPEST)]
+    undos = map(_undo_for, [*(value for table in tables for value in (table, *table.values())), *nested])
     return SavedState(map(OnRestore, filter(None, undos)))
+
+
+def _inside(value: object, depth: int) -> Iterator[object]:
+    """What a small container holds, such as a list for each loader. Tensors in a list are outputs, and stay as made."""
+    if depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_NESTED:
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(value, dict) or isinstance(item, _CONTAINERS):
+                yield item
+            yield from _inside(item, depth - 1)
 
 
 def _undo_for(value: object) -> Callable[[], object] | None:
@@ -36,6 +49,8 @@ def _undo_for(value: object) -> Callable[[], object] | None:
         return partial(_refill, value, dict(value) if isinstance(value, dict) else list(value))
     if isinstance(value, Tensor) and is_worth_copying(value) and not (value.is_inference() or value.requires_grad):
         return partial(_rewrite, value, value.clone())
+    if type(value) is np.ndarray and value.size <= _LARGEST_TENSOR and value.flags.writeable:
+        return partial(_rewrite_array, value, value.copy())
     if isinstance(value, torch.Generator | np.random.RandomState):
         return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
     if isinstance(value, np.random.Generator):
@@ -68,6 +83,11 @@ def _rewrite(tensor: Tensor, saved: Tensor) -> None:
     # Only if need be: an expanded tensor cannot be written to.
     if tensor.shape == saved.shape and differ(tensor, saved):
         tensor.detach().copy_(saved)
+
+
+def _rewrite_array(array: Any, saved: Any) -> None:
+    if array.shape == saved.shape:
+        np.copyto(array, saved)
 
 
 def _refill(container: Any, saved: Any) -> None:

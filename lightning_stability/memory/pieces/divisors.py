@@ -17,6 +17,8 @@ Site = tuple[CodeType, int, int]
 
 _MEANS, _SUMS = {torch.mean, Tensor.mean}, {torch.sum, Tensor.sum}
 _DIVISIONS = {torch.div, torch.divide, torch.true_divide, Tensor.div, Tensor.divide, Tensor.__truediv__}
+_DIVISIONS |= {Tensor.div_, Tensor.divide_, Tensor.__itruediv__}
+_FLOORS = {torch.clamp, torch.clamp_min, torch.clip, torch.maximum, Tensor.clamp, Tensor.clamp_min, Tensor.clip}
 _BY_TARGETS = {functional.cross_entropy, functional.nll_loss}
 
 
@@ -26,11 +28,15 @@ class Reduction(NamedTuple):
     Attributes:
         divisor: ``None`` for a sum.
         trained: Gradients flow through the divisor too.
+        plain: The divisor is a Python number, which may be a count or a constant.
+        given: The very tensor, without its graph. The ``result`` is a copy, since the step may go on to write to it.
     """
 
     result: Tensor
     divisor: float | None
-    trained: bool = False
+    trained: bool
+    plain: bool
+    given: Tensor
 
 
 class Divisors(TorchFunctionMode):
@@ -43,6 +49,7 @@ class Divisors(TorchFunctionMode):
         super().__init__()
         self.found: dict[Site, Reduction] = {}
         self._visits: Counter[tuple[CodeType, int]] = Counter()
+        self._raised: list[Tensor] = []  # counts of 0 that the step has made safe to divide by
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,10 +58,14 @@ class Divisors(TorchFunctionMode):
         return self._follow(func, args, kwargs)
 
     def _follow(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        result, first, reduction = func(*args, **kwargs), args[0], kwargs.get("reduction")
+        first, reduction = args[0], kwargs.get("reduction")
+        divisor = _number(args[1]) if func in _DIVISIONS and len(args) == 2 and not first.ndim else None
+        if divisor == 0 and not first.any():
+            args = first, 1.0
+        result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or result.ndim:
             return result
-        if func in _SUMS or reduction == "sum":
+        if func in _SUMS or reduction == "sum" or (func is Tensor.clone and self._is_a_sum(first)):  # as in `self.log`
             self._note(result, None)
         elif func in _MEANS:
             result = result if first.numel() else first.sum()
@@ -63,18 +74,27 @@ class Divisors(TorchFunctionMode):
             divisor = _targets(args[1], kwargs) if func in _BY_TARGETS else first.numel()
             result = result if divisor else func(*args, **{**kwargs, "reduction": "sum"})
             self._note(result, divisor)
-        elif func in _DIVISIONS and len(args) == 2 and (divisor := _number(args[1])) is not None:
-            result = result if divisor or first.any() else first * 1.0
-            self._note(result, divisor, trained=getattr(args[1], "requires_grad", False))
+        elif func in _FLOORS and not first.any():
+            self._raised.append(result)
+        elif divisor is not None:
+            by = args[1]
+            divisor *= not any(by is raised for raised in self._raised)
+            plain = bool(divisor) and not isinstance(by, Tensor)
+            self._note(result, divisor, trained=getattr(by, "requires_grad", False), plain=plain)
         return result
 
-    def _note(self, result: Tensor, divisor: float | None, *, trained: bool = False) -> None:
+    def _is_a_sum(self, tensor: Tensor) -> bool:
+        alike = [each for each in self.found.values() if each.given.data_ptr() == tensor.data_ptr()]
+        return bool(alike) and alike[-1].divisor is None and bool(alike[-1].result == tensor)
+
+    def _note(self, result: Tensor, divisor: float | None, *, trained: bool = False, plain: bool = False) -> None:
         frame = inspect.currentframe()
         while frame and frame.f_back and (frame.f_globals is globals() or _is_torch(frame.f_globals)):
             frame = frame.f_back
         assert frame is not None
         place = frame.f_code, frame.f_lasti
-        self.found[*place, self._visits[place]] = Reduction(result.detach(), divisor, trained)
+        given = result.detach()
+        self.found[*place, self._visits[place]] = Reduction(given.clone(), divisor, trained, plain, given)
         self._visits[place] += 1
 
 
@@ -84,7 +104,7 @@ def _is_torch(names: dict[str, Any]) -> bool:
 
 def _number(value: object) -> float | None:
     if isinstance(value, Tensor):
-        return None if value.is_complex() else float(value.detach())
+        return None if value.ndim or value.is_complex() else float(value.detach())
     return float(value) if isinstance(value, Real) else None
 
 

@@ -11,7 +11,7 @@ from lightning_stability.compat.graphs import Marks, mark_gradients, sizes_and_v
 from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.pytorch import collectives_made
 from lightning_stability.diagnosis.exceptions import could_be_about_sizes, release_frames
-from lightning_stability.diagnosis.faults import Fault, quote
+from lightning_stability.diagnosis.faults import Fault
 from lightning_stability.engine.forward import ForwardShield
 from lightning_stability.engine.guard import Guard
 from lightning_stability.engine.step import Step
@@ -27,6 +27,7 @@ from lightning_stability.replay.runner import Runner
 from lightning_stability.state.forward import SavedLengths
 from lightning_stability.state.saved import SavedState
 from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.util.origin import in_words
 
 _Original = Callable[..., Any]
 _Whole = tuple[int, list[int]]  # a batch's elements, and the versions of its tensors
@@ -143,7 +144,7 @@ class PiecesGuard(Guard):
         known, self._piece_error = self._piece_error, None
         if known is None or known.error is not error or not could_be_about_sizes(error):
             return None
-        self._skips.why_whole = f"a piece raised {quote(error)}"
+        self._skips.why_whole = f"a piece raised {in_words(error)}"
         return self._skips.fault(step, self._batches.current, known.of_the_whole)
 
     # The backward pass.
@@ -192,7 +193,7 @@ class PiecesGuard(Guard):
             self._pieces.gather(batch, *self._after_failure(batch, whole), gradients, error, check)
         except Exception as failure:
             if self._is_its_own(failure, error):
-                self._skips.why_whole, self._piece_error = f"a piece raised {quote(failure)}", None
+                self._skips.why_whole, self._piece_error = f"a piece raised {in_words(failure)}", None
             if ddp is None:
                 return None
             gradients.found.clear()  # the other ranks wait for this one's gradients, and then hear of the fault

@@ -65,12 +65,25 @@ class Pass:
 
     def guess(self, value: Any) -> Law:
         """By the last reduction that gave this very number."""
+        if (site := self._source(value)) is None:
+            return Law()
+        divisor = self.reductions[site].divisor
+        return Law("sum") if divisor is None else Law("mean", site, divisor / self.rows)
+
+    def is_plain_to_see(self, value: Any) -> bool:
+        """Whether that guess can be relied on."""
+        site = self._source(value)
+        return site is not None and (not (found := self.reductions[site]).plain or found.divisor == self.rows)
+
+    def _source(self, value: Any) -> Site | None:
+        """The mean of one row equals its sum, so only the very tensor is taken for a sum."""
         with suppress(TypeError, ValueError, RuntimeError):  # it is no one number
             number = float(torch.as_tensor(value).detach())
-            for site, (result, divisor, _) in reversed(self.reductions.items()):
-                if number and float(result) == number:
-                    return Law("sum") if divisor is None else Law("mean", site, divisor / self.rows)
-        return Law()
+            for site, found in reversed(self.reductions.items()):
+                itself = isinstance(value, Tensor) and value.data_ptr() == found.given.data_ptr()
+                if float(found.result) == number and (itself or (number and found.divisor is not None)):
+                    return site
+        return None
 
 
 def _detached(value: Any, depth: int = 0) -> Any:

@@ -11,7 +11,18 @@ from torch import Tensor, nn
 
 from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.pytorch import BATCH_NORMS, DROPOUTS
-from lightning_stability.memory.pieces.laws import LOSS, Law, Pass, Path, as_tensor, combine, is_numeric, parts_of
+from lightning_stability.memory.pieces.divisors import Site
+from lightning_stability.memory.pieces.laws import (
+    LOSS,
+    Law,
+    Pass,
+    Path,
+    as_tensor,
+    combine,
+    declared_laws,
+    is_numeric,
+    parts_of,
+)
 
 MOST_ROWS = 32  # of a group; more would cost time and tell no more
 _ENOUGH_ROWS, _MOST_GROUPS = 16, 4  # in a small group several laws may hold by chance, so others follow
@@ -44,6 +55,11 @@ class Measured:
     inexact: set[Path] = field(default_factory=set)
     evidence: dict[Path, _Evidence] = field(default_factory=dict)
 
+    def uneven_sites(self) -> set[Site]:
+        """The reductions whose divisors are needed, since they do not go by rows."""
+        uneven = (path for path, known in self.evidence.items() if known.misses.get(_ROWS, 0.0) > _ROUNDING)
+        return {site for path in uneven if (site := self.laws[path].site) is not None}
+
 
 @contextmanager
 def without_batch_effects(module: nn.Module) -> Iterator[None]:
@@ -73,6 +89,7 @@ def measure(run: Callable[[list[int]], Pass], count: int, piece: int, known: Mea
     numbers = (path for path, value in first.items() if _is_comparable(value) and path in again)
     noisy = {path for path in numbers if not _is_close(first[path], again[path])}
     rounds += [compare(groups[number % len(groups)]) for number in range(len(groups), _REPEATS if noisy else 0)]
+    declared = declared_laws([rounds[0][0][0]])
     for path in first:
         found = [[(each, values.get(path)) for each, values in passes] for passes in rounds]
         trials = [_Trial(whole, [part for part in parts if part[1] is not None]) for whole, *parts in found]
@@ -80,7 +97,7 @@ def measure(run: Callable[[list[int]], Pass], count: int, piece: int, known: Mea
         if trials and (joined := _joining(trials[0])) is not None:
             known.laws[path] = joined
         elif weighed := list(filter(_can_be_weighed, trials)):
-            evidence = known.evidence.setdefault(path, _Evidence())
+            evidence = known.evidence.setdefault(path, _Evidence(declared.get(path, _ROWS)))
             known.laws[path], exact = _choose(weighed, evidence, tolerance, noisy=path in noisy, loss=path == LOSS)
             known.inexact |= set() if exact else {path}
         elif trials and type(trials[0].whole[1]) in (list, tuple):
@@ -117,7 +134,8 @@ def _joining(trial: _Trial) -> Law | None:
 def _can_be_weighed(trial: _Trial) -> bool:
     values = [value for _, value in (trial.whole, *trial.parts)]
     alike = all(map(_is_comparable, values)) and len(set(map(_shape, values))) == 1
-    return alike and all(_on_host(value).isfinite().all() for value in values)
+    numbers = list(map(_on_host, values)) if alike else []
+    return all(each.isfinite().all() for each in numbers) and any(each.any() for each in numbers)  # zeros obey any law
 
 
 def _choose(

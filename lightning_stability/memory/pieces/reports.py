@@ -25,6 +25,7 @@ from lightning_stability.util.text import first
 _TOO_LARGE = "it does not fit in memory, even alone"
 _CROP = "crop or drop the largest samples."
 _NO_LAW = "{} of a batch is neither the mean nor the sum of its pieces'"
+_GUESSED = "how the loss reduces could not be measured, as when no two rows fit together, so it is taken for a mean"
 _BATCH_NORM = "BatchNorm takes its statistics from each piece"
 
 
@@ -131,6 +132,7 @@ class Reports:
         size, times = to_configure(done.rows.count, done.piece)
         details: dict[str, Detail] = {"split": split, "batch": describe(data), "rows": done.rows.count}
         details |= {"piece_rows": done.piece, "suggested_batch_size": size}
+        details["cause"] = f"{'training' if split == 'train' else 'validation'} batches that do not fit"
         advice = f"batch_size={size} for this validation loader."
         if split == "train":
             accumulate = details["suggested_accumulate_grad_batches"] = times * self._trainer.accumulate_grad_batches
@@ -148,6 +150,7 @@ class Reports:
             causes = [_NO_LAW.format(", ".join(first(names, 8)))] if names else []
         else:
             causes = [_NO_LAW.format("the loss")] * (LOSS in inexact)
+            causes += [_GUESSED] * splitter.guessed
             causes += [_BATCH_NORM] * any(isinstance(part, BATCH_NORMS) and part.training for part in modules)
         if causes:
             notes.append(_inexact("update" if split == "train" else "validation scores", causes))

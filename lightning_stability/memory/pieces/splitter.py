@@ -63,12 +63,14 @@ class Splitter:
 
     Attributes:
         measured: How the step's values combine.
+        guessed: The loss's law could not be measured, and is in doubt.
     """
 
     def __init__(self, trainer: Trainer, sizes: Sizes, saved: SavedForward, shortage: Shortage) -> None:
         self._trainer, self.sizes, self._saved, self._shortage = trainer, sizes, saved, shortage
         self.measured = Measured()
         self._batches, self._measure_at = 0, 1
+        self.guessed = self._eager = False  # pieces leave compiled code only if it hides a divisor
 
     def run(
         self,
@@ -96,6 +98,8 @@ class Splitter:
                     saved = SavedState() if keep else saved
                     return combined
                 saved.restore()
+                if not unfit:
+                    continue
                 if (failed := len(unfit[-1])) > 1:
                     sizes.piece_failed(rows.size_of(failed), failed)
                     pieces = max(pieces + 1, sizes.pieces(rows.size_of(len(kept)), len(kept)))
@@ -125,7 +129,7 @@ class Splitter:
     def _attempt(
         self, step: Step, rows: Rows, parts: list[list[int]], gradients: Gradients | None, unfit: list[list[int]] | None
     ) -> Combined | None:
-        """After a single row that fails it goes on, only to find the others."""
+        """After a single row that fails it goes on, only to find the others. With none, it is just to be made again."""
         passes, weights = list[Pass](), _Weights(self.measured.laws.get(LOSS), sum(map(len, parts)))
         if gradients is not None:
             gradients.clear()
@@ -133,6 +137,9 @@ class Splitter:
             run = None
             try:
                 run = self._pass(step, rows, part)
+                if unfit is not None and not self._eager and self.measured.uneven_sites() - run.reductions.keys():
+                    self._eager = True
+                    return None
                 if gradients is not None and (loss := _loss_of(run)) is not None:
                     gradients.add(loss, weights.add(run, loss))
                 loss = None
@@ -152,6 +159,9 @@ class Splitter:
         if gradients is not None:
             gradients.correct(weights.correction)
         self.measured.inexact |= {LOSS} if weights.trained else set()
+        self.guessed |= weights.guessed
+        per_epoch = {("logs", key) for run in passes for key, call in run.logs.items() if _is_for_the_epoch(call)}
+        self.measured.inexact -= per_epoch
         laws = declared_laws(passes) | self.measured.laws | ({} if weights.law is None else {LOSS: weights.law})
         values = merge(laws, [(run, run.values) for run in passes])
         logs = _logs_of(passes, values, None if (ran := sum(map(len, parts))) == rows.count else ran)
@@ -163,6 +173,8 @@ class Splitter:
         with ExitStack() as stack:
             if len(part) == 1:
                 _let_single_values_through(self._trainer.lightning_module, stack)
+            if self._eager:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             held = stack.enter_context(holding_logs(self._trainer))
             with (divisors := Divisors()):
                 output = step(data)
@@ -200,9 +212,10 @@ class _Weights:
     def __init__(self, law: Law | None, rows: int) -> None:
         self.law, self._rows = law, rows
         self._estimate = self._total = 0.0
-        self.trained = False
+        self.trained = self.guessed = False
 
     def add(self, run: Pass, loss: Tensor) -> float:
+        self.guessed |= self.law is None and not run.is_plain_to_see(loss)
         law = self.law = self.law or run.guess(loss)
         if law.kind != "mean":
             return 1.0
@@ -215,6 +228,11 @@ class _Weights:
     @property
     def correction(self) -> float:
         return self._estimate / self._total if self._total else 1.0
+
+
+def _is_for_the_epoch(call: LogCall) -> bool:
+    """A metric's value for one batch is then never shown."""
+    return isinstance(call.value, Metric) and not call.options["on_step"]
 
 
 def _loss_of(run: Pass) -> Tensor | None:

@@ -15,7 +15,6 @@ from lightning_stability.compat.loop import takes_a_batch
 from lightning_stability.compat.optimization import optimization_of
 from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.pytorch import collectives_made
-from lightning_stability.diagnosis.faults import quote
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.engine.forward import ForwardShield
 from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
@@ -30,6 +29,7 @@ from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import SavedState
 from lightning_stability.tensors.rows import Cutter
 from lightning_stability.tensors.tree import Tree
+from lightning_stability.util.origin import in_words
 
 
 class _Place(NamedTuple):
@@ -54,7 +54,7 @@ class ValidationPieces:
         sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
         self._possible = not sharding.sharded and takes_a_batch(trainer.lightning_module.validation_step)
         # Until a step has been seen to its end, all there is to go by is its code.
-        self._may_communicate = ForwardShield(trainer, optimization_of(trainer), sharding).code_has_collectives
+        self._may_communicate = ForwardShield(trainer, optimization_of(trainer), sharding).step_has_collectives
         self._communicates = False
         self._records, self._saved = SavedRecords(trainer), SavedForward(trainer)
         self._splitters: dict[str, tuple[Splitter, Cutter]] = {}
@@ -111,7 +111,7 @@ class ValidationPieces:
                 sizes.whole_failed(size)
                 return self._in_pieces(step, place, tree, rows, sizes.pieces(size, rows.count), error)
             except Exception as failure:
-                why = str(failure) if isinstance(failure, CannotSplit) else f"a piece raised {quote(failure)}"
+                why = str(failure) if isinstance(failure, CannotSplit) else f"a piece raised {in_words(failure)}"
                 error.add_note(f"Validation batch {place.number} could not be run in pieces, since {why}.")
             raise
         self._communicates |= self._several and collectives_made() > collectives

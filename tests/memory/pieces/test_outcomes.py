@@ -145,7 +145,7 @@ def test_a_module_that_needs_whole_batches_has_them_skipped():
     (callback, incidents), data = monitor(), sequences(6, long=[2])
     cramped = fit(Cramped(60, loss=fixed), data, callback)
     assert_identical(result(cramped), result(fit(Cramped(loss=fixed), without(data, [2]))))
-    assert only(incidents).action == "skip" and "a piece raised" in incidents[0].message
+    assert only(incidents).action == "skip" and "(at test_outcomes.py:" in incidents[0].message
 
 
 @pytest.mark.parametrize("step", [0, 4], ids=["after a failure", "as foreseen"])

@@ -1,6 +1,7 @@
 """Under DDP one rank may run its batch in pieces, and the other notices nothing."""
 
 import pytest
+import torch
 
 from lightning_stability import Stabilizer
 from tests.distributed.launch import on_ranks
@@ -62,3 +63,18 @@ def test_and_when_no_row_of_a_batch_can(where, accumulate):
     first, second = on_ranks(beyond_help, where, with_long_rows, {"accumulate_grad_batches": accumulate})
     assert_identical(first[0], second[0])
     assert first[1] == ["skip"]
+
+
+class Gathering(Cramped):
+    def on_validation_epoch_end(self):
+        self.log("ranks", self.all_gather(torch.ones(1)).sum())
+
+
+def gathers_in_a_hook(rank):
+    data, (callback, incidents) = sequences(2, long=[0] * rank), monitor()
+    fit_ddp(Gathering(100), data, callback, val=data, num_sanity_val_steps=1)
+    return actions(incidents)
+
+
+def test_a_collective_outside_the_step_does_not_keep_first_batches_whole():
+    assert on_ranks(gathers_in_a_hook)[0] == ["split", "split"]

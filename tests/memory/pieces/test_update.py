@@ -66,6 +66,45 @@ def test_only_single_rows_fit_so_that_nothing_can_be_measured(loss):
     assert_near(cramped, roomy)
 
 
+def divided_in_place(module, output, target):
+    loss = ((output[..., 0] - target).square() * (target > 2)).sum()
+    loss /= (target > 2).sum()
+    return loss
+
+
+def clamped(module, output, target):
+    return ((output[..., 0] - target).square() * (target > 2)).sum() / (target > 2).sum().clamp(min=1)
+
+
+@pytest.mark.parametrize("room", [4, 8], ids=["single rows", "pairs"])
+@pytest.mark.parametrize("loss", [divided_in_place, clamped])
+def test_other_ways_to_divide(loss, room):
+    (callback, incidents), data = monitor(), sequences(8)
+    cramped = fit(Cramped(room, loss=loss), data, callback)
+    assert_near(result(cramped)["model"], result(fit(Cramped(loss=loss), data))["model"])
+    assert actions(incidents) == ["split"]
+
+
+def test_a_guess_that_may_be_wrong_is_an_alert():
+    callback, incidents = monitor()
+    fit(Cramped(4, loss=summed_error), sequences(3), callback)
+    assert actions(incidents) == ["split", "alert"] and "could not be measured" in incidents[1].message
+
+
+def test_a_compiled_mean_over_tokens():
+    compiled = torch.compile(lambda output, target: token_entropy(None, output, target), backend="eager")
+    assert_as_with_room(partial(Cramped, loss=lambda _, *args: compiled(*args)), 20, sequences(8))
+
+
+def test_a_count_that_is_zero_while_it_is_measured():
+    class Counting(Cramped):
+        def training_step(self, batch, batch_idx):
+            self.log("rare", float(len(batch[0]) * (batch_idx == 4)), on_step=False, on_epoch=True, reduce_fx="sum")
+            return super().training_step(batch, batch_idx)
+
+    assert_as_with_room(Counting, 20, sequences(5))
+
+
 def test_class_weights():
     def weighted(module, output, target):
         return functional.cross_entropy(output.flatten(0, 1), target.flatten(), weight=torch.arange(1.0, 6))

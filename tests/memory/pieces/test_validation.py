@@ -2,17 +2,21 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
+from torchmetrics.classification import MulticlassF1Score
 
 from lightning_stability import NaNRollback, Stabilizer
 from tests.helpers import NAN, actions, fit, loader, make_trainer
 from tests.memory.pieces.support import (
+    CLASSES,
     Cramped,
     assert_as_with_room,
     assert_near,
     clips,
+    exhaust,
     masked_error,
     mean_error,
     pad,
@@ -83,6 +87,35 @@ def test_lists_and_hooks_get_each_row_once():
     assert_near(scores, result(fit(Collecting(None), sequences(2), roomy, val=val)))
     assert [each.pop("names") for each in cramped.given] == [each.pop("names") for each in roomy.given]
     assert_near(cramped.given, roomy.given)
+
+
+class Scoring(Cramped):
+    def __init__(self, room):
+        super().__init__(room)
+        self.f1 = MulticlassF1Score(CLASSES)
+
+    def on_validation_epoch_start(self):
+        self.outputs, self.confusion = {"hits": []}, np.zeros((CLASSES, CLASSES))
+
+    def validation_step(self, batch, batch_idx):
+        if not self.fits(batch[0]):
+            exhaust()
+        predicted, target = self(batch[0])[:, 0].argmax(-1), batch[1][:, 0]
+        self.outputs["hits"].append(predicted == target)
+        np.add.at(self.confusion, (target.numpy(), predicted.numpy()), 1)
+        self.f1(predicted, target)
+        self.log_dict({"f1": self.f1, "misses": torch.sum(predicted != target).item() / len(target)})
+
+    def on_validation_epoch_end(self):
+        self.log_dict({"listed": float(len(torch.cat(self.outputs["hits"]))), "counted": self.confusion.sum()})
+
+
+@pytest.mark.parametrize("room", [24, 100], ids=["single rows", "several"])
+def test_scores_that_are_kept_by_hand(room):
+    _, incidents = assert_as_with_room(
+        Scoring, room, sequences(2, rows=6), options=lambda: {"val": sequences(3, length=24)}
+    )
+    assert actions(incidents) == ["split"]
 
 
 def test_a_row_that_cannot_fit_is_left_out_and_listed():
