@@ -26,6 +26,7 @@ from benchmarks.relay import QUIET
 from benchmarks.tables import Row, append, read, table
 from lightning_stability import Incident, MemoryGrowthMonitor, NaNRollback, Stabilizer
 from lightning_stability.diagnosis.reproduction import MAX_BYTES as FAULTS_CAP
+from lightning_stability.incidents import sample_file
 from lightning_stability.incidents.sinks import IncidentFile
 from lightning_stability.incidents.trace import FILE_NAME, TraceFile
 from lightning_stability.memory.host import read_process
@@ -41,6 +42,7 @@ CAPS = {
 }
 
 _MIB = 2**20
+KNOWN = {*CAPS, sample_file.FILE_NAME}  # the list of bad samples is capped in lines, not in bytes
 
 
 class FaultyBatches(Dataset[dict[str, Any]]):
@@ -132,7 +134,7 @@ class Observer(Callback):
             "memory_mib": f"{read_process().own / _MIB:.1f}",
             "objects": str(len(gc.get_objects())),
             **{name: str(size) for name, size in self._largest.items()},
-            "others": " ".join(sorted(path.name for path in self._folder.iterdir() if path.name not in CAPS)),
+            "others": " ".join(sorted(path.name for path in self._folder.iterdir() if path.name not in KNOWN)),
         }
 
 

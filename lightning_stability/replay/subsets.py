@@ -103,10 +103,11 @@ def check_cutter(trainer: Trainer, cutter: Cutter, draw: Draw | None) -> None:
 def whole_batch(data: object, draw: Draw | None, split: str, cause: str) -> list[BadSample]:
     """All its samples, for a fault that cannot be put down to some of them."""
     indices, cause = None if draw is None else draw.indices(), f"its batch was left out whole: {cause}"
-    if indices is not None and not isinstance(indices, list):
-        return [BadSample(split, as_index(indices), None, cause)]
-    if named := samples_of(data, draw, range(row_count(as_container(data), indices) or 0), split, cause):
+    count = row_count(as_container(data), indices) or 0
+    if named := samples_of(data, draw, range(count), split, cause):
         return named
+    if indices is not None and not isinstance(indices, list):  # a ready-made batch's index is that of no sample
+        return [BadSample(split, as_index(indices), None, cause)] * (count < 2)
     return [BadSample(split, as_index(index), None, cause) for index in indices or ()]
 
 

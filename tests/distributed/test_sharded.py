@@ -4,12 +4,11 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from lightning_stability import AdaptiveGradientClipping, NaNRollback, StabilityError, Stabilizer
 from lightning_stability.clipping import AdaGC
@@ -17,7 +16,8 @@ from tests.amp.support import in_large_units
 from tests.clipping.support import with_outliers
 from tests.distributed import launch as ranks
 from tests.distributed.launch import launch, on_ranks
-from tests.helpers import After, actions, adamw, assert_identical, batches, fit, fp16, logged, spoiled, without
+from tests.distributed.sharding import Model
+from tests.helpers import After, actions, assert_identical, batches, fit, fp16, logged, spoiled, without
 
 
 class FSDPOnCPU(FSDPStrategy):
@@ -25,36 +25,6 @@ class FSDPOnCPU(FSDPStrategy):
         return FullyShardedDataParallel(
             model, device_id=torch.device("cpu"), sharding_strategy=self.sharding_strategy, **self.kwargs
         )
-
-
-class Model(LightningModule):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.up, self.down, self.head = nn.Linear(8, 16), nn.Linear(16, 6), nn.Linear(6, 1)
-        self.parallel = False
-
-    def configure_model(self):
-        mesh = self.device_mesh
-        if mesh is None or self.parallel:
-            return
-        self.parallel = True
-        if mesh["tensor_parallel"].size() > 1:
-            parallelize_module(self, mesh["tensor_parallel"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
-        if mesh["data_parallel"].size() > 1:
-            for layer in (self.up, self.down, self.head):
-                fully_shard(layer, mesh=mesh["data_parallel"])
-
-    def training_step(self, batch):
-        x, y = batch
-        assert y[3] != 7, "bad waveform"
-        return (self.head(self.down(self.up(x).relu()).tanh()).squeeze(1) - y).square().mean()
-
-    def validation_step(self, batch):
-        self.log("val_loss", self.training_step(batch))
-
-    def configure_optimizers(self):
-        return adamw(0.01, foreach=False)(self.trainer.model.parameters())
 
 
 STRATEGIES = {

@@ -200,10 +200,10 @@ def test_early_stopping_reads_means_without_the_batch():
 
 
 def test_validation_nans_stay_visible():
-    callback, incidents = guard()
+    callback, incidents = guard(salvage=False)
     trainer = fit(Net(), batches(5), callback, val=spoiled(batches(2), [1]))
     assert trainer.callback_metrics["val_loss"].isnan()
-    assert not incidents
+    assert actions(incidents) == ["alert"]
 
 
 def test_loggers_get_no_value_for_the_skipped_step():

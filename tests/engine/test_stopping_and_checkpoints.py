@@ -53,7 +53,7 @@ def test_every_batch_is_bad_from_some_step_on(module, value, part):
     assert path in str(caught.value) and pickle.loads(pickle.dumps(caught.value)).checkpoint_path == path
     assert_identical(torch.load(path, weights_only=True)["state_dict"], history.states[70]["model"])
 
-    callback, incidents = guard()
+    callback, incidents = guard(salvage=False)
     resumed = fit(module(seed=5), spoiled(batches(600), [2]), callback, ckpt_path=path, max_steps=340)
     assert resumed.global_step == 340 and actions(incidents) == ["skip"] and finite(outcome(resumed))
 

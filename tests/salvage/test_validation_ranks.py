@@ -7,11 +7,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from tests.distributed.launch import on_ranks
-from tests.distributed.test_sharded import Model
+from tests.distributed.sharding import Model
 from tests.helpers import actions, finite
 from tests.salvage.scoring import TRUNCATED, Scored, guarded, rows
+from tests.salvage.storing import Storing, tasks
 from tests.salvage.support import assert_close
-from tests.salvage.test_validation_stored import Storing, tasks
 
 BAD = {1: "nan", 3: TRUNCATED, 12: "nan"}
 
