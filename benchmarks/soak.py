@@ -41,8 +41,9 @@ CAPS = {
     "faults": FAULTS_CAP,
 }
 
-_MIB = 2**20
 KNOWN = {*CAPS, sample_file.FILE_NAME}  # the list of bad samples is capped in lines, not in bytes
+
+_MIB = 2**20
 
 
 class FaultyBatches(Dataset[dict[str, Any]]):
