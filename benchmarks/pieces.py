@@ -91,10 +91,15 @@ def run(key: Sequence[str], root: Path | None, epochs: int = EPOCHS) -> Row:
     }
 
 
+def _place(row: Row) -> tuple[float, ...]:
+    room = math.inf if row["arm"] == UNCAPPED else int(row["room_mib"])
+    return -room, list(ARMS).index(row["arm"]), -int(row["batch_size"]), int(row["seed"])
+
+
 def report(rows: Iterable[Row]) -> str:
     """Markdown: a line for each limit, arm and batch size, with a figure for each seed."""
     cells: dict[tuple[str, ...], list[Row]] = {}
-    for row in rows:
+    for row in sorted(rows, key=_place):
         cells.setdefault(tuple(row[column] for column in KEY[:3]), []).append(row)
     times = {
         cell: statistics.fmean(float(row["cpu_seconds"]) for row in runs)

@@ -162,7 +162,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--processes", type=int, default=1, help="fits at a time, on one thread each")
     args = parser.parse_args(arguments)
     known = {tuple(row[column] for column in KEY) for row in read(args.results)}
-    wanted = itertools.product(args.conditions, args.arms, map(str, args.seeds))
+    cells = list(itertools.product(args.conditions, args.arms))
+    wanted = [(*cell, str(seed)) for seed in args.seeds for cell in cells]  # in turns, as a machine's speed drifts
     keys = [key for key in wanted if key not in known and key[:2] != (CLEAN, SKIPPING)]
     for row in () if args.report else _run_all(keys, args):
         append(args.results, row)

@@ -170,7 +170,7 @@ def _shrinking(fitted: float, failing: float) -> _Note:
         f"the room for a batch is shrinking. Pieces of {fitted:,.0f} input elements used to fit, and now those of "
         f"{failing:,.0f} do not."
     )
-    lines: dict[str, str | None] = {"try_": "look for a leak, or for another process that uses the same memory."}
+    lines: dict[str, str | None] = {"try_": "look for a leak, fragmentation, or another process on the same memory."}
     return _Note("shrinking_pieces", "alert", headline, lines, {"fitted": fitted, "failing": failing}, "shrinking")
 
 
