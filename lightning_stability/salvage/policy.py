@@ -79,7 +79,7 @@ def find_bad_rows(count: int, is_sound: Callable[[list[int]], bool], likely: Col
     while failing:
         while len(failing) > 1:  # if one half is sound, the other is taken not to be
             half, other = failing[: len(failing) // 2], failing[len(failing) // 2 :]
-            if len(half) == 1 and not good:  # it may fail just for being alone, so companions are looked for
+            if len(half) == 1 and not (good or suspects):  # it may fail just for being alone, so it needs companions
                 any(passes(untested[at : at + 2]) for at in range(0, min(len(untested) - 1, 6), 2))
             failing, untested = (other, untested) if passes(half) else (half, other + untested)
         suspects += failing
