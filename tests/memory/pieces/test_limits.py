@@ -28,7 +28,8 @@ def test_under_a_limit_on_the_data_segment():
 def test_cpu_kernels_that_have_had_no_room_are_done_without():
     class Convolving(Cramped):
         def forward(self, x):
-            tight = (psutil.Process().memory_info().data if self.global_step == 2 else 2**40, resource.RLIM_INFINITY)
+            short = self.global_step == 2 and torch.backends.mkldnn.enabled
+            tight = (psutil.Process().memory_info().data if short else 2**40, resource.RLIM_INFINITY)
             image, kernel = torch.ones(4, 8, 8, 8 + self.global_step), torch.ones(8, 8, 3, 3)
             resource.setrlimit(resource.RLIMIT_DATA, tight)
             try:
