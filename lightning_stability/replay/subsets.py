@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 
 from lightning_stability.compat.loaders import LoaderInternals
 from lightning_stability.compat.loop import to_device
-from lightning_stability.incidents.bad_samples import BadSample
+from lightning_stability.incidents.bad_samples import MOST_SAMPLES, BadSample
 from lightning_stability.replay.samples import Collated, Draw, dataset_indices
 from lightning_stability.state.saved import save_random_streams
 from lightning_stability.tensors.batches import row_count, row_names
@@ -104,7 +104,7 @@ def whole_batch(data: object, draw: Draw | None, split: str, cause: str) -> list
     """All its samples, for a fault that cannot be put down to some of them."""
     indices, cause = None if draw is None else draw.indices(), f"its batch was left out whole: {cause}"
     count = row_count(as_container(data), indices) or 0
-    if named := samples_of(data, draw, range(count), split, cause):
+    if named := samples_of(data, draw, range(min(count, MOST_SAMPLES)), split, cause):  # the list holds no more
         return named
     if indices is not None and not isinstance(indices, list):  # a ready-made batch's index is that of no sample
         return [BadSample(split, as_index(indices), None, cause)] * (count < 2)
