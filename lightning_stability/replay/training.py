@@ -16,7 +16,8 @@ from lightning_stability.distributed.ranks import Ranks, average_gradients
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import CannotRerun, Change, Ended, Rerun
 from lightning_stability.tensors.devices import is_out_of_memory
-from lightning_stability.tensors.norms import add_loss, gradient_norm, parameters_of, scale_gradients
+from lightning_stability.tensors.norms import add_loss, parameters_of
+from lightning_stability.tensors.reading import Reading, measure
 
 _LOSS_SCALE_MARGIN = 16  # below a GradScaler's present scale, which suits only the present weights
 
@@ -30,6 +31,9 @@ class Training(Rerun):
 
     Args:
         set_lrs: Writes the learning rates to train at; ``None`` to take the losses and update nothing.
+
+    Attributes:
+        reading: The gradients of the last step, the same on all ranks; ``None`` if it made no update.
     """
 
     def __init__(self, trainer: Trainer, mode: Optimization, ranks: Ranks, set_lrs: Callable[[], None] | None) -> None:
@@ -40,10 +44,11 @@ class Training(Rerun):
         self._needs_gradients = set_lrs is not None or mode.manual  # the module may look at them
         self._losses: list[float] = []
         self._updating = False
+        self.reading: Reading | None = None
 
     def train_on(self, batches: Sequence[Batch]) -> float:
         """Make one step, and return its loss as a mean over the ranks; NaN if it failed on any of them."""
-        self._loss, self._losses = None, []
+        self._loss, self._losses, self.reading = None, [], None
         self.run(batches, self._trainer.accumulate_grad_batches)
         if math.isfinite(sum(self._losses)):
             with suppress(Ended):
@@ -87,11 +92,13 @@ class Training(Rerun):
         parameters = parameters_of(optimizer)
         if self._ranks.several:
             average_gradients(self._ranks, parameters)
+        reading = measure(self._trainer.optimizers.index(optimizer), optimizer, None, [], None)
         if self._scale:
-            if not math.isfinite(gradient_norm(optimizer)):
+            if not reading.finite:
                 self._scale /= _LOSS_SCALE_MARGIN
                 raise _Overflow
-            scale_gradients(parameters, 1 / self._scale)
+            reading.scale(1 / self._scale)
+        self.reading = reading
         call_hooks_before_update(self._trainer, optimizer)
 
     def _agree(self, *, failed: bool = False, out_of_memory: bool = False) -> None:
