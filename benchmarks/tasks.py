@@ -29,7 +29,7 @@ FINAL_STEPS = 20
 
 @dataclass(frozen=True)
 class Task:
-    """An example, with the rate and the number of steps of its own config.
+    """A model and its data, with a tuned learning rate and a number of steps.
 
     Attributes:
         metric: The logged test metric. Higher is better.
@@ -43,7 +43,7 @@ class Task:
     steps: int
     load: Callable[[Path | None], LightningDataModule]
     build: Callable[[Any, float], LightningModule]
-    corrupt: Callable[[Any], None]
+    corrupt: Callable[[Any], None] = lambda batch: None
 
 
 @dataclass(frozen=True)
