@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
@@ -46,6 +47,8 @@ class NaNRollback(GuardCallback):
         snapshot_every: Steps between snapshots.
         max_snapshots: How many snapshots are kept.
         snapshot_storage: ``"host"`` memory, ``"disk"``, or ``"auto"``: host memory while it has room.
+        snapshot_dir: The folder for snapshots that go to disk, best a fast local one. By default ``stability/`` in the
+            log directory.
         replay: Whether ``training_step`` and ``validation_step`` may be run again on a batch, to find a cause or to
             try a learning rate. Turn it off if a step has effects outside the module. ``False`` here or on
             ``AMPOverflowGuard`` turns all replays off.
@@ -71,6 +74,7 @@ class NaNRollback(GuardCallback):
         snapshot_every: int = 50,
         max_snapshots: int = 3,
         snapshot_storage: Literal["auto", "host", "disk"] = "auto",
+        snapshot_dir: str | Path | None = None,
         replay: bool = True,
         save_batches: bool = True,
         salvage: bool | Literal["auto", "always", "never"] = "auto",
@@ -97,6 +101,7 @@ class NaNRollback(GuardCallback):
             snapshot_every=options.count("snapshot_every", snapshot_every, 1),
             max_snapshots=options.count("max_snapshots", max_snapshots, 2),
             snapshot_storage=snapshot_storage,
+            snapshot_dir=options.folder("snapshot_dir", snapshot_dir),
         )
         if max_skips >= budget_window:
             raise ValueError(

@@ -16,6 +16,7 @@ from lightning_stability.rollback.blame import Blame
 from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH, TELLING_GROWTH
 from lightning_stability.rollback.escalation import Trouble
 from lightning_stability.rollback.history import History
+from lightning_stability.rollback.keeping import storage_for
 from lightning_stability.rollback.messages import Breakdown, Messages
 from lightning_stability.rollback.patience import Patience
 from lightning_stability.rollback.recovery import Recovery
@@ -23,7 +24,7 @@ from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.host_checkpoint import HostCheckpoint, Scalars
 from lightning_stability.state.saved import Saved, SavedState
 from lightning_stability.state.snapshots import Snapshots
-from lightning_stability.state.storage import Place, Storage
+from lightning_stability.state.storage import Place
 from lightning_stability.util.budget import Budget
 
 _LONG_RUN = 8  # bad batches in a row, and each doubling of that, are worth a replay on earlier weights
@@ -38,6 +39,7 @@ class RollbackOptions:
     snapshot_every: int
     max_snapshots: int
     snapshot_storage: Place
+    snapshot_dir: str | None
 
 
 class RollbackGuard(Guard):
@@ -57,7 +59,8 @@ class RollbackGuard(Guard):
     ) -> None:
         trainer, lrs = self._trainer, self._lrs = runner.trainer, runner.lrs
         self._reporter, self._undo, self._health, self._bad_batches = reporter, undo, health, bad_batches
-        self._snapshots = Snapshots(trainer, Storage(options.snapshot_storage, reporter.directory), undo.layer_writes)
+        storage = storage_for(reporter, options.snapshot_storage, options.snapshot_dir)
+        self._snapshots = Snapshots(trainer, storage, undo.layer_writes)
         patience = self._patience = Patience(trainer, runner.ranks, lrs, options.max_rollbacks)
         history = self._history = History(
             runner,

@@ -1,6 +1,6 @@
 """A checkpoint made of host memory alone, for when the device answers no more."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -12,6 +12,8 @@ from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.loop import dump_checkpoint
 from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.precision import scaler_on_host
+from lightning_stability.state.blocks import on_its_own
+from lightning_stability.state.saved import Copy
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.tensors.norms import read
 from lightning_stability.tensors.tree import map_leaves, own_attributes
@@ -55,15 +57,27 @@ class HostCheckpoint:
         lost: Words for the parts that only the device had.
     """
 
-    def __init__(self, trainer: Trainer, snapshot: Snapshot, scalars: Scalars, loss_scale: float) -> None:
-        pairs = ((saved.slot.get(), saved.tensor) for saved in reversed(snapshot.weights.everything()))
+    def __init__(
+        self,
+        trainer: Trainer,
+        snapshot: Snapshot,
+        scalars: Scalars,
+        loss_scale: float,
+        parts: Mapping[str, Tensor] = {},
+    ) -> None:
+        """``parts`` are the tensors that other ranks have kept, by name."""
+
+        def values(copy: Copy) -> Tensor:
+            return on_its_own(parts[copy.name] if copy.tensor.is_meta else copy.tensor)
+
+        pairs = ((saved.slot.get(), values(saved)) for saved in reversed(snapshot.weights.everything()))
         self._copies = {_identity(live): copy for live, copy in pairs if live is not None and live.shape == copy.shape}
         self._scalars = scalars
         self._missed = 0
         self.lost: list[str] = []
         module, callbacks = trainer.lightning_module, callbacks_of(trainer)
         with ExitStack() as stack:
-            for optimizer, state in (pair for saved in snapshot.optimizers for pair in saved.states()):
+            for optimizer, state in (pair for saved in snapshot.optimizers for pair in saved.states_as(values)):
                 stack.enter_context(replaced(optimizer, "state", state))
             stack.enter_context(scaler_on_host(trainer, loss_scale))
             stack.enter_context(replaced(trainer, "callbacks", []))

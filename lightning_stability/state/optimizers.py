@@ -3,7 +3,7 @@
 ``load_state_dict`` will not do: it aliases the tensors that it is given, and takes the schedule back with it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -33,25 +33,27 @@ class SavedOptimizer:
     def __init__(self, optimizer: Optimizer, copies: list[Copy]) -> None:
         def set_aside(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                copies.append(leaf := Copy(leaf, leaf.device))
+                copies.append(leaf := Copy(leaf, leaf.device, f"#{len(copies)}"))
             return leaf
 
         self.optimizer = optimizer
-        self._states = [(inner, map_leaves(dict(inner.state), set_aside)) for inner in with_inner(optimizer)]
-        self._groups = [
+        self.states = [(inner, map_leaves(dict(inner.state), set_aside)) for inner in with_inner(optimizer)]
+        self.groups = [
             (group, map_leaves({key: value for key, value in group.items() if key not in _SETTINGS}, set_aside))
             for group in optimizer.param_groups
         ]
 
-    def states(self) -> list[tuple[Optimizer, dict[Any, Any]]]:
-        """The state of the optimizer and of any inside it, made of those very copies."""
-        return [(each, map_leaves(state, lambda x: x.tensor if type(x) is Copy else x)) for each, state in self._states]
+    def states_as(self, convert: Callable[[Copy], Any]) -> list[tuple[Optimizer, dict[Any, Any]]]:
+        """The state of the optimizer and of any inside it, with something else in the place of each copy."""
+        return [
+            (each, map_leaves(state, lambda x: convert(x) if type(x) is Copy else x)) for each, state in self.states
+        ]
 
     def restore(self) -> None:
         """State that was created since is dropped."""
-        for optimizer, state in self._states:
+        for optimizer, state in self.states:
             _restore_dict(optimizer.state, state, drop_new=True)
-        for group, entries in self._groups:
+        for group, entries in self.groups:
             _restore_dict(group, entries, drop_new=False)
 
 
@@ -73,7 +75,7 @@ def _restore_dict(live: dict[Any, Any], saved: dict[Any, Any], *, drop_new: bool
         current = live.get(key)
         if isinstance(value, dict) and isinstance(current, dict):
             _restore_dict(current, value, drop_new=True)
-        elif not (isinstance(value, Copy) and overwrite(current, value.tensor)):
+        elif not (isinstance(value, Copy) and value.write_into(current)):
             live[key] = map_leaves(value, lambda leaf: leaf.revived() if isinstance(leaf, Copy) else leaf)
 
 

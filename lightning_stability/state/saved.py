@@ -8,11 +8,13 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_stability.tensors.values import overwrite
 
 
 class Saved(Protocol):
@@ -33,15 +35,52 @@ class OnRestore(NamedTuple):
     restore: Callable[[], object]
 
 
-@dataclass(slots=True, eq=False)
+class SavedValues(NamedTuple):
+    """For state made of plain values, which can also go into a file under that ``name``."""
+
+    name: str
+    values: Any
+    load: Callable[[Any], object]
+
+    def restore(self) -> None:
+        self.load(self.values)
+
+
+@dataclass(eq=False)
 class Copy:
-    """One saved tensor, and where it was. It is the live one until whoever collects these copies them all at once."""
+    """One saved tensor, and where it was. It is the live one until whoever collects these copies them all at once.
+
+    Attributes:
+        name: The same on all ranks.
+        owner: The one rank that keeps the values, if they are alike on all. On the others, ``tensor`` has only a shape.
+        fingerprint: What the ranks compare to know that.
+        targets: What is to get those values when the ranks gather them.
+        distribute: Makes a DTensor, like the one that was saved, of this rank's part.
+    """
 
     tensor: Tensor
     device: torch.device
+    name: str = ""
+    owner: int | None = None
+    fingerprint: str = ""
+    targets: tuple[Tensor, ...] = ()
+    distribute: Callable[[Tensor], Tensor] | None = None
+
+    def write_into(self, live: object) -> bool:
+        """Return whether that can be done."""
+        if self.owner is None:
+            return overwrite(live, self.tensor)
+        if not isinstance(live, Tensor) or (live.shape, live.layout) != (self.tensor.shape, self.tensor.layout):
+            return False
+        self.targets += (live,)
+        return True
 
     def revived(self) -> Tensor:
-        return self.tensor.to(self.device, copy=True)
+        if self.owner is not None:
+            self.write_into(tensor := torch.empty_like(self.tensor, device=self.device))
+            return tensor
+        tensor = self.tensor.to(self.device, copy=True)
+        return tensor if self.distribute is None else self.distribute(tensor)
 
 
 class SavedTorchRandom:

@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import os
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -32,6 +33,16 @@ def handler(value: Callable[[T], object] | None) -> Callable[[T], object] | None
 def choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def folder(name: str, value: str | os.PathLike[str] | None) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not isinstance(path := os.fspath(value), str):
+        raise TypeError(f"`{name}` must be the path of a folder, not {value!r}.")
+    if not path or "://" in path.removeprefix("file://"):
+        raise ValueError(f"`{name}` must be a local or mounted folder, not {value!r}.")
+    return os.path.expanduser(path)
 
 
 def exception_types(name: str, values: Sequence[str | type[Exception]]) -> tuple[type[Exception], ...]:

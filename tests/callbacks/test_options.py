@@ -23,6 +23,8 @@ from tests.helpers import Net, batches, fit, read_incidents
         (ValueError, {"max_snapshots": 1}),
         (ValueError, {"snapshot_every": 10, "max_snapshots": 2}),
         (ValueError, {"snapshot_storage": "gpu"}),
+        (ValueError, {"snapshot_dir": "s3://bucket/snapshots"}),
+        (TypeError, {"snapshot_dir": True}),
         (TypeError, {"skip_exceptions": AssertionError}),
         (TypeError, {"skip_exceptions": "AssertionError"}),
         (TypeError, {"skip_exceptions": [KeyboardInterrupt]}),

@@ -70,7 +70,9 @@ def test_pinned_buffers_count_as_the_next_power_of_two(device):
     def taken(tensor, room):
         storage = Storage("auto", ".")
         with patch.object(storage_module, "host_room", lambda: room):
-            return storage.host_bytes(storage.store([tensor]))
+            copies = storage.store([tensor])
+        storage.move_to_disk(patience=60)
+        return storage.host_bytes(copies)
 
     tensor, size = torch.ones(1025, device=device.torch), 8192 if device.pins else 4100
     assert taken(tensor, room=2 * size) == size
@@ -81,13 +83,13 @@ def test_pinned_buffers_count_as_the_next_power_of_two(device):
 
 @on_devices
 def test_plain_buffers_do_where_none_can_be_pinned(device):
-    def unpinned(*args, pin_memory=False, empty_like=torch.empty_like, **kwargs):
+    def unpinned(*args, pin_memory=False, empty=torch.empty, **kwargs):
         if pin_memory:
             raise RuntimeError("CUDA error: out of memory")
-        return empty_like(*args, **kwargs)
+        return empty(*args, **kwargs)
 
     storage, tensor = Storage("host", "."), torch.ones(1025, device=device.torch)
-    with patch.object(torch, "empty_like", unpinned):
+    with patch.object(torch, "empty", unpinned):
         [copy] = storage.store([tensor])
     assert copy.tolist() == [1] * 1025 and storage.host_bytes([copy]) == 4100
     assert storage.store([tensor], spare=[copy])[0] is copy

@@ -33,6 +33,7 @@ def trainer():
 def take(snapshots, trainer, clock, most=2):
     scan = Health(trainer, Ranks(), Design()).scan()
     snapshots.take(clock, scan, None, in_place_of=0 if len(snapshots.kept) == most else None)
+    snapshots.move_to_disk(patience=60)
     return {copy.data_ptr(): copy for copy in snapshots.kept[-1].copies()}
 
 
@@ -124,7 +125,8 @@ def test_host_bytes_of_odd_tensors():
     assert [storage.host_bytes([copy, copy]) for copy in copies] == [0, 20, 12]
 
 
-def test_snapshot_that_cannot_be_written_is_an_alert():
+def test_snapshot_that_fits_nowhere_is_an_alert(monkeypatch):
+    monkeypatch.setattr(storage_module, "host_room", lambda: 0)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     module = Net()

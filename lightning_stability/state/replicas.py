@@ -1,0 +1,124 @@
+"""Sharing out a snapshot among DDP's replicas: a tensor that is the same on all of them is kept by only one.
+
+That they are the same is checked at every snapshot, and never assumed. So a sharded optimizer, an expert that DDP is
+told to ignore, or replicas that have drifted apart need no rule of their own.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.state.saved import Copy
+from lightning_stability.tensors.values import is_ordinary, overwrite
+
+_SMALLEST = 2**16  # bytes; a smaller tensor is not worth a broadcast
+_STRETCHES = 16  # of a tensor are summed apart, so that its fingerprint depends on where the values are
+_DIGEST_PARTS = 4  # of 16 bits, whose squares add up exactly over any number of ranks
+
+
+class Replicas:
+    """``neighbours`` are the ranks on this machine, with this one. A ``sharded`` model has no replicas."""
+
+    def __init__(self, ranks: Ranks, neighbours: Sequence[int] = (0,), *, sharded: bool = False) -> None:
+        self.ranks, self._neighbours, self.sharded = ranks, neighbours, sharded
+        self.differing: set[str] = set()  # have been seen to differ between ranks
+
+    def deal(self, copies: Sequence[Copy]) -> list[Copy]:
+        """Give an owner to each that is thought to be the same on all ranks, and return those.
+
+        Those that have one already are an earlier snapshot's. The others still hold the live tensors.
+        """
+        if self.sharded or not self.ranks.several:
+            return []
+        dealt = [copy for copy in copies if copy.owner is not None]
+        new = [c for c in copies if c.owner is None and c.name not in self.differing and self._may_be_shared(c.tensor)]
+        loads = self._loads(dealt)
+        for copy, fingerprint in zip(new, _fingerprints([copy.tensor for copy in new]), strict=True):
+            copy.fingerprint = fingerprint
+        for copy in sorted(new, key=lambda copy: (-copy.tensor.nbytes, copy.name)):
+            copy.owner = loads.index(min(loads))
+            loads[copy.owner] += copy.tensor.nbytes
+        return sorted(dealt + new, key=attrgetter("name"))
+
+    def crowd(self, copies: Sequence[Copy]) -> float:
+        """How much of these the ranks on this machine keep between them, as a multiple of what this one keeps."""
+        if self.ranks.size == 1:
+            return 1.0
+        loads = self._loads(copies)
+        each = sum(copy.tensor.nbytes for copy in copies if copy.owner is None and is_ordinary(copy.tensor))
+        own, everyone = loads[self.ranks.rank] + each, sum(loads[rank] + each for rank in self._neighbours)
+        return everyone / own if own else len(self._neighbours)
+
+    def agree(self, dealt: Sequence[Copy], *, failed: bool) -> tuple[bool, bool]:
+        """One collective: whether all ranks have dealt out the same values, and whether any has ``failed``.
+
+        If they have not, the next deal leaves out the tensors that differ.
+        """
+        if not self.ranks.several:
+            return True, failed
+        entries = [(copy.name, copy.fingerprint) for copy in dealt]
+        digest = memoryview(hashlib.blake2b(repr(entries).encode(), digest_size=2 * _DIGEST_PARTS).digest()).cast("H")
+        failures, *sums = map(int, self.ranks.sum([failed, *digest, *(part * part for part in digest)]))
+        pairs = zip(sums[:_DIGEST_PARTS], sums[_DIGEST_PARTS:], strict=True)
+        alike = all(total * total == self.ranks.size * squares for total, squares in pairs)  # they have no variance
+        if not alike and not failures:
+            by_rank = self.ranks.gather(set(entries))
+            self.differing |= {name for name, _ in set.union(*by_rank) - set.intersection(*by_rank)}
+        return alike, bool(failures)
+
+    def gather(self, dealt: Sequence[Copy]) -> None:
+        """A collective, if anything was dealt out: fill the tensors that wait for these copies, on every rank."""
+        if not dealt:
+            return
+        ranks = self.ranks
+        for copy, wanted in zip(dealt, ranks.sum([bool(copy.targets) for copy in dealt]), strict=True):
+            if not wanted:
+                continue
+            targets, copy.targets, like = list(copy.targets), (), copy.tensor
+            fitting = (t for t in targets if is_ordinary(t) and t.is_contiguous() and not t.is_inference())
+            wire = next((t for t in fitting if (t.dtype, t.device) == (like.dtype, ranks.device)), None)
+            if wire is None:  # as a rule it lands in place, and takes no memory of the device
+                wire = torch.empty(like.shape, dtype=like.dtype, device=ranks.device)
+            if copy.owner == ranks.rank:
+                overwrite(wire, like)
+            dist.broadcast(wire.detach().view(-1).view(torch.uint8), copy.owner)
+            torch.autograd.graph.increment_version(wire)
+            for target in targets:
+                if target is not wire:
+                    overwrite(target, wire)
+
+    def _loads(self, copies: Sequence[Copy]) -> list[int]:
+        loads = [0] * self.ranks.size
+        for copy in copies:
+            if copy.owner is not None:
+                loads[copy.owner] += copy.tensor.nbytes
+        return loads
+
+    def _may_be_shared(self, tensor: Tensor) -> bool:
+        if not is_ordinary(tensor) or tensor.nbytes < _SMALLEST or tensor.device != self.ranks.device:
+            return False
+        plain = not (tensor.is_conj() or tensor.is_neg()) and not tensor.storage_offset() * tensor.itemsize % 8
+        return plain and _in_memory_order(tensor).is_contiguous()
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else tensor.permute(tensor.dim_order())
+
+
+def _fingerprints(tensors: Sequence[Tensor]) -> list[str]:
+    """From sums of their bits, made on the device, and one read."""
+    parts: list[Tensor] = []
+    for tensor in tensors:
+        raw = _in_memory_order(tensor.detach()).view(-1).view(torch.uint8)
+        whole = len(raw) - len(raw) % (8 * _STRETCHES)
+        parts += raw[:whole].view(torch.int64).view(_STRETCHES, -1).sum(1).view(torch.uint8), raw[whole:]
+    on_host = torch.cat(parts).cpu().split(list(map(len, parts))) if parts else ()
+    return [
+        f"{tensor.dtype} {tensor.shape} {tensor.stride()} {sums.numpy().tobytes().hex()} {rest.numpy().tobytes().hex()}"
+        for tensor, sums, rest in zip(tensors, on_host[::2], on_host[1::2], strict=True)
+    ]
