@@ -3,7 +3,6 @@
 import copy
 import math
 from collections import defaultdict
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -18,7 +17,7 @@ from lightning_stability.engine.step import Step
 from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.state.inventory import ParameterNames
-from lightning_stability.state.saved import OnRestore, Saved
+from lightning_stability.state.saved import Saved, SavedValues
 from lightning_stability.tensors.norms import parameters_of, scale_gradients
 from lightning_stability.tensors.reading import Reading
 
@@ -60,7 +59,7 @@ class ClippingGuard(Guard):
             self._load(state)
 
     def save(self) -> Saved:
-        return OnRestore(partial(self._load, self.state_dict()))
+        return SavedValues("clipping", self.state_dict(), self._load)
 
     def state_dict(self) -> dict[str, Any]:
         return {
