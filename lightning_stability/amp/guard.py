@@ -32,7 +32,6 @@ class OverflowGuard(Guard):
 
     Args:
         health: Only where nothing can roll back. This guard then stops a broken run, and keeps the skip budget.
-        casts_weights: The strategy does, as FSDP1 does, so that autocast has no say in the precision.
     """
 
     order = 4
@@ -44,13 +43,11 @@ class OverflowGuard(Guard):
         bad_batches: BadBatches,
         health: Health | None,
         fallback: Wider,
-        *,
-        casts_weights: bool,
     ) -> None:
         self._runner, self._reporter, self._bad_batches, self._health = runner, reporter, bad_batches, health
         trainer = self._trainer = runner.trainer
         self._scaler, self._floor = scaler_of(trainer), runner.lowest_loss_scale
-        self._mixed = trainer.precision == "16-mixed" and not casts_weights
+        self._mixed = trainer.precision == "16-mixed"
         self._wider = WiderPrecision(runner, reporter, bad_batches, fallback)
         self._rounding = RoundedUpdates(trainer, runner.ranks, runner.lrs, reporter)
         self._skips = SkipBudget(0, 1) if health is None else bad_batches.skips  # if not its own, only stored

@@ -71,7 +71,7 @@ class AMPOverflowGuard(GuardCallback):
         if (health := None if services.settings.rolls_back else services.health) is not None:
             health.design.learn(services.trainer.lightning_module)
         needed = services.runner, services.reporter, services.bad_batches, health
-        return OverflowGuard(*needed, self._fallback, casts_weights=services.sharding.fsdp1)
+        return OverflowGuard(*needed, self._fallback)
 
     # Weights that were left in a wider precision would overflow in a later `validate`, `test` or `predict` too.
 

@@ -36,6 +36,18 @@ def operands(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return args[1:] if name in _OVERWRITES else args
 
 
+def is_collective(operator: Any) -> bool:
+    """Its tensors may be written to by another thread until it is waited for."""
+    return "c10d" in operator.namespace
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that it writes to. FSDP's copies return nothing."""
+    formal = operator._schema.arguments
+    values = dict(zip((each.name for each in formal), args, strict=False)) | kwargs
+    return [values.get(each.name) for each in formal if each.alias_info is not None and each.alias_info.is_write]
+
+
 def running_node() -> Any:
     """The autograd node whose backward pass is running; ``None`` in a forward pass."""
     return torch._C._current_autograd_node()

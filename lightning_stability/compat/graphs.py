@@ -66,6 +66,21 @@ def free_graphs(tensors: Iterable[Tensor]) -> list[Tensor]:
     return leaves
 
 
+def nodes_behind(node: Any, seen: set[Any]) -> list[Any]:
+    """This node of a graph and all that it leads to, but for those already ``seen``."""
+    waiting, found = [node], dict[Any, None]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen and node not in found:
+            found[node] = None
+            waiting += [following for following, _ in node.next_functions]
+    return list(found)
+
+
+def is_reentrant(loss: Tensor) -> bool:
+    """Whether it comes through the kind of activation checkpointing that refuses ``autograd.grad``."""
+    return any("CheckpointFunction" in type(node).__name__ for node in nodes_behind(loss.grad_fn, set()))
+
+
 def _forget(tensor: Tensor) -> None:
     return None
 

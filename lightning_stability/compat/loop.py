@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lightning_stability.compat.fsdp import is_fsdp1
 from lightning_stability.compat.logs import SyncedLogs, logged_batch
 from lightning_stability.compat.patching import overridden, replaced
 
@@ -150,8 +151,13 @@ def as_training_step(trainer: Trainer) -> Iterator[None]:
 def call_training_step(
     trainer: Trainer, arguments: Mapping[str, Any], logs: SyncedLogs, call: Callable[..., Any] = operator.call
 ) -> Any:
+    """Past DDP's wrapper, but through FSDP1's, which gathers the weights."""
+    strategy, module = trainer.strategy, trainer.lightning_module
+    step: Callable[..., Any] = module.training_step
+    if strategy.model is not None and is_fsdp1(strategy.model):
+        step = partial(strategy._forward_redirection, strategy.model, module, "training_step")
     with logs.held(), logged_batch(trainer, arguments["batch"]), as_training_step(trainer):
-        return call(trainer.lightning_module.training_step, *arguments.values())
+        return call(step, *arguments.values())
 
 
 def zero_gradients_early(trainer: Trainer) -> None:

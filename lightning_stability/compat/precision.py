@@ -1,7 +1,7 @@
 """Lightning's precision plugins, and the GradScaler."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from lightning_stability.compat.fsdp import casting_to, is_fsdp1
 from lightning_stability.compat.patching import replaced
 
 
@@ -50,12 +51,17 @@ def scaler_on_host(trainer: Trainer, scale: float) -> Iterator[None]:
         yield
 
 
-def autocasting_to(trainer: Trainer, dtype: torch.dtype) -> AbstractContextManager[None]:
-    """Have a mixed-precision plugin run all steps in ``dtype`` instead of its own."""
-    plugin: Any = trainer.precision_plugin
+@contextmanager
+def autocasting_to(trainer: Trainer, dtype: torch.dtype) -> Iterator[None]:
+    """Have a mixed-precision plugin run all steps in ``dtype`` instead of its own. FSDP1 casts the weights itself."""
+    plugin, model = trainer.precision_plugin, trainer.strategy.model
     device = trainer.strategy.root_device.type
-    wanted = {"enabled": False} if dtype is torch.float32 else {"dtype": dtype}
-    return replaced(plugin, "forward_context", partial(torch.autocast, device, cache_enabled=False, **wanted))
+    wanted: dict[str, Any] = {"enabled": False} if dtype is torch.float32 else {"dtype": dtype}
+    with (
+        replaced(plugin, "forward_context", partial(torch.autocast, device, cache_enabled=False, **wanted)),
+        casting_to(model, dtype) if model is not None and is_fsdp1(model) else nullcontext(),
+    ):
+        yield
 
 
 def precision_may_communicate(trainer: Trainer) -> bool:

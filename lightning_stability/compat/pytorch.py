@@ -113,6 +113,12 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether it has a shape and no memory, as FSDP's gathered weights do between their uses."""
+    ordinary = tensor.layout is torch.strided and torch._C._has_storage(tensor)
+    return ordinary and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def fsdp1_shards(wrapper: nn.Module) -> tuple[dict[Tensor, int], bool]:
     """How many shards each parameter of an FSDP1 unit is cut into, and whether the optimizer sees only the flat one."""
     handle: Any = getattr(wrapper, "_handle", None)

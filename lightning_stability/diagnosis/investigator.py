@@ -50,8 +50,8 @@ class Investigator:
     def diagnose(self, fault: Fault, batches: Sequence[Batch], *, inputs_may_be_nonfinite: bool) -> Diagnosis | None:
         """On all ranks together. A diagnosis that fails is no diagnosis, and nothing worse."""
         ranks, found = self._runner.ranks, None
-        if fault.rank in (None, ranks.rank):
-            with suppress(Exception), ranks.solo():
+        with self._runner.alone(), suppress(Exception):
+            if fault.rank in (None, ranks.rank):
                 found = self._look(fault, batches, inputs_may_be_nonfinite)
         found_anywhere = [diagnosis for diagnosis in ranks.gather(found) if diagnosis is not None]
         return min(found_anywhere, key=lambda diagnosis: bool(diagnosis.presumed), default=None)

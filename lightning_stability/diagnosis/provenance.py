@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_stability.compat import dispatch
-from lightning_stability.compat.pytorch import node_number
+from lightning_stability.compat.pytorch import local, node_number
 from lightning_stability.diagnosis.operands import Operand, classify
 from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.tensors.batches import leaves, nonfinite_rows
@@ -86,7 +86,7 @@ class Provenance(dispatch.TorchDispatchMode):
         return self._reached or self._last_used
 
     def inspect(self, tensors: Iterable[Tensor]) -> None:
-        """Called by the replay with each loss, and with the gradients."""
+        """Called by the replay with each loss, with the gradients, and with what is sent to other ranks."""
         self._paused = True
         for tensor in tensors if self._reached is None else ():
             if nonfinite_in(tensor):
@@ -108,7 +108,7 @@ class Provenance(dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = dispatch.operator_name(func)
-        if self._paused or "empty" in name:
+        if self._paused or "empty" in name or dispatch.is_collective(func):
             return func(*args, **(kwargs or {}))
         node = dispatch.running_node()
         if node is None:
@@ -116,16 +116,17 @@ class Provenance(dispatch.TorchDispatchMode):
             self._sites.setdefault(dispatch.newest_node_number(), site)
         else:
             site = self._sites.get(node_number(node), ("", ""))
-        arguments = (*dispatch.operands(name, args), *(kwargs or {}).values())
+        arguments = (*dispatch.operands(name, args), *(v for key, v in (kwargs or {}).items() if key != "out"))
         given = [item for value in arguments for item in (value if isinstance(value, list | tuple) else [value])]
         parents = [(kinds, self._origin(leaf)) for leaf in given if (kinds := nonfinite_in(leaf))]
         self._last_used = next((origin for _, origin in parents if not origin.deliberate), self._last_used)
         in_graph = node is None and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in given)
-        if name.endswith("_") and given and isinstance(given[0], Tensor):  # it is about to be written over
+        if name.endswith("_") and given and as_floating(given[0]) is not None:  # it is about to be written over
             given[0] = given[0].clone()
         result = func(*args, **(kwargs or {}))
         step = name.strip("_")
-        for output in (leaf for _, leaf in leaves(result) if isinstance(leaf, Tensor)):
+        outputs = dispatch.written_arguments(func, args, kwargs or {}) if result is None else result
+        for output in (leaf for _, leaf in leaves(outputs) if isinstance(leaf, Tensor)):
             self._in_16_bits = self._in_16_bits or output.dtype in (torch.float16, torch.bfloat16)
             if parents and in_graph and output.is_floating_point() and _masks(step, given, output):
                 (self._multiplied if step == "mul" else self._dropped).update((each, site[0]) for _, each in parents)
@@ -208,4 +209,4 @@ def _forward_name(node: str) -> str:
 
 
 def _storage(tensor: Tensor) -> object:
-    return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
+    return local(tensor).untyped_storage() if tensor.layout is torch.strided else tensor

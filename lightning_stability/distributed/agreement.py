@@ -75,6 +75,16 @@ class Agreement:
         reading = Reading(index, loss_value, parameters, norms, loss_scale or None, math.isfinite(buffer_sum), rank)
         return reading, bool(raising), int(all_blank)
 
+    def of_gradients(self, index: int, optimizer: Optimizer | None, loss_scale: float | None) -> Reading:
+        """For a rerun: the global norms alone, and nothing is delivered."""
+        everyone = [] if optimizer is None else parameters_of(optimizer)
+        gradients, shares = self._own_gradients(everyone)
+        own, count = iter(host_norms(gradients)), len(shares)
+        values = self._ranks.sum([*(share and share * (norm := next(own)) * norm for share in shares), *shares, 0.0])
+        present = values[count:-1]
+        norms = list(map(math.sqrt, compress(values, present)))
+        return Reading(index, None, list(compress(everyone, present)), norms, loss_scale, True)
+
     def _own_gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[float]]:
         """The gradients that are here; and this rank's share in each parameter's, which is 0 where it has none."""
         gradients, present = gradients_of(parameters)

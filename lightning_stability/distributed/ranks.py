@@ -62,11 +62,15 @@ class Ranks:
 
     def _sum_on_host(self, values: list[float]) -> list[float]:
         """The device only carries each rank's bits. All add them up in the same order, and so get the same sums."""
-        own = torch.from_numpy(np.array(values, np.float64).view(np.int32)).to(self.device)
+        bits = np.array(self.table(np.array(values, np.float64).view(np.int32).tolist()), np.int32)
+        return list(map(sum, zip(*bits.view(np.float64).tolist(), strict=True)))
+
+    def table(self, values: list[int]) -> list[list[int]]:
+        """Each rank's numbers, of 32 bits, with one collective."""
+        own = torch.tensor(values, dtype=torch.int32, device=self.device)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(parts, own)
-        rows = torch.stack(parts).cpu().numpy().view(np.float64).tolist()
-        return list(map(sum, zip(*rows, strict=True)))
+        return torch.stack(parts).tolist()
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value. It pickles, so it belongs on the fault path."""

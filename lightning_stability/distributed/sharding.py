@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from lightning_stability.compat.fsdp import forget_pass, is_fsdp1, is_fsdp2
 from lightning_stability.compat.pytorch import fsdp1_shards, local
 
 
@@ -12,14 +14,14 @@ class Sharding:
     def __init__(self, model: nn.Module, world_size: int) -> None:
         self._world_size = world_size
         self._shards: dict[Tensor, int] = {}  # for FSDP1, whose shards look like any tensor
-        self._fully_sharded: list[Any] = []
+        self.units: list[Any] = []  # the modules that FSDP has wrapped, outermost first
         self.flattened = False  # the optimizer sees FSDP1's flat parameters, not the module's own
         self.fsdp1 = False
         for module in model.modules():
-            family = {cls.__name__ for cls in type(module).__mro__}
-            if "FSDPModule" in family:
-                self._fully_sharded.append(module)
-            elif "FullyShardedDataParallel" in family:
+            if is_fsdp2(module):
+                self.units.append(module)
+            elif is_fsdp1(module):
+                self.units.append(module)
                 shards, flattened = fsdp1_shards(module)
                 self._shards.update(shards)
                 self.fsdp1, self.flattened = True, self.flattened or flattened
@@ -35,5 +37,9 @@ class Sharding:
 
     def reshard(self) -> None:
         """FSDP2 keeps the root's parameters gathered after a forward pass with no backward, as in validation."""
-        for module in self._fully_sharded:
+        for module in filter(is_fsdp2, self.units):
             module.reshard()
+
+    def forget_pass(self, device: torch.device) -> None:
+        """After one that was cut short or had no backward pass, hold only shards again. Its gradients may be lost."""
+        forget_pass(self.units, device)

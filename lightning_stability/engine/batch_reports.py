@@ -36,6 +36,9 @@ class BatchReports:
                 suspects = guilty or suspects
                 if ranks.several and (found := ranks.first(guilty or None)):
                     fault = replace(fault, rank=found[0])
+        if ranks.several and fault.numerical and self._runner.needs_lockstep():
+            origin = self._origin(inputs_may_be_nonfinite)
+            fault = fault if origin is None else replace(fault, rank=origin)
         if fault.diagnosis is None:
             fault = self._diagnosed(self._of_skips, fault, suspects, inputs_may_be_nonfinite)
         if ranks.several and fault.rank is None:  # bad gradients have reached all ranks by now
@@ -65,12 +68,20 @@ class BatchReports:
 
     def _with_bad_gradients(self, inputs_may_be_nonfinite: bool) -> list[int]:
         """The first batch that spoils the gradients on this rank, if its inputs or a replay tell."""
-        for batch in () if inputs_may_be_nonfinite else self._batches.known:
-            if nonfinite_input(batch.data):
-                return [batch.index]
-        with self._ranks.solo():
+        with self._runner.alone():
+            for batch in () if inputs_may_be_nonfinite else self._batches.known:
+                if nonfinite_input(batch.data):
+                    return [batch.index]
             outcomes = ((batch, self._runner.replay([batch])) for batch in self._batches.known)
             return next(([batch.index] for batch, found in outcomes if found and not found.allows_update()), [])
+
+    def _origin(self, inputs_may_be_nonfinite: bool) -> int | None:
+        """Where the passes communicate, the first rank with a bad loss may only have caught it from another."""
+        known = () if inputs_may_be_nonfinite else self._batches.known
+        if found := self._ranks.first(any(nonfinite_input(batch.data) for batch in known) or None):
+            return found[0]
+        outcome = self._runner.replay_step_unchanged()
+        return None if outcome is None else outcome.unsound_rank
 
     def _worded(self, step: Step, fault: Fault, suspects: list[int]) -> Skip:
         found, origin = fault.diagnosis or Diagnosis(""), fault.rank if self._ranks.several else None

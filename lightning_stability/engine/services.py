@@ -72,7 +72,9 @@ class Services:
             self.lrs,
             self.signals,
             self.undo.frozen,
-            lambda: settings.replay and shield.self_contained,
+            self.sharding,
+            settings.replay,
+            lambda: shield.self_contained,
             settings.lowest_loss_scale,
         )
         self.bad_batches: BadBatches | None = None

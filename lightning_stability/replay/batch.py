@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.replay.samples import Draw, SampleLog
 from lightning_stability.state.saved import SavedTorchRandom
 from lightning_stability.tensors.tree import ATOMS, Tree, deep_copy, survey
@@ -84,6 +85,12 @@ class Batch:
         if devices is not None:
             tree = deep_copy(tree, lambda tensor: tensor.to(devices[id(tensor)], copy=True))
         return dict(tree.build(own_classes=True))
+
+
+def in_common(ranks: Ranks, batches: Sequence[Batch]) -> list[Batch]:
+    """On all ranks together: those of which every rank has its part."""
+    indices = set.intersection(*ranks.gather({batch.index for batch in batches}))
+    return [batch for batch in batches if batch.index in indices]
 
 
 def _bytes(part: Any) -> float:

@@ -1,4 +1,4 @@
-"""Forward and backward passes on kept batches, unseen by the Trainer, its callbacks and DDP.
+"""Forward and backward passes on kept batches, unseen by the Trainer, its callbacks and DDP. FSDP does take part.
 
 A ``Rerun`` stands in for the strategy's ``backward`` and ``optimizer_step``. ``Runner.running`` puts it there.
 """
@@ -6,7 +6,7 @@ A ``Rerun`` stands in for the strategy's ``backward`` and ``optimizer_step``. ``
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -16,11 +16,15 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stability.compat.graphs import is_reentrant
 from lightning_stability.compat.logs import SyncedLogs
 from lightning_stability.compat.loop import call_training_step
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.precision import autocasting_to, loss_scale_of
+from lightning_stability.distributed.agreement import Agreement
+from lightning_stability.distributed.lockstep import Ending, Lockstep, without_collectives
 from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.replay.batch import Batch
 from lightning_stability.state.inventory import filled, parameter_slots
 from lightning_stability.tensors.devices import is_out_of_memory
@@ -45,12 +49,17 @@ class Change:
 
 @dataclass
 class Outcome:
-    """A reading for each optimizer step that the batch would have made, and the exception that ended it, if any."""
+    """A reading for each optimizer step that the batch would have made, and the exception that ended it, if any.
+
+    Attributes:
+        origins: In lockstep, the ranks on which the trouble began.
+    """
 
     readings: list[Reading] = field(default_factory=list)
     error: type[Exception] | None = None  # not the exception itself, whose traceback holds the activations
     unsound_rank: int | None = None
     unfit_elsewhere: bool = False
+    origins: tuple[int, ...] = ()
 
     def is_sound(self) -> bool:
         alone = self.error is None and all(reading.finite and reading.buffers_finite for reading in self.readings)
@@ -62,7 +71,7 @@ class Outcome:
         return alone and not self.unfit_elsewhere
 
     def agreed(self, ranks: Ranks) -> "Outcome":
-        """The outcome on all ranks: their mean losses, and unsound if any is. Gradient norms stay this rank's."""
+        """The outcome on all ranks: their mean losses, and unsound if any is. Under DDP, norms stay this rank's."""
         if not ranks.several:
             return self
         own = self.is_sound(), self.allows_update(), self.error is not None, [r.loss for r in self.readings]
@@ -70,7 +79,7 @@ class Outcome:
         readings = list(zip(self.readings, zip(*by_rank, strict=False), strict=False))
         for reading, losses in readings:
             reading.replace_loss(None if None in losses else sum(filter(None, losses)) / len(losses))
-        unsound_rank = None if all(sound) else sound.index(False)
+        unsound_rank = None if all(sound) else min(self.origins, default=sound.index(False))
         return Outcome([pair[0] for pair in readings], Exception if any(raised) else None, unsound_rank, not all(fit))
 
 
@@ -94,16 +103,27 @@ class InPieces(Protocol):
         """In place of ``step(*args)``, whose loss is to be multiplied by ``factor``."""
 
 
+@dataclass(frozen=True)
+class Company:
+    """The ranks that make a rerun in lockstep."""
+
+    ranks: Ranks
+    sharding: Sharding
+
+
 class Rerun:
     """Measures the gradients where the module would update with them, and updates nothing.
 
     Attributes:
+        company: If all ranks make it together. Without any, it makes no collective.
         buffers: Gives those that a reading is to check.
         losses: Of the last ``run``, after the index of their batch.
         outputs: What ``on_train_batch_end`` would be given for its last batch.
         synced_logs: Those that it has held back, since they are collectives.
         kept: What it has done is to stay.
     """
+
+    _finds_origins = True
 
     def __init__(self, trainer: Trainer, mode: Optimization, change: Change) -> None:
         self._trainer, self._mode, self._change = trainer, mode, change
@@ -114,12 +134,14 @@ class Rerun:
         self._scale = self._real_scale and (change.loss_scale or self._real_scale)
         self._loss: Tensor | None = None  # since the last optimizer step
         self._passes = self._manual_passes if mode.manual else self._automatic_passes
+        self._unfinished = False  # a forward pass has had no backward pass
         self.outcome = Outcome()
         self.buffers: Callable[[], list[Tensor]] = list
         self.losses: list[tuple[int, Tensor]] = []
         self.outputs: dict[str, Any] = {}
         self.synced_logs = SyncedLogs(trainer)
         self.in_pieces: InPieces | None = None
+        self.company: Company | None = None
         self.kept = False
 
     def keep(self) -> None:
@@ -129,19 +151,56 @@ class Rerun:
     def run(self, batches: Sequence[Batch], accumulate: float = 1) -> Outcome:
         """Make one step of these batches, each with its own random state and with its loss over ``accumulate``."""
         self.losses = []
+        if self.company is not None:
+            self._run_together(self.company, partial(self._passes, batches, accumulate))
+            return self.outcome
         try:
-            self._passes(batches, accumulate)
-        except Ended:
-            pass
+            with suppress(Ended), nullcontext() if self._trainer.world_size == 1 else without_collectives(CannotRerun):
+                self._passes(batches, accumulate)
         except Exception as error:
             self._failed(error)
         return self.outcome
 
+    def _run_together(self, company: Company, passes: Callable[[], None]) -> None:
+        def is_sound() -> bool:
+            with suppress(Ended):
+                passes()
+            return self.outcome.is_sound()
+
+        ending = Lockstep(company.ranks, self._inspect if self._finds_origins else None).run(is_sound)
+        if not ending.complete or self._unfinished:
+            self._forget_pass()
+        if ending.out_of_memory or not (ending.complete or ending.raised):
+            raise CannotRerun(out_of_memory=ending.out_of_memory)
+        self.outcome.origins = ending.origins
+        if ending.raised:
+            self._raised_somewhere(ending)
+
+    def _raised_somewhere(self, ending: Ending) -> None:
+        self.outcome.error, self.outcome.unsound_rank, self.outcome.unfit_elsewhere = (
+            ending.error,
+            ending.origins[0],
+            True,
+        )
+
+    def _forget_pass(self) -> None:
+        if self.company is not None:
+            self.company.sharding.forget_pass(self.company.ranks.device)
+        self._unfinished = False
+
+    @property
+    def sharded(self) -> bool:
+        """Its backward passes then reduce the gradients. Under DDP they leave each rank with its own."""
+        return self.company is not None and self.company.sharding.sharded
+
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._inspect([loss])
-        self._loss = add_loss(self._loss, loss)
-        if self._trainer.world_size == 1:  # the GradScaler is about to multiply by its own scale
+        self._loss, self._unfinished = add_loss(self._loss, loss), False
+        if self._trainer.world_size == 1 or self.sharded:  # the GradScaler is about to multiply by its own scale
             return self._real_backward(loss * ((self._scale or 1.0) / (self._real_scale or 1.0)), *args, **kwargs)
+        if is_reentrant(loss):  # DDP's hooks then run, but it expects no backward pass and only takes notes
+            (loss * (self._scale or 1.0)).backward(retain_graph=self._mode.manual)
+            return loss.detach()
         # DDP hooks the accumulation of gradients, which `autograd.grad` never reaches.
         parameters = [tensor for _, tensor in filled(parameter_slots(self._trainer)) if tensor.requires_grad]
         found = torch.autograd.grad(loss * (self._scale or 1.0), parameters, retain_graph=True, allow_unused=True)
@@ -162,10 +221,22 @@ class Rerun:
         raise Ended
 
     def _measure(self, optimizer: Optimizer | None) -> None:
-        index = 0 if optimizer is None else self._trainer.optimizers.index(optimizer)
-        scale = torch.tensor(self._scale, device="cpu") if self._scale else None
-        self.outcome.readings.append(measure(index, optimizer, self._loss, self.buffers(), scale))
+        self.outcome.readings.append(self._read(optimizer, self._loss, self.buffers(), self._scale))
         self._loss = None
+
+    def _read(
+        self, optimizer: Optimizer | None, loss: Tensor | None, buffers: list[Tensor], scale: float | None
+    ) -> Reading:
+        """The loss and the buffers are this rank's own. The norms are those of whole gradients, not of shards."""
+        index = 0 if optimizer is None else self._trainer.optimizers.index(optimizer)
+        if self.company is None or not self.sharded:
+            return measure(index, optimizer, loss, buffers, torch.tensor(scale, device="cpu") if scale else None)
+        reading = Agreement(self.company.ranks, self.company.sharding).of_gradients(index, optimizer, scale)
+        if loss is not None or buffers:
+            own = measure(index, None, loss, buffers, None)
+            reading.buffers_finite = own.buffers_finite
+            reading.replace_loss(own.loss)
+        return reading
 
     def _failed(self, error: Exception) -> None:
         if is_out_of_memory(error) or "use_reentrant=True" in str(error):  # such checkpointing refuses `autograd.grad`
@@ -202,6 +273,7 @@ class Rerun:
         """As things were for this batch, but for the change."""
         arguments, watch, dtype = batch.fresh_arguments(), self._change.watch, self._change.dtype
         batch.random_state.restore()
+        self._unfinished = True
         with (
             self._mode.at_global_step(batch.global_step),
             nullcontext() if dtype is None else autocasting_to(self._trainer, dtype),

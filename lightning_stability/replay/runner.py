@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -14,10 +14,12 @@ from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.pytorch import takes_step_hooks, without_step_hooks
 from lightning_stability.distributed.ranks import Ranks
-from lightning_stability.replay.batch import Batch, StepBatches
-from lightning_stability.replay.rerun import CannotRerun, Change, InPieces, Outcome, Rerun
+from lightning_stability.distributed.sharding import Sharding
+from lightning_stability.replay.batch import Batch, StepBatches, in_common
+from lightning_stability.replay.rerun import CannotRerun, Change, Company, InPieces, Outcome, Rerun
 from lightning_stability.replay.signals import HeldSignals
 from lightning_stability.replay.training import Training
+from lightning_stability.replay.turns import Turns
 from lightning_stability.state.attributes import save_attributes
 from lightning_stability.state.buffers import SavedBuffers
 from lightning_stability.state.frozen import FrozenWeights
@@ -46,7 +48,8 @@ class Runner:
     """Sets the real run aside for a ``Rerun``, and then undoes that or keeps it.
 
     Attributes:
-        allowed: Tells whether ``training_step`` may run again at all, on this rank alone.
+        allowed: ``training_step`` may run again at all.
+        self_contained: Tells whether it needs no other rank for that. Otherwise they all run it in lockstep.
         ran_out_of_memory: The last replay did.
     """
 
@@ -57,15 +60,43 @@ class Runner:
     lrs: LearningRates
     signals: HeldSignals
     frozen: FrozenWeights
-    allowed: Callable[[], bool]
+    sharding: Sharding
+    allowed: bool
+    self_contained: Callable[[], bool]
     lowest_loss_scale: float
     ran_out_of_memory: bool = False
     in_pieces: InPieces | None = None
+    _turns: Turns | None = None
     _unchanged: "tuple[weakref.ref[Batch], Outcome] | None" = None
 
     @property
     def possible(self) -> bool:
-        return self.batches.replayable and self.allowed()
+        return self.batches.replayable and self.allowed
+
+    @property
+    def in_turns(self) -> bool:
+        """Inside ``alone``, whether the other ranks take part in this one's replays."""
+        return self._turns is not None
+
+    def needs_lockstep(self) -> bool:
+        """On all ranks together."""
+        return self.ranks.any(not self.self_contained())
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """All ranks enter it. Inside, each makes what replays it likes, and gets the outcomes of its own batches."""
+        turns = None
+        if self.ranks.several and self.possible and self.needs_lockstep():
+            everyone = Ranks(self.ranks.rank, self.ranks.size, self.ranks.device)  # `solo` does not reach this one
+            turns = Turns(everyone, self.batches, partial(self._replay_together, everyone))
+        serve = turns.serve if turns else lambda: None
+        try:
+            with self.ranks.solo(), replaced(self, "_turns", turns or self._turns):
+                yield
+        except Exception:
+            serve()
+            raise
+        serve()
 
     def replay(
         self,
@@ -75,29 +106,60 @@ class Runner:
     ) -> Outcome | None:
         """Run each batch by itself and leave no trace, up to the first that fails; ``None`` if that cannot be done.
 
-        Ranks may know different batches, so they agree only at the end.
+        Where a pass needs no other rank, they may know different batches, and agree only at the end.
         """
         if not self.possible:
             return None
         change = change or Change()
         change = replace(change, loss_scale=change.loss_scale or self.lowest_loss_scale)
-        outcome, failure = Outcome(), None
-        try:
+        if self._turns is None and not self.needs_lockstep():
+            return self._replay_apart(batches, change, passes)
+        if self._turns is None and not self.ranks.several:
+            return None  # the others are out of reach
+        outcome: Outcome | None = Outcome()
+        for batch in in_common(self.ranks, batches):
+            if self._turns is not None:
+                outcome = self._turns.ask(batch, change)
+            elif (outcome := self._replay_together(self.ranks, batch, change)) is not None:
+                outcome = outcome.agreed(self.ranks)
+            if outcome is None or not passes(outcome):
+                break
+        return outcome
+
+    def _replay_apart(
+        self, batches: Sequence[Batch], change: Change, passes: Callable[[Outcome], bool]
+    ) -> Outcome | None:
+        outcome, failures = Outcome(), list[bool]()
+        with _noting(failures):
             for batch in batches:
-                if not batch.replayable:
-                    raise CannotRerun
-                with self.running(Rerun(self.trainer, self.mode, change)) as rerun:
+                with self._ready_for(batch, change, None) as rerun:
                     outcome = rerun.run([batch])
                 if not passes(outcome):
                     break
-        except CannotRerun as error:
-            failure = error.out_of_memory
-        except Exception as error:  # in the copies that were made for it
-            if not (failure := is_out_of_memory(error)):
-                raise
-        failures = self.ranks.gather(failure)
+        return outcome.agreed(self.ranks) if self._none_of(self.ranks, failures) else None
+
+    def _replay_together(self, ranks: Ranks, batch: Batch, change: Change) -> Outcome | None:
+        """This rank's outcome; ``None`` on all ranks, if on any."""
+        failures = list[bool]()
+        with ExitStack() as stack:
+            with _noting(failures):
+                rerun = stack.enter_context(self._ready_for(batch, change, ranks))
+            if not self._none_of(ranks, failures):
+                return None
+            with _noting(failures):
+                return rerun.run([batch])
         self.ran_out_of_memory = any(failures)
-        return outcome.agreed(self.ranks) if set(failures) == {None} else None
+        return None
+
+    def _ready_for(self, batch: Batch, change: Change, ranks: Ranks | None) -> AbstractContextManager[Rerun]:
+        if not batch.replayable:
+            raise CannotRerun
+        return self.running(Rerun(self.trainer, self.mode, change), together=ranks)
+
+    def _none_of(self, ranks: Ranks, failures: list[bool]) -> bool:
+        failures = [failure for own in ranks.gather(failures) for failure in own]
+        self.ran_out_of_memory = any(failures)
+        return not failures
 
     def replay_batch(self, change: Change | None = None) -> Outcome | None:
         """The batch in hand."""
@@ -115,15 +177,18 @@ class Runner:
         return self._unchanged and self._unchanged[1]
 
     @contextmanager
-    def running(self, rerun: R) -> Iterator[R]:
+    def running(self, rerun: R, *, together: Ranks | None = None) -> Iterator[R]:
         """Call no callbacks, and send the module's backward passes and optimizer steps to ``rerun``.
 
         Afterwards all that it may have changed is put back, other than trained weights and the Trainer's optimizers.
         If it is kept, only the random streams, the learning rates and the LightningModule's own attributes are: those
-        are the user's records, in which the first run has counted.
+        are the user's records, in which the first run has counted. It is made in lockstep if there are ranks to
+        make it ``together``.
         """
         trainer, rerun.in_pieces = self.trainer, self.in_pieces
+        rerun.company = None if together is None else Company(together, self.sharding)
         self.signals.hold()
+        self.sharding.reshard()
         with self.lrs.borrowed(), self.signals.checkpoints_deferred(), ExitStack() as stack:
             stack.callback(save_random_streams(self.ranks.device).restore)
             stack.callback(save_attributes([trainer.lightning_module]).restore)
@@ -147,7 +212,8 @@ class Runner:
             stack.callback(save_attributes(optimizers).restore)
             for optimizer in optimizers:
                 stack.enter_context(without_step_hooks(optimizer))
-            yield stack.enter_context(self.running(Training(self.trainer, self.mode, self.ranks, set_lrs)))
+            training = Training(self.trainer, self.mode, self.ranks, set_lrs, same_passes=self.needs_lockstep())
+            yield stack.enter_context(self.running(training, together=self.ranks if self.ranks.several else None))
 
     def _save(self, rerun: Rerun) -> SavedState:
         trainer, module = self.trainer, self.trainer.lightning_module
@@ -160,3 +226,16 @@ class Runner:
         schedulers = [SavedScheduler(config.scheduler) for config in self.mode.own_schedulers]
         private_updates = map(save_for_update, private_optimizers(trainer))
         return SavedState([records, buffers, *schedulers, save_attributes(module.modules()), *private_updates])
+
+
+@contextmanager
+def _noting(failures: list[bool]) -> Iterator[None]:
+    """If the replay itself fails, add whether that was for lack of memory."""
+    try:
+        yield
+    except CannotRerun as error:
+        failures.append(error.out_of_memory)
+    except Exception as error:  # in the copies that were made for it
+        if not is_out_of_memory(error):
+            raise
+        failures.append(True)

@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 from lightning_stability.compat.loop import call_hooks_before_update
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.patching import replaced
+from lightning_stability.distributed.lockstep import Ending
 from lightning_stability.distributed.ranks import Ranks, average_gradients
-from lightning_stability.replay.batch import Batch
+from lightning_stability.replay.batch import Batch, in_common
 from lightning_stability.replay.rerun import CannotRerun, Change, Ended, Rerun
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.norms import add_loss, parameters_of
-from lightning_stability.tensors.reading import Reading, measure
+from lightning_stability.tensors.reading import Reading
 
 _LOSS_SCALE_MARGIN = 16  # below a GradScaler's present scale, which suits only the present weights
 
@@ -31,15 +32,26 @@ class Training(Rerun):
 
     Args:
         set_lrs: Writes the learning rates to train at; ``None`` to take the losses and update nothing.
+        same_passes: The passes communicate, so a batch that one rank has left out is left out by all.
 
     Attributes:
         reading: The gradients of the last step, the same on all ranks; ``None`` if it made no update.
     """
 
-    def __init__(self, trainer: Trainer, mode: Optimization, ranks: Ranks, set_lrs: Callable[[], None] | None) -> None:
+    _finds_origins = False
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        mode: Optimization,
+        ranks: Ranks,
+        set_lrs: Callable[[], None] | None,
+        *,
+        same_passes: bool,
+    ) -> None:
         super().__init__(trainer, mode, Change())
         self._scale = self._scale and self._scale / _LOSS_SCALE_MARGIN
-        self._ranks = ranks
+        self._ranks, self._same_passes = ranks, same_passes
         self._set_lrs = set_lrs
         self._needs_gradients = set_lrs is not None or mode.manual  # the module may look at them
         self._losses: list[float] = []
@@ -49,6 +61,8 @@ class Training(Rerun):
     def train_on(self, batches: Sequence[Batch]) -> float:
         """Make one step, and return its loss as a mean over the ranks; NaN if it failed on any of them."""
         self._loss, self._losses, self.reading = None, [], None
+        if self._same_passes:
+            batches = in_common(self._ranks, batches)
         self.run(batches, self._trainer.accumulate_grad_batches)
         if math.isfinite(sum(self._losses)):
             with suppress(Ended):
@@ -59,6 +73,7 @@ class Training(Rerun):
         if self._needs_gradients:
             return super().backward(loss, *args, **kwargs)
         self._loss = add_loss(self._loss, loss)
+        self._forget_pass()
         return loss.detach()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] = lambda: None, **_: Any) -> Any:
@@ -85,14 +100,18 @@ class Training(Rerun):
         """Only the losses count, and ``train_on`` agrees on one that is left over."""
 
     def _failed(self, error: Exception) -> None:
-        with suppress(Ended):  # this meets the other ranks at whichever agreement they come to next
-            self._agree(failed=True, out_of_memory=is_out_of_memory(error))
+        if is_out_of_memory(error):
+            raise CannotRerun(out_of_memory=True) from None
+        self._losses.append(math.nan)
+
+    def _raised_somewhere(self, ending: Ending) -> None:
+        self._losses.append(math.nan)
 
     def _prepare_gradients(self, optimizer: Optimizer) -> None:
         parameters = parameters_of(optimizer)
-        if self._ranks.several:
+        if self._ranks.several and not self.sharded:
             average_gradients(self._ranks, parameters)
-        reading = measure(self._trainer.optimizers.index(optimizer), optimizer, None, [], None)
+        reading = self._read(optimizer, None, [], None)
         if self._scale:
             if not reading.finite:
                 self._scale /= _LOSS_SCALE_MARGIN
@@ -101,12 +120,10 @@ class Training(Rerun):
         self.reading = reading
         call_hooks_before_update(self._trainer, optimizer)
 
-    def _agree(self, *, failed: bool = False, out_of_memory: bool = False) -> None:
+    def _agree(self, *, failed: bool = False) -> None:
         loss, self._loss = self._loss, None
-        own = [out_of_memory, math.nan if failed else 0.0 if loss is None else float(loss), loss is not None]
-        exhausted, total, count = self._ranks.sum(own)
-        if exhausted:
-            raise CannotRerun(out_of_memory=True)
+        own = [math.nan if failed else 0.0 if loss is None else float(loss), loss is not None]
+        total, count = self._ranks.sum(own)
         if count or not math.isfinite(total):
             self._losses.append(total / max(1, count))
         if not math.isfinite(total):

@@ -1,6 +1,7 @@
 """Making a step's update from its good samples, once skipping it whole has grown costly; and listing the bad ones."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +17,6 @@ from lightning_stability.diagnosis.faults import (
     NumericalError,
     quote,
 )
-from lightning_stability.distributed.ranks import average_gradients
 from lightning_stability.engine.bad_batches import BadBatches
 from lightning_stability.engine.guard import Guard, RanAgain, Skip, Stop
 from lightning_stability.engine.step import Step
@@ -24,7 +24,6 @@ from lightning_stability.engine.undo import Undo
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import Batch
-from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
 from lightning_stability.replay.runner import Runner
 from lightning_stability.replay.subsets import as_index, samples_of
 from lightning_stability.salvage.arrivals import Arrival, Arrivals
@@ -39,9 +38,9 @@ from lightning_stability.salvage.messages import (
     report_declined,
 )
 from lightning_stability.salvage.policy import LEAST_KEPT, Backoff, Costs, is_about_a_size
+from lightning_stability.salvage.reruns import Reruns
 from lightning_stability.salvage.search import Findings, Search, left_out_whole
 from lightning_stability.tensors.batches import row_count, row_names
-from lightning_stability.tensors.norms import parameters_of
 from lightning_stability.tensors.rows import Cutter, nonfinite_fields
 from lightning_stability.tensors.tree import as_container
 
@@ -73,6 +72,7 @@ class SalvageGuard(Guard):
         self._undo, self._bad_batches, self._spends_budget = undo, bad_batches, spends_budget
         self._costs, self._backoff, cutter = Costs(forced), Backoff(), Cutter()
         self._search = Search(runner, cutter, bad_batches.inputs_may_be_nonfinite)
+        self._reruns = Reruns(runner, self._search)
         self._arrivals = Arrivals(runner.trainer, self._costs, cutter, may_shorten)
         self._listing = Listing(self._ranks, reporter, self._arrivals)
         self._versions: dict[int, list[int]] = {}  # of the tensors of the step's batches, by batch
@@ -171,37 +171,27 @@ class SalvageGuard(Guard):
     def _salvage(self, step: Step, fault: Fault) -> RanAgain | None:
         ranks, known = self._ranks, [(self._originals or {}).get(b.index, b) for b in self._batches.known]
         alone = len(known) == 1 and not ranks.several
-        findings = [self._search.examine(batch, self._arrivals.failures.counts, known_to_fail=alone) for batch in known]
+        with self._runner.alone():
+            findings = [
+                self._search.examine(each, self._arrivals.failures.counts, known_to_fail=alone) for each in known
+            ]
         batches = [found.kept for found in findings if found.kept is not None]
-        own = len(batches), sum(found.share for found in findings), len(findings), describe_findings(findings)
-        kept, share, tried, words = zip(*ranks.gather(own), strict=True)
+        own = sum(found.share for found in findings), len(findings), describe_findings(findings)
+        share, tried, words = zip(*ranks.gather(own), strict=True)
         if not any(words) or sum(share) < LEAST_KEPT * sum(tried):
             self._listing.add_findings(findings, fault)
             return None
         explained = self._bad_batches.on_fault(step, fault)
         self._listing.add_findings(findings, explained.fault)
-        total = ranks.size * (len(findings) + len(step.blank))
-        if (rerun := self._rerun(batches, self._runner.trainer.accumulate_grad_batches * sum(kept) / total)) is None:
+        if (made := self._reruns.make(batches, len(findings) + len(step.blank))) is None:
             return None
+        again, evened = made
         what = "; ".join(f"{text}{ranks.naming(rank)}" for rank, text in enumerate(words) if text)
+        what += "; and as much on the other ranks, whose batches must match" * bool(evened)
         headline = f"left out {what}, in epoch {step.trainer.current_epoch}, and made the update from the rest."
         self._pending, self._left_out = (f"{headline} {fault.describe()}", explained), explained.fault
-        self._lost += sum(tried) - sum(share)
-        return RanAgain(rerun, batches)
-
-    def _rerun(self, batches: list[Batch], accumulate: float) -> Rerun | None:
-        runner, ranks = self._runner, self._ranks
-        with runner.running(Rerun(runner.trainer, runner.mode, Change())) as rerun:
-            try:
-                ran = rerun.run(batches, accumulate).error is None
-            except CannotRerun:
-                ran = False
-            if not ranks.all(ran):
-                return None
-            if ranks.several:
-                average_gradients(ranks, parameters_of(*runner.trainer.optimizers))
-            rerun.keep()
-        return rerun
+        self._lost += sum(tried) - sum(share) + evened
+        return again
 
     # The step's end.
 
@@ -231,25 +221,27 @@ class SalvageGuard(Guard):
 
     def _look_into(self, step: Step, fault: Fault) -> None:
         """For the list. Rows that were non-finite on arrival need no replay, and nor does a sample that is alone."""
-        findings, plain = [], fault.diagnosis is not None and fault.diagnosis.input is not None
+        plain = fault.diagnosis is not None and fault.diagnosis.input is not None
         plain = plain and not self._ranks.any(self._bad_batches.inputs_may_be_nonfinite())
         searching = not plain and self._costs.forced is not False and self._backoff.due()
         suspect = self._only_suspect(step) if searching else None
-        for batch in self._batches.known:
-            data = as_container(batch.data)
-            count = row_count(data, batch.indices)
-            if plain and (fields := nonfinite_fields(data, count)):
-                found = left_out_whole(batch, nan_is_meant=False)
-                findings.append(replace(found, fields=list(fields) if len(fields) == 1 else []))
-            elif searching and self._runner.possible and (isinstance(batch.indices, list) or row_names(data, count)):
-                findings.append(self._search.examine(batch, self._arrivals.failures.counts, known_to_fail=False))
-            elif batch.index == suspect and count == 1:
-                findings.append(
-                    Findings(batch, None, [0], 0.0, name=partial(samples_of, data, batch.draw, [0], "train"))
-                )
+        with self._runner.alone() if searching else nullcontext():
+            found = (self._bad_rows(batch, suspect, plain=plain, searching=searching) for batch in self._batches.known)
+            findings = list(filter(None, found))
         any_bad = self._listing.add_findings(findings, fault)
         if searching and self._ranks.any(bool(findings)):
             self._backoff.record(found=any_bad)
+
+    def _bad_rows(self, batch: Batch, suspect: int | None, *, plain: bool, searching: bool) -> Findings | None:
+        data = as_container(batch.data)
+        count = row_count(data, batch.indices)
+        if plain and (fields := nonfinite_fields(data, count)):
+            return replace(left_out_whole(batch, nan_is_meant=False), fields=list(fields) if len(fields) == 1 else [])
+        if searching and self._runner.possible and (isinstance(batch.indices, list) or row_names(data, count)):
+            return self._search.examine(batch, self._arrivals.failures.counts, known_to_fail=False)
+        if batch.index == suspect and count == 1:
+            return Findings(batch, None, [0], 0.0, name=partial(samples_of, data, batch.draw, [0], "train"))
+        return None
 
     def _only_suspect(self, step: Step) -> int | None:
         """This rank's batch, if no other on any rank can be at fault. Bad gradients alone have reached all ranks."""

@@ -49,7 +49,7 @@ def left_out_whole(batch: Batch, *, nan_is_meant: bool) -> Findings:
 
 
 class Search:
-    """On this rank alone, and with the step undone."""
+    """For this rank's own batches, inside ``Runner.alone``, and with the step undone."""
 
     def __init__(self, runner: Runner, cutter: Cutter, nan_is_meant: Callable[[], bool]) -> None:
         self._runner, self._cutter, self._nan_is_meant = runner, cutter, nan_is_meant
@@ -58,14 +58,24 @@ class Search:
 
     def examine(self, batch: Batch, suspected: Container[object], *, known_to_fail: bool) -> Findings:
         """``suspected`` are the dataset indices of samples that have failed before."""
-        with self._runner.ranks.solo():
-            if not (known_to_fail and self._change.dtype is None) and self._is_sound(batch):
+        if not (known_to_fail and self._change.dtype is None):
+            outcome = self._runner.replay([batch], self._change)
+            if self._runner.in_turns if outcome is None else outcome.is_sound():  # another rank's may be in the way
                 return Findings(batch, batch)
-            try:
-                found = self._examine_rows(batch, suspected)
-            except Exception:  # `CannotCut`, or a failure in the user's `collate_fn`
-                found = None
-            return found or left_out_whole(batch, nan_is_meant=self._nan_is_meant())
+        try:
+            found = self._examine_rows(batch, suspected)
+        except Exception:  # `CannotCut`, or a failure in the user's `collate_fn`
+            found = None
+        return found or left_out_whole(batch, nan_is_meant=self._nan_is_meant())
+
+    def shortened(self, batch: Batch, count: int) -> Batch | None:
+        """Its first rows, if it can be cut."""
+        try:
+            subsets = Subsets(self._runner.trainer, self._cutter, batch.fresh_arguments()["batch"], batch.draw)
+            rows = list(range(count))
+            return batch.with_data(subsets.of(rows), batch.draw and batch.draw.of_rows(rows))
+        except Exception:
+            return None
 
     def is_too_short(self, batch: Batch, drawn: int, error: Exception) -> bool | None:
         """Whether it raises that again as it is, and not when it is filled up; ``None`` if that cannot be tried."""
@@ -90,19 +100,23 @@ class Search:
         def only(rows: list[int]) -> Batch:
             return batch.with_data(subsets.of(rows), batch.draw and batch.draw.of_rows(rows))
 
+        def is_sound(rows: list[int]) -> bool:
+            """In lockstep they are repeated to fill the batch, since the ranks may exchange a tensor of its size."""
+            tried = only(list(islice(cycle(rows), subsets.count)) if self._runner.in_turns else rows)
+            outcome = self._runner.replay([tried], self._change)
+            if outcome is None and self._runner.in_turns:
+                raise CannotCut  # nothing can be said about these rows
+            return outcome is not None and outcome.is_sound()
+
         fields = {} if subsets.collated else nonfinite_fields(data, subsets.count)
         nonfinite = {row for rows in fields.values() for row in rows}
         indices = found if isinstance(found := batch.indices, list) else []
         likely = nonfinite | {row for row, index in enumerate(indices) if as_index(index) in suspected}
         if subsets.count == 1:
             return Findings(batch, None, [0], 0.0, name=partial(subsets.samples, [0], "train"))
-        if (bad := find_bad_rows(subsets.count, lambda rows: self._is_sound(only(rows)), likely)) is None:
+        if (bad := find_bad_rows(subsets.count, is_sound, likely)) is None:
             return None
         kept = [row for row in range(subsets.count) if row not in bad]
         harmful = list(fields) if len(fields) == 1 and nonfinite <= set(bad) else []
         name = partial(subsets.samples, bad, "train")
         return Findings(batch, only(kept), bad, len(kept) / subsets.count, harmful, name)
-
-    def _is_sound(self, batch: Batch) -> bool:
-        outcome = self._runner.replay([batch], self._change)
-        return outcome is not None and outcome.is_sound()

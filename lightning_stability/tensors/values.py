@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_stability.compat.pytorch import local, without_subclass_code
+from lightning_stability.compat.pytorch import is_freed, local, without_subclass_code
 
 PLAIN = (Tensor, nn.Parameter)
 """The classes of tensors that are no more than they seem."""
@@ -97,7 +97,9 @@ def as_floating(value: object) -> Tensor | None:
 
 def regular_tensor(value: object) -> Tensor | None:
     tensor = plain_tensor(value)
-    return None if tensor is None or tensor.is_meta or tensor.is_nested or tensor.is_mkldnn else tensor
+    if tensor is None or tensor.is_meta or tensor.is_nested or tensor.is_mkldnn:
+        return None
+    return None if is_freed(tensor) else tensor
 
 
 def is_ordinary(tensor: Tensor) -> bool:

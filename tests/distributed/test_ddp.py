@@ -224,7 +224,7 @@ def awkward_modules(rank):
 
 
 def test_modules_that_communicate_or_differ_between_ranks():
-    assert on_ranks(awkward_modules, timeout=60)[0] == [[("skip", 1)]] * 4 + [[("skip", None)]]
+    assert on_ranks(awkward_modules, timeout=60)[0] == [[("skip", 1)]] * 5
 
 
 def leak_on_one_rank(rank, near_limit):

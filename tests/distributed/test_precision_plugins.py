@@ -31,7 +31,7 @@ def fault_that_one_rank_would_replay(rank):
     return results
 
 
-def test_no_replay_on_one_rank_under_a_plugin_that_communicates():
-    (finished, [unexplained]), (_, [explained]) = on_ranks(fault_that_one_rank_would_replay, timeout=40)[0]
-    assert finished and actions([unexplained]) == ["skip"]
-    assert "cause" not in unexplained.details and "cause" in explained.details
+def test_all_ranks_replay_under_a_plugin_that_communicates():
+    (finished, [together]), (_, [alone]) = on_ranks(fault_that_one_rank_would_replay, timeout=40)[0]
+    assert finished and actions([together]) == ["skip"]
+    assert together.details["cause"] == alone.details["cause"] and together.details["rank"] == 1

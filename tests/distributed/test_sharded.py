@@ -6,53 +6,17 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 
 from lightning_stability import AdaptiveGradientClipping, NaNRollback, StabilityError, Stabilizer
 from lightning_stability.clipping import AdaGC
 from tests.amp.support import in_large_units
 from tests.clipping.support import with_outliers
-from tests.distributed import launch as ranks
 from tests.distributed.launch import launch, on_ranks
-from tests.distributed.sharding import Model
+from tests.distributed.sharding import STRATEGIES, FSDPOnCPU, Model, fit_on, shards, size_of
 from tests.helpers import After, actions, assert_identical, batches, fit, fp16, logged, spoiled, without
 
-
-class FSDPOnCPU(FSDPStrategy):
-    def _setup_model(self, model):
-        return FullyShardedDataParallel(
-            model, device_id=torch.device("cpu"), sharding_strategy=self.sharding_strategy, **self.kwargs
-        )
-
-
-STRATEGIES = {
-    "ddp": DDPStrategy,
-    "fsdp1": lambda: FSDPOnCPU(auto_wrap_policy={nn.Linear}),
-    "fsdp1 flat": lambda: FSDPOnCPU(use_orig_params=False, state_dict_type="sharded"),
-    "fsdp1 no shard": lambda: FSDPOnCPU(sharding_strategy="NO_SHARD"),
-    "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
-    "tensor parallel": lambda: ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
-    "both": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2),
-}
 SHARDED = [name for name in STRATEGIES if name != "ddp"]
-
-
-def size_of(name):
-    return 4 if name == "both" else 2
-
-
-def fit_on(name, data, *callbacks, **options):
-    devices = ranks.world_size
-    strategy = STRATEGIES[name]()
-    return fit(Model(), data, *callbacks, strategy=strategy, devices=devices, use_distributed_sampler=False, **options)
-
-
-def shards(trainer):
-    tensors = [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
-    tensors += [value for state in trainer.optimizers[0].state.values() for value in state.values()]
-    return [getattr(tensor, "_local_tensor", tensor).detach().clone() for tensor in tensors]
 
 
 def clipped_norms(run, method):

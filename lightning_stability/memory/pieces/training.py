@@ -40,7 +40,7 @@ class TrainingPieces:
 
     def rows(self, batch: Batch, size: float, *, intact: bool = True) -> Rows:
         """A batch that the step has written to is no longer ``intact``."""
-        if not (self._runner.possible and batch.replayable):
+        if not (self._runner.possible and self._runner.self_contained() and batch.replayable):
             raise CannotSplit("training_step cannot be run twice on a batch in this fit")
         return Rows(self._trainer, self._cutter if intact else None, batch.fresh_arguments()["batch"], batch.draw, size)
 

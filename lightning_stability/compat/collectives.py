@@ -1,0 +1,97 @@
+"""The inside of torch's process groups: counting collectives, stepping in ahead of one, and breaking them off."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+_BETWEEN_TWO = ("send", "recv_", "recv_any_source_")
+_OF_ANY_SIZE = ("alltoall_", "alltoall_base_", "gather_", "gather_into_tensor_", "scatter_", "reduce_scatter_")
+_ONLY_RECEIVED = ("broadcast_", "barrier", "monitored_barrier_", "recv_", "recv_any_source_")  # may be fresh memory
+_UNUSED_TAG = 2**30
+
+
+class Collective(NamedTuple):
+    """One that is about to be made.
+
+    Attributes:
+        group: The name of its process group.
+        form: What all members of that group must have in common; ``None`` for a message between two ranks.
+        sent: This rank's contribution.
+    """
+
+    group: str
+    form: str | None
+    sent: list[Tensor]
+
+
+@contextmanager
+def ahead_of_collectives(hook: Callable[[Collective], None]) -> Iterator[None]:
+    """Call ``hook`` ahead of each that this thread or a backward pass makes. If it raises, that one is not made.
+
+    All of them pass through the dispatcher's ``c10d`` operators: FSDP's, DTensor's, and those of compiled code.
+    """
+    thread, key = threading.get_ident(), torch._C.DispatchKey.BackendSelect
+
+    def kernel(name: str, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread or torch._C._current_graph_task_id() != -1:
+            hook(_describe(name, args))
+        return operator.redispatch(keys.remove(key), *args, **kwargs)
+
+    library = torch.library.Library("c10d", "IMPL")
+    try:
+        for name, operator in _operators().items():
+            library.impl(name, partial(kernel, name, operator), key.name, with_keyset=True)
+        yield
+    finally:
+        library._destroy()
+
+
+@cache
+def _operators() -> dict[str, Any]:
+    names = [name.removeprefix("c10d::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    found = {name: getattr(torch.ops.c10d, name).default for name in names if "." not in name}
+    return {name: operator for name, operator in found.items() if "ProcessGroup" in str(operator._schema)}
+
+
+def _describe(name: str, args: tuple[Any, ...]) -> Collective:
+    """The arguments ahead of the group are the outputs and then the inputs, or tensors that are both."""
+    at = next(index for index, value in enumerate(args) if isinstance(value, torch.ScriptObject))
+    sizes = [] if name in _OF_ANY_SIZE else [(tensor.numel(), tensor.dtype) for tensor in tree_leaves(args[0])]
+    sent = [] if name in _ONLY_RECEIVED else tree_leaves(args[at - 1])
+    group = dist.ProcessGroup.unbox(args[at]).group_name
+    return Collective(group, None if name in _BETWEEN_TWO else f"{name}{sizes}", sent)
+
+
+def collective_counts() -> dict[str, int]:
+    """How many this rank has issued so far, by the name of the process group. Any thread may ask."""
+    counts: dict[str, int] = {}
+    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+        try:
+            counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        except RuntimeError:  # a back end that does not count
+            continue
+    return counts
+
+
+def shared_store() -> dist.Store:
+    """The key-value store through which the ranks have found each other."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def break_off() -> None:
+    """Make this rank's waiting and future collectives fail. Any thread may call it."""
+    for group in list(dist.distributed_c10d._world.pg_names):
+        if "gloo" in dist.get_backend(group) and (size := group.size()) > 1:
+            for other in set(range(size)) - {group.rank()}:
+                with suppress(RuntimeError):  # gloo has no abort, but closes all connections when a wait times out
+                    group.recv([torch.zeros(1, device="cpu")], other, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    with suppress(Exception):
+        dist.distributed_c10d._abort_process_group()

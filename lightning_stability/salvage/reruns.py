@@ -1,0 +1,63 @@
+"""Running a step again on what is left of its batches, for the gradients that the update is made from."""
+
+from lightning_stability.distributed.ranks import average_gradients
+from lightning_stability.engine.guard import RanAgain
+from lightning_stability.replay.batch import Batch, in_common
+from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
+from lightning_stability.replay.runner import Runner
+from lightning_stability.salvage.search import Search
+from lightning_stability.tensors.batches import row_count
+from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.tensors.tree import as_container
+
+
+class Reruns:
+    """On all ranks together. In lockstep all make the same passes, and with a gathered loss on equally many rows."""
+
+    def __init__(self, runner: Runner, search: Search) -> None:
+        self._runner, self._ranks, self._search = runner, runner.ranks, search
+        self._same_size = False  # batches of different sizes have failed where those of one size did not
+
+    def make(self, batches: list[Batch], drawn: int) -> tuple[RanAgain, float] | None:
+        """In place of ``drawn`` batches. The number is what the ranks had to give up to match, in batches."""
+        if not self._runner.needs_lockstep():
+            again = self._run(batches, drawn, lockstep=False)
+            return None if again is None else (again, 0.0)
+        common = in_common(self._ranks, batches)
+        [lost] = self._ranks.sum([len(batches) - len(common)])
+        if not common:
+            return None
+        if not self._same_size and (again := self._run(common, drawn, lockstep=True)) is not None:
+            return again, lost
+        if (evened := self._evened(common)) is None or not (evened[1] or self._same_size):
+            return None
+        again = self._run(evened[0], drawn, lockstep=True)
+        self._same_size |= again is not None
+        return None if again is None else (again, lost + evened[1])
+
+    def _evened(self, batches: list[Batch]) -> tuple[list[Batch], float] | None:
+        """Each cut to the fewest rows that it has on any rank, and what that loses on them all."""
+        own = [row_count(as_container(batch.data), batch.indices) or 0 for batch in batches]
+        by_batch = list(zip(*self._ranks.gather(own), strict=True))
+        if not all(fewest := list(map(min, by_batch))):
+            return None
+        sizes = zip(batches, own, fewest, strict=True)
+        cut = [batch if rows == least else self._search.shortened(batch, least) for batch, rows, least in sizes]
+        lost = sum(1 - min(counts) / count for counts in by_batch for count in counts)
+        return (list(filter(None, cut)), lost) if self._ranks.all(all(cut)) else None
+
+    def _run(self, batches: list[Batch], drawn: int, *, lockstep: bool) -> RanAgain | None:
+        runner, ranks = self._runner, self._ranks
+        accumulate = runner.trainer.accumulate_grad_batches * sum(ranks.gather(len(batches))) / (ranks.size * drawn)
+        rerun = Rerun(runner.trainer, runner.mode, Change())
+        with runner.running(rerun, together=ranks if lockstep else None):
+            try:
+                ran = rerun.run(batches, accumulate).error is None
+            except CannotRerun:
+                ran = False
+            if not ranks.all(ran):
+                return None
+            if ranks.several and not rerun.sharded:
+                average_gradients(ranks, parameters_of(*runner.trainer.optimizers))
+            rerun.keep()
+        return RanAgain(rerun, batches)

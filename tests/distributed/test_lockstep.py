@@ -1,0 +1,107 @@
+"""Running batches again where a pass needs all ranks: sharded models, and a gathered loss."""
+
+import math
+
+import pytest
+import torch
+from lightning.pytorch.plugins import FSDPPrecision
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+from lightning_stability import NaNRollback
+from tests.amp.support import in_large_units
+from tests.distributed.launch import on_ranks
+from tests.distributed.sharding import Rooted, fit_on, shards
+from tests.distributed.support import NAN_GRADIENTS, stabilizer
+from tests.helpers import actions, assert_identical, batches, finite, fp16, spoiled, without
+
+SET_UPS = [("fsdp2", False), ("fsdp1", False), ("fsdp1 flat", False), ("ddp", True), ("fsdp2", True)]
+
+
+def own_batches(name, count, rank, **options):
+    return batches(count, seed=0 if name == "tensor parallel" else rank, **options)
+
+
+def in_each(rank, scenario, set_ups):
+    """One launch for them all, since it takes longer than most of them."""
+    for name, gathers in set_ups:
+        try:
+            scenario(rank, name, gathers)
+        except Exception as error:
+            error.add_note(f"Under {name}, with gathers={gathers}.")
+            raise
+
+
+def diagnosis(rank, name, gathers):
+    culprit = int(name != "tensor parallel")  # whose ranks share their batches
+    clean, here = own_batches(name, 8, rank), rank >= culprit
+    data = spoiled(spoiled(clean, [2] * here, NAN_GRADIENTS, part=1), [5] * here)
+    callback, incidents = stabilizer()
+    guarded = fit_on(name, data, callback, module=Rooted(gathers=gathers))
+    assert_identical(shards(guarded), shards(fit_on(name, without(clean, [2, 5]), module=Rooted(gathers=gathers))))
+    if rank == 0:
+        root, nan = incidents
+        assert root.details["rank"] == nan.details["rank"] == culprit
+        assert "sqrt of 0 in the backward pass" in root.message and "sharding.py:" in root.message, root.message
+        assert "row 3 " in root.message and "batch[0] held non-finite values, for row 0 " in nan.message
+
+
+def test_cause_line_row_and_rank_are_named():
+    on_ranks(in_each, diagnosis, [*SET_UPS, ("tensor parallel", False)])
+
+
+def trials(rank, name, gathers):
+    callback, incidents = stabilizer()
+    data, module = own_batches(name, 45, rank), Rooted(gathers=gathers, checks=True, lr=10.0)
+    trainer = fit_on(name, data, callback, module=module)
+    rates = module.all_gather(trainer.optimizers[0].param_groups[0]["lr"]).tolist()
+    assert rates[0] == rates[1] < 0.3 and trainer.callback_metrics["synced_step"] < 2, (rates, incidents)
+    assert rank or any(incident.details.get("trial_steps") for incident in incidents)
+
+
+def test_learning_rate_is_measured():
+    on_ranks(in_each, trials, [("fsdp2", False), ("fsdp1", False), ("ddp", True)])
+
+
+def salvage(rank, name, gathers):
+    """Both ranks have a bad row in the third batch, and one in the fifth."""
+    data = own_batches(name, 6, rank, size=8)
+    bad = {2: 1 + rank} | ({4: 7} if rank else {})
+    clean = list(data)
+    for index, row in (bad | ({4: 7} if gathers else {})).items():
+        clean[index] = tuple(part[torch.arange(8) != row] for part in data[index])
+    for index, row in bad.items():
+        data[index][1][row] = math.nan if index == 4 else NAN_GRADIENTS
+    callback, incidents = stabilizer(rollback=NaNRollback(salvage=True))
+    guarded = fit_on(name, data, callback, module=Rooted(gathers=gathers))
+    assert rank or actions(incidents) == ["salvage"] * 2, incidents
+    assert_identical(shards(guarded), shards(fit_on(name, clean, module=Rooted(gathers=gathers))))
+    assert rank or ("whose batches must match" in incidents[1].message) == gathers
+
+
+def test_only_bad_rows_are_left_out():
+    on_ranks(in_each, salvage, SET_UPS)
+
+
+def half_precision(name):
+    if name == "fsdp2":
+        return fp16(init_scale=64.0)
+    plugin = FSDPPrecision("16-mixed")
+    plugin.scaler = ShardedGradScaler("cpu", init_scale=64.0)
+    return [plugin]
+
+
+def overflow(rank, name, gathers):
+    data = spoiled(own_batches(name, 12, rank), [2] * rank, NAN_GRADIENTS, part=1)
+    callback, incidents = stabilizer()
+    data = in_large_units(data, range(4, 12 * rank))
+    trainer = fit_on(name, data, callback, module=Rooted(), plugins=half_precision(name))
+    assert finite(shards(trainer))
+    if rank == 0:
+        expected = [("nonfinite_gradient", "skip"), *[("forward_overflow", "skip")] * 3]
+        assert [(i.kind, i.action) for i in incidents] == [*expected, ("forward_overflow", "fallback")], incidents
+        assert all(i.details["rank"] == 1 for i in incidents[:4]) and "on rank 1; no loss" in incidents[1].message
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_overflows_are_told_from_bad_batches_and_the_precision_is_widened():
+    on_ranks(in_each, overflow, [("fsdp2", False), ("fsdp1", False), ("fsdp1 flat", False), ("fsdp1 no shard", False)])
