@@ -88,10 +88,11 @@ def shared_store() -> dist.Store:
 
 def break_off() -> None:
     """Make this rank's waiting and future collectives fail. Any thread may call it."""
-    for group in list(dist.distributed_c10d._world.pg_names):
-        if "gloo" in dist.get_backend(group) and (size := group.size()) > 1:
-            for other in set(range(size)) - {group.rank()}:
-                with suppress(RuntimeError):  # gloo has no abort, but closes all connections when a wait times out
-                    group.recv([torch.zeros(1, device="cpu")], other, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-    with suppress(Exception):
-        dist.distributed_c10d._abort_process_group()
+    backends = {group: dist.get_backend(group) for group in list(dist.distributed_c10d._world.pg_names)}
+    for group in (group for group, backend in backends.items() if "ccl" not in backend or "gloo" in backend):
+        for other in set(range(group.size())) - {group.rank()}:
+            with suppress(RuntimeError):  # gloo has no abort, but closes all connections when a wait times out
+                group.recv([torch.zeros(1, device="cpu")], other, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    if any("ccl" in backend for backend in backends.values()):
+        with suppress(Exception):
+            dist.distributed_c10d._abort_process_group()

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, compress, repeat
 from typing import Any, NoReturn
 
@@ -74,6 +74,21 @@ def nodes_behind(node: Any, seen: set[Any]) -> list[Any]:
             found[node] = None
             waiting += [following for following, _ in node.next_functions]
     return list(found)
+
+
+def function_of(node: Any) -> Any:
+    """The ``autograd.Function`` that has made this node, if one has."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+@contextmanager
+def versions_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """A graph that has saved these takes no notice of what is written to them inside."""
+    with ExitStack() as stack:
+        for tensor in tensors:
+            if not tensor.is_inference():
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+        yield
 
 
 def is_reentrant(loss: Tensor) -> bool:

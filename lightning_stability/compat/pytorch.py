@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_stability.compat.collectives import collective_counts
 from lightning_stability.compat.patching import replaced
 
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
@@ -99,13 +100,7 @@ def saved_tensor_names(node_type: type) -> tuple[str, ...]:
 
 def collectives_made() -> int:
     """How many collectives this rank has issued so far, in all process groups."""
-    total = 0
-    for group in torch.distributed.distributed_c10d._world.pg_map:
-        try:
-            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-        except RuntimeError:  # a back end that does not count
-            continue
-    return total
+    return sum(collective_counts().values())
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -88,4 +88,7 @@ def _nonfinite_local(error: BaseException) -> str | None:
 def release_frames(error: BaseException) -> None:
     """Free the activations that the tracebacks of a survived exception hold."""
     for link in chain(error):
-        traceback.clear_frames(link.__traceback__)
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            with suppress(RuntimeError):  # it is still running
+                frame.clear()
+                len(frame.f_locals)  # before Python 3.13 that is a copy, which only a look brings up to date

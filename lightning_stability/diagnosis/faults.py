@@ -153,6 +153,10 @@ class ListedError(Raised):
         return f"{super().describe()} That type is listed in skip_exceptions."
 
 
+class Unexplained(Raised):
+    """Only a replay on all ranks can tell whether it is a fault or a bug. It is never reported as it is."""
+
+
 class NoSamples(Fault):
     kind, numerical = "no_samples", False
 

@@ -13,7 +13,6 @@ The methods that ``compat.loop.install`` routes Lightning's loop to get the orig
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -261,7 +260,7 @@ class Engine:
                 self.uneven_logs.begin()
             undo.synced_logs.release(finite_only=bool(step.ignored))
             if optimizer is not None:
-                self._shield.note_gradients()
+                self._shield.stand_in.note_gradients()
         for hook in self._hooks["adjust"]:
             hook(reading)
         if record:
@@ -269,10 +268,10 @@ class Engine:
             step.overflows += [reading] * overflowed
 
     def _agree(self, step: Step, agreement: Agreement, subject: tuple[Any, ...]) -> tuple[Reading, int]:
-        own = step.own_fault
-        reading, raised, blank = agreement.measure(*subject, raised=own is not None, blank=len(step.blank))
-        if raised and (first := self._ranks.first(own and replace(own, error=None))):
-            step.fault = replace(first[1], rank=first[0], error=own.error if own else None)
+        reading, raised, blank = agreement.measure(*subject, raised=step.own_fault is not None, blank=len(step.blank))
+        self._shield.agreed()
+        if raised:
+            step.fault = self.exceptions.agree(step)
         return reading, blank
 
     def _leave_out_blanks(self, step: Step, reading: Reading, blank: int) -> bool:

@@ -3,17 +3,21 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from typing import Any, cast
 
 from lightning_stability.compat.callbacks import wrap_batch_end_hooks
+from lightning_stability.compat.graphs import versions_kept
 from lightning_stability.compat.logs import SyncedLogs, logged_batch
 from lightning_stability.compat.loop import batch_index
+from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.precision import scaler_of
 from lightning_stability.diagnosis.constraints import explain_broken_constraint
 from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local, release_frames
-from lightning_stability.diagnosis.faults import Fault
+from lightning_stability.diagnosis.faults import Fault, Unexplained, quote
 from lightning_stability.engine.services import Services
 from lightning_stability.engine.step import Step
+from lightning_stability.replay.batch import Batch
 from lightning_stability.tensors.batches import describe, name_indices
 from lightning_stability.tensors.norms import gradient_norm
 from lightning_stability.util.text import printable
@@ -23,7 +27,10 @@ class Exceptions:
     def __init__(self, services: Services, patches: ExitStack) -> None:
         self._trainer, self._ranks, self._hooks = services.trainer, services.ranks, services.hooks
         self._undo, self._batches, self._shield = services.undo, services.batches, services.shield
-        self._mode = services.mode
+        self._mode, self._runner = services.mode, services.runner
+        self._replays_to_tell = services.bad_batches is not None
+        self._unexplained: list[tuple[Batch, Exception]] = []  # of this rank, until the ranks next agree
+        self._is_a_bug = False
         self._hook_patch = patches.enter_context(ExitStack())
 
     def survives(self, step: Step, error: Exception) -> bool:
@@ -34,18 +41,38 @@ class Exceptions:
                 self._add_notes(step, error)
         return step.fault is not None
 
-    def survives_on_this_rank(self, error: Exception) -> bool:
+    def survives_on_this_rank(self, error: Exception) -> Fault | None:
         """For one that ``ForwardShield`` has caught. The other ranks hear of it when they next agree."""
         step = self._undo.step
         assert step is not None
         try:
             with self._ranks.solo():
-                self._undo.buffers.restore()
+                with versions_kept(self._trainer.lightning_module.buffers()):  # the backward pass may yet use them
+                    self._undo.buffers.restore()
                 fault = self._classify(step, error)
         except Exception:
-            return False
+            return None
+        needs_the_others = self._replays_to_tell and self._runner.possible and not self._shield.self_contained
+        if fault is None and needs_the_others and could_be_numerical(error) and self._batches.current is not None:
+            fault = Unexplained(quote(error), error=error)
+            self._unexplained.append((self._batches.current, error))
         step.own_fault = step.own_fault or fault
-        return fault is not None
+        return fault
+
+    def agree(self, step: Step) -> Fault | None:
+        """On all ranks together, when one has raised: the fault of the first such rank."""
+        unexplained, self._unexplained = self._unexplained, []
+        with self._runner.alone() if self._ranks.any(bool(unexplained)) else nullcontext():
+            for batch, error in unexplained:
+                with replaced(self._batches, "current", batch):
+                    fault = self._classify(step, error)
+                if fault is None:
+                    self._is_a_bug = True
+                    raise error
+                step.own_fault = fault if isinstance(step.own_fault, Unexplained) else step.own_fault
+        own = step.own_fault
+        first = self._ranks.first(own and replace(own, error=None))
+        return None if first is None else replace(first[1], rank=first[0], error=own.error if own else None)
 
     def is_blank(self, *, declined: bool) -> bool:
         """Whether the batch in hand counts for nothing. One that the module ``declined`` may, if a guard says so."""
@@ -123,6 +150,6 @@ class Exceptions:
         contents = [] if batch is None else [name_indices(batch.indices), describe(batch.data)]
         error.add_note(printable(f"Raised in {step.where()}: {'; '.join(filter(None, contents))}".removesuffix(": ")))
         if self._ranks.several:
-            error.add_note(self._shield.explain())
+            error.add_note(self._shield.explain(by_choice=self._is_a_bug))
         if note := explain_broken_constraint(error, self._trainer.lightning_module):
             error.add_note(note)

@@ -12,6 +12,7 @@ from lightning_stability.compat.pytorch import takes_step_hooks
 from lightning_stability.engine.device_loss import stop_for_lost_device
 from lightning_stability.engine.engine import Engine
 from lightning_stability.engine.guard import Guard
+from lightning_stability.engine.rank_failure import RankFailure
 from lightning_stability.engine.raw_steps import guard_raw_steps
 from lightning_stability.engine.services import Services, Settings
 from lightning_stability.engine.stopping import stop_for_lr
@@ -42,7 +43,8 @@ class GuardedFit:
         routes |= {"start_epoch": self._start_epoch, "dump_checkpoint": self._dump_checkpoint}
         if services.ranks.several and settings.skips_steps:  # an exception must be caught inside DDP's forward
             routes["training_step"] = partial(services.shield.training_step, engine.exceptions)
-            if not services.mode.manual and not services.sharding.sharded:
+            if not services.mode.manual:
+                services.shield.stand_in.watch_outputs(patches)
                 patches.enter_context(services.undo.synced_logs.held(self._one_rank_may_have_raised))
         install(trainer, driver, routes, patches)
         for optimizer in filter(takes_step_hooks, trainer.optimizers):
@@ -51,6 +53,9 @@ class GuardedFit:
             self.hooks.add(services.bad_batches)
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self.hooks.add(TraceGuard(trainer, services.reporter, services.figures))
+        self._failure = RankFailure(trainer, services.ranks, services.hotline, services.reporter)
+        if services.ranks.several:
+            patches.enter_context(services.hotline.connected())
 
     def add(self, guard: Guard, state: dict[str, Any] | None) -> None:
         """And ask for a stop, if the run is hopeless before its first batch."""
@@ -101,11 +106,15 @@ class GuardedFit:
     def fail(self, error: BaseException) -> None:
         if isinstance(error, StabilityError):
             return
+        several = self.services.ranks.several
         with suppress(Exception):
             if is_lost(self.services.ranks.device, error):
                 stop_for_lost_device(self.services, error)
-            elif not self.services.ranks.several:
+            elif not several:
                 self._settle()  # for a checkpoint saved on exception; other ranks are out of reach
+        if several and isinstance(error, Exception):
+            with suppress(Exception):
+                self._failure.fail(error)
 
     def close(self) -> None:
         self.services.lrs.lower()

@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_stability.compat.optimization import optimization_of
 from lightning_stability.diagnosis.reproduction import save_fault
+from lightning_stability.distributed.hotline import Hotline
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.engine.bad_batches import BadBatches, BadBatchOptions
@@ -63,7 +64,8 @@ class Services:
         self.signals = HeldSignals(trainer)
         self.batches = StepBatches(ranks.device)
         self.undo = Undo(trainer, mode, self.lrs, sharded=sharded, enabled=settings.skips_steps)
-        shield = self.shield = ForwardShield(trainer, mode, self.sharding)
+        self.hotline = Hotline(ranks)
+        shield = self.shield = ForwardShield(trainer, mode, self.sharding, ranks, self.hotline)
         self.runner = Runner(
             trainer,
             mode,

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.distributed import launch as ranks
-from tests.helpers import adamw, fit
+from tests.helpers import adamw, batches, fit
 
 
 class Model(LightningModule):
@@ -115,3 +115,17 @@ def shards(trainer):
     tensors = [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
     tensors += [value for state in trainer.optimizers[0].state.values() for value in state.values()]
     return [getattr(tensor, "_local_tensor", tensor).detach().clone() for tensor in tensors]
+
+
+def own_batches(name, count, rank, **options):
+    return batches(count, seed=0 if name == "tensor parallel" else rank, **options)
+
+
+def in_each(rank, scenario, set_ups):
+    """One launch for them all, since it takes longer than most of them."""
+    for name, gathers in set_ups:
+        try:
+            scenario(rank, name, gathers)
+        except Exception as error:
+            error.add_note(f"Under {name}, with gathers={gathers}.")
+            raise

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_stability import AdaptiveGradientClipping, MemoryGrowthMonitor, NaNRollback, StabilityError, Stabilizer
 from tests.amp.support import in_large_units
-from tests.distributed.launch import launch, on_ranks
-from tests.distributed.support import BUG, NAN_GRADIENTS, OUT_OF_MEMORY, RAISES, SET_UPS, Fragile, fit_ddp, stabilizer
+from tests.distributed.launch import on_ranks
+from tests.distributed.support import NAN_GRADIENTS, OUT_OF_MEMORY, RAISES, SET_UPS, Fragile, fit_ddp, stabilizer
 from tests.helpers import (
     After,
     Net,
@@ -250,46 +250,6 @@ def test_one_rank_near_its_limit_stops_all():
     (steps, incidents), (other_steps, _) = on_ranks(leak_on_one_rank, "stop")
     assert steps == other_steps < 400 and incidents[-1] == ("stop", 1, True)
     assert torch.load("stability/near_limit.ckpt")["global_step"] == steps
-
-
-def fatal(rank, case):
-    class Gathering(Fragile):
-        def loss(self, prediction, target):
-            return super().loss(prediction, target) + 0 * self.all_gather(prediction).sum()
-
-    class Checking(TwoPlayers):
-        def check(self, loss):
-            assert loss.isfinite()
-
-    class GatheringFirst(Fragile):
-        def loss(self, prediction, target):
-            return 0 * self.all_gather(prediction, sync_grads=True).sum() + super().loss(prediction, target)
-
-    module = {"bug": Fragile, "past one": GatheringFirst, "manual": Checking}.get(case, Gathering)()
-    value = {"bug": BUG, "manual": math.nan}.get(case, RAISES)
-    options = {"ddp": {"find_unused_parameters": case == "manual"}}
-    fit_ddp(
-        module,
-        spoiled(batches(8, rank), [0 if case == "first step" else 3] * rank, value, part=1),
-        Stabilizer(),
-        **options,
-    )
-
-
-@pytest.mark.parametrize(
-    ("case", "error", "reason"),
-    [
-        ("bug", "KeyError: 'label'", "This is rank 1.\n"),
-        ("collective", "ValueError: bad waveform", "waiting in a collective of the forward pass"),
-        ("past one", "ValueError: bad waveform", "waiting in a collective of the forward pass"),
-        ("first step", "ValueError: bad waveform", "waiting in a collective of the forward pass"),
-        ("manual", "AssertionError", "under manual optimization"),
-    ],
-)
-def test_what_cannot_be_survived_raises_promptly_and_says_why(case, error, reason):
-    (first, _), (second, text) = launch(fatal, case)
-    assert first == second == "raised"
-    assert error in text and reason in text and "Raised in batch" in text
 
 
 def soak(rank, salvage):

@@ -10,25 +10,11 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from lightning_stability import NaNRollback
 from tests.amp.support import in_large_units
 from tests.distributed.launch import on_ranks
-from tests.distributed.sharding import Rooted, fit_on, shards
+from tests.distributed.sharding import Rooted, fit_on, in_each, own_batches, shards
 from tests.distributed.support import NAN_GRADIENTS, stabilizer
-from tests.helpers import actions, assert_identical, batches, finite, fp16, spoiled, without
+from tests.helpers import actions, assert_identical, finite, fp16, spoiled, without
 
 SET_UPS = [("fsdp2", False), ("fsdp1", False), ("fsdp1 flat", False), ("ddp", True), ("fsdp2", True)]
-
-
-def own_batches(name, count, rank, **options):
-    return batches(count, seed=0 if name == "tensor parallel" else rank, **options)
-
-
-def in_each(rank, scenario, set_ups):
-    """One launch for them all, since it takes longer than most of them."""
-    for name, gathers in set_ups:
-        try:
-            scenario(rank, name, gathers)
-        except Exception as error:
-            error.add_note(f"Under {name}, with gathers={gathers}.")
-            raise
 
 
 def diagnosis(rank, name, gathers):

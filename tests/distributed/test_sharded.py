@@ -122,15 +122,6 @@ def test_overflow_and_leak_on_one_rank():
     assert set(found[4:]) == {("memory_growth", "alert", 1)}
 
 
-def raising(rank):
-    fit_on("fsdp2", spoiled(batches(6), [3] * rank, 7.0, part=1), NaNRollback(skip_exceptions=[AssertionError]))
-
-
-def test_one_ranks_exception_raises_promptly_and_says_why():
-    (first, _), (second, text) = launch(raising)
-    assert first == second == "raised" and "bad waveform" in text and "the model is sharded" in text
-
-
 class Gain(nn.Module):
     def __init__(self):
         super().__init__()

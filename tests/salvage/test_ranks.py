@@ -152,7 +152,11 @@ class ByHand(Touchy):
 
 def by_hand(rank):
     """There are no replays, and DDP has averaged the gradients, so only a loss tells which rank had the bad sample."""
-    rows, module, (callback, incidents) = Rows(24, {0: "loss", 5: TRUNCATED, 8: "gradient"}), ByHand(), salvaging()
+    rows, module, (callback, incidents) = (
+        Rows(24, {0: "loss", 5: TRUNCATED, 8: "gradient"}),
+        ByHand(),
+        salvaging(replay=False),
+    )
     fit_ddp(module, in_batches(rows, 1, sampler=DistributedSampler(rows, 2, rank, False)), callback, max_epochs=4)
     return module.given, [(i.epoch, i.kind, "filled the gap" in i.message) for i in incidents if i.action == "salvage"]
 

@@ -12,11 +12,10 @@ from lightning_stability.compat.evaluation import ValidationLoop
 from lightning_stability.compat.graphs import sizes_and_versions
 from lightning_stability.compat.held_logs import holding_logs, make_logs
 from lightning_stability.compat.loop import takes_a_batch
-from lightning_stability.compat.optimization import optimization_of
 from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.pytorch import collectives_made
 from lightning_stability.distributed.sharding import Sharding
-from lightning_stability.engine.forward import ForwardShield
+from lightning_stability.engine.forward import in_a_step, naming_collectives
 from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
 from lightning_stability.memory.pieces.laws import parts_of
 from lightning_stability.memory.pieces.reports import Reports
@@ -54,7 +53,7 @@ class ValidationPieces:
         sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
         self._possible = not sharding.sharded and takes_a_batch(trainer.lightning_module.validation_step)
         # Until a step has been seen to its end, all there is to go by is its code.
-        self._may_communicate = ForwardShield(trainer, optimization_of(trainer), sharding).step_has_collectives
+        self._may_communicate = in_a_step(naming_collectives(trainer))
         self._communicates = False
         self._records, self._saved = SavedRecords(trainer), SavedForward(trainer)
         self._splitters: dict[str, tuple[Splitter, Cutter]] = {}

@@ -9,11 +9,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_stability.compat.evaluation import LogCall, ValidationLoop
-from lightning_stability.compat.optimization import optimization_of
 from lightning_stability.compat.patching import overridden, replaced
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
-from lightning_stability.engine.forward import ForwardShield
+from lightning_stability.engine.forward import naming_collectives
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.samples import SampleLog
 from lightning_stability.salvage.loading import Incomplete, Loaders
@@ -82,7 +81,7 @@ class ValidationGuard:
     def _prepare(self) -> None:
         trainer, edits = self._trainer, self._loaders is not None
         sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
-        named = ForwardShield(trainer, optimization_of(trainer), sharding).code_has_collectives
+        named = bool(naming_collectives(trainer))
         self._exchanges = Exchanges(several=self._ranks.several, named=named)
         self._bench = Bench(trainer, self._loop, sharded=sharding.sharded)
         self._passes = Passes(self._bench, self._ranks, self._exchanges, edits=edits, replay=self._replay)
