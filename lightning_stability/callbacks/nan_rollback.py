@@ -217,7 +217,7 @@ class NaNRollback(GuardCallback):
         assert services.bad_batches is not None
         self._complete_design(services.trainer.lightning_module)
         needed = services.runner, services.reporter, services.undo, services.health, services.bad_batches
-        return RollbackGuard(*needed, partial(services.hooks.each, "save"), self._options)
+        return RollbackGuard(*needed, partial(services.hooks.each, "save"), self._options, services.figures)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

@@ -21,7 +21,7 @@ from lightning_stability.tensors.reading import Reading
 _COLUMNS = 1 + len(SERIES)
 _MOST_WAITING = 2048 * _COLUMNS
 _FLUSH_SECONDS = 30.0  # what a killed run loses of its curves
-_FIGURES = ("host_bytes", "workers_bytes", "device_allocated_bytes")
+_FIGURES = ("host_bytes", "workers_bytes", "device_allocated_bytes", "grad_share", "grad_zeros")
 
 
 class TraceGuard(Guard):

@@ -23,6 +23,8 @@ SERIES = (
     "host_bytes",
     "workers_bytes",
     "device_allocated_bytes",
+    "grad_share",
+    "grad_zeros",
 )
 
 _BLOCKS = 2000  # the most that the steps from 0 to the present one are divided into

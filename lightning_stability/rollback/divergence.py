@@ -16,6 +16,8 @@ _SUDDEN = 20.0  # in one step is a leap, which points at an outlier batch
 _WORSE = 1.5  # a spike lasts until it is below this; and so much worse than on earlier weights blames the present ones
 _WORSE_BESIDE_A_RIVAL = 100.0  # adversaries' losses swing widely in a healthy run
 _RISING = 0.1  # a block that is this far above the one before is not calm
+_FLAT = 0.02  # one that is less than this below it has gained nothing
+_UP, _UP_BESIDE_A_RIVAL = 0.25, _HIGH  # one that is this far above a level has lost ground
 _IMPROVED = 0.5  # below the level: weights that grew for so much gain were right to
 _BUMP, _BUMP_NORM = 0.5, 3.0  # with that many times the usual gradient norm, it is a bump
 _LOOKED_INTO = (1, 2, 3, 8)  # steps into a spike; later, only if it has doubled, since each look is a replay
@@ -23,6 +25,8 @@ _LOOKED_INTO = (1, 2, 3, 8)  # steps into a spike; later, only if it has doubled
 # The growth of a weight tensor's size.
 SUSPICIOUS_GROWTH = 3.0  # makes a bad loss worth a replay
 TELLING_GROWTH = 30.0  # makes a bad batch worth one, with no other sign
+SLIGHT_GROWTH = 1.25  # with less, a first collapse is taken for an accident
+BRISK_GROWTH = 2.0  # comes with every collapse that a learning rate causes early on
 _SOME_GROWTH = 1.5  # of a second tensor, shows that updates are behind the first one's, and no stray write
 _RUINOUS_GROWTH = 1e3  # needs no other evidence
 _RUINOUS_EARLY_GROWTH = 1e8  # at first a model may rightly leap to the scale of its targets
@@ -99,6 +103,20 @@ class LossTrend:
         return statistics.median(self.block or [-math.inf])
 
     @property
+    def is_flat(self) -> bool:
+        return self.previous_median is not None and self.median > self.previous_median - _FLAT * self.scale
+
+    @property
+    def is_up(self) -> bool:
+        return self.level is not None and self.median > self.level + _UP * self.scale
+
+    def blocks_above(self, earlier: "LossTrend", *, rivals: bool) -> int:
+        """How many of the last two blocks have lost ground against an earlier level, counting from the present one."""
+        start, margin = earlier.level or 0.0, _UP_BESIDE_A_RIVAL if rivals else _UP
+        limit = start + margin * max(earlier.scale, abs(start))
+        return 0 if self.median <= limit else 1 + (self.previous_median is not None and self.previous_median > limit)
+
+    @property
     def leapt(self) -> bool:
         return self.streak == 1 and self.peak > _SUDDEN * self.scale
 
@@ -165,10 +183,10 @@ def grew_alone(before: Mapping[str, float], now: Mapping[str, float]) -> bool:
     return len(factors) > 2 and factors[-1] >= TELLING_GROWTH and factors[-2] < _SOME_GROWTH
 
 
-def grew_together(before: Mapping[str, float], now: Mapping[str, float]) -> bool:
-    """Whether a tensor's growth is suspicious, and it is not alone, as a learned temperature would be."""
+def grew_together(before: Mapping[str, float], now: Mapping[str, float], factor: float = SUSPICIOUS_GROWTH) -> bool:
+    """Whether a tensor grew by that much, and is not alone, as a learned temperature would be."""
     largest = sorted(map(itemgetter(0), _growths(before, now)))[-2:]
-    return bool(largest) and largest[-1] >= SUSPICIOUS_GROWTH and largest[0] >= _SOME_GROWTH
+    return bool(largest) and largest[-1] >= factor and largest[0] >= _SOME_GROWTH
 
 
 def _growths(before: Mapping[str, float], now: Mapping[str, float]) -> list[tuple[float, str]]:

@@ -15,6 +15,7 @@ KNOWN_CALM_WITHIN = 50  # the rest of a block, and the whole of the next
 _FIRST_LOOK = 64  # until a lowered learning rate is tried higher; each wait is four times the last
 _FIRST_LOOK_IF_OWED = 16  # sooner, and only doubling, if the trouble may be a passing one
 
+_DECAYED = 0.3
 _LONGEST_WARM_UP = 30  # a configured learning rate further above the present one may only be a factor, as in Noam's
 
 
@@ -59,6 +60,8 @@ class LRPlan:
         tested: The scale in use was chosen or given back since the trouble began, so it has had its second chance.
         due: The step at which to see whether the scale can be raised.
         pause: How many steps lay before that look. It grows, so the looks take a vanishing share of a run.
+        collapsed: The lowest scale at which the model has collapsed. That may take longer than any trial would show.
+        chosen_at: The scheduled learning rate that the scale was chosen for.
     """
 
     failed: float | None = None
@@ -67,6 +70,8 @@ class LRPlan:
     tested: bool = False
     due: int = 0
     pause: int = 0
+    collapsed: float | None = None
+    chosen_at: float = 0.0
 
     def begin(self, *, returned: bool, proven: bool) -> None:
         """There has been a rollback. A trouble that has not ``returned`` starts with a clean record."""
@@ -78,6 +83,10 @@ class LRPlan:
         self.failed = self.failed or scale
         if trouble is Trouble.ACCIDENT or (self.proven and not self.tested):
             self.owed = self.owed or self.failed
+
+    def rule_out(self, scale: float) -> None:
+        """The model has collapsed at ``scale``, which is never given back."""
+        self.collapsed, self.owed = min(scale, self.collapsed or scale), None
 
     def doubt(self) -> None:
         """No scale did any good in trials, so the data may be at fault: the old one gets its second chance."""
@@ -91,6 +100,10 @@ class LRPlan:
         self.failed, self.tested = None, self.owed is None
         if scale < 1:
             self.wait(now)
+
+    def has_decayed(self, scheduled: float) -> bool:
+        """A higher scale would then only undo the schedule."""
+        return scheduled < _DECAYED * self.chosen_at
 
     def wait(self, now: int) -> None:
         """Leave the scale as it is for a while."""

@@ -13,14 +13,16 @@ from lightning_stability.engine.undo import Undo
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.blame import Blame
+from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH, TELLING_GROWTH
 from lightning_stability.rollback.escalation import Trouble
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.keeping import storage_for
 from lightning_stability.rollback.messages import Breakdown, Messages
 from lightning_stability.rollback.patience import Patience
-from lightning_stability.rollback.recovery import Recovery
-from lightning_stability.state.health import Health, Scan
+from lightning_stability.rollback.recovery import Phase, Recovery
+from lightning_stability.rollback.resumed_loss import ResumedLoss
+from lightning_stability.state.health import Also, Health, Scan
 from lightning_stability.state.host_checkpoint import HostCheckpoint, Scalars
 from lightning_stability.state.saved import Saved, SavedState
 from lightning_stability.state.snapshots import Snapshots
@@ -43,7 +45,7 @@ class RollbackOptions:
 
 
 class RollbackGuard(Guard):
-    """``save_guards`` gives the state of the other guards that goes back with a snapshot."""
+    """``save_guards`` gives the other guards' state that goes back with a snapshot. ``figures`` go to the trace."""
 
     order = 5
 
@@ -56,6 +58,7 @@ class RollbackGuard(Guard):
         bad_batches: BadBatches,
         save_guards: Callable[[], list[Saved]],
         options: RollbackOptions,
+        figures: dict[str, float],
     ) -> None:
         trainer, lrs = self._trainer, self._lrs = runner.trainer, runner.lrs
         self._reporter, self._undo, self._health, self._bad_batches = reporter, undo, health, bad_batches
@@ -71,9 +74,12 @@ class RollbackGuard(Guard):
             options.max_snapshots,
         )
         budget = Budget(options.max_rollbacks, options.budget_window)
+        watch = self._watch = CollapseWatch(trainer, runner.ranks, history, figures)
+        messages = self._messages = Messages(reporter, lrs)
         self._recovery = Recovery(
-            runner, undo, health, history, patience, Messages(reporter, lrs), budget, lower_lr=options.lower_lr
+            runner, undo, health, history, watch, patience, messages, budget, lower_lr=options.lower_lr
         )
+        self._resumed_loss: ResumedLoss | None = None
         self._skips = bad_batches.skips
         self._skips.clock = lambda: history.clock
         self._bad_in_a_row = 0
@@ -89,6 +95,9 @@ class RollbackGuard(Guard):
         if state is not None:
             self._history.load_state_dict(state["history"])
             self._recovery.load_state_dict(state)
+            self._resumed_loss = ResumedLoss(self._history.trends)
+            if "collapse" in state:
+                self._watch.load_state_dict(state["collapse"])
             self._skips.budget.recent, self._skips.trained = state["skips"], self._history.updates > 0
         source = self._trainer.ckpt_path
         if not (scan := self._health.scan(resumed=source is not None)).broken:
@@ -102,10 +111,14 @@ class RollbackGuard(Guard):
 
     def state_dict(self) -> dict[str, Any]:
         skips = list(self._skips.budget.recent)
-        return {"skips": skips, "history": self._history.state_dict(), **self._recovery.state_dict()}
+        parts = {"history": self._history.state_dict(), "collapse": self._watch.state_dict()}
+        return {"skips": skips, **parts, **self._recovery.state_dict()}
 
     def before_step(self, step: Step) -> None:
-        self._patience.put_back()
+        if self._patience.awaiting_a_check or self._patience.paused_at:
+            self._patience.put_back()
+        if self._history.block_left == 1:
+            self._watch.before_last_step()
         if self._first_step:  # later hooks may have set up weights or optimizers, and more guards may have joined
             self._first_step = False
             if not (scan := self._health.scan()).broken:
@@ -120,10 +133,15 @@ class RollbackGuard(Guard):
     def accepted(self, step: Step) -> Verdict | None:
         self._bad_in_a_row = 0
         new_concern = self._history.observe(step.readings)
+        if self._resumed_loss is not None:
+            self._compare_with_the_checkpoint(self._resumed_loss, step)
         verdict = self._check() if new_concern or self._history.check_due else None
-        return verdict or self._recovery.accepted(step)
+        if verdict is None and (self._lrs.altered or self._recovery.phase is not Phase.TRAINING):
+            return self._recovery.accepted(step)
+        return verdict
 
     def on_fault(self, step: Step, fault: Fault) -> Verdict | None:
+        self._watch.stop_probe()
         self._history.clock += 1
         self._bad_in_a_row += 1
         scan = self._health.scan()
@@ -158,27 +176,38 @@ class RollbackGuard(Guard):
         self._recovery.finish()
 
     def close(self) -> None:
+        self._watch.stop_probe()
         self._patience.close()
         self._snapshots.close()
+
+    def _compare_with_the_checkpoint(self, resumed: ResumedLoss, step: Step) -> None:
+        if resumed.observe((reading.optimizer, reading.loss) for reading in step.readings):
+            self._resumed_loss = None
+            if (rise := resumed.rise()) is not None:
+                self._messages.higher_after_resume(*rise)
 
     def _roll_back(self, why: Breakdown | None, scan: Scan) -> Verdict | None:
         if why is None:
             return None
-        self._bad_in_a_row = 0
+        self._bad_in_a_row, self._resumed_loss = 0, None
         return self._recovery.roll_back(why, scan)
 
     def _check(self) -> Verdict | None:
         """Scan the state, since a loss is high or it is time to."""
-        history = self._history
-        why = self._damaged(scan := self._health.scan(optimizers=history.check_due))
+        history, watch = self._history, self._watch
+        vitals_due = history.block_left <= 0 or history.updates == 1
+        also = watch.measurements() if vitals_due else Also()
+        why = self._damaged(scan := self._health.scan(optimizers=history.check_due, also=also))
         if why is None and history.concerned:
             growth, name = history.growth(scan)
             if growth >= SUSPICIOUS_GROWTH and (trouble := self._trouble(scan, growth)):
                 why = Breakdown("divergence", f"{history.describe_climb()}, and {name} grew {growth:.3g}x.", trouble)
         if why is not None or not history.check_due:
             return self._roll_back(why, scan)
+        if vitals_due:
+            watch.review(scan)
         if (verdict := self._recovery.suspect(scan)) is None:
-            history.move_on(scan)
+            history.move_on(scan, well=watch.well)
         return verdict
 
     def _damaged(self, scan: Scan, fault: Fault | None = None) -> Breakdown | None:

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 from lightning_stability.incidents.incident import compose
@@ -15,6 +15,8 @@ from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.blame import Blame, compare
 from lightning_stability.rollback.divergence import (
+    BRISK_GROWTH,
+    SUSPICIOUS_GROWTH,
     LossTrend,
     block_length,
     grew_alone,
@@ -34,6 +36,7 @@ _RECENT = 300  # steps within which growth counts as fast
 _PROVING = 25  # calm steps that speak for a learning rate
 _PROVEN_RISE = 2.0  # and for one up to this many times as high
 _OUTLIER_ECHO = 2  # steps that the harm of an outlier may take to show
+_LATEST = 4  # steps whose gradients speak for the present
 _STEPS_SHOWN = 6  # in a message, of those before a rollback
 
 
@@ -55,17 +58,32 @@ class Extras:
 
 @dataclass(frozen=True)
 class Suspicion:
-    """Weights have grown fast, while the loss has ``spiked`` along with the gradient norm, or ``stalled``.
+    """How the run stands against the snapshot that a rollback would restore.
 
-    ``loss`` is the median of the last block, and ``level`` that of the last calm one.
+    Attributes:
+        loss: The median of the last block.
+        level: That of the last calm one.
+        growth: Of the weight tensor that has grown most.
+        brisk: That growth is large, and others share in it.
+        spiked: Weights have grown fast, while the loss has spiked along with the gradient norm.
+        stalled: Or while it has hardly fallen.
+        blocks_up: For how many blocks, up to two, the loss has been well above the snapshot's.
+        leapt: The loss has leapt within one step, as an outlier makes it.
+        fading: The gradients show the signs of a collapse.
+        dead: And the output does not depend on the input.
     """
 
     what: str
-    spiked: bool
-    stalled: bool
     loss: float
     level: float
     growth: float
+    brisk: bool
+    spiked: bool
+    stalled: bool
+    blocks_up: int
+    leapt: bool
+    fading: bool = False
+    dead: bool = False
 
 
 class History:
@@ -75,6 +93,7 @@ class History:
         updates: How many steps were accepted.
         trends: Of the optimizers that have had a loss.
         concerned: Some loss is high.
+        block_left: The steps until the present block ends.
         check_due: It is time to scan the state, and to call ``move_on``.
         data_is_extreme: The weights of the last rollback did badly on the very next batch.
     """
@@ -99,18 +118,18 @@ class History:
         self._last_good = 0  # the state at this time went on to make a good step
         self._calm_until = 0  # no loss had begun to climb by this time
         self._outlier_at = self._leap_at = -math.inf
-        self._recent: deque[tuple[int, float, float]] = deque(maxlen=2 * _STEPS_SHOWN)  # optimizer, loss, norm
+        self._recent: deque[Reading] = deque(maxlen=2 * _STEPS_SHOWN)  # those with a loss
         self._held: Snapshot | None = None
         self._awaiting_lr: Extras | None = None  # of the snapshot that the next step starts from
-        self._block_began, self._block_left = 0, block_length(0)
+        self._block_began, self.block_left = 0, block_length(0)
         self._snapshot_left = snapshot_every
         self._just_restored = self._snapshot_failed = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"clock": self.clock, "updates": self.updates, "block_left": self._block_left, "trends": self._trends()}
+        return {"clock": self.clock, "updates": self.updates, "block_left": self.block_left, "trends": self._trends()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.clock, self.updates, self._block_left = state["clock"], state["updates"], state["block_left"]
+        self.clock, self.updates, self.block_left = state["clock"], state["updates"], state["block_left"]
         self.trends = self._trends_from(state["trends"])
         self._note_concern()
 
@@ -124,7 +143,7 @@ class History:
         self._last_good = self.clock
         self.clock += 1
         self.updates += 1
-        self._block_left -= 1
+        self.block_left -= 1
         self._snapshot_left -= 1
         if self._awaiting_lr is not None:
             self._awaiting_lr.scheduled, self._awaiting_lr.scale, self._awaiting_lr = (
@@ -136,28 +155,33 @@ class History:
         for reading in readings:
             if reading.loss is not None:
                 new_concern |= self.trends[reading.optimizer].observe(reading.loss, reading.norm)
-                self._recent.append((reading.optimizer, reading.loss, reading.norm))
+                self._recent.append(reading)
         if new_concern or self.concerned:
             self._note_concern()
         if new_concern and any(trend.leapt for trend in self.trends.values()):
             self._leap_at = self.clock
         if self._just_restored:
             self._just_restored, self.data_is_extreme = False, self.concerned
-        self.check_due = self._block_left <= 0 or (self._snapshot_left <= 0 and not self.concerned) or self.updates == 1
+        self.check_due = self.block_left <= 0 or (self._snapshot_left <= 0 and not self.concerned) or self.updates == 1
         return new_concern
 
-    def move_on(self, scan: Scan) -> None:
-        """With a state in which ``scan`` found nothing wrong."""
+    @property
+    def age(self) -> int:
+        """The updates that the present weights have had."""
+        return self.updates - self._undone
+
+    def move_on(self, scan: Scan, *, well: bool) -> None:
+        """With a state in which ``scan`` found nothing broken. Unless it is ``well``, an earlier one is kept too."""
         if self.updates == 1 and self._ranks.any(bool(scan.norms.keys() - self._reference.norms.keys())):
             self.snapshots.keep([])  # lazy layers had no values before the first batch
             self.begin_from(scan)
         self.snapshots.admit_new_parameters()
-        if self._block_left <= 0:
+        if self.block_left <= 0:
             if all(list(map(LossTrend.close_block, self.trends.values()))):
                 self._reference = scan
                 # A climb may begin late in a block and not yet move its median, so only its start is known to be calm.
-                self._calm_until = self._calm_until if self._held else self._block_began
-            self._block_began, self._block_left = self.clock, block_length(self.updates)
+                self._calm_until = self._block_began if well and not self._held else self._calm_until
+            self._block_began, self.block_left = self.clock, block_length(self.updates)
             self._note_concern()
         if self._snapshot_left <= 0 and not self.concerned:
             self._take_snapshot(scan)
@@ -173,26 +197,41 @@ class History:
     def runaway(self, scan: Scan) -> str | None:
         """Describe a weight that has grown so much that no other evidence is needed."""
         growth, name = self.growth(scan)
-        damaged = growth_is_damage(growth, self.updates - self._undone, self.trends.values())
+        damaged = growth_is_damage(growth, self.age, self.trends.values())
         return f"the parameter {name} had grown {growth:.3g}x" if damaged else None
 
-    def suspicion(self, scan: Scan) -> Suspicion | None:
-        """At the end of a block: the signs of a divergence that is too quiet for a concern."""
-        if self._block_left > 0 or (target := self._target()) is None or self.clock - target.clock > _RECENT:
+    def suspicion(self, scan: Scan, *, in_any_case: bool) -> Suspicion | None:
+        """At the end of a block, if weights have grown briskly: the signs of a divergence too quiet for a concern."""
+        if self.block_left > 0 or (target := self._target()) is None or not self.trends:
             return None
-        if not self.trends or not grew_together(target.scan.sizes, scan.sizes):
+        before, steps = target.scan.sizes, self.clock - target.clock
+        brisk = steps <= _RECENT and grew_together(before, scan.sizes, BRISK_GROWTH)
+        if not brisk and not in_any_case:
             return None
-        (growth, name), earlier = largest_growth(target.scan.sizes, scan.sizes), self._trends_from(target.extras.trends)
+        (growth, name), earlier = largest_growth(before, scan.sizes), self._trends_from(target.extras.trends)
+        fast, leapt = brisk and growth >= SUSPICIOUS_GROWTH, self._leap_at >= target.clock
         bump = max(trend.bump for trend in self.trends.values())
-        stalled = all(trend.stalled_since(earlier[index], growth) for index, trend in self.trends.items())
-        stalled &= may_be_stalled(self.clock - target.clock, growth)
-        stalled &= self._leap_at < target.clock  # or an outlier has set the run back, and not the learning rate
-        if not bump and not stalled:
-            return None
+        pairs = [(trend, earlier[index]) for index, trend in self.trends.items()]
+        stalled = may_be_stalled(steps, growth) and all(now.stalled_since(then, growth) for now, then in pairs)
+        stalled &= not leapt  # or an outlier has set the run back, and not the learning rate
+        up, worst = max(
+            ((now.blocks_above(then, rivals=len(pairs) > 1), now) for now, then in pairs),
+            key=lambda pair: (pair[0], pair[1].median),
+        )
         sign = f"leapt to {bump[0]:.3g}, at {bump[1]:.3g}x the usual gradient norm" if bump else "did not fall much"
-        what = f"In {self.clock - target.clock} steps {name} grew {growth:.3g}x, and the loss {sign}."
-        worst = max(self.trends.values(), key=attrgetter("median"))
-        return Suspicion(what, bool(bump), stalled, worst.median, worst.level or 0.0, growth)
+        sign = f"rose, and has stayed at about {worst.median:.3g}" if up == 2 and not bump else sign
+        what = f"In {steps} steps {name} grew {growth:.3g}x, and the loss {sign}."
+        level = worst.level or 0.0
+        return Suspicion(what, worst.median, level, growth, brisk, fast and bool(bump), fast and stalled, up, leapt)
+
+    def latest(self) -> dict[int, list[Reading]]:
+        """The last few finite readings of each optimizer that has gradients."""
+        readings = defaultdict(list)
+        for reading in self._recent:
+            if reading.finite and reading.parameters:
+                readings[reading.optimizer].append(reading)
+                del readings[reading.optimizer][:-_LATEST]
+        return readings
 
     def stood_out(self, losses: Iterable[tuple[int, float | None]], snapshot: Snapshot) -> bool:
         """Whether one of these optimizers' losses would have been high when the snapshot was taken."""
@@ -216,8 +255,10 @@ class History:
         """How the loss and the gradient norm moved in the last steps, for the optimizer with the largest norm."""
         if not self._recent:
             return None
-        worst = max(self._recent, key=itemgetter(2))[0]
-        _, losses, norms = zip(*[entry for entry in self._recent if entry[0] == worst][-_STEPS_SHOWN:], strict=True)
+        worst = max(self._recent, key=attrgetter("norm")).optimizer
+        losses, norms = zip(
+            *[(r.loss, r.norm) for r in self._recent if r.optimizer == worst][-_STEPS_SHOWN:], strict=True
+        )
         return f"losses {', '.join(f'{x:.3g}' for x in losses)}; gradient norms {', '.join(f'{x:.3g}' for x in norms)}"
 
     # The learning rate.
@@ -263,7 +304,7 @@ class History:
         self._note_concern()
         self._last_good = self._calm_until = snapshot.clock
         self._undone = self.updates - snapshot.extras.age
-        self._block_began, self._block_left = self.clock, block_length(0)
+        self._block_began, self.block_left = self.clock, block_length(0)
         self._snapshot_left = self._snapshot_every
 
     def _target(self) -> Snapshot | None:
@@ -284,7 +325,7 @@ class History:
     def _take_snapshot(self, scan: Scan) -> bool:
         ranks, snapshots, failure = self._ranks, self.snapshots, None
         self._snapshot_left = self._snapshot_every
-        self._awaiting_lr = Extras(self._trends(), *self._extras(), self.updates - self._undone)
+        self._awaiting_lr = Extras(self._trends(), *self._extras(), self.age)
         full = len(snapshots.kept) >= self._max_snapshots
         try:
             evicted = choose_eviction(snapshots.clocks, self._calm_until) if full else None

@@ -9,15 +9,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH
+from lightning_stability.rollback.vitals import FADED, FADING, GONE, DeadEnd
 
 TRIAL_STEPS = 8
+LONG_TRIAL_STEPS = 32  # where short ones cannot tell: a high learning rate takes the lead, and then falls behind
 NOTCH = 10**-0.5  # the ratio between one learning rate that is tried and the one before
 _MOST_STEPS = 64  # in one descent
+_NEARLY = 0.7  # of the fading that rules a trial out: a collapse is near
 _EDGE_GROWTH = 2.0  # a trial in which a weight doubles is at the edge of what a long run can bear
 
 # In standard deviations of the untrained losses.
 _TIE = 0.25  # scores this close are the same
 _CLEARLY = 0.5
+_SURELY = 4.0  # standard errors of the difference between two runs on the same batches
 
 # As shares of the loss's size.
 _SOME_GAIN = 0.02  # less is no learning at all
@@ -28,19 +32,29 @@ _BROKEN = 10.0  # a rise that condemns even a learning rate that has worked
 # As shares of what the best trial gained.
 _MUCH_SLOWER = 0.2  # a notch that loses this much is too large a margin
 _WASTED = 0.25  # a run that is this far behind the best trial
+_OVERTAKEN = 0.08  # or behind a long one, which has had fewer steps still
 _RECOVERED = 0.5  # one that is this far ahead
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The loss of each step, ending in NaN if one failed; and the largest factor by which a weight tensor grew."""
+    """The loss of each step, ending in NaN if one failed; and the largest factor by which a weight tensor grew.
+
+    Attributes:
+        fading: Of the gradients by the end, as ``Vitals`` counts it.
+        dead_end: What a probe of the last step found, if there was one.
+        length: The steps that it is to make.
+    """
 
     losses: Sequence[float]
     growth: float = 1.0
+    fading: float = 0.0
+    dead_end: DeadEnd | None = None
+    length: int = TRIAL_STEPS
 
     @property
     def complete(self) -> bool:
-        return len(self.losses) == TRIAL_STEPS and math.isfinite(sum(self.losses))
+        return len(self.losses) == self.length and math.isfinite(sum(self.losses))
 
     @property
     def ran_away(self) -> bool:
@@ -48,7 +62,7 @@ class Trial:
 
     @property
     def late(self) -> Sequence[float]:
-        return self.losses[TRIAL_STEPS // 2 :]
+        return self.losses[self.length // 2 :]
 
     @property
     def score(self) -> float:
@@ -72,7 +86,11 @@ class Baseline:
 
     def rules_out(self, trial: Trial) -> bool:
         """Whether a trial, finished or not, shows that its learning rate is not one to choose."""
-        return trial.ran_away or self.spiked(trial)
+        return trial.ran_away or self.spiked(trial) or (trial.complete and trial.fading >= FADING)
+
+    def rules_out_for_good(self, trial: Trial) -> bool:
+        """Whether it does so even for weights that have far to go."""
+        return self.spiked(trial) or (trial.complete and trial.fading >= FADED)
 
     def condemns(self, trial: Trial) -> bool:
         """Whether it shows a divergence."""
@@ -106,15 +124,15 @@ def search(run: Run, baseline: Baseline, top: float, *, may_keep_top: bool) -> C
     """Go down from ``top`` a notch at a time while that clearly helps, and choose a scale below the best one.
 
     What is fastest over a few steps is at the edge of what a long run can bear. So the choice is a notch lower, or half
-    a notch if a whole one is much slower and no weight has doubled. Only a ``top`` that no lower scale beats may be
-    kept as it is.
+    a notch if a whole one is much slower, no weight has doubled, and no gradients have begun to fade. Only a ``top``
+    that no lower scale beats may be kept as it is.
 
     Scales that make weights run away are passed over, since a model that they ruin can score fairly well. But weights
     must grow if their targets are far off, so those scales get a second look if the others teach next to nothing.
     """
     choice = _descend(run, baseline, baseline.rules_out, top, may_keep_top)
     if choice is None or (choice.scale < top * NOTCH**2 and baseline.gain(choice.best) < _LITTLE_GAIN):
-        other = _descend(run, baseline, baseline.spiked, top, may_keep_top)
+        other = _descend(run, baseline, baseline.rules_out_for_good, top, may_keep_top)
         return other if other is not None and baseline.gain(other.best) > _LARGE_GAIN else choice
     return choice
 
@@ -124,18 +142,20 @@ def _descend(
 ) -> Choice | None:
     best: tuple[int, Trial] | None = None
     notches = steps = 0
-    margin = 1.0
+    margin, cliff = 1.0, False
     while steps + TRIAL_STEPS <= _MOST_STEPS:
         trial = run(is_out, top * NOTCH**notches)
         steps += max(1, len(trial.losses))
         usable = trial.complete and not is_out(trial) and trial.score <= baseline.score + baseline.tolerance
+        cliff |= trial.complete and trial.fading >= (_NEARLY * FADING if usable else FADED)
         at_the_edge = best is not None and best[1].growth >= _EDGE_GROWTH  # so a tie goes to the lower scale
-        if usable and (best is None or trial.score < best[1].score + baseline.tolerance * (1 if at_the_edge else -1)):
+        lead = -baseline.tolerance if at_the_edge else max(baseline.tolerance, _SOME_GAIN / 2 * baseline.size)
+        if usable and (best is None or trial.score < best[1].score - lead):
             best = notches, trial
         elif best is not None:
             gain = max(baseline.score - best[1].score, baseline.noise)
             much_slower = usable and trial.score - best[1].score > _MUCH_SLOWER * gain
-            margin = 0.5 if much_slower and not at_the_edge else 1.0
+            margin = 0.5 if much_slower and not (at_the_edge or cliff) else 1.0
             break
         notches += 1
     if best is None:
@@ -149,6 +169,16 @@ def is_wasted(reached: Trial, best: Trial, baseline: Baseline) -> bool:
     on_every_batch = all(loss > other for loss, other in zip(reached.late, best.late, strict=True))
     share = _BEHIND if baseline.gain(best) >= _SOME_GAIN else _BEHIND_IF_NO_GAIN
     return on_every_batch and behind > max(_WASTED * gain, _CLEARLY * baseline.noise, share * baseline.size)
+
+
+def is_overtaken(run: Trial, long: Trial, baseline: Baseline, fading: float) -> bool:
+    """Whether a long trial ends ahead of the run, on the same batches. Given the run's ``fading``, a draw will do."""
+    behind = [loss - other for loss, other in zip(run.late, long.late, strict=True)]
+    error, gain = statistics.stdev(behind) / math.sqrt(len(behind)), baseline.score - long.score
+    margin = max(_SURELY * error, _OVERTAKEN * gain)
+    if fading >= FADING > long.fading:
+        margin = -_OVERTAKEN * gain if fading >= GONE else 0.0
+    return gain > max(baseline.noise, _SOME_GAIN * baseline.size) and statistics.fmean(behind) > margin
 
 
 def data_is_shifting(level: float, best: Trial, baseline: Baseline) -> bool:

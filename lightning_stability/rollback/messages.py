@@ -72,7 +72,31 @@ class Messages:
     def left_too_high(self, finding: Finding) -> None:
         what = f"the learning rate is too high, and lower_lr=False leaves it so. {finding.what}"
         details = {"trial_steps": finding.trial_steps, **self._details(finding.scale)}
-        self._reporter.report("divergence", "alert", compose(what, try_=self._advice(finding.scale)), details)
+        self._reporter.report(finding.kind, "alert", compose(what, try_=self._advice(finding.scale)), details)
+
+    def stopped_learning(self, what: str, submodule: str, *, given_back: bool) -> None:
+        back = " Lowering the learning rate did not help, and is undone." * given_back
+        advice = (
+            "look at that layer, and for a loss that one answer for all inputs satisfies, such as too strong a penalty."
+        )
+        details: dict[str, Detail] = {"submodule": submodule} | ({"lr_scale": self._lrs.scale} if given_back else {})
+        message = compose(f"the run has stopped learning. {what}{back}", try_=advice)
+        self._reporter.report("collapse", "alert", message, details)
+
+    def left_unproven(self, kind: str, what: str) -> None:
+        """Signs that are too weak to act on without a trial, or that ``lower_lr=False`` forbids acting on."""
+        message = compose(
+            f"the learning rate may be too high. {what}", try_="configure a lower one, or a longer warm-up."
+        )
+        self._reporter.report(kind, "alert", message, {})
+
+    def higher_after_resume(self, before: float, after: float) -> None:
+        message = compose(
+            f"the loss was about {before:.3g} when the checkpoint was saved, and has been about {after:.3g} from the "
+            "first step since.",
+            try_="check that the data, its encoding (vocabulary, labels, normalisation) and the loss are as they were.",
+        )
+        self._reporter.report("loss_after_resume", "alert", message, {"loss_before": before, "loss_after": after})
 
     def ended_paused(self) -> None:
         message = compose(

@@ -104,8 +104,8 @@ class Patience:
         self._most_repeats = most_repeats
         self._repeats = 0
         self._last_restored: list[SavedPatience] = []
-        self._awaiting_a_check: dict[int, SavedPatience] = {}  # by their place among the watchers
-        self._paused_at: list[SavedPatience] = []
+        self.awaiting_a_check: dict[int, SavedPatience] = {}  # by their place among the watchers
+        self.paused_at: list[SavedPatience] = []
         self._pause = ExitStack()
         self._skips = ExitStack()  # these patches lie beneath those of a pause
 
@@ -124,19 +124,19 @@ class Patience:
 
     def state_dict(self) -> list[int]:
         """The watchers whose next check does not count."""
-        return list(self._awaiting_a_check)
+        return list(self.awaiting_a_check)
 
     def load_state_dict(self, state: Container[int]) -> None:
         self._discount_next_check({index: saved for index, saved in enumerate(self.save()) if index in state})
 
     def _discount_next_check(self, watchers: dict[int, SavedPatience]) -> None:
         """A stop cannot be undone, so a stopper is not shown the score. A scheduler is put back afterwards."""
-        paused, stoppers = bool(self._paused_at), early_stoppers(self._trainer)
+        paused, stoppers = bool(self.paused_at), early_stoppers(self._trainer)
         self.close()
-        self._awaiting_a_check = dict(watchers)
+        self.awaiting_a_check = dict(watchers)
         for index, saved in watchers.items():
             if saved.watcher in stoppers:
-                skip_next_check(saved.watcher, self._skips, partial(self._awaiting_a_check.pop, index, None))
+                skip_next_check(saved.watcher, self._skips, partial(self.awaiting_a_check.pop, index, None))
         if paused:
             self.pause()
 
@@ -144,11 +144,11 @@ class Patience:
         """Let no check count until ``resume``."""
         self.resume()
         self._pause.enter_context(scores_unchecked(self._trainer))
-        self._paused_at = self.save()
+        self.paused_at = self.save()
 
     def resume(self) -> None:
         self._pause.close()
-        self._paused_at = []
+        self.paused_at = []
 
     def close(self) -> None:
         self.resume()
@@ -160,14 +160,14 @@ class Patience:
         Those are a scheduler's first after a rewind, whose score may be an epoch's mean over the abandoned weights too,
         and any that the module makes by hand in a pause.
         """
-        for index, saved in tuple(self._awaiting_a_check.items()):
+        for index, saved in tuple(self.awaiting_a_check.items()):
             if saved.moved():
                 saved.restore()
-                del self._awaiting_a_check[index]
-        if self._paused_at:
-            for saved in self._paused_at:
+                del self.awaiting_a_check[index]
+        if self.paused_at:
+            for saved in self.paused_at:
                 saved.restore()
-            self._paused_at = self.save()
+            self.paused_at = self.save()
 
     def save(self) -> list[SavedPatience]:
         stoppers = [SavedPatience(stopper, _OF_A_STOPPER) for stopper in early_stoppers(self._trainer)]

@@ -1,25 +1,40 @@
-"""Finding a divergence that never gets loud, because clipping tames it or the model saturates.
+"""Finding a divergence that never gets loud, because clipping tames it, the model saturates, or it collapses.
 
 Cheap signs raise a suspicion. Training goes on while a few batches are gathered, and then trials decide. A run that
 they clear goes on bit for bit as it would have.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any, TypeVar
 
-from lightning_stability.rollback.divergence import due_gain
+from lightning_stability.rollback.collapse import CollapseWatch
+from lightning_stability.rollback.divergence import BRISK_GROWTH, SLIGHT_GROWTH
 from lightning_stability.rollback.history import History, Suspicion
-from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS, data_is_shifting, has_recovered, is_wasted
+from lightning_stability.rollback.lr_search import (
+    NOTCH,
+    Baseline,
+    Trial,
+    data_is_shifting,
+    has_recovered,
+    is_overtaken,
+    is_wasted,
+)
 from lightning_stability.rollback.trials import Trials
 from lightning_stability.state.health import Scan
 from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.snapshots import Snapshot
 
+T = TypeVar("T")
+
 # After a sign has come to nothing, it is passed over for a while, since trials cost steps.
-_REST_AFTER_A_SPIKE, _REST_AFTER_A_STALL = 8, 100  # steps, and four times as long each next time
+_RESTS = {"spiked": 8, "stalled": 100, "fading": 24, "dead": 100}  # steps, and four times as long each next time
 _CLEARLY_WORSE, _GROWN_AGAIN = 0.25, 2.0  # a rise of the loss by this share, or this much more growth, ends the rest
-_AMPLE_GAIN = 1.25  # times the gain that is due for the growth: a run that has got so far needs no search
+_AMPLE_GAIN = 0.6  # of the loss, spares a run the search; merely learning how common each class is can gain nearly that
+_MOST_CUTS = 2  # for a model that collapses each time: the fault is then elsewhere
+_ALIVE = "In a trial at a lower learning rate, the output does depend on the input."
 
 
 @dataclass
@@ -40,64 +55,109 @@ class _Rest:
 
 @dataclass(frozen=True)
 class Finding:
-    """The learning rate is too high, and trials have found a better ``scale``."""
+    """The run must go back, and on at this ``scale`` of the learning rate. ``kind`` becomes the incident's."""
 
     what: str
     scale: float
     trial_steps: int
+    kind: str = "divergence"
+
+
+@dataclass(frozen=True)
+class CloseCall:
+    """Short trials cannot tell. ``settle`` does, once there are batches for a long one."""
+
+    settle: Callable[[], Finding | None]
 
 
 class QuietDivergence:
-    def __init__(self, lrs: LearningRates, history: History, trials: Trials) -> None:
-        self._lrs, self._history, self._trials = lrs, history, trials
-        self._close_calls = 0
-        self._spikes, self._stalls = _Rest(_REST_AFTER_A_SPIKE), _Rest(_REST_AFTER_A_STALL)
+    def __init__(self, lrs: LearningRates, history: History, watch: CollapseWatch, trials: Trials) -> None:
+        self._lrs, self._history, self._watch, self._trials = lrs, history, watch, trials
+        self._rests = {sign: _Rest(length) for sign, length in _RESTS.items()}
+        self._steps_before = 0  # of trials, when the suspicion in hand was first examined
 
     def signs(self, scan: Scan) -> Suspicion | None:
-        """Those that have not lately come to nothing."""
-        if (signs := self._history.suspicion(scan)) is None:
-            return None
+        """Gradients fade in healthy runs too, so that counts only if weights grow briskly or the loss is up."""
+        watch = self._watch
+        if (signs := self._history.suspicion(scan, in_any_case=not watch.well)) is None or watch.well:
+            return signs
+        dead = watch.dead_end is not None
+        if not (dead or signs.brisk or signs.blocks_up):
+            return signs
+        what = f"{watch.describe()} {signs.what}" if signs.brisk else watch.describe()
+        return replace(signs, what=what, fading=not dead, dead=dead and len(watch.cuts) < _MOST_CUTS)
+
+    def worth_a_trial(self, signs: Suspicion) -> Suspicion | None:
+        """Those signs that have not lately come to nothing."""
         now = self._history.clock
-        spiked = signs.spiked and self._spikes.is_over(now, signs)
-        stalled = signs.stalled and self._trials.could_beat(signs.loss) and self._stalls.is_over(now, signs)
-        return replace(signs, spiked=spiked, stalled=stalled) if spiked or stalled else None
+        fresh: dict[str, Any] = {
+            name: getattr(signs, name) and rest.is_over(now, signs) for name, rest in self._rests.items()
+        }
+        fresh["stalled"] &= self._trials.could_beat(signs.loss)
+        return replace(signs, **fresh) if any(fresh.values()) else None
 
-    def examine(self, suspicion: Suspicion, *, may_keep_lr: bool) -> Finding | None:
+    def examine(self, suspicion: Suspicion, *, may_keep_lr: bool) -> Finding | CloseCall | None:
         """Once the batches are gathered."""
-        close_calls, failures = self._close_calls, self._trials.failures
-        finding = self._trials.attempt_aside(partial(self._examine, suspicion, may_keep_lr))
-        cleared = finding is None and self._trials.failures == failures
-        if cleared and (close_calls, self._close_calls) != (0, 1):  # the first close call gets a second look
-            for rest, raised in ((self._spikes, suspicion.spiked), (self._stalls, suspicion.stalled)):
-                if raised:
-                    rest.start(self._history.clock, suspicion)
-        return finding
+        self._steps_before = self._trials.steps
+        return self._attempt(suspicion, partial(self._examine, suspicion, may_keep_lr))
 
-    def _examine(self, suspicion: Suspicion, may_keep_lr: bool, present: Snapshot) -> Finding | None:
+    def _attempt(self, suspicion: Suspicion, experiment: Callable[[Snapshot], T]) -> T | None:
+        failures = self._trials.failures
+        if (outcome := self._trials.attempt_aside(experiment)) is None and self._trials.failures == failures:
+            for sign, rest in self._rests.items():
+                if getattr(suspicion, sign):
+                    rest.start(self._history.clock, suspicion)
+        return outcome
+
+    def _examine(self, suspicion: Suspicion, may_keep_lr: bool, present: Snapshot) -> Finding | CloseCall | None:
         if (start := self._history.hold_target()) is None:
             return None
-        trials, scale, before = self._trials, self._lrs.scale, self._trials.steps
+        trials, scale, dead = self._trials, self._lrs.scale, suspicion.dead
         baseline = trials.baseline(start)
         if self._history.stood_out(product(self._history.trends, baseline.losses), start):
             return None
         # Weights from early in a warm-up need not bear the learning rate of its end.
         lrs = [min(then, now * scale) for then, now in zip(start.extras.lrs, self._lrs.scheduled(), strict=False)]
         repeats = suspicion.spiked and baseline.condemns(trials.train(start, lrs, baseline.condemns, 1.0))
-        if not repeats and not suspicion.stalled:
+        if not (repeats or suspicion.stalled or suspicion.fading or dead):
             return None
         reached = trials.losses_at(present)
-        if not reached.complete or (not repeats and baseline.gain(reached) > _AMPLE_GAIN * due_gain(suspicion.growth)):
+        if not reached.complete or (not (repeats or dead) and baseline.gain(reached) > _AMPLE_GAIN):
             return None
-        keep = may_keep_lr and not repeats
+        keep = may_keep_lr and not (repeats or dead)
         choice = trials.search(start, baseline, scale if keep else scale * NOTCH, may_keep_top=keep)
         if choice is None or choice.scale == scale or data_is_shifting(suspicion.level, choice.best, baseline):
             return None
+        if dead and trials.train_on_all(start, choice.scale).dead_end is not None:
+            return None  # no learning rate mends it
+        ahead = has_recovered(reached, choice.best, baseline)
+        brisk = suspicion.growth >= (SLIGHT_GROWTH if dead else BRISK_GROWTH)
         if is_wasted(reached, choice.best, baseline):
-            proof = f"The loss is {reached.score:.3g}, where {TRIAL_STEPS} steps from before then reach"
-            proof += f" {choice.best.score:.3g}."
-        elif repeats and not has_recovered(reached, choice.best, baseline):
+            return self._finding(suspicion, choice.scale, _behind(reached, choice.best))
+        if dead and brisk and not ahead:
+            return self._finding(suspicion, choice.scale, _ALIVE)
+        if repeats and not ahead:
             proof = "A trial at the same learning rate spiked again, and one at a lower one did not."
-        else:
-            self._close_calls += reached.score > choice.best.score + baseline.noise
+            return self._finding(suspicion, choice.scale, proof)
+        if not brisk or (ahead and not (dead or suspicion.fading)):
             return None
-        return Finding(f"{suspicion.what} {proof}", choice.scale, trials.steps - before)
+        return CloseCall(partial(self._attempt, suspicion, partial(self._settle, suspicion, baseline, choice.scale)))
+
+    def _settle(self, suspicion: Suspicion, baseline: Baseline, scale: float, present: Snapshot) -> Finding | None:
+        if (start := self._history.hold_target()) is None:
+            return None
+        own, long, watch = self._trials.own_losses(), self._trials.train_on_all(start, scale), self._watch
+        if not long.complete or long.dead_end is not None:
+            return None
+        if is_overtaken(own, long, baseline, watch.fading):
+            return self._finding(suspicion, scale, _behind(own, long))
+        still_dead = suspicion.dead and watch.dead_end is not None and not has_recovered(own, long, baseline)
+        return self._finding(suspicion, scale, _ALIVE) if still_dead else None
+
+    def _finding(self, suspicion: Suspicion, scale: float, proof: str) -> Finding:
+        kind = "collapse" if suspicion.dead or suspicion.fading else "divergence"
+        return Finding(f"{suspicion.what} {proof}", scale, self._trials.steps - self._steps_before, kind)
+
+
+def _behind(run: Trial, trial: Trial) -> str:
+    return f"The loss is {run.score:.3g}, where {trial.length} steps from before then reach {trial.score:.3g}."

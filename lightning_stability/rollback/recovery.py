@@ -10,13 +10,16 @@ from lightning_stability.engine.guard import RolledBack, Stop, Verdict
 from lightning_stability.engine.step import Step
 from lightning_stability.engine.undo import Undo
 from lightning_stability.replay.runner import Runner
+from lightning_stability.rollback.collapse import CollapseWatch
+from lightning_stability.rollback.divergence import SLIGHT_GROWTH
 from lightning_stability.rollback.escalation import BLIND_CUT, LRPlan, Probation, Trouble
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS
 from lightning_stability.rollback.messages import Breakdown, Messages
 from lightning_stability.rollback.patience import Patience
-from lightning_stability.rollback.quiet_divergence import Finding, QuietDivergence
+from lightning_stability.rollback.quiet_divergence import CloseCall, Finding, QuietDivergence
 from lightning_stability.rollback.trials import Trials
+from lightning_stability.rollback.without_trials import WithoutTrials
 from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.util.budget import Budget
@@ -45,6 +48,7 @@ class Recovery:
         undo: Undo,
         health: Health,
         history: History,
+        watch: CollapseWatch,
         patience: Patience,
         messages: Messages,
         budget: Budget,
@@ -53,11 +57,13 @@ class Recovery:
     ) -> None:
         self._runner, self._lrs, self._undo, self._health = runner, runner.lrs, undo, health
         self._history, self._patience, self._messages = history, patience, messages
-        self._budget, self._lower_lr = budget, lower_lr
-        self.trials = Trials(runner, health, history)
-        self._quiet = QuietDivergence(runner.lrs, history, self.trials)
+        self._watch, self._budget, self._lower_lr = watch, budget, lower_lr
+        self.trials = Trials(runner, health, history, watch)
+        self._quiet = QuietDivergence(runner.lrs, history, watch, self.trials)
+        self._untried = WithoutTrials(runner.lrs, history, watch, messages, lower_lr=lower_lr)
         self._plan, self._probation = LRPlan(), Probation()
-        self._examine: Callable[[], Finding | None] = lambda: None  # the suspicion in hand
+        self._examine: Callable[[], Finding | CloseCall | None] = lambda: None  # the suspicion in hand
+        self._by_accident = False  # if it is a collapse, the learning rate is not behind it
         self.phase, self._since = Phase.TRAINING, 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -80,17 +86,36 @@ class Recovery:
     # TRAINING -> SUSPICIOUS
 
     def suspect(self, scan: Scan) -> Verdict | None:
-        """Look for the signs of a quiet divergence. Without trials, only one that has returned is acted on."""
+        """Look for the signs of a quiet divergence or a collapse."""
         if self.phase is not Phase.TRAINING or (signs := self._quiet.signs(scan)) is None:
             return None
-        returned = self._probation.after_divergence(self._history.clock)
-        if self.trials.possible():
-            self._examine = partial(self._quiet.examine, signs, may_keep_lr=not returned)
-            self._history.hold_target()
+        now, history = self._history.clock, self._history
+        returned, fresh = self._probation.after_divergence(now), self._quiet.worth_a_trial(signs)
+        if (fresh or signs.blocks_up) and not self.trials.possible():
+            if (why := self._untried.judge(signs, returned=returned)) is not None:
+                return self.roll_back(why, scan)
+        elif fresh is not None:
+            self._examine = partial(self._quiet.examine, fresh, may_keep_lr=not returned)
+            sudden = history.grew_alone(scan) or (signs.leapt and history.lr_is_proven())
+            self._by_accident = (sudden or signs.growth < SLIGHT_GROWTH) and not self._probation.covers(
+                now, Trouble.DIVERGENCE
+            )
+            history.hold_target()
             self._enter(Phase.SUSPICIOUS)
-        elif signs.stalled and returned and self._lower_lr:
-            return self.roll_back(Breakdown("divergence", signs.what, Trouble.DIVERGENCE), scan)
+            return None
+        if self._watch.lasting:
+            self._give_up_on_the_model()
         return None
+
+    def _give_up_on_the_model(self) -> None:
+        """It stays dead, and no learning rate is to blame. So any cuts for that were wrong."""
+        watch = self._watch
+        assert watch.dead_end is not None
+        if cuts := watch.cuts:
+            self._plan.collapsed = None
+            self._settle_on(cuts[0])
+        self._messages.stopped_learning(watch.describe(), watch.dead_end.submodule, given_back=bool(cuts))
+        watch.given_up, watch.cuts = True, []
 
     # After an accepted step.
 
@@ -116,7 +141,9 @@ class Recovery:
             self._messages.ended_paused()
 
     def _look_again(self, gathering: Phase) -> None:
-        if self.trials.possible():
+        plan = self._plan
+        idle = plan.failed is None and plan.owed is None and self._runner.ranks.any(plan.has_decayed(self._top_lr()))
+        if not idle and self.trials.possible():
             self._enter(gathering)
         elif self._plan.failed is not None:
             self._rescale(self._plan.failed * BLIND_CUT, "No trial could be made.")
@@ -127,13 +154,20 @@ class Recovery:
 
     def _test_suspicion(self) -> Verdict | None:
         finding = self._examine()
+        if isinstance(finding, CloseCall):
+            self._examine, finding = finding.settle, None
+            if self.trials.gather_on():
+                return None
+        if finding is not None and finding.kind == "collapse" and self._by_accident:
+            return self.roll_back(Breakdown(finding.kind, finding.what, Trouble.ACCIDENT), self._health.scan())
         if finding is not None and self._lower_lr:
-            breakdown = Breakdown("divergence", finding.what, Trouble.DIVERGENCE, finding=finding)
+            breakdown = Breakdown(finding.kind, finding.what, Trouble.DIVERGENCE, finding=finding)
             return self.roll_back(breakdown, self._health.scan())
         self._history.release_target()
         self._enter(Phase.TRAINING)
         if finding is not None:
             self.trials.give_up()  # once is enough
+            self._untried.alerted = True
             self._messages.left_too_high(finding)
         return None
 
@@ -175,8 +209,10 @@ class Recovery:
                 start, baseline, plan.failed * (NOTCH if ruled_out else 1), may_keep_top=not ruled_out
             )
         elif plan.owed is None:
-            bold = trials.train(start, self._history.coming_lrs(), baseline.rules_out, min(1.0, _BOLD_RAISE * scale))
-            choice = trials.search(start, baseline, 1.0, may_keep_top=True) if baseline.is_beaten_by(bold) else None
+            top = 1.0 if plan.collapsed is None else plan.collapsed * NOTCH
+            bold = trials.train(start, self._history.coming_lrs(), baseline.rules_out, min(top, _BOLD_RAISE * scale))
+            if baseline.is_beaten_by(bold):
+                choice = trials.search(start, baseline, top, may_keep_top=plan.collapsed is None)
             choice = choice if choice is not None and choice.scale > _WORTHWHILE_RAISE * scale else None
         if choice is None:
             return None
@@ -189,8 +225,12 @@ class Recovery:
 
     def _settle_on(self, scale: float) -> None:
         self._plan.settle(scale, self._history.clock)
+        self._plan.chosen_at = self._top_lr()
         self._enter(Phase.TRAINING)
         self._lrs.rescale(scale)
+
+    def _top_lr(self) -> float:
+        return max(self._lrs.scheduled(), default=0.0)
 
     def _rescale(self, scale: float, why: str, *, trial_steps: int = 0) -> None:
         self._settle_on(scale)
@@ -205,9 +245,8 @@ class Recovery:
             why = replace(why, trouble=Trouble.ACCIDENT)
         returned, proven = self._probation.covers(now, why.trouble), history.lr_is_proven()
         further_back = returned and why.finding is None
-        if (
-            snapshot := history.last_good(before_the_climb=why.kind == "divergence", further_back=further_back)
-        ) is None:
+        gradual = why.kind in ("divergence", "collapse")
+        if (snapshot := history.last_good(before_the_climb=gradual, further_back=further_back)) is None:
             advice = "make room for snapshots, and resume from a checkpoint."
             return Stop(why.kind, f"{why.what} There is no snapshot to go back to.", advice, save=False)
         before = history.describe_recent()
@@ -237,6 +276,9 @@ class Recovery:
         plan, lrs = self._plan, self._lrs
         if why.finding is not None:
             plan.suspect(lrs.scale, why.trouble)
+            if why.kind == "collapse":
+                plan.rule_out(lrs.scale)
+                self._watch.cuts.append(lrs.scale)
             self._settle_on(why.finding.scale * min(self._runner.ranks.gather(undone_cut)))  # it was measured on top
             return f"The learning rate is now {lrs.scale:.3g}x the scheduled one."
         measurable = self._lower_lr and self.trials.possible()
@@ -258,4 +300,5 @@ class Recovery:
         self._runner.signals.hold()
         self._undo.restore()
         self._history.rewind(snapshot)
+        self._watch.rewind()
         self._undo.buffers.save()

@@ -1,7 +1,10 @@
 """Gathering a few batches, and trying learning rates on them in a way that leaves the run as it was."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -11,9 +14,12 @@ from lightning_stability.engine.step import Step
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import CannotRerun
 from lightning_stability.replay.runner import Runner
+from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.divergence import largest_growth
 from lightning_stability.rollback.history import History
-from lightning_stability.rollback.lr_search import TRIAL_STEPS, Baseline, Choice, Trial, search
+from lightning_stability.rollback.lr_search import LONG_TRIAL_STEPS, TRIAL_STEPS, Baseline, Choice, Trial, search
+from lightning_stability.rollback.probe import Probe
+from lightning_stability.rollback.vitals import Vitals
 from lightning_stability.state.attributes import holds_an_iterator, save_attributes
 from lightning_stability.state.health import Health
 from lightning_stability.state.saved import SavedState
@@ -25,6 +31,7 @@ T = TypeVar("T")
 
 _FRESH = 100  # steps for which a search tells what another would find
 _MOST_FAILURES = 2  # one may be a passing lack of memory
+_STEADY = 3  # steps over which a trial's gradients are judged
 _ROOM = 4  # times the size of the batches must be free on the host: the run itself needs some
 
 
@@ -35,9 +42,12 @@ class Trials:
         steps: Made in trials, in this fit.
     """
 
-    def __init__(self, runner: Runner, health: Health, history: History) -> None:
+    def __init__(self, runner: Runner, health: Health, history: History, watch: CollapseWatch) -> None:
         self._runner, self._ranks, self._health, self._history = runner, runner.ranks, health, history
+        self._watch = watch
         self._gathered: list[list[Batch]] = []
+        self._losses: list[float] = []  # the run's own, on those batches
+        self._wanted = TRIAL_STEPS
         self.failures = 0
         self._best = -math.inf, math.inf  # of the last search: its time and its score
         self.host_bytes = self.steps = 0
@@ -58,25 +68,32 @@ class Trials:
 
     def start_afresh(self, *, gathering: bool) -> None:
         self._gathered, self.host_bytes, self._runner.batches.originals = [], 0, [] if gathering else None
+        self._losses, self._wanted = [], TRIAL_STEPS
+
+    def gather_on(self) -> bool:
+        """For a long trial. Return whether there is room."""
+        self._wanted = LONG_TRIAL_STEPS
+        return self._ranks.all(_ROOM * self.host_bytes * LONG_TRIAL_STEPS / TRIAL_STEPS < host_room())
 
     def gather(self, step: Step) -> bool:
         """Keep an accepted step's batches. Return whether there are enough now, or no more can be kept."""
         batches = self._runner.batches.originals or []
         # A trial leaves out the batches that have no loss to judge by. By hand, the update may be one of theirs.
         usable = not (step.ignored and self._runner.mode.manual)
-        if batches and usable and any(reading.loss is not None for reading in step.readings):
+        if batches and usable and (losses := [reading.loss for reading in step.readings if reading.loss is not None]):
             size = sum(batch.host_bytes for batch in batches)
-            fits = _ROOM * size * (TRIAL_STEPS - len(self._gathered)) < host_room()
+            fits = _ROOM * size * (self._wanted - len(self._gathered)) < host_room()
             if not self._ranks.all(fits and all(batch.replayable for batch in batches)):
                 self.give_up()
                 return True
             ignored = {entry.batch for entry in step.ignored if entry.rank == self._ranks.rank}
             self._gathered.append([batch for batch in batches if batch.index not in ignored and not batch.blank])
+            self._losses.append(losses[0])
             self.host_bytes += size
-        return len(self._gathered) >= TRIAL_STEPS or (bool(batches) and not self._history.trends)
+        return len(self._gathered) >= self._wanted or (bool(batches) and not self._history.trends)
 
     def ready(self) -> bool:
-        return len(self._gathered) >= TRIAL_STEPS and self.possible()
+        return len(self._gathered) >= self._wanted and self.possible()
 
     def attempt(self, experiment: Callable[[], T]) -> T | None:
         """Return what it finds; ``None`` if one of its trials cannot be made. It leaves the weights anywhere."""
@@ -110,6 +127,15 @@ class Trials:
         """Train from ``start`` at ``scale`` times these learning rates, and stop early if ``until`` says."""
         return self._run(start, partial(self._runner.lrs.write, [lr * scale for lr in lrs]), until)
 
+    def train_on_all(self, start: Snapshot, scale: float) -> Trial:
+        """On every batch that is gathered, with a probe of the last."""
+        set_lrs = partial(self._runner.lrs.write, [lr * scale for lr in self._history.coming_lrs()])
+        return self._run(start, set_lrs, lambda _: False, probed=True)
+
+    def own_losses(self) -> Trial:
+        """What the run itself had on them."""
+        return Trial(self._losses, length=len(self._losses))
+
     def search(self, start: Snapshot, baseline: Baseline, top: float, *, may_keep_top: bool) -> Choice | None:
         choice = search(
             partial(self.train, start, self._history.coming_lrs()), baseline, top, may_keep_top=may_keep_top
@@ -122,21 +148,31 @@ class Trials:
         """False if a recent search did not get that low."""
         return self._history.clock - self._best[0] > _FRESH or self._best[1] < loss
 
-    def _run(self, start: Snapshot, set_lrs: Callable[[], None] | None, until: Callable[[Trial], bool]) -> Trial:
-        runner, trial = self._runner, Trial([])
+    def _run(
+        self, start: Snapshot, set_lrs: Callable[[], None] | None, until: Callable[[Trial], bool], probed: bool = False
+    ) -> Trial:
+        steps = self._gathered if probed else self._gathered[:TRIAL_STEPS]
+        runner, trial, vitals = self._runner, Trial([], length=len(steps)), Vitals()
+        norms: deque[Sequence[float]] = deque(maxlen=_STEADY)
         runner.signals.hold()
         start.restore()
-        with runner.training(set_lrs) as training:
-            for batches in self._gathered:
+        with runner.training(set_lrs) as training, ExitStack() as stack:
+            for batches in steps:
                 if self._ranks.sum([runner.signals.overdue])[0]:
                     raise CannotRerun
-                loss, growth = training.train_on(batches), trial.growth
+                probe = stack.enter_context(closing(Probe(runner.trainer))) if probed and batches is steps[-1] else None
+                trial = replace(trial, losses=[*trial.losses, loss := training.train_on(batches)])
                 self.steps += 1
-                if set_lrs is not None and math.isnan(loss) and not trial.losses:
+                if set_lrs is not None and math.isnan(loss) and len(trial.losses) == 1:
                     raise CannotRerun  # the learning rate has had no effect yet
                 if set_lrs is not None:
-                    growth = max(growth, largest_growth(start.scan.sizes, self._health.scan(optimizers=False).sizes)[0])
-                trial = Trial([*trial.losses, loss], growth)
+                    readings = [] if training.reading is None else [training.reading]
+                    scan = self._health.scan(optimizers=False, also=self._watch.to_measure(probe, readings))
+                    zeros, dead_end = self._watch.read(scan)
+                    norms.extend(reading.norms for reading in readings)
+                    vitals.observe(norms, zeros if readings else None)
+                    growth = max(trial.growth, largest_growth(start.scan.sizes, scan.sizes)[0])
+                    trial = replace(trial, growth=growth, fading=vitals.fading, dead_end=dead_end)
                 if math.isnan(loss) or until(trial):
                     break
         return trial

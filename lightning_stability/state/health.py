@@ -1,8 +1,9 @@
 """Checking that weights, buffers and optimizer state are sound."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
@@ -17,6 +18,16 @@ from lightning_stability.tensors.values import PLAIN, nonfinite_kinds
 _NONE, _MASK, _ALL = frozenset[str](), frozenset({"-inf"}), frozenset({"NaN", "inf", "-inf"})
 
 
+class Also(NamedTuple):
+    """Scalars, none negative, to read along with a scan. ``digest`` makes of their values what the ranks are to sum."""
+
+    scalars: Sequence[Tensor] = ()
+    digest: Callable[[list[float]], list[float]] = list
+
+
+_NOTHING_ELSE = Also()
+
+
 @dataclass
 class Scan:
     """The state of a run at one moment, in numbers.
@@ -26,12 +37,14 @@ class Scan:
         bystanders: Those of them that the model may well not compute with: buffers other than running statistics.
         sizes: The root mean square of each trainable parameter.
         norms: The norm of each floating parameter and buffer.
+        also: The sums of what else was read.
     """
 
     broken: dict[str, str] = field(default_factory=dict)
     bystanders: set[str] = field(default_factory=set)
     sizes: dict[str, float] = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)
+    also: list[float] = field(default_factory=list)
 
     def describe(self) -> str:
         more = f" (and {len(self.broken) - 1} more tensors)" if len(self.broken) > 1 else ""
@@ -81,13 +94,14 @@ class Health:
         self._ranks = ranks
         self.design = design
 
-    def scan(self, *, optimizers: bool = True, resumed: bool = False) -> Scan:
+    def scan(self, *, optimizers: bool = True, resumed: bool = False, also: Also = _NOTHING_ELSE) -> Scan:
         """Read everything once. ``resumed`` means that tensors not seen before come from a checkpoint."""
         trainer = self._trainer
         held = filled(parameter_slots(trainer) + buffer_slots(trainer.lightning_module), floating=True)
         moments = _optimizer_tensors(trainer) if optimizers else []
-        norms = host_norms([tensor for _, tensor in held] + [moment[-1] for moment in moments])
-        scan = Scan()
+        state = [tensor for _, tensor in held] + [moment[-1] for moment in moments]
+        values = host_norms([*state, *also.scalars])
+        norms, scan = values[: len(state)], Scan(also=also.digest(values[len(state) :]))
         for (slot, tensor), norm in zip(held, norms, strict=False):
             scan.norms[slot.name] = norm
             if math.isfinite(norm):
@@ -116,7 +130,8 @@ class Health:
         ranks, values = self._ranks, [float(len(scan.broken))]
         for name, tensor in trainable.items():
             values += scan.norms[name] * scan.norms[name], (tensor if type(tensor) in PLAIN else local(tensor)).numel()
-        broken, *totals = ranks.sum(values)
+        sums = ranks.sum([*values, *scan.also])
+        (broken, *totals), scan.also = sums[: len(values)], sums[len(values) :]
         for name, squares, count in zip(trainable, totals[::2], totals[1::2], strict=True):
             if count and math.isfinite(squares):
                 scan.sizes[name] = math.sqrt(squares / count)

@@ -53,6 +53,8 @@ class _Panel:
 _PANELS = (
     _Panel("Loss", 1.6, {"loss": ("loss", _INK)}),
     _Panel("Gradient norm", 1.6, {"grad_norm": ("norm", _INK), "grad_threshold": ("clipping threshold", _SECOND)}),
+    _Panel("Share of the gradient norm, lower quartile of the tensors", 1.0, {"grad_share": ("share", _INK)}),
+    _Panel("Gradient values that are zero, %", 1.0, {"grad_zeros": ("zeros", _INK)}, unit=0.01),
     _Panel("Learning rate", 1.0, {"lr": ("learning rate", _INK)}),
     _Panel("Loss scale", 1.0, {"loss_scale": ("scale", _INK)}),
     _Panel(

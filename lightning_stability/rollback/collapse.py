@@ -1,0 +1,139 @@
+"""Watching for a run that has stopped learning. It reads the signs at each block's end; ``Recovery`` acts on them."""
+
+from collections import defaultdict
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.rollback.history import History
+from lightning_stability.rollback.probe import Probe, zeros_in_gradients
+from lightning_stability.rollback.vitals import FADING, NO_SHARE, DeadEnd, Vitals, worst
+from lightning_stability.state.health import Also, Scan
+from lightning_stability.tensors.reading import Reading
+
+# In steps.
+_TOO_EARLY = 12  # for a probe: layers that start at zero pass nothing on at first
+_RESTS = 50, 2000  # between probes with little cause: as long as the run so far, within these bounds
+_LONGEST_FADE = 300  # the snapshot from before a fade is kept this long; then the gradients' new state is the norm
+_LASTING = 40  # a dead end is worth an alert after so many
+
+_RECOVERING = 1.5  # a signal that has grown this much is on its way back
+
+
+class CollapseWatch:
+    """A healthy run pays for a count of zeros in each block, and for a probe each time its length doubles.
+
+    Attributes:
+        dead_end: What the last block's probe found.
+        dead_for: Steps for which it has been there, and has not been on the mend.
+        faded_before: The fading in the block before the last.
+        given_up: No learning rate mends the model, and that has been said.
+        cuts: The scale of the learning rate before each rollback that a collapse has lowered it in.
+    """
+
+    def __init__(self, trainer: Trainer, ranks: Ranks, history: History, figures: dict[str, float]) -> None:
+        self._trainer, self._ranks, self._history, self._figures = trainer, ranks, history, figures
+        self.vitals: defaultdict[int, Vitals] = defaultdict(Vitals)
+        self.probe: Probe | None = None
+        self.dead_end: DeadEnd | None = None
+        self.fading = self.faded_before = 0.0
+        self.dead_for, self.given_up = 0, False
+        self.cuts: list[float] = []
+        self._found: DeadEnd | None = None  # on this rank
+        self._first_seen = 0, 0.0  # the dead end: when, and what was left of the signal
+        self._well_at, self._probe_due = history.clock, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        vitals = {index: asdict(each) for index, each in self.vitals.items()}
+        return {"vitals": vitals, "given_up": self.given_up, "cuts": list(self.cuts), "well_at": self._well_at}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.vitals.update({index: Vitals(**each) for index, each in state["vitals"].items()})
+        self.given_up, self.cuts, self._well_at = state["given_up"], list(state["cuts"]), state["well_at"]
+        self.fading = worst(self.vitals).fading
+
+    @property
+    def well(self) -> bool:
+        return self.given_up or (self.fading < FADING and self.dead_end is None)
+
+    @property
+    def lasting(self) -> bool:
+        return self.dead_for >= _LASTING and not self.given_up
+
+    def describe(self) -> str:
+        if self.dead_end is None:
+            return worst(self.vitals).describe()
+        return f"The model's output no longer depends on its input. {self.dead_end.where}."
+
+    def before_last_step(self) -> None:
+        """Of a block. Follow its forward pass, if there is any cause."""
+        history = self._history
+        if self.given_up or self.probe is not None or history.age < _TOO_EARLY:
+            return
+        cause, rested = not self.well, history.clock >= self._probe_due
+        for index, (*_, reading) in history.latest().items():
+            trend = history.trends[index]
+            cause |= trend.is_up or self.vitals[index].has_faded(reading.norms)
+            cause |= rested and (trend.is_flat or min(reading.norms) <= NO_SHARE * reading.norm)
+        if cause:
+            self._probe_due = history.clock + sorted([history.clock, *_RESTS])[1]
+            self.probe = Probe(self._trainer)
+
+    def stop_probe(self) -> None:
+        if self.probe is not None:
+            self.probe.close()
+            self.probe = None
+
+    def measurements(self) -> Also:
+        """For the scan at a block's end, and after the first step."""
+        probe, self.probe, latest = self.probe, None, self._history.latest()
+        for index, readings in latest.items():
+            self.vitals[index].observe([reading.norms for reading in readings], None)
+        return self.to_measure(probe, [readings[-1] for readings in latest.values()])
+
+    def to_measure(self, probe: Probe | None, readings: list[Reading]) -> Also:
+        """The zeros in the gradients that there are, and what a probe of their step has seen. ``read`` gives both."""
+        zeros = zeros_in_gradients(self._trainer)
+        return Also([*zeros, *(probe.scalars() if probe else ())], partial(self._digest, len(zeros), probe, readings))
+
+    def _digest(self, zeros: int, probe: Probe | None, readings: list[Reading], values: list[float]) -> list[float]:
+        self._found = None
+        for reading in readings if probe else ():
+            assert probe is not None
+            starved_below = self.vitals[reading.optimizer].starved_below
+            self._found = self._found or probe.dead_end(values[zeros:], reading, starved_below)
+        return [sum(values[:zeros]), zeros, self._found is not None]
+
+    def read(self, scan: Scan) -> tuple[float | None, DeadEnd | None]:
+        """The part of the gradients' values that is zero, and the dead end if every rank has found one."""
+        total, count, found = scan.also
+        first = self._ranks.first(self._found) if found == self._ranks.size else None
+        return total / count if count else None, first and first[1]
+
+    def review(self, scan: Scan) -> None:
+        """After the scan that ``measurements`` were part of."""
+        now, (zeros, dead_end) = self._history.clock, self.read(scan)
+        for vitals in self.vitals.values():
+            vitals.observe([], zeros)
+        if dead_end is not None and (self.dead_end is None or dead_end.left > _RECOVERING * self._first_seen[1]):
+            self._first_seen = now, dead_end.left
+        self.dead_end, self.dead_for = dead_end, 0 if dead_end is None else now - self._first_seen[0]
+        vitals = worst(self.vitals)
+        self.faded_before, self.fading = self.fading, vitals.fading
+        if vitals.tensors:
+            self._figures.update(grad_share=vitals.share, grad_zeros=vitals.zeros)
+        if self.well:
+            self._well_at = now
+        elif dead_end is None and now - self._well_at > _LONGEST_FADE:
+            self.vitals.clear()
+            self.fading = 0.0
+
+    def rewind(self) -> None:
+        """The weights are back at where they were well."""
+        self.stop_probe()
+        self.dead_end, self.dead_for, self.fading, self.faded_before = None, 0, 0.0, 0.0
+        for vitals in self.vitals.values():
+            vitals.share, vitals.zeros = vitals.best_share, min(vitals.zeros, vitals.best_zeros)

@@ -1,0 +1,130 @@
+"""Measuring what ``vitals`` judges: the zeros in the gradients, and the spread of each layer in one forward pass.
+
+Both look at a sample of each tensor, and leave their numbers on the device until a scan reads them with its own.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.utils.parametrize import is_parametrized
+
+from lightning_stability.compat.observing import is_compiled, unobserved
+from lightning_stability.compat.pytorch import local
+from lightning_stability.rollback.vitals import DeadEnd, Layer, Spread, find_dead_end
+from lightning_stability.tensors.norms import gradients_of, parameters_of
+from lightning_stability.tensors.reading import Reading
+from lightning_stability.tensors.tree import map_leaves
+
+_MOST_GRADIENTS = 64
+_SAMPLE = 2**16  # values, more or less
+
+
+def zeros_in_gradients(trainer: Trainer) -> list[Tensor]:
+    """For some of this rank's gradients, the part of the values that is exactly zero."""
+    gradients, _ = gradients_of(parameters_of(*trainer.optimizers))
+    found = []
+    for gradient in map(local, gradients[:: 1 + len(gradients) // _MOST_GRADIENTS]):
+        if gradient.layout is torch.strided and (count := gradient.numel()):
+            found.append(((gradient if count <= _SAMPLE else _sample(gradient)) == 0).float().mean())
+    return found
+
+
+@dataclass(frozen=True)
+class _Call:
+    name: str
+    weights: list[Tensor]
+    given: list[Tensor]  # a spread and a size, or nothing
+    gave: list[Tensor]
+    reads_data: bool
+    in_the_graph: bool
+
+
+class Probe:
+    """Notes the first call of each layer, until it is closed. It changes no value, and no module.
+
+    A hook on a module would be copied and pickled with it, and would turn a transformer layer's fast path off.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._hook = trainer, ExitStack()
+        self._calls: list[_Call] = []
+        self._unseen = {id(module): name for name, module in trainer.lightning_module.named_modules() if name}
+        if not any(map(is_compiled, trainer.lightning_module.modules())):
+            self._hook.enter_context(register_module_forward_hook(self._note))
+
+    def close(self) -> None:
+        self._hook.close()
+
+    def scalars(self) -> list[Tensor]:
+        self.close()
+        return [scalar for call in self._calls for scalar in (*call.given, *call.gave)]
+
+    def dead_end(self, values: Sequence[float], reading: Reading, starved_below: float) -> DeadEnd | None:
+        """Among the layers that this optimizer trains and those that follow them, given the values of ``scalars``."""
+        norms, numbers = dict(zip(map(id, reading.parameters), reading.norms, strict=True)), iter(values)
+        layers, ours = [], True
+        for call in self._calls:
+            given, gave = _spread(call.given, numbers), _spread(call.gave, numbers)
+            own = [norms[id(weight)] for weight in call.weights if id(weight) in norms]
+            frozen = bool(call.weights) and not any(weight.requires_grad for weight in call.weights)
+            ours = bool(own) or (ours and (frozen or not call.weights))
+            if ours and (own or call.in_the_graph):  # a teacher is not
+                share = max(own) / (reading.norm or 1.0) if own else None
+                layers.append(Layer(call.name, given, gave, share, call.reads_data, frozen))
+        return find_dead_end(layers, starved_below) if reading.finite else None
+
+    def _note(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or id(module) not in self._unseen or not self._trainer.training:
+            return
+        name = f"{self._unseen.pop(id(module))} ({type(module).__name__})"
+        weights: list[Tensor] = list(module.parameters(recurse=is_parametrized(module)))
+        if next(module.children(), None) is not None and not (weights and _is_a_layer(module)):
+            return
+        try:
+            given, gave = _tensors(inputs), _tensors(output)
+            with unobserved(), torch.no_grad():
+                spreads = _measured(given), _measured(gave)
+            reads_data = not any(tensor.requires_grad for tensor in given)
+            self._calls.append(_Call(name, weights, *spreads, reads_data, any(x.requires_grad for x in gave)))
+        except Exception:  # with a gap, what was seen proves nothing
+            self._unseen, self._calls = {}, []
+
+
+def _is_a_layer(module: nn.Module) -> bool:
+    """Of modules with submodules, those that torch provides. Any other is seen in its parts."""
+    return isinstance(module, nn.MultiheadAttention) or is_parametrized(module)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Any] = []
+    map_leaves(value, found.append)
+    return [leaf for leaf in found if isinstance(leaf, Tensor)]
+
+
+def _measured(tensors: list[Tensor]) -> list[Tensor]:
+    """Of the first, if it has rows. A sequence in a batch of one has them too."""
+    if not tensors or type(tensor := tensors[0]) is not Tensor or tensor.layout is not torch.strided:
+        return []
+    rows = tensor[0] if tensor.ndim == 3 and len(tensor) == 1 else tensor
+    if not rows.ndim or len(rows) < 2 or not rows.numel() or rows.is_complex():
+        return []
+    rows = _sample(rows).float()
+    scalars = [(rows - rows.mean(0)).square().mean().sqrt(), rows.square().mean().sqrt()]
+    scalars[0].untyped_storage()  # raises for a tensor that is not real, as under `vmap`
+    return scalars
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    most = math.ceil(_SAMPLE ** (1 / tensor.ndim))
+    return tensor[tuple([slice(None, None, max(1, length // most)) for length in tensor.shape])]
+
+
+def _spread(scalars: list[Tensor], numbers: Iterator[float]) -> Spread | None:
+    return Spread(next(numbers), next(numbers)) if scalars else None

@@ -1,0 +1,154 @@
+"""Telling a model that has stopped learning from plain numbers: its gradients' norms and zeros, and its layers' spread.
+
+Units die, or attention collapses, and nothing explodes. The gradients then fade: most tensors lose their share of the
+norm, or ever more of their values are exactly zero. That is cheap to see, and only a sign: unused experts and a model
+that has converged show it too. The evidence is a forward pass in which the rows of a batch all come out alike.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+# Fading is counted in units. One is a fall of the share to a tenth, or this rise of the zeros.
+_ZEROS_A_UNIT = 0.3
+FADING = 1.0  # healthy runs stay below this, with few exceptions
+FADED = 1.6  # worth an alert, where no trial can look into it
+GONE = 2.5  # as good as a dead end, where no forward pass can be followed
+
+NO_SHARE = 1e-7  # of the norm: rounding error, as for a bias ahead of BatchNorm
+_STARVED = 1e-2  # of the best share
+_ALIKE = 3e-3  # rows that differ by less than this share of their size are the same
+_ALIKE_AT_THE_END = 3e-2  # and of what the first layers told apart, since a large offset is no collapse
+
+
+def gradient_share(norms: Sequence[float]) -> float | None:
+    """The lower quartile of the tensors' shares of the gradient norm; ``None`` if there is none to share."""
+    total = math.hypot(*norms)
+    return sorted(norms)[len(norms) // 4] / total if 0 < total < math.inf else None
+
+
+@dataclass
+class Vitals:
+    """One optimizer's gradients, now and at their best. ``zeros`` is the part of their values that is exactly zero."""
+
+    share: float = 0.0
+    zeros: float = 0.0
+    best_share: float = 0.0
+    best_zeros: float = 1.0
+    tensors: int = 0
+
+    def observe(self, steps: Sequence[Sequence[float]], zeros: float | None) -> None:
+        """Take in each tensor's gradient norm in the last few steps."""
+        if (tensors := max(map(len, steps), default=0)) > self.tensors:  # layers were unfrozen
+            steps = [norms for norms in steps if len(norms) == tensors]
+            self.tensors, self.best_share, self.best_zeros = tensors, 0.0, 1.0
+        if shares := [share for share in map(gradient_share, steps) if share is not None]:
+            self.share = statistics.median_high(shares)
+            # A collapse may take only two steps, and adapters have no gradient in the first.
+            self.best_share = max(self.best_share, self.share) if self.best_share > NO_SHARE else max(shares)
+        if zeros is not None:
+            self.zeros, self.best_zeros = zeros, min(self.best_zeros, zeros)
+
+    def has_faded(self, norms: Sequence[float]) -> bool:
+        """By this one step's norms alone."""
+        return (gradient_share(norms) or 0.0) * 10**FADING <= self.best_share
+
+    @property
+    def fall(self) -> float:
+        """By how many times the share has fallen."""
+        return max(self.best_share, NO_SHARE) / max(self.share, NO_SHARE)
+
+    @property
+    def fading(self) -> float:
+        return max(math.log10(self.fall), (self.zeros - self.best_zeros) / _ZEROS_A_UNIT)
+
+    @property
+    def starved_below(self) -> float:
+        """The share at which a layer has, in effect, no gradient."""
+        return max(NO_SHARE, _STARVED * self.best_share if self.fall * _STARVED > 1 else 0.0)
+
+    def describe(self) -> str:
+        if math.log10(self.fall) < self.fading:
+            return f"{self.zeros:.0%} of the gradients' values are zero, up from {self.best_zeros:.0%}."
+        shares = f"{self.share:.1g} of the gradient norm or less, down from {self.best_share:.1g}"
+        return f"A quarter of the tensors have {shares}."
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How much the rows of a batch differ, and how large they are; both as a root mean square."""
+
+    between_rows: float
+    size: float
+
+    @property
+    def alike(self) -> bool:
+        return self.between_rows <= _ALIKE * self.size
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A submodule's first call in a step. A spread is ``None`` where there were no rows to compare.
+
+    Attributes:
+        share: Of the gradient norm, that of its own largest tensor; ``None`` if it trains none.
+        reads_data: Nothing that is trained comes before it.
+        frozen: It has weights, and trains none.
+    """
+
+    name: str
+    given: Spread | None
+    gave: Spread | None
+    share: float | None = None
+    reads_data: bool = False
+    frozen: bool = False
+
+    @property
+    def given_alike(self) -> bool:
+        return self.given is not None and self.given.alike
+
+    @property
+    def gave_alike(self) -> bool:
+        return self.gave is not None and self.gave.alike
+
+
+@dataclass(frozen=True)
+class DeadEnd:
+    """The ``submodule`` in which the signal dies, that in words, and what is ``left`` of it at the output."""
+
+    submodule: str
+    where: str
+    left: float
+
+
+def find_dead_end(layers: Sequence[Layer], starved_below: float) -> DeadEnd | None:
+    """Where the output stops depending on the input, if it does. The layers are in the order of their calls.
+
+    The last layers may give the same for every row by design, as a learned prior does, so the signal must also be seen
+    to end. Dropout makes rows differ again, so it is enough that no gradient reaches any layer that reads the data.
+    """
+    entries = [layer for layer in layers if layer.reads_data and layer.share is not None]
+    fed = [layer for layer in entries if (layer.share or 0.0) >= starved_below]
+    weighted = [layer for layer in layers if layer.share is not None or layer.frozen]
+    if not entries or (output := weighted[-1].gave) is None:
+        return None
+    told_apart = max(layer.gave.between_rows if layer.gave else 0.0 for layer in entries)
+    one_answer = output.alike and output.between_rows <= _ALIKE_AT_THE_END * told_apart
+    varying = [index for index, layer in enumerate(layers) if layer in weighted and not layer.gave_alike]
+    alike = [layer for layer in layers[max(varying, default=-1) + 1 :] if layer.gave_alike]
+    ends = one_answer and (not alike[0].given_alike or all(layer.given_alike for layer in fed))
+    if not ends and (fed or any(layer.frozen for layer in layers)):  # frozen layers may carry the signal
+        return None
+    left = output.between_rows / (output.size or 1.0)
+    for layer in alike if one_answer else [layer for layer in layers if layer.gave_alike]:
+        before = layers[: layers.index(layer)]
+        after = f", after {before[-1].name}" if before else ""
+        place = "just ahead of" if layer.given_alike else "in"
+        return DeadEnd(layer.name, f"The signal dies {place} {layer.name}{after}", left)
+    last = [layer for layer in weighted if (layer.share or 0.0) < starved_below][-1]
+    return DeadEnd(last.name, f"The signal dies at {last.name}: no gradient gets back that far", left)
+
+
+def worst(vitals: Mapping[int, Vitals]) -> Vitals:
+    return max(vitals.values(), key=lambda each: each.fading, default=Vitals())

@@ -1,0 +1,43 @@
+"""What the signs of a quiet divergence or a collapse lead to, where no trial can put them to the test."""
+
+from lightning_stability.rollback.collapse import CollapseWatch
+from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH
+from lightning_stability.rollback.escalation import BLIND_CUT, Trouble
+from lightning_stability.rollback.history import History, Suspicion
+from lightning_stability.rollback.messages import Breakdown, Messages
+from lightning_stability.rollback.quiet_divergence import Finding
+from lightning_stability.rollback.vitals import FADED, GONE
+from lightning_stability.state.learning_rates import LearningRates
+
+
+class WithoutTrials:
+    """Strong evidence leads to a rollback, and weaker evidence to one alert. Either must last for two blocks."""
+
+    def __init__(
+        self, lrs: LearningRates, history: History, watch: CollapseWatch, messages: Messages, *, lower_lr: bool
+    ) -> None:
+        self._lrs, self._history, self._watch, self._messages = lrs, history, watch, messages
+        self._lower_lr, self.alerted = lower_lr, False
+
+    def judge(self, signs: Suspicion, *, returned: bool) -> Breakdown | None:
+        watch, proven = self._watch, self._history.lr_is_proven()
+        fading = min(watch.fading, watch.faded_before) if signs.fading or signs.dead else 0.0
+        collapsed = (signs.dead and watch.dead_for > 0) or fading >= GONE
+        # Fading under brisk growth, or the loss of what was learned, tells a collapse from a model that never worked.
+        collapsed &= (signs.brisk and fading > 0) or signs.blocks_up == 2
+        stayed_up = signs.blocks_up == 2 and signs.brisk
+        if self._lower_lr:
+            if collapsed:
+                return self._cut("collapse", signs)
+            if stayed_up and signs.growth >= SUSPICIOUS_GROWTH and not proven:
+                return self._cut("divergence", signs)
+            if signs.stalled and returned:
+                return Breakdown("divergence", signs.what, Trouble.DIVERGENCE)
+        if not self.alerted and (collapsed or stayed_up or fading >= FADED):
+            self.alerted = True
+            self._messages.left_unproven("collapse" if collapsed or fading else "divergence", signs.what)
+        return None
+
+    def _cut(self, kind: str, signs: Suspicion) -> Breakdown:
+        finding = Finding(signs.what, self._lrs.scale * BLIND_CUT, 0, kind)
+        return Breakdown(kind, signs.what, Trouble.DIVERGENCE, finding=finding)
