@@ -47,7 +47,8 @@ class TraceGuard(Guard):
     def accepted(self, step: Step) -> None:
         for reading in step.readings[:1]:
             loss, norm = nan if reading.loss is None else reading.loss, reading.norm if reading.parameters else nan
-            row = [self._reporter.step, loss, norm, reading.threshold, reading.lr, reading.loss_scale or nan]
+            now = self._reporter.pinned_step or self._reporter.step
+            row = [now, loss, norm, reading.threshold, reading.lr, reading.loss_scale or nan]
             self._waiting.fromlist([*row, *map(self._figures.get, _FIGURES, repeat(nan))])  # in the order of SERIES
         if len(self._waiting) >= _MOST_WAITING or time.monotonic() >= self._due:
             self._flush()

@@ -30,7 +30,8 @@ class CollapseWatch:
         dead_end: What the last block's probe found.
         dead_for: Steps for which it has been there, and has not been on the mend.
         faded_before: The fading in the block before the last.
-        given_up: No learning rate mends the model, and that has been said.
+        given_up: Nothing will be done about a collapse, and that has been said.
+        blamed_the_lr: An alert has said that the learning rate may be too high.
         cuts: The scale of the learning rate before each rollback that a collapse has lowered it in.
     """
 
@@ -40,7 +41,7 @@ class CollapseWatch:
         self.probe: Probe | None = None
         self.dead_end: DeadEnd | None = None
         self.fading = self.faded_before = 0.0
-        self.dead_for, self.given_up = 0, False
+        self.dead_for, self.given_up, self.blamed_the_lr = 0, False, False
         self.cuts: list[float] = []
         self._found: DeadEnd | None = None  # on this rank
         self._first_seen = 0, 0.0  # the dead end: when, and what was left of the signal
@@ -105,7 +106,8 @@ class CollapseWatch:
             assert probe is not None
             starved_below = self.vitals[reading.optimizer].starved_below
             self._found = self._found or probe.dead_end(values[zeros:], reading, starved_below)
-        return [sum(values[:zeros]), zeros, self._found is not None]
+        parts = list(filter((1.0).__gt__, values[:zeros]))  # a tensor that is all zero may be an unused expert's
+        return [sum(parts), len(parts), self._found is not None]
 
     def read(self, scan: Scan) -> tuple[float | None, DeadEnd | None]:
         """The part of the gradients' values that is zero, and the dead end if every rank has found one."""

@@ -77,7 +77,7 @@ class Messages:
     def stopped_learning(self, what: str, submodule: str, *, given_back: bool) -> None:
         back = " Lowering the learning rate did not help, and is undone." * given_back
         advice = (
-            "look at that layer, and for a loss that one answer for all inputs satisfies, such as too strong a penalty."
+            "check that layer, its input and how it is initialised; then the loss, and any penalty or weight decay."
         )
         details: dict[str, Detail] = {"submodule": submodule} | ({"lr_scale": self._lrs.scale} if given_back else {})
         message = compose(f"the run has stopped learning. {what}{back}", try_=advice)

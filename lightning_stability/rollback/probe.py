@@ -78,7 +78,8 @@ class Probe:
             if ours and (own or call.in_the_graph):  # a teacher is not
                 share = max(own) / (reading.norm or 1.0) if own else None
                 layers.append(Layer(call.name, given, gave, share, call.reads_data, frozen))
-        return find_dead_end(layers, starved_below) if reading.finite else None
+        # A loss that is exactly at its minimum leaves no gradient to any layer.
+        return find_dead_end(layers, starved_below if reading.norm else 0.0) if reading.finite else None
 
     def _note(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or id(module) not in self._unseen or not self._trainer.training:

@@ -23,6 +23,7 @@ from lightning_stability.rollback.lr_search import (
     is_wasted,
 )
 from lightning_stability.rollback.trials import Trials
+from lightning_stability.rollback.vitals import FADING
 from lightning_stability.state.health import Scan
 from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.snapshots import Snapshot
@@ -134,6 +135,7 @@ class QuietDivergence:
         brisk = suspicion.growth >= (SLIGHT_GROWTH if dead else BRISK_GROWTH)
         if is_wasted(reached, choice.best, baseline):
             return self._finding(suspicion, choice.scale, _behind(reached, choice.best))
+        dead &= self._watch.fading >= FADING  # or it may be slow to start, and a lower learning rate would be slower
         if dead and brisk and not ahead:
             return self._finding(suspicion, choice.scale, _ALIVE)
         if repeats and not ahead:
@@ -151,8 +153,8 @@ class QuietDivergence:
             return None
         if is_overtaken(own, long, baseline, watch.fading):
             return self._finding(suspicion, scale, _behind(own, long))
-        still_dead = suspicion.dead and watch.dead_end is not None and not has_recovered(own, long, baseline)
-        return self._finding(suspicion, scale, _ALIVE) if still_dead else None
+        dead = watch.dead_end is not None and watch.fading >= FADING
+        return self._finding(suspicion, scale, _ALIVE) if dead and not has_recovered(own, long, baseline) else None
 
     def _finding(self, suspicion: Suspicion, scale: float, proof: str) -> Finding:
         kind = "collapse" if suspicion.dead or suspicion.fading else "divergence"

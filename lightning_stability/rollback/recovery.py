@@ -167,7 +167,7 @@ class Recovery:
         self._enter(Phase.TRAINING)
         if finding is not None:
             self.trials.give_up()  # once is enough
-            self._untried.alerted = True
+            self._watch.blamed_the_lr = self._watch.given_up = True
             self._messages.left_too_high(finding)
         return None
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 _ZEROS_A_UNIT = 0.3
 FADING = 1.0  # healthy runs stay below this, with few exceptions
 FADED = 1.6  # worth an alert, where no trial can look into it
-GONE = 2.5  # as good as a dead end, where no forward pass can be followed
+GONE = 2.5  # a run need not be behind a trial to be given up
 
 NO_SHARE = 1e-7  # of the norm: rounding error, as for a bias ahead of BatchNorm
-_STARVED = 1e-2  # of the best share
+_STARVING, _STARVED = 30.0, 0.1  # after such a fall of the share, a layer with so little of the best has no gradient
 _ALIKE = 3e-3  # rows that differ by less than this share of their size are the same
 _ALIKE_AT_THE_END = 3e-2  # and of what the first layers told apart, since a large offset is no collapse
 
@@ -66,7 +66,7 @@ class Vitals:
     @property
     def starved_below(self) -> float:
         """The share at which a layer has, in effect, no gradient."""
-        return max(NO_SHARE, _STARVED * self.best_share if self.fall * _STARVED > 1 else 0.0)
+        return max(NO_SHARE, _STARVED * self.best_share if self.fall > _STARVING else 0.0)
 
     def describe(self) -> str:
         if math.log10(self.fall) < self.fading:
@@ -133,7 +133,9 @@ def find_dead_end(layers: Sequence[Layer], starved_below: float) -> DeadEnd | No
     weighted = [layer for layer in layers if layer.share is not None or layer.frozen]
     if not entries or (output := weighted[-1].gave) is None:
         return None
-    told_apart = max(layer.gave.between_rows if layer.gave else 0.0 for layer in entries)
+    told_apart = max(
+        (layer.gave.between_rows for layer in entries if layer.gave and not layer.gave_alike), default=math.inf
+    )
     one_answer = output.alike and output.between_rows <= _ALIKE_AT_THE_END * told_apart
     varying = [index for index, layer in enumerate(layers) if layer in weighted and not layer.gave_alike]
     alike = [layer for layer in layers[max(varying, default=-1) + 1 :] if layer.gave_alike]

@@ -6,7 +6,7 @@ from lightning_stability.rollback.escalation import BLIND_CUT, Trouble
 from lightning_stability.rollback.history import History, Suspicion
 from lightning_stability.rollback.messages import Breakdown, Messages
 from lightning_stability.rollback.quiet_divergence import Finding
-from lightning_stability.rollback.vitals import FADED, GONE
+from lightning_stability.rollback.vitals import FADED, FADING
 from lightning_stability.state.learning_rates import LearningRates
 
 
@@ -17,25 +17,27 @@ class WithoutTrials:
         self, lrs: LearningRates, history: History, watch: CollapseWatch, messages: Messages, *, lower_lr: bool
     ) -> None:
         self._lrs, self._history, self._watch, self._messages = lrs, history, watch, messages
-        self._lower_lr, self.alerted = lower_lr, False
+        self._lower_lr = lower_lr
 
     def judge(self, signs: Suspicion, *, returned: bool) -> Breakdown | None:
-        watch, proven = self._watch, self._history.lr_is_proven()
-        fading = min(watch.fading, watch.faded_before) if signs.fading or signs.dead else 0.0
-        collapsed = (signs.dead and watch.dead_for > 0) or fading >= GONE
+        watch, fading = self._watch, min(self._watch.fading, self._watch.faded_before)
         # Fading under brisk growth, or the loss of what was learned, tells a collapse from a model that never worked.
-        collapsed &= (signs.brisk and fading > 0) or signs.blocks_up == 2
+        collapsed = signs.dead and ((signs.brisk and fading >= FADING) or (watch.dead_for > 0 and signs.blocks_up == 2))
         stayed_up = signs.blocks_up == 2 and signs.brisk
         if self._lower_lr:
             if collapsed:
                 return self._cut("collapse", signs)
-            if stayed_up and signs.growth >= SUSPICIOUS_GROWTH and not proven:
+            if stayed_up and signs.growth >= SUSPICIOUS_GROWTH and not self._history.lr_is_proven():
                 return self._cut("divergence", signs)
             if signs.stalled and returned:
                 return Breakdown("divergence", signs.what, Trouble.DIVERGENCE)
-        if not self.alerted and (collapsed or stayed_up or fading >= FADED):
-            self.alerted = True
-            self._messages.left_unproven("collapse" if collapsed or fading else "divergence", signs.what)
+        faded = fading >= FADED and (signs.stalled or signs.blocks_up == 2)
+        # Any other dead end has an alert of its own.
+        if collapsed or (watch.dead_end is None and not watch.given_up and (stayed_up or faded)):
+            if not watch.blamed_the_lr:
+                self._messages.left_unproven("collapse" if collapsed or faded else "divergence", signs.what)
+            watch.blamed_the_lr = True
+            watch.given_up |= collapsed
         return None
 
     def _cut(self, kind: str, signs: Suspicion) -> Breakdown:

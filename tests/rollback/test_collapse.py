@@ -1,0 +1,213 @@
+"""A run that stops learning is brought back, or told why it cannot be. One that only looks so is left alone."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from lightning_stability import NaNRollback
+from tests.helpers import After, actions, adamw, assert_identical, batches, fit, guard, outcome, sgd
+from tests.rollback import collapsing
+from tests.rollback.collapsing import ClosingGate, Experts, Gan, Gate, Lookup, Model, PostNorm, Scaled, perceptron
+from tests.rollback.support import accuracy, rate, stabilizer
+
+DATA = batches(200, size=32)
+with_and_without_trials = pytest.mark.parametrize("replay", [True, False], ids=["trials", "no trials"])
+
+
+def kinds(incidents):
+    return [(incident.kind, incident.action) for incident in incidents]
+
+
+@pytest.mark.parametrize(
+    ("module", "replay"),
+    [
+        (lambda: Model(perceptron, 0.2), True),
+        (lambda: Model(perceptron, 0.2), False),
+        (lambda: Model(perceptron, 1.0, sgd), True),
+        (lambda: Model(partial(PostNorm, 0.1), 0.2), False),
+    ],
+    ids=["units die", "no trials", "slowly", "attention, behind dropout"],
+)
+def test_collapsed_run_learns_again(module, replay, caplog):
+    callback, incidents = stabilizer(replay=replay)
+    trainer = fit(module(), DATA, callback)
+    [rollback] = [incident for incident in incidents if incident.action == "rollback"]
+    assert rollback.kind == "collapse" and rollback.details["restored_step"] == 0
+    assert accuracy(trainer) > 0.7 > 0.3 > accuracy(fit(module(), DATA[:100]))
+    assert f"to configure next time: {rate(trainer):.3g}" in caplog.text
+
+
+def test_late_collapse_goes_back_to_before_it_and_its_rate_is_not_given_back():
+    def overshoot(trainer, module):
+        trainer.optimizers[0].param_groups[0]["lr"] = 0.3
+
+    callback, incidents = stabilizer()
+    trainer = fit(Model(perceptron), batches(330, size=32), callback, After([110], overshoot))
+    assert incidents[0].action == "rollback" and 50 <= incidents[0].details["restored_step"] <= 110
+    assert rate(trainer) < 0.1 and accuracy(trainer) > 0.8
+
+
+def test_layer_that_a_stray_write_kills_costs_no_rate():
+    callback, incidents = stabilizer()
+    trainer = fit(Model(perceptron), DATA, callback, After([110], lambda _, module: module.net[2].bias.fill_(-20)))
+    assert actions(incidents) == ["rollback"] and rate(trainer) == 0.01 and accuracy(trainer) > 0.8
+
+
+@with_and_without_trials
+def test_forbidden_change_is_one_alert_about_the_rate(replay):
+    callback, incidents = guard(lower_lr=False, replay=replay)
+    guarded = fit(Model(perceptron, 0.2), DATA[:140], callback)
+    assert actions(incidents) == ["alert"] and "too high" in incidents[0].message
+    assert_identical(outcome(guarded), outcome(fit(Model(perceptron, 0.2), DATA[:140])))
+
+
+def ignores_its_input(module, x):
+    return functional.cross_entropy(module.net(torch.ones_like(x)), x.argmax(1))
+
+
+@with_and_without_trials
+@pytest.mark.parametrize(
+    ("module", "submodule"),
+    [
+        (lambda: Model(lambda: perceptron(Gate())), "net.3 (Gate)"),
+        (lambda: Model(partial(collapsing.dead_units, dropout=0.2)), "net.1 (ReLU)"),
+        (lambda: Model(collapsing.one_feature), "net.1 (LayerNorm)"),
+        (lambda: Model(perceptron, loss=ignores_its_input), "net.0 (Linear)"),
+        (lambda: Model(perceptron, optimizer=partial(adamw, weight_decay=30)), "net.2 (Linear)"),
+    ],
+    ids=["gate", "dead units", "one feature", "no input", "weight decay"],
+)
+def test_model_that_no_rate_mends_gets_one_alert(module, submodule, replay):
+    callback, incidents = guard(replay=replay)
+    guarded = fit(module(), DATA[:135], callback)
+    [alert] = incidents
+    assert kinds(incidents) == [("collapse", "alert")] and alert.details == {"submodule": submodule}
+    assert "output no longer depends on its input" in alert.message and submodule in alert.message
+    assert_identical(outcome(guarded), outcome(fit(module(), DATA[:135])))
+
+
+@with_and_without_trials
+def test_fault_that_comes_later_leaves_the_rate_as_it_was(replay):
+    callback, incidents = guard(replay=replay)
+    trainer = fit(ClosingGate(70), DATA, callback)
+    assert kinds(incidents) == [("collapse", "rollback")] * (not replay) + [("collapse", "alert")]
+    assert incidents[-1].details["submodule"] == "net.3 (Gate)" and rate(trainer) == pytest.approx(0.01)
+
+
+def test_alert_is_not_repeated_after_a_resume():
+    fit(Model(collapsing.one_feature), DATA[:90], NaNRollback()).save_checkpoint("dead.ckpt")
+    callback, incidents = guard()
+    fit(Model(collapsing.one_feature), DATA[:90], callback, ckpt_path="dead.ckpt", max_epochs=2)
+    assert not incidents and len(Path("stability/incidents.jsonl").read_text().splitlines()) == 1
+
+
+def unfrozen_late():
+    module = Model(lambda: nn.Sequential(perceptron(), nn.Linear(8, 8)))
+    optimizer = module.configure_optimizers()
+    module.configure_optimizers = lambda: optimizer
+    module.net[0].requires_grad_(False)
+    module.on_train_batch_start = lambda batch, index: module.net.requires_grad_() and None if index == 40 else None
+    return module
+
+
+def sigmoids():
+    return nn.Sequential(*[layer for _ in range(4) for layer in (nn.Linear(8, 8), nn.Sigmoid())], nn.Linear(8, 8))
+
+
+@with_and_without_trials
+@pytest.mark.parametrize(
+    "module",
+    [
+        lambda: Model(partial(Experts, dense=True), 0.05),
+        lambda: Model(partial(Experts, dense=False)),
+        lambda: Model(collapsing.adapted),
+        lambda: Model(partial(Lookup, sparse=True), 0.1, lambda lr: partial(torch.optim.SparseAdam, lr=lr)),
+        lambda: Model(collapsing.LearnedPrior),
+        lambda: Model(lambda: nn.Sequential(Scaled(), Scaled())),
+        lambda: Model(perceptron, loss=collapsing.hinge),
+        lambda: Model(collapsing.offset, loss=collapsing.far_from_zero),
+        lambda: Model(sigmoids, 0.03),
+        unfrozen_late,
+    ],
+    ids=["experts", "idle experts", "lora", "sparse", "prior", "layer scale", "converged", "offset", "slow", "frozen"],
+)
+def test_healthy_run_that_looks_collapsed_is_left_alone(module, replay):
+    callback, incidents = guard(replay=replay)
+    assert_identical(outcome(fit(module(), DATA[:110], callback)), outcome(fit(module(), DATA[:110])))
+    assert not incidents
+
+
+class Wrapped(nn.Module):
+    """Has a bias ahead of BatchNorm, whose missing gradient sets off a probe."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.first, self.rest, self.how = nn.Linear(8, 8), perceptron(nn.BatchNorm1d(32)), how
+
+    def forward(self, x):
+        return self.rest(self.how(self.first, x))
+
+
+@pytest.mark.filterwarnings("error:.*global hooks")
+@pytest.mark.parametrize("how", ["vmap", "checkpoint", "compiled function", "compiled module"])
+def test_probe_changes_nothing(how):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    def build():
+        torch.compiler.reset()
+        calls = {
+            "vmap": lambda layer, x: torch.vmap(layer)(x.view(4, -1, 8)).flatten(0, 1),
+            "checkpoint": partial(checkpoint, use_reentrant=False),
+            "compiled function": torch.compile(lambda layer, x: layer(x), backend=backend),
+        }
+        net = Wrapped(calls.get(how, lambda layer, x: layer(x)))
+        return torch.compile(net, backend=backend) if how == "compiled module" else net
+
+    callback, incidents = guard()
+    assert_identical(outcome(fit(Model(build), DATA[:20], callback)), outcome(fit(Model(build), DATA[:20])))
+    assert not incidents and len(graphs) == 2 * how.startswith("compiled")
+    assert not torch.nn.modules.module._global_forward_hooks
+
+
+def test_loss_that_leaps_and_stays_up_is_mended_without_trials():
+    callback, incidents = stabilizer(replay=False)
+    assert accuracy(fit(Model(collapsing.adapted, 0.3), DATA, callback)) > 0.7
+    assert kinds(incidents) == [("divergence", "rollback")] and incidents[0].step < 20
+
+
+@pytest.mark.parametrize(("lr", "expected"), [(0.003, []), (0.1, [("collapse", "rollback")])])
+def test_adversaries(lr, expected):
+    callback, incidents = stabilizer()
+    fit(Gan(lr), DATA[:90], callback)
+    assert kinds(incidents) == expected
+
+
+@pytest.mark.parametrize("changed", [0, 3, 40], ids=["the same", "for a moment", "for good"])
+def test_loss_after_a_resume(changed):
+    fit(Model(perceptron, 0.003), DATA, NaNRollback()).save_checkpoint("before.ckpt")
+
+    def shifted(module, x):
+        return functional.cross_entropy(module.net(x), (x.argmax(1) + (module.global_step < 200 + changed)) % 8)
+
+    callback, incidents = guard()
+    trainer = fit(Model(perceptron, 0.003, loss=shifted), DATA[:40], callback, ckpt_path="before.ckpt", max_epochs=2)
+    assert kinds(incidents) == [("loss_after_resume", "alert")] * (changed == 40) and rate(trainer) == 0.003
+    for alert in incidents:
+        assert "learning rate" not in alert.message and alert.details["loss_after"] > 3 * alert.details["loss_before"]
+
+
+def test_trace_has_the_signs():
+    fit(Model(perceptron, 0.2), DATA[:140], guard(lower_lr=False)[0])
+    blocks = [json.loads(line) for line in Path("stability/trace.jsonl").read_text().splitlines()]
+    shares, zeros = ([block[name][1] for block in blocks if name in block] for name in ("grad_share", "grad_zeros"))
+    assert min(shares) < shares[0] / 100 and max(zeros) > zeros[0] + 0.3
