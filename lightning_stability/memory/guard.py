@@ -132,7 +132,7 @@ class MemoryGuard(Guard):
         try:
             samples = self._pools.sample(sum(self._own_bytes()), self._largest)
             self._largest = 0
-            self._figures.clear()
+            self._figures.pop("workers_bytes", None)  # the only pool that comes and goes
             self._figures |= self._pools.in_use
             for finding in (
                 *monitor.observe(clock, samples, horizon),

@@ -142,22 +142,21 @@ def _descend(
 ) -> Choice | None:
     best: tuple[int, Trial] | None = None
     notches = steps = 0
-    margin, cliff = 1.0, False
+    margin, cliff, above = 1.0, False, 0.0  # the fading of the trial a notch above
     while steps + TRIAL_STEPS <= _MOST_STEPS:
         trial = run(is_out, top * NOTCH**notches)
         steps += max(1, len(trial.losses))
         usable = trial.complete and not is_out(trial) and trial.score <= baseline.score + baseline.tolerance
-        cliff |= trial.complete and trial.fading >= (_NEARLY * FADING if usable else FADED)
         at_the_edge = best is not None and best[1].growth >= _EDGE_GROWTH  # so a tie goes to the lower scale
         lead = -baseline.tolerance if at_the_edge else max(baseline.tolerance, _SOME_GAIN / 2 * baseline.size)
         if usable and (best is None or trial.score < best[1].score - lead):
-            best = notches, trial
+            best, cliff = (notches, trial), above >= FADED or trial.fading >= _NEARLY * FADING
         elif best is not None:
             gain = max(baseline.score - best[1].score, baseline.noise)
             much_slower = usable and trial.score - best[1].score > _MUCH_SLOWER * gain
             margin = 0.5 if much_slower and not (at_the_edge or cliff) else 1.0
             break
-        notches += 1
+        notches, above = notches + 1, trial.fading * trial.complete
     if best is None:
         return None
     return Choice(top if may_keep_top and not best[0] else top * NOTCH ** (best[0] + margin), best[1])
