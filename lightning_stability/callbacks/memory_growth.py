@@ -13,6 +13,7 @@ from lightning_stability.incidents.incident import Incident
 from lightning_stability.memory.guard import MemoryGuard, MemoryOptions
 from lightning_stability.memory.pieces.guard import PiecesGuard
 from lightning_stability.memory.pieces.reports import Reports
+from lightning_stability.memory.pieces.together import PiecesTogether
 from lightning_stability.memory.pieces.validation import ValidationPieces
 from lightning_stability.util import options
 from lightning_stability.util.sizes import parse_size
@@ -82,6 +83,8 @@ class MemoryGrowthMonitor(GuardCallback):
             reports.join(services.ranks, services.reporter, guard.skips)
             needed = services.runner, services.undo, services.shield, services.reporter
             fit.hooks.add(PiecesGuard(*needed, guard.skips, reports))
+            if services.ranks.several:
+                fit.hooks.add(PiecesTogether(services.runner, services.undo, services.reporter, reports))
 
     def _pieces_of(self, trainer: Trainer) -> tuple[Reports, ValidationPieces | None]:
         if self._pieces is None:

@@ -179,7 +179,7 @@ class ForwardShield:
     def _show(self, text: str) -> None:
         self._survived += 1
         if self._survived <= _TRACEBACKS_SHOWN and not self._alone:
-            say(f"[stability] Rank {self._trainer.global_rank} raised this, and all ranks will skip the step:\n{text}")
+            say(f"[stability] Rank {self._trainer.global_rank} raised this, and all ranks will undo the step:\n{text}")
 
 
 def in_a_step(methods: list[str]) -> bool:

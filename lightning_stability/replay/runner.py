@@ -185,7 +185,7 @@ class Runner:
         are the user's records, in which the first run has counted. It is made in lockstep if there are ranks to
         make it ``together``.
         """
-        trainer, rerun.in_pieces = self.trainer, self.in_pieces
+        trainer, rerun.in_pieces = self.trainer, self.in_pieces if self.self_contained() else None
         rerun.company = None if together is None else Company(together, self.sharding)
         self.signals.hold()
         self.sharding.reshard()

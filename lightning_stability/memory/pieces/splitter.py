@@ -58,15 +58,38 @@ class Combined:
         return [row for row in range(self.rows.count) if row not in self.lost]
 
 
+class _Backward:
+    """In place of ``Gradients``, where those of each piece are reduced at once and cannot be corrected later."""
+
+    def __init__(self, backward: Callable[[Tensor], None] | None, correction: float = 1.0) -> None:
+        self._backward, self.correction = backward, correction
+
+    def add(self, loss: Tensor, weight: float) -> None:
+        if self._backward is not None:
+            self._backward(loss.to(torch.promote_types(loss.dtype, torch.float32)) * (weight * self.correction))
+
+    def clear(self) -> None:
+        torch.clear_autocast_cache()  # of casts of the weights that have no graph
+
+    def correct(self, by: float) -> None:
+        self.correction = by
+
+
 class Splitter:
     """For the batches of one loader.
+
+    Args:
+        together: All ranks make its passes, which may therefore communicate.
 
     Attributes:
         measured: How the step's values combine.
         guessed: The loss's law could not be measured, and is in doubt.
     """
 
-    def __init__(self, trainer: Trainer, sizes: Sizes, saved: SavedForward, shortage: Shortage) -> None:
+    def __init__(
+        self, trainer: Trainer, sizes: Sizes, saved: SavedForward, shortage: Shortage, *, together: bool = False
+    ) -> None:
+        self._apart = trainer.world_size > 1 and not together
         self._trainer, self.sizes, self._saved, self._shortage = trainer, sizes, saved, shortage
         self.measured = Measured()
         self._batches, self._measure_at = 0, 1
@@ -126,8 +149,38 @@ class Splitter:
         assert combined is not None
         return combined
 
+    def run_together(
+        self, step: Step, rows: Rows, pieces: int, fewest: int, backward: Callable[[Tensor], None], *, measuring: bool
+    ) -> Combined:
+        """With the same passes on all ranks, whose batches have the ``fewest`` rows or more. It catches nothing.
+
+        A first round without a graph finds out what the loss is divided by in all.
+        """
+        module, parts, dry = self._trainer.lightning_module, divide(list(range(rows.count)), pieces), _Backward(None)
+        saved = SavedState([self._saved.save_all(), save_random_streams(self._trainer.strategy.root_device)])
+        self._eager = True  # no rank can start again by itself
+        with torch.no_grad():
+            if measuring and (count := min(-(-fewest // pieces), MOST_ROWS)) > 1:
+                with without_batch_effects(module):
+                    measure(partial(self._pass, step, rows), fewest, count, self.measured, self._tolerance)
+                saved.restore()
+            self._attempt(step, rows, parts, dry, None)
+        saved.restore()
+        combined = self._attempt(step, rows, parts, _Backward(backward, dry.correction), None)
+        assert combined is not None
+        return combined
+
+    @property
+    def _tolerance(self) -> float:
+        return _TOLERANCE if str(self._trainer.precision).startswith(("32", "64")) else _TOLERANCE_IN_16_BITS
+
     def _attempt(
-        self, step: Step, rows: Rows, parts: list[list[int]], gradients: Gradients | None, unfit: list[list[int]] | None
+        self,
+        step: Step,
+        rows: Rows,
+        parts: list[list[int]],
+        gradients: Gradients | _Backward | None,
+        unfit: list[list[int]] | None,
     ) -> Combined | None:
         """After a single row that fails it goes on, only to find the others. With none, it is just to be made again."""
         passes, weights = list[Pass](), _Weights(self.measured.laws.get(LOSS), sum(map(len, parts)))
@@ -168,7 +221,7 @@ class Splitter:
         return Combined(values["output"], logs, rows, len(parts[0]), len(parts))
 
     def _pass(self, step: Step, rows: Rows, part: list[int]) -> Pass:
-        data, several = rows.of(part), self._trainer.world_size > 1
+        data, several = rows.of(part), self._apart
         collectives = collectives_made() if several else 0
         with ExitStack() as stack:
             if len(part) == 1:
@@ -189,12 +242,11 @@ class Splitter:
     def _measure(self, step: Step, rows: Rows, piece: int, saved: SavedState) -> None:
         """Without a graph if the step allows it. Where it cannot be done, each law is guessed."""
         module, count = self._trainer.lightning_module, min(max(2, piece), MOST_ROWS)
-        tolerance = _TOLERANCE if str(self._trainer.precision).startswith(("32", "64")) else _TOLERANCE_IN_16_BITS
         streams, modes = save_random_streams(self._trainer.strategy.root_device), [torch.no_grad, nullcontext]
         while count > 1 and modes:
             try:
                 with without_batch_effects(module), modes[0]():
-                    measure(partial(self._pass, step, rows), rows.count, count, self.measured, tolerance)
+                    measure(partial(self._pass, step, rows), rows.count, count, self.measured, self._tolerance)
                 return
             except CannotSplit:
                 raise

@@ -97,15 +97,16 @@ class TrainingPieces:
 
     def _step(self, others: tuple[Any, ...], data: Any) -> Any:
         with as_training_step(self._trainer):
-            output = self._trainer.lightning_module.training_step(data, *others)
-        return (
-            {"loss": output} if isinstance(output, Tensor) else dict(output) if isinstance(output, Mapping) else output
-        )
+            return as_mapping(self._trainer.lightning_module.training_step(data, *others))
 
     def _report(self, batch: Batch, done: Combined, error: Exception | None) -> None:
         with self._reporter.surviving("report a split batch"):
             where = f"batch {batch.index} of epoch {self._trainer.current_epoch}"
             self._reports.split("train", where, batch.data, self._splitter, done, error)
+
+
+def as_mapping(output: Any) -> Any:
+    return {"loss": output} if isinstance(output, Tensor) else dict(output) if isinstance(output, Mapping) else output
 
 
 def _with_stand_in(output: Any, gradients: Gradients) -> Any:

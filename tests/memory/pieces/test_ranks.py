@@ -1,10 +1,12 @@
-"""Under DDP one rank may run its batch in pieces, and the other notices nothing."""
+"""Under DDP one rank may run its batch in pieces, and the other notices nothing. Under FSDP all must."""
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 from lightning_stability import Stabilizer
 from tests.distributed.launch import on_ranks
+from tests.distributed.sharding import fit_on, shards
 from tests.distributed.support import SET_UPS, fit_ddp
 from tests.helpers import actions, assert_identical
 from tests.memory.pieces.support import Cramped, assert_near, clips, result, sequences, token_entropy
@@ -78,3 +80,36 @@ def gathers_in_a_hook(rank):
 
 def test_a_collective_outside_the_step_does_not_keep_first_batches_whole():
     assert on_ranks(gathers_in_a_hook)[0] == ["split", "split"]
+
+
+class Sharded(Cramped):
+    def configure_model(self):
+        if self.device_mesh is not None:
+            for layer in (self.body, self.head):
+                fully_shard(layer, mesh=self.device_mesh["data_parallel"])
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.trainer.model.parameters())
+
+
+class Comparing(Cramped):
+    def forward(self, x):
+        output = super().forward(x)
+        return output + 0 * self.all_gather(output.mean(), sync_grads=True).sum()
+
+
+def all_ranks_split(rank):
+    """The ranks' batches differ in their rows, and in how many tokens of each count."""
+    data = sequences(6, rows=12 - 2 * rank, seed=rank, long=[0, 3, 4] if rank else [4])
+    for name, make, accumulate in (("fsdp2", Sharded, 1), ("fsdp1", Sharded, 2), ("ddp", Comparing, 1)):
+        callback, incidents = monitor()
+        cramped, roomy = (
+            fit_on(name, data, *callbacks, module=make(room, loss=token_entropy), accumulate_grad_batches=accumulate)
+            for room, callbacks in ((100, [callback]), (None, []))
+        )
+        assert_near((shards(cramped), cramped.callback_metrics), (shards(roomy), roomy.callback_metrics))
+        assert rank or [(each.action, each.details["rank"]) for each in incidents] == [("split", 1)], (name, incidents)
+
+
+def test_all_ranks_split_where_a_pass_needs_them_all():
+    on_ranks(all_ranks_split)

@@ -1,0 +1,150 @@
+"""Pieces where a pass needs all ranks, as under FSDP. The step is undone, and all run it again in equally many."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_stability.compat.graphs import sizes_and_versions
+from lightning_stability.compat.held_logs import make_logs
+from lightning_stability.distributed.ranks import average_gradients
+from lightning_stability.engine.guard import Guard, RanAgain
+from lightning_stability.engine.step import Step
+from lightning_stability.engine.undo import Undo
+from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.memory.out_of_memory import OutOfMemory
+from lightning_stability.memory.pieces.cutting import Rows
+from lightning_stability.memory.pieces.reports import Reports
+from lightning_stability.memory.pieces.sizes import Sizes
+from lightning_stability.memory.pieces.splitter import Combined, Splitter
+from lightning_stability.memory.pieces.training import as_mapping
+from lightning_stability.replay.batch import Batch
+from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
+from lightning_stability.replay.runner import Runner
+from lightning_stability.state.forward import SavedForward
+from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.tensors.rows import Cutter
+
+_RETRY_FEWER = 16  # steps that are split before half as many pieces are tried; a try that fails costs part of a pass
+
+
+class PiecesTogether(Guard):
+    """Each batch is still tried whole first: no rank can tell the others in time that its own is too large."""
+
+    order = -2
+
+    def __init__(self, runner: Runner, undo: Undo, reporter: Reporter, reports: Reports) -> None:
+        self._runner, self._ranks, self._batches, self._trainer = runner, runner.ranks, runner.batches, runner.trainer
+        self._undo, self._reporter, self._reports = undo, reporter, reports
+        saved = SavedForward(runner.trainer, runner.frozen.to_undo_steps)
+        self._splitter = Splitter(runner.trainer, Sizes(), saved, reports.shortage, together=True)
+        self._cutter = Cutter()
+        self._versions: dict[int, list[int]] = {}  # of the tensors of the step's batches, by batch
+        self._pieces, self._steps = 2, 0
+
+    def before_step(self, step: Step) -> None:
+        self._versions = {}
+
+    def before_batch(self, batch: Batch) -> None:
+        self._versions[batch.index] = sizes_and_versions(batch.tree.tensors)[1]
+
+    def run_again(self, step: Step) -> RanAgain | None:
+        fault, ranks, batches = step.fault, self._ranks, self._batches.known
+        if not isinstance(fault, OutOfMemory) or not self._runner.possible or not self._runner.needs_lockstep():
+            return None
+        self._batches.keep_large_ones()
+        if not ranks.all((rows := self._rows(batches)) is not None) or rows is None:
+            return None
+        fewest = list(map(min, zip(*ranks.gather([each.count for each in rows]), strict=True)))
+        cut = {batch.index: (each, least) for batch, each, least in zip(batches, rows, fewest, strict=True)}
+        self._steps += 1
+        pieces = max(2, self._pieces // 2) if self._steps % _RETRY_FEWER == 0 else self._pieces
+        with self._undo.running_again():
+            made = self._fitting(batches, cut, pieces) if max(fewest) > 1 else None
+        if made is None:
+            return None
+        if fault.rank == ranks.rank and (index := step.raised_in) is not None:
+            with self._reporter.surviving("report a split batch"):
+                where, data = f"batch {index} of epoch {self._trainer.current_epoch}", made.data[index]
+                self._reports.split("train", where, data, self._splitter, made.done[index], fault.error)
+        return RanAgain(made.rerun, batches)
+
+    def _rows(self, batches: list[Batch]) -> list[Rows] | None:
+        def rows_of(batch: Batch) -> Rows:
+            size, versions = sizes_and_versions(batch.tree.tensors)
+            intact = bool(batch.host_bytes) or versions == self._versions[batch.index]
+            data = batch.fresh_arguments()["batch"]
+            return Rows(self._trainer, self._cutter if intact else None, data, batch.draw, size or 1)
+
+        try:
+            return None if self._batches.forgotten else list(map(rows_of, batches))
+        except Exception:  # `CannotSplit`, or no room even for that
+            return None
+
+    def _fitting(self, batches: list[Batch], cut: dict[int, tuple[Rows, int]], pieces: int) -> "_Attempt | None":
+        """Twice as many each time, until they fit on all ranks."""
+        while True:
+            attempt = _Attempt(self._runner, self._splitter, cut, pieces, measuring=self._steps.bit_count() == 1)
+            try:
+                if attempt.run(batches):
+                    self._pieces = pieces
+                    return attempt
+                return None
+            except CannotRerun as error:
+                if not error.out_of_memory or pieces >= max(least for _, least in cut.values()):
+                    return None
+            pieces *= 2
+
+
+class _Attempt:
+    """One rerun of a step. ``cut`` has the rows of each batch, and the fewest that it has on any rank.
+
+    How the step's values combine is worth ``measuring`` at first, and then ever more rarely.
+    """
+
+    def __init__(
+        self, runner: Runner, splitter: Splitter, cut: dict[int, tuple[Rows, int]], pieces: int, *, measuring: bool
+    ) -> None:
+        self._measuring = measuring
+        self._runner, self._splitter, self._cut, self._pieces = runner, splitter, cut, pieces
+        self.rerun = Rerun(runner.trainer, runner.mode, Change())
+        self.data: dict[int, object] = {}
+        self.done: dict[int, Combined] = {}
+
+    def run(self, batches: list[Batch]) -> bool:
+        runner, rerun = self._runner, self.rerun
+        with runner.running(rerun, together=runner.ranks):
+            rerun.in_pieces = self
+            try:
+                outcome = rerun.run(batches, runner.trainer.accumulate_grad_batches)
+            finally:
+                rerun.in_pieces = None
+            if not runner.ranks.all(outcome.error is None):
+                return False
+            if not rerun.sharded:
+                average_gradients(runner.ranks, parameters_of(*runner.trainer.optimizers))
+            rerun.keep()
+        return True
+
+    def splits(self, batch: Batch) -> bool:
+        return True
+
+    def call(self, batch: Batch, factor: float, whole: Callable[..., Any], /, *args: Any) -> Any:
+        """Each piece has had its backward pass by the end, so the loss that is returned leads nowhere."""
+        trainer, (rows, fewest) = self._runner.trainer, self._cut[batch.index]
+
+        def step(data: Any) -> Any:
+            return as_mapping(whole(data, *args[1:]))
+
+        def backward(loss: Tensor) -> None:
+            with torch.autocast(trainer.strategy.root_device.type, enabled=False):
+                self.rerun.backward(loss / trainer.accumulate_grad_batches, trainer.optimizers[0])
+
+        done = self._splitter.run_together(
+            step, rows, min(self._pieces, fewest), fewest, backward, measuring=self._measuring
+        )
+        self.data[batch.index], self.done[batch.index] = args[0], done
+        make_logs(trainer, done.logs)
+        loss = done.output.get("loss") if isinstance(done.output, dict) else None
+        return done.output | {"loss": loss.detach().requires_grad_()} if isinstance(loss, Tensor) else done.output
