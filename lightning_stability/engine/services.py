@@ -21,6 +21,7 @@ from lightning_stability.incidents.incident import Incident
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import StepBatches
 from lightning_stability.replay.runner import LOWEST_LOSS_SCALE, Runner
+from lightning_stability.replay.shards import UntrainedShards
 from lightning_stability.replay.signals import HeldSignals
 from lightning_stability.state.health import Design, Health
 from lightning_stability.state.learning_rates import LearningRates
@@ -78,6 +79,7 @@ class Services:
             settings.replay,
             lambda: shield.self_contained,
             settings.lowest_loss_scale,
+            untrained_shards=UntrainedShards(trainer) if sharded and settings.replay else None,
         )
         self.bad_batches: BadBatches | None = None
         if (options := settings.skips_bad_batches) is not None:

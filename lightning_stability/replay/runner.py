@@ -17,6 +17,7 @@ from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.replay.batch import Batch, StepBatches, in_common
 from lightning_stability.replay.rerun import CannotRerun, Change, Company, InPieces, Outcome, Rerun
+from lightning_stability.replay.shards import UntrainedShards
 from lightning_stability.replay.signals import HeldSignals
 from lightning_stability.replay.training import Training
 from lightning_stability.replay.turns import Turns
@@ -66,6 +67,7 @@ class Runner:
     lowest_loss_scale: float
     ran_out_of_memory: bool = False
     in_pieces: InPieces | None = None
+    untrained_shards: UntrainedShards | None = None
     _turns: Turns | None = None
     _unchanged: "tuple[weakref.ref[Batch], Outcome] | None" = None
 
@@ -225,7 +227,8 @@ class Runner:
         rerun.buffers = buffers.checked
         schedulers = [SavedScheduler(config.scheduler) for config in self.mode.own_schedulers]
         private_updates = map(save_for_update, private_optimizers(trainer))
-        return SavedState([records, buffers, *schedulers, save_attributes(module.modules()), *private_updates])
+        shards = [] if self.untrained_shards is None else self.untrained_shards.save()
+        return SavedState([records, buffers, *schedulers, save_attributes(module.modules()), *private_updates, *shards])
 
 
 @contextmanager

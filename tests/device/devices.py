@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 from torch.utils._pytree import tree_map_only
 
 from tests.helpers import assert_identical, fit
@@ -81,6 +81,11 @@ class Device:
         """`helpers.fit`, on this device."""
         return fit(module, data, *callbacks, **self.options(precision, **scaler or {}), **options)
 
+    def fit_sharded(self, module, data, *callbacks, **options):
+        """Likewise under `ModelParallelStrategy`, for a module that applies FSDP2."""
+        strategy = ModelParallelStrategy(self.ranks, 1, process_group_backend=self.backend)
+        return fit(module.to(self.torch), data, *callbacks, **{**self.options(), "strategy": strategy}, **options)
+
     def assert_same_on_all_ranks(self, value):
         values = [None] * self.ranks
         dist.all_gather_object(values, tree_map_only(torch.Tensor, torch.Tensor.cpu, value))
@@ -148,7 +153,7 @@ class StandIn(Device):
 
 
 class CUDA(Device):
-    type = "cuda"
+    type, backend = "cuda", "nccl"
 
     @contextmanager
     def counting_waits(self):

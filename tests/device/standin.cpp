@@ -165,6 +165,12 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator; }
   bool isPinnedPtr(const void* data) const override { return PinnedAllocator::owns(data); }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {  // FSDP frees weights so
+    auto data = size ? allocator->allocate(size) : c10::DataPtr(nullptr, kDevice);
+    if (size && storage.nbytes()) std::memcpy(data.get(), storage.data(), std::min(size, storage.nbytes()));
+    storage.set_data_ptr_noswap(std::move(data));
+    storage.set_nbytes(size);
+  }
 };
 
 // Kernels
@@ -319,6 +325,7 @@ TORCH_LIBRARY_IMPL(c10d, PrivateUse1, m) {
   struct : c10::WarningHandler { void process(const c10::Warning&) override {} } quiet;
   c10::WarningUtils::WarningHandlerGuard guard(&quiet);
   implement<run_on_host>(m, {"allreduce_", "allgather_", "broadcast_", "barrier"});
+  implement<run_on_host>(m, {"_allgather_base_", "_reduce_scatter_base_", "reduce_scatter_", "scatter_"});
 }
 
 #define NAME(...) #__VA_ARGS__,

@@ -7,6 +7,7 @@ import ctypes
 import multiprocessing
 import types
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 
@@ -40,6 +41,9 @@ def _device_module():
         device=lambda device: nullcontext(),
         synchronize=accelerator.synchronize,
         current_stream=accelerator.current_stream,
+        Stream=lambda *_, **__: accelerator.current_stream(),  # FSDP asks for several, and there is one
+        Event=partial(torch.Event, NAME),
+        stream=lambda stream: nullcontext(),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         get_rng_state=lambda device=None: rng.clone(),
         set_rng_state=lambda state, device=None: rng.copy_(state),

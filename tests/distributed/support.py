@@ -1,12 +1,13 @@
 """Fitting under DDP, with a module that fails on the rank that is given a marked batch."""
 
+import psutil
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
-from lightning_stability import Stabilizer
+from lightning_stability import MemoryGrowthMonitor, Stabilizer
 from tests.distributed import launch as ranks
-from tests.helpers import Net, fit, fp16
+from tests.helpers import After, Net, batches, fit, fp16
 
 # What a target of each of these values sets off.
 NAN_GRADIENTS, RAISES, OUT_OF_MEMORY, BUG = 0.0, 7.0, 8.0, 9.0
@@ -48,3 +49,12 @@ SET_UPS = {
     "accumulation": lambda: {"accumulate_grad_batches": 2},
     "fp16": lambda: {"plugins": fp16(init_scale=256.0)},
 }
+
+
+def assert_leak_is_found(rank, run):
+    """`run(data, *callbacks)` fits. The second rank leaks fast, under a limit, so that a few steps show it."""
+    incidents, kept = [], []
+    limit = psutil.Process().memory_info().rss + 500 * 2**20
+    leak = After(range(999 * rank), lambda *_: kept.append(torch.ones(2**21)))
+    run(batches(48, rank), MemoryGrowthMonitor(host_limit=limit, on_incident=incidents.append), leak)
+    assert rank or ("memory_growth", 1) in {(i.kind, i.details["rank"]) for i in incidents}, incidents

@@ -15,8 +15,18 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_stability import AdaptiveGradientClipping, MemoryGrowthMonitor, NaNRollback, StabilityError, Stabilizer
 from tests.amp.support import in_large_units
+from tests.clipping.support import with_outliers
 from tests.distributed.launch import on_ranks
-from tests.distributed.support import NAN_GRADIENTS, OUT_OF_MEMORY, RAISES, SET_UPS, Fragile, fit_ddp, stabilizer
+from tests.distributed.support import (
+    NAN_GRADIENTS,
+    OUT_OF_MEMORY,
+    RAISES,
+    SET_UPS,
+    Fragile,
+    assert_leak_is_found,
+    fit_ddp,
+    stabilizer,
+)
 from tests.helpers import (
     After,
     Net,
@@ -26,6 +36,7 @@ from tests.helpers import (
     batches,
     error_on,
     finite,
+    fit,
     fp16,
     outcome,
     poison_weight,
@@ -107,6 +118,25 @@ def manual(rank):
 
 def test_manual_optimization():
     assert on_ranks(manual) == [None, None]
+
+
+def other_guards_by_hand(rank):
+    options = {"ddp": {"find_unused_parameters": True}}
+    runs = fit_ddp, lambda *args, ddp: fit(*args)
+    together, alone = (run(TwoPlayers(), with_outliers(12, [8]), AdaptiveGradientClipping(), **options) for run in runs)
+    torch.testing.assert_close(outcome(together)["model"], outcome(alone)["model"])
+
+    callback, incidents = stabilizer()
+    data = in_large_units(batches(8, rank), range(2, 8 * rank))
+    trainer = fit_ddp(TwoPlayers(), data, callback, plugins=fp16(init_scale=4.0), **options)
+    assert rank or actions(incidents)[:4] == ["skip"] * 3 + ["fallback"], incidents
+    assert finite(outcome(trainer)["model"])
+
+    assert_leak_is_found(rank, lambda *args: fit_ddp(TwoPlayers(), *args, **options))
+
+
+def test_clipping_overflow_and_leak_under_manual_optimization():
+    on_ranks(other_guards_by_hand)
 
 
 def sparse(rank):

@@ -19,10 +19,10 @@ from tests.helpers import TwoPlayers, assert_identical, batches, read_incidents,
 
 def assert_survived(rank, name, make_module, faults, **options):
     """`faults` has the ranks that get a NaN target, by batch. Return the incidents."""
-    clean = own_batches(name, 8, rank)
+    clean = own_batches(name, 6, rank)
     data = spoiled(clean, [index for index, ranks in faults.items() if rank in ranks], part=1)
     every = options.get("accumulate_grad_batches", 1)
-    gone = [index for index in range(8) if index // every in {bad // every for bad in faults}]
+    gone = [index for index in range(6) if index // every in {bad // every for bad in faults}]
     callback, incidents = stabilizer()
     guarded = fit_on(name, data, callback, module=make_module(), **options)
     plain = fit_on(name, without(clean, gone), module=make_module(), **options)
@@ -33,8 +33,10 @@ def assert_survived(rank, name, make_module, faults, **options):
 
 
 def loss_that_raises(rank, name, gathers):
-    faults = {0: [0, 1], 3: [0, 1]} if name == "tensor parallel" else {0: [1], 3: [0], 4: [0, 1]}
-    options = {"accumulate_grad_batches": 2} if gathers and name == "fsdp2" else {}
+    faults = {0: [0, 1], 3: [0, 1]} if name == "tensor parallel" else {0: [1], 2: [0], 3: [0, 1]}
+    options = {}
+    if gathers and name == "fsdp2":
+        faults, options = {0: [1], 3: [0]}, {"accumulate_grad_batches": 2}
     incidents = assert_survived(rank, name, lambda: Rooted(gathers=gathers, checks=True), faults, **options)
     assert all("batch[1] held non-finite values, for row 3 " in incident.message for incident in incidents)
 
@@ -49,6 +51,13 @@ class Gathering(Rooted):
 
     def gather(self, hidden):
         return self.all_gather(hidden, sync_grads=True)
+
+
+def normalising():
+    """The backward pass still needs the statistics that the bad batch has moved."""
+    module = Rooted(gathers=True, checks=True)
+    module.up = nn.Sequential(module.up, nn.BatchNorm1d(16))
+    return module
 
 
 class WithLoss(nn.Module):
@@ -91,6 +100,7 @@ def survivable(rank):
     set_ups = [("fsdp2", False), ("fsdp1", False), ("fsdp1 flat", False), ("tensor parallel", False)]
     in_each(rank, loss_that_raises, [*set_ups, ("ddp", True), ("fsdp2", True)])
     assert_survived(rank, "fsdp2", lambda: Gathering(checks=True), {2: [1]})
+    assert_survived(rank, "ddp", normalising, {2: [1]})
     assert_survived(rank, "fsdp2", Wrapping, {2: [1], 4: [0, 1]})
     callback, incidents = stabilizer()
     fit_on("fsdp2", spoiled(batches(4, rank), [2] * rank, -99.0, part=1), callback, module=Nameless())

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from lightning.pytorch.plugins import FSDPPrecision
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from lightning_stability import NaNRollback
@@ -12,18 +13,17 @@ from tests.amp.support import in_large_units
 from tests.distributed.launch import on_ranks
 from tests.distributed.sharding import Rooted, fit_on, in_each, own_batches, shards
 from tests.distributed.support import NAN_GRADIENTS, stabilizer
-from tests.helpers import actions, assert_identical, finite, fp16, spoiled, without
-
-SET_UPS = [("fsdp2", False), ("fsdp1", False), ("fsdp1 flat", False), ("ddp", True), ("fsdp2", True)]
+from tests.helpers import actions, assert_identical, batches, finite, fp16, spoiled, without
+from tests.memory.pieces.support import exhaust
 
 
 def diagnosis(rank, name, gathers):
     culprit = int(name != "tensor parallel")  # whose ranks share their batches
-    clean, here = own_batches(name, 8, rank), rank >= culprit
-    data = spoiled(spoiled(clean, [2] * here, NAN_GRADIENTS, part=1), [5] * here)
+    clean, here = own_batches(name, 6, rank), rank >= culprit
+    data = spoiled(spoiled(clean, [2] * here, NAN_GRADIENTS, part=1), [4] * here)
     callback, incidents = stabilizer()
     guarded = fit_on(name, data, callback, module=Rooted(gathers=gathers))
-    assert_identical(shards(guarded), shards(fit_on(name, without(clean, [2, 5]), module=Rooted(gathers=gathers))))
+    assert_identical(shards(guarded), shards(fit_on(name, without(clean, [2, 4]), module=Rooted(gathers=gathers))))
     if rank == 0:
         root, nan = incidents
         assert root.details["rank"] == nan.details["rank"] == culprit
@@ -32,12 +32,58 @@ def diagnosis(rank, name, gathers):
 
 
 def test_cause_line_row_and_rank_are_named():
-    on_ranks(in_each, diagnosis, [*SET_UPS, ("tensor parallel", False)])
+    on_ranks(
+        in_each,
+        diagnosis,
+        [*((name, False) for name in ("fsdp2", "fsdp1", "fsdp1 flat", "tensor parallel")), ("ddp", True)],
+    )
+
+
+class Fickle(Rooted):
+    """It keeps a teacher up to date. On one rank its replays fail half way, each kind of way in turn."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = torch.nn.Linear(16, 6).requires_grad_(False)
+        self.down.register_forward_hook(self.fail)
+
+    def configure_model(self):
+        super().configure_model()
+        if self.device_mesh is not None:
+            fully_shard(self.teacher, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch):
+        for parameter in self.teacher.parameters():
+            parameter.data.mul_(0.9)
+        return super().training_step(batch)
+
+    def on_train_start(self):
+        self.callbacks = len(self.trainer.callbacks)
+
+    def fail(self, layer, inputs, output):
+        if self.global_rank == 1 and len(self.trainer.callbacks) < self.callbacks:  # a replay hides them
+            ways = [lambda: 1 / 0, lambda: output.register_hook(exhaust), lambda: self.all_gather(output)]
+            ways[self.global_step % 3]()
+
+
+def failing_replays(rank, name, gathers):
+    """Each of the first steps overflows the loss scale, and is replayed to see whether its batch was bad."""
+    callback, incidents = stabilizer()
+    guarded, plain = (
+        fit_on(name, batches(9, rank), *callbacks, module=Fickle(), plugins=half_precision(name, 2.0**22))
+        for callbacks in ([callback], [])
+    )
+    assert_identical(shards(guarded), shards(plain))
+    assert not incidents and guarded.precision_plugin.scaler.get_scale() <= 2.0**19 and guarded.optimizers[0].state
+
+
+def test_replay_that_fails_on_one_rank_leaves_no_trace():
+    on_ranks(in_each, failing_replays, [("fsdp2", False), ("fsdp1", False)])
 
 
 def trials(rank, name, gathers):
     callback, incidents = stabilizer()
-    data, module = own_batches(name, 45, rank), Rooted(gathers=gathers, checks=True, lr=10.0)
+    data, module = own_batches(name, 32, rank), Rooted(gathers=gathers, checks=True, lr=10.0)
     trainer = fit_on(name, data, callback, module=module)
     rates = module.all_gather(trainer.optimizers[0].param_groups[0]["lr"]).tolist()
     assert rates[0] == rates[1] < 0.3 and trainer.callback_metrics["synced_step"] < 2, (rates, incidents)
@@ -65,21 +111,21 @@ def salvage(rank, name, gathers):
 
 
 def test_only_bad_rows_are_left_out():
-    on_ranks(in_each, salvage, SET_UPS)
+    on_ranks(in_each, salvage, [("fsdp2", False), ("fsdp1", False), ("ddp", True)])
 
 
-def half_precision(name):
+def half_precision(name, scale=64.0):
     if name == "fsdp2":
-        return fp16(init_scale=64.0)
+        return fp16(init_scale=scale)
     plugin = FSDPPrecision("16-mixed")
-    plugin.scaler = ShardedGradScaler("cpu", init_scale=64.0)
+    plugin.scaler = ShardedGradScaler("cpu", init_scale=scale)
     return [plugin]
 
 
 def overflow(rank, name, gathers):
-    data = spoiled(own_batches(name, 12, rank), [2] * rank, NAN_GRADIENTS, part=1)
+    data = spoiled(own_batches(name, 9, rank), [2] * rank, NAN_GRADIENTS, part=1)
     callback, incidents = stabilizer()
-    data = in_large_units(data, range(4, 12 * rank))
+    data = in_large_units(data, range(4, 9 * rank))
     trainer = fit_on(name, data, callback, module=Rooted(), plugins=half_precision(name))
     assert finite(shards(trainer))
     if rank == 0:

@@ -14,6 +14,7 @@ from tests.amp.support import in_large_units
 from tests.clipping.support import with_outliers
 from tests.distributed.launch import launch, on_ranks
 from tests.distributed.sharding import STRATEGIES, FSDPOnCPU, Model, fit_on, shards, size_of
+from tests.distributed.support import assert_leak_is_found
 from tests.helpers import After, actions, assert_identical, batches, fit, fp16, logged, spoiled, without
 
 SHARDED = [name for name in STRATEGIES if name != "ddp"]
@@ -120,6 +121,14 @@ def test_overflow_and_leak_on_one_rank():
     found = on_ranks(overflow_and_leak)[0]
     assert found[:4] == [("forward_overflow", "skip", 1)] * 3 + [("forward_overflow", "fallback", None)]
     assert set(found[4:]) == {("memory_growth", "alert", 1)}
+
+
+def leak_under_fsdp1(rank):
+    assert_leak_is_found(rank, lambda *args: fit_on("fsdp1 flat", *args))
+
+
+def test_leak_on_one_rank_under_fsdp1():
+    on_ranks(leak_under_fsdp1)
 
 
 class Gain(nn.Module):

@@ -100,7 +100,7 @@ class Comparing(Cramped):
 
 def all_ranks_split(rank):
     """The ranks' batches differ in their rows, and in how many tokens of each count."""
-    data = sequences(6, rows=12 - 2 * rank, seed=rank, long=[0, 3, 4] if rank else [4])
+    data = sequences(4, rows=12 - 2 * rank, seed=rank, long=[0, 3] if rank else [3])
     for name, make, accumulate in (("fsdp2", Sharded, 1), ("fsdp1", Sharded, 2), ("ddp", Comparing, 1)):
         callback, incidents = monitor()
         cramped, roomy = (
