@@ -65,14 +65,14 @@ class Hotline:
                 self._store.add("questions", -1)
 
     def statuses(self, ranks: Iterable[int]) -> dict[int, Status]:
-        """The last that these have written, after a short wait. It may be one from long ago."""
+        """The last that these have written, after a short wait. The ``beat`` changes while a rank answers."""
         time.sleep(_BUSY_SECONDS / 2)
         keys = {rank: f"status/{rank}" for rank in ranks}
         return {rank: json.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])}
 
     def publish(self) -> None:
         with self._lock:
-            status = json.dumps({topic: source() for topic, source in self.sources.items()})
+            status = json.dumps({"beat": int(time.monotonic())} | {topic: get() for topic, get in self.sources.items()})
             if status != self._published:
                 self._store.set(f"status/{self._ranks.rank}", status)
                 self._published = status

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from lightning_stability.distributed.hotline import Hotline
 from lightning_stability.distributed.outline import Outlines
 from lightning_stability.distributed.ranks import Ranks
 
-_PATIENCE_SECONDS = 60.0  # with a forward pass that makes no collective and never ends, as in a wait that none counts
+_PATIENCE_SECONDS = 60.0  # with a rank that has died, or whose forward pass waits in a way that nothing counts
 _MOST_PASSES = 1024  # of a step; one never ends if the module never steps its optimizers
 
 
@@ -75,16 +76,22 @@ class Passes:
     def ask(self) -> Others:
         """Wait until each rank has ended the pass that has just raised here, or is seen to need this one for that."""
         others = Others(pending=set(range(self._ranks.size)) - {self._ranks.rank})
-        deadlines: dict[int, float] = {}
+        heard = dict.fromkeys(others.pending, (None, time.monotonic()))  # by rank: its last beat, and when that came
         try:
             with self._hotline.asking():
                 while others.pending:
                     if self._hotline.ending is not None:
                         raise LeftWaiting("another rank has ended the run")
                     for rank, status in self._hotline.statuses(others.pending).items():
-                        running, now = self._is_running(rank, status, others), time.monotonic()
-                        if running and now > deadlines.setdefault(rank, now + _PATIENCE_SECONDS):
-                            raise LeftWaiting(f"the forward pass of rank {rank} does not end without this one's")
+                        # One that has yet to begin this pass may take as long as it likes, as for its data.
+                        if not self._is_running(rank, status, others) and status["beat"] != heard[rank][0]:
+                            heard[rank] = status["beat"], time.monotonic()
+                    if late := [
+                        rank for rank in others.pending if time.monotonic() - heard[rank][1] > _PATIENCE_SECONDS
+                    ]:
+                        raise LeftWaiting(
+                            f"rank {late[0]} has not ended its forward pass in {_PATIENCE_SECONDS:g} seconds"
+                        )
         except RuntimeError:
             raise LeftWaiting("the other ranks cannot be reached") from None
         return others
@@ -116,5 +123,6 @@ class Passes:
             made = each.made
             by_number[each.number] = {"made": made or running, "over": made is not None, "raised": each.raised}
         if (graph := self._graph) is not None and graph[1] is None:
-            graph[1] = self._outlines.of(graph[0])
+            with suppress(Exception):  # the thread must go on answering
+                graph[1] = self._outlines.of(graph[0])
         return {"by_number": by_number, "outline": graph and graph[1]}

@@ -11,10 +11,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn import functional as differentiable
 
 from lightning_stability import NaNRollback, StabilityError, Stabilizer
+from lightning_stability.distributed import passes
+from lightning_stability.engine import rank_failure
 from tests.distributed.launch import on_ranks
 from tests.distributed.sharding import Model, Rooted, fit_on, in_each, own_batches, shards
 from tests.distributed.support import BUG, RAISES, Fragile, fit_ddp, stabilizer
-from tests.helpers import TwoPlayers, assert_identical, batches, read_incidents, spoiled, without
+from tests.helpers import After, TwoPlayers, assert_identical, batches, read_incidents, spoiled, without
 
 
 def assert_survived(rank, name, make_module, faults, **options):
@@ -143,6 +145,23 @@ class Failing(Callback):
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_rank == 0 and trainer.global_step == 3:
             raise OSError("disk full")
+
+
+def other_rank_is_gone(rank):
+    """It leaves without a word, as a killed process does."""
+    passes._PATIENCE_SECONDS, rank_failure._SAME_ERROR_SECONDS = 0.5, 0.1
+
+    def leave(*_):
+        raise SystemExit
+
+    with pytest.raises(SystemExit if rank else ValueError) as caught:
+        data = spoiled(batches(5, rank), [3], part=1)
+        fit_on("ddp", data, Stabilizer(), After([3] * rank, leave), module=Rooted(checks=True))
+    return getattr(caught.value, "__notes__", None)
+
+
+def test_rank_that_has_raised_does_not_wait_for_one_that_is_gone():
+    assert "rank 1 has not ended its forward pass" in on_ranks(other_rank_is_gone)[0][-1]
 
 
 def fatal(rank, case):

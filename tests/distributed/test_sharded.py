@@ -10,10 +10,11 @@ from torch import nn
 
 from lightning_stability import AdaptiveGradientClipping, NaNRollback, StabilityError, Stabilizer
 from lightning_stability.clipping import AdaGC
+from lightning_stability.compat.pytorch import collectives_made
 from tests.amp.support import in_large_units
 from tests.clipping.support import with_outliers
 from tests.distributed.launch import launch, on_ranks
-from tests.distributed.sharding import STRATEGIES, FSDPOnCPU, Model, fit_on, shards, size_of
+from tests.distributed.sharding import STRATEGIES, FSDPOnCPU, Model, Rooted, fit_on, shards, size_of
 from tests.distributed.support import assert_leak_is_found
 from tests.helpers import After, actions, assert_identical, batches, fit, fp16, logged, spoiled, without
 
@@ -121,6 +122,22 @@ def test_overflow_and_leak_on_one_rank():
     found = on_ranks(overflow_and_leak)[0]
     assert found[:4] == [("forward_overflow", "skip", 1)] * 3 + [("forward_overflow", "fallback", None)]
     assert set(found[4:]) == {("memory_growth", "alert", 1)}
+
+
+def healthy(rank):
+    counts, ends = [], []
+    for callbacks in ([], [Stabilizer(clipping=False)]):
+        seen = []
+        count = After(range(18, 25), lambda *_, seen=seen: seen.append(collectives_made()))
+        trainer = fit_on("fsdp2", batches(24, rank), count, *callbacks, module=Rooted(gathers=True))
+        counts.append(torch.tensor(seen).diff())
+        ends.append((shards(trainer), trainer.callback_metrics))
+    assert_identical(*ends)
+    return (counts[1] - counts[0]).tolist()
+
+
+def test_healthy_step_is_bit_identical_and_makes_one_more_collective():
+    assert on_ranks(healthy) == [[1] * 6] * 2
 
 
 def leak_under_fsdp1(rank):
