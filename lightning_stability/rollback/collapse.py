@@ -1,5 +1,6 @@
 """Watching for a run that has stopped learning. It reads the signs at each block's end; ``Recovery`` acts on them."""
 
+import math
 from collections import defaultdict
 from dataclasses import asdict
 from functools import partial
@@ -9,6 +10,7 @@ from lightning.pytorch import Trainer
 
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.rollback.history import History
+from lightning_stability.rollback.lr_search import LONG_TRIAL_STEPS
 from lightning_stability.rollback.probe import Probe, zeros_in_gradients
 from lightning_stability.rollback.vitals import FADING, NO_SHARE, DeadEnd, Vitals, worst
 from lightning_stability.state.health import Also, Scan
@@ -30,6 +32,7 @@ class CollapseWatch:
         dead_end: What the last block's probe found.
         dead_for: Steps for which it has been there, and has not been on the mend.
         faded_before: The fading in the block before the last.
+        early_loss: The loss when the weights had had as many updates as a long trial makes.
         given_up: Nothing will be done about a collapse, and that has been said.
         blamed_the_lr: An alert has said that the learning rate may be too high.
         cuts: The scale of the learning rate before each rollback that a collapse has lowered it in.
@@ -42,6 +45,7 @@ class CollapseWatch:
         self.dead_end: DeadEnd | None = None
         self.fading = self.faded_before = 0.0
         self.dead_for, self.given_up, self.blamed_the_lr = 0, False, False
+        self.early_loss = -math.inf
         self.cuts: list[float] = []
         self._found: DeadEnd | None = None  # on this rank
         self._first_seen = 0, 0.0  # the dead end: when, and what was left of the signal
@@ -123,6 +127,8 @@ class CollapseWatch:
         if dead_end is not None and (self.dead_end is None or dead_end.left > _RECOVERING * self._first_seen[1]):
             self._first_seen = now, dead_end.left
         self.dead_end, self.dead_for = dead_end, 0 if dead_end is None else now - self._first_seen[0]
+        if self.early_loss == -math.inf and self._history.age >= LONG_TRIAL_STEPS:
+            self.early_loss = max((trend.median for trend in self._history.trends.values()), default=-math.inf)
         vitals = worst(self.vitals)
         self.faded_before, self.fading = self.fading, vitals.fading
         if vitals.tensors:
@@ -137,5 +143,6 @@ class CollapseWatch:
         """The weights are back at where they were well."""
         self.stop_probe()
         self.dead_end, self.dead_for, self.fading, self.faded_before = None, 0, 0.0, 0.0
+        self.early_loss = -math.inf
         for vitals in self.vitals.values():
             vitals.share, vitals.zeros = vitals.best_share, min(vitals.zeros, vitals.best_zeros)

@@ -164,6 +164,8 @@ def _descend(
 
 def is_wasted(reached: Trial, best: Trial, baseline: Baseline) -> bool:
     """Whether a run has ``reached`` clearly less than a few steps at another scale do, on every batch."""
+    if not reached.complete:
+        return False
     behind, gain = reached.score - best.score, baseline.score - best.score
     on_every_batch = all(loss > other for loss, other in zip(reached.late, best.late, strict=True))
     share = _BEHIND if baseline.gain(best) >= _SOME_GAIN else _BEHIND_IF_NO_GAIN

@@ -4,6 +4,7 @@ Cheap signs raise a suspicion. Training goes on while a few batches are gathered
 they clear goes on bit for bit as it would have.
 """
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,7 +27,6 @@ from lightning_stability.rollback.trials import Trials
 from lightning_stability.rollback.vitals import FADING
 from lightning_stability.state.health import Scan
 from lightning_stability.state.learning_rates import LearningRates
-from lightning_stability.state.snapshots import Snapshot
 
 T = TypeVar("T")
 
@@ -35,6 +35,8 @@ _RESTS = {"spiked": 8, "stalled": 100, "fading": 24, "dead": 100}  # steps, and 
 _CLEARLY_WORSE, _GROWN_AGAIN = 0.25, 2.0  # a rise of the loss by this share, or this much more growth, ends the rest
 _AMPLE_GAIN = 0.6  # of the loss, spares a run the search; merely learning how common each class is can gain nearly that
 _MOST_CUTS = 2  # for a model that collapses each time: the fault is then elsewhere
+_SETTLED, _YOUNG = 24, 128  # steps: the first losses say too little for a long trial; and so many are soon made up for
+_AS_FAST = "A trial at a lower learning rate learns as fast, and its gradients do not fade."
 _ALIVE = "In a trial at a lower learning rate, the output does depend on the input."
 
 
@@ -100,11 +102,14 @@ class QuietDivergence:
     def examine(self, suspicion: Suspicion, *, may_keep_lr: bool) -> Finding | CloseCall | None:
         """Once the batches are gathered."""
         self._steps_before = self._trials.steps
-        return self._attempt(suspicion, partial(self._examine, suspicion, may_keep_lr))
+        outcome = self._attempt(suspicion, partial(self._examine, suspicion, may_keep_lr))
+        too_early = isinstance(outcome, CloseCall) and self._history.age < _SETTLED  # it gets a second look
+        return None if too_early else outcome
 
     def _attempt(self, suspicion: Suspicion, experiment: Callable[[Snapshot], T]) -> T | None:
         failures = self._trials.failures
-        if (outcome := self._trials.attempt_aside(experiment)) is None and self._trials.failures == failures:
+        outcome = self._trials.attempt_aside(experiment)
+        if outcome is None and self._trials.failures == failures:
             for sign, rest in self._rests.items():
                 if getattr(suspicion, sign):
                     rest.start(self._history.clock, suspicion)
@@ -122,10 +127,10 @@ class QuietDivergence:
         repeats = suspicion.spiked and baseline.condemns(trials.train(start, lrs, baseline.condemns, 1.0))
         if not (repeats or suspicion.stalled or suspicion.fading or dead):
             return None
-        reached = trials.losses_at(present)
+        reached = trials.own_losses()
         if not reached.complete or (not (repeats or dead) and baseline.gain(reached) > _AMPLE_GAIN):
             return None
-        keep = may_keep_lr and not (repeats or dead)
+        keep = may_keep_lr and not (repeats or dead or suspicion.fading)
         choice = trials.search(start, baseline, scale if keep else scale * NOTCH, may_keep_top=keep)
         if choice is None or choice.scale == scale or data_is_shifting(suspicion.level, choice.best, baseline):
             return None
@@ -133,7 +138,8 @@ class QuietDivergence:
             return None  # no learning rate mends it
         ahead = has_recovered(reached, choice.best, baseline)
         brisk = suspicion.growth >= (SLIGHT_GROWTH if dead else BRISK_GROWTH)
-        if is_wasted(reached, choice.best, baseline):
+        # The present weights have just been trained on these batches, which flatters them. They must be behind even so.
+        if is_wasted(reached, choice.best, baseline) and is_wasted(trials.losses_at(present), choice.best, baseline):
             return self._finding(suspicion, choice.scale, _behind(reached, choice.best))
         dead &= self._watch.fading >= FADING  # or it may be slow to start, and a lower learning rate would be slower
         if dead and brisk and not ahead:
@@ -141,8 +147,8 @@ class QuietDivergence:
         if repeats and not ahead:
             proof = "A trial at the same learning rate spiked again, and one at a lower one did not."
             return self._finding(suspicion, choice.scale, proof)
-        if not brisk or (ahead and not (dead or suspicion.fading)):
-            return None
+        if not brisk or (ahead and not (dead or suspicion.fading or suspicion.loss > suspicion.level)):
+            return None  # to be ahead of a few steps says little for a run that is losing ground
         return CloseCall(partial(self._attempt, suspicion, partial(self._settle, suspicion, baseline, choice.scale)))
 
     def _settle(self, suspicion: Suspicion, baseline: Baseline, scale: float, present: Snapshot) -> Finding | None:
@@ -153,6 +159,10 @@ class QuietDivergence:
             return None
         if is_overtaken(own, long, baseline, watch.fading):
             return self._finding(suspicion, scale, _behind(own, long))
+        # The run has had more steps than the trial, so while little is lost it is held to its loss at the same age.
+        young = not start.extras.age and self._history.age <= _YOUNG
+        if young and watch.fading >= FADING > long.fading and statistics.median(long.late) <= watch.early_loss:
+            return self._finding(suspicion, scale, _AS_FAST)
         dead = watch.dead_end is not None and watch.fading >= FADING
         return self._finding(suspicion, scale, _ALIVE) if dead and not has_recovered(own, long, baseline) else None
 

@@ -9,9 +9,11 @@ from lightning_stability.rollback.quiet_divergence import Finding
 from lightning_stability.rollback.vitals import FADED, FADING
 from lightning_stability.state.learning_rates import LearningRates
 
+_AT_ONCE = 16  # steps. Weights that triple so soon while the loss rises are ruined, though the loss may come down again
+
 
 class WithoutTrials:
-    """Strong evidence leads to a rollback, and weaker evidence to one alert. Either must last for two blocks."""
+    """Strong evidence leads to a rollback, and weaker evidence to one alert. Most must last for two blocks."""
 
     def __init__(
         self, lrs: LearningRates, history: History, watch: CollapseWatch, messages: Messages, *, lower_lr: bool
@@ -24,16 +26,20 @@ class WithoutTrials:
         # Fading under brisk growth, or the loss of what was learned, tells a collapse from a model that never worked.
         collapsed = signs.dead and ((signs.brisk and fading >= FADING) or (watch.dead_for > 0 and signs.blocks_up == 2))
         stayed_up = signs.blocks_up == 2 and signs.brisk
+        leapt = self._history.age <= _AT_ONCE and (signs.spiked or (signs.brisk and signs.blocks_up > 0))
         if self._lower_lr:
             if collapsed:
                 return self._cut("collapse", signs)
-            if stayed_up and signs.growth >= SUSPICIOUS_GROWTH and not self._history.lr_is_proven():
+            if (stayed_up or leapt) and signs.growth >= SUSPICIOUS_GROWTH and not self._history.lr_is_proven():
                 return self._cut("divergence", signs)
-            if signs.stalled and returned:
+            rivals = len(self._history.trends) > 1  # their losses need never fall
+            if signs.stalled and returned and not (rivals and watch.well):
                 return Breakdown("divergence", signs.what, Trouble.DIVERGENCE)
         faded = fading >= FADED and (signs.stalled or signs.blocks_up == 2)
         # Any other dead end has an alert of its own.
-        if collapsed or (watch.dead_end is None and not watch.given_up and (stayed_up or faded)):
+        if collapsed or (
+            watch.dead_end is None and not watch.given_up and (stayed_up or faded or (leapt and signs.spiked))
+        ):
             if not watch.blamed_the_lr:
                 self._messages.left_unproven("collapse" if collapsed or faded else "divergence", signs.what)
             watch.blamed_the_lr = True

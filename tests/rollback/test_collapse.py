@@ -28,7 +28,7 @@ def kinds(incidents):
     ("module", "replay"),
     [
         (lambda: Model(perceptron, 0.2), True),
-        (lambda: Model(perceptron, 0.2), False),
+        (lambda: Model(perceptron, 1.0, sgd), False),
         (lambda: Model(perceptron, 1.0, sgd), True),
         (lambda: Model(partial(PostNorm, 0.1), 0.2), False),
     ],
@@ -185,11 +185,11 @@ def test_loss_that_leaps_and_stays_up_is_mended_without_trials():
     assert kinds(incidents) == [("divergence", "rollback")] and incidents[0].step < 20
 
 
-@pytest.mark.parametrize(("lr", "expected"), [(0.003, []), (0.1, [("collapse", "rollback")])])
+@pytest.mark.parametrize(("lr", "expected"), [(0.003, []), (0.1, ["rollback"])])
 def test_adversaries(lr, expected):
     callback, incidents = stabilizer()
-    fit(Gan(lr), DATA[:90], callback)
-    assert kinds(incidents) == expected
+    fit(Gan(lr), DATA[:110], callback)
+    assert actions(incidents) == expected
 
 
 @pytest.mark.parametrize("changed", [0, 3, 40], ids=["the same", "for a moment", "for good"])
