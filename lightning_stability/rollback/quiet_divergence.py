@@ -27,6 +27,7 @@ from lightning_stability.rollback.trials import Trials
 from lightning_stability.rollback.vitals import FADING
 from lightning_stability.state.health import Scan
 from lightning_stability.state.learning_rates import LearningRates
+from lightning_stability.state.snapshots import Snapshot
 
 T = TypeVar("T")
 
