@@ -28,7 +28,7 @@ from lightning_stability.state.storage import Place
 
 _STEPS, _SNAPSHOT_EVERY = 22, 2  # the size of a snapshot does not depend on how often one is taken
 _DEPTH = 10
-_M_MMAP_THRESHOLD = -3
+M_MMAP_THRESHOLD = -3
 _MIB = 2**20
 
 
@@ -81,7 +81,7 @@ def formula(case: Case, trainer: Trainer) -> int:
 
 def _train(case: Case, width: int, guarded: bool) -> tuple[int, int, int]:
     """The most bytes in use between steps, their peak within one, and what the formula gives."""
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)  # so that a tensor's memory goes back as soon as it is freed
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)  # so that a tensor's memory goes back as soon as it is freed
     torch.manual_seed(0)
     module, data = regression(4, *[width] * (_DEPTH + 1))
     for weight in list(module.parameters())[: 2 * case.frozen]:

@@ -45,7 +45,7 @@ class NaNRollback(GuardCallback):
         budget_window: The number of recent steps that the two budgets apply to.
         lower_lr: Whether a learning rate that diverges may be replaced by one that is measured in short trials.
         snapshot_every: Steps between snapshots.
-        max_snapshots: How many snapshots are kept.
+        max_snapshots: How many snapshots are kept. With 0, broken state stops the run.
         snapshot_storage: ``"host"`` memory, ``"disk"``, or ``"auto"``: host memory while it has room.
         snapshot_dir: The folder for snapshots that go to disk, best a fast local one. By default ``stability/`` in the
             log directory.
@@ -99,7 +99,7 @@ class NaNRollback(GuardCallback):
             budget_window=budget_window,
             lower_lr=options.flag("lower_lr", lower_lr),
             snapshot_every=options.count("snapshot_every", snapshot_every, 1),
-            max_snapshots=options.count("max_snapshots", max_snapshots, 2),
+            max_snapshots=options.count("max_snapshots", max_snapshots, 0),
             snapshot_storage=snapshot_storage,
             snapshot_dir=options.folder("snapshot_dir", snapshot_dir),
         )
@@ -107,6 +107,10 @@ class NaNRollback(GuardCallback):
             raise ValueError(
                 f"`max_skips` ({max_skips}) must be less than `budget_window` ({budget_window}), or a run that skips "
                 "every step would never stop."
+            )
+        if max_snapshots == 1:
+            raise ValueError(
+                "`max_snapshots` must be 0 or at least 2, since a new snapshot is not yet known to be good."
             )
         if max_snapshots == 2 and snapshot_every < KNOWN_CALM_WITHIN:
             raise ValueError(

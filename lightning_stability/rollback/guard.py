@@ -13,19 +13,21 @@ from lightning_stability.engine.undo import Undo
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.blame import Blame
+from lightning_stability.rollback.checkpoints import Checkpoints
 from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH, TELLING_GROWTH
 from lightning_stability.rollback.escalation import Trouble
 from lightning_stability.rollback.history import History
-from lightning_stability.rollback.keeping import storage_for
+from lightning_stability.rollback.keeping import Keeping
 from lightning_stability.rollback.messages import Breakdown, Messages
 from lightning_stability.rollback.patience import Patience
 from lightning_stability.rollback.recovery import Phase, Recovery
 from lightning_stability.rollback.resumed_loss import ResumedLoss
+from lightning_stability.rollback.resuming import Resuming
 from lightning_stability.state.health import Also, Health, Scan
 from lightning_stability.state.host_checkpoint import HostCheckpoint, Scalars
+from lightning_stability.state.parts import NothingSaved
 from lightning_stability.state.saved import Saved, SavedState
-from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Place
 from lightning_stability.util.budget import Budget
 
@@ -62,8 +64,8 @@ class RollbackGuard(Guard):
     ) -> None:
         trainer, lrs = self._trainer, self._lrs = runner.trainer, runner.lrs
         self._reporter, self._undo, self._health, self._bad_batches = reporter, undo, health, bad_batches
-        storage = storage_for(reporter, options.snapshot_storage, options.snapshot_dir)
-        self._snapshots = Snapshots(trainer, storage, undo.layer_writes)
+        self._keeping = Keeping(runner, reporter, undo.layer_writes, options.snapshot_storage, options.snapshot_dir)
+        self._snapshots = self._keeping.snapshots
         patience = self._patience = Patience(trainer, runner.ranks, lrs, options.max_rollbacks)
         history = self._history = History(
             runner,
@@ -76,29 +78,33 @@ class RollbackGuard(Guard):
         budget = Budget(options.max_rollbacks, options.budget_window)
         watch = self._watch = CollapseWatch(trainer, runner.ranks, history, figures)
         messages = self._messages = Messages(reporter, lrs)
-        self._recovery = Recovery(
-            runner, undo, health, history, watch, patience, messages, budget, lower_lr=options.lower_lr
+        checkpoints = self._checkpoints = Checkpoints(trainer, lambda: history.clock)
+        recovery = self._recovery = Recovery(
+            runner, undo, health, history, watch, patience, messages, budget, checkpoints, lower_lr=options.lower_lr
         )
+        self._resuming = Resuming(runner, health, history, watch, recovery, messages, checkpoints, self._keeping.token)
         self._resumed_loss: ResumedLoss | None = None
         self._skips = bad_batches.skips
         self._skips.clock = lambda: history.clock
         self._bad_in_a_row = 0
-        self._first_step = True
+        self._first_step, self._finished = True, False
         self._restored_buffers: set[str] = set()
         self._scalars: Scalars | None = None  # in case the device is lost
         self._scalars_every, self._scalars_due = (
             options.snapshot_every,
-            math.inf if runner.ranks.device.type == "cpu" else 0,
+            math.inf if runner.ranks.device.type == "cpu" or not options.max_snapshots else 0,
         )
 
     def start(self, state: dict[str, Any] | None) -> Stop | None:
+        doubt = None if state is None else state.get("doubt")
         if state is not None:
             self._history.load_state_dict(state["history"])
             self._recovery.load_state_dict(state)
-            self._resumed_loss = ResumedLoss(self._history.trends)
+            self._resumed_loss = None if doubt and doubt["why"] else ResumedLoss(self._history.trends)
             if "collapse" in state:
                 self._watch.load_state_dict(state["collapse"])
             self._skips.budget.recent, self._skips.trained = state["skips"], self._history.updates > 0
+        self._resuming.inherit(doubt, [] if state is None else state.get("checkpoints", []))
         source = self._trainer.ckpt_path
         if not (scan := self._health.scan(resumed=source is not None)).broken:
             self._history.begin_from(scan)
@@ -112,7 +118,8 @@ class RollbackGuard(Guard):
     def state_dict(self) -> dict[str, Any]:
         skips = list(self._skips.budget.recent)
         parts = {"history": self._history.state_dict(), "collapse": self._watch.state_dict()}
-        return {"skips": skips, **parts, **self._recovery.state_dict()}
+        on_disk = {"checkpoints": self._checkpoints.state_dict(), "doubt": self._resuming.note()}
+        return {"skips": skips, **parts, **on_disk, **self._recovery.state_dict()}
 
     def before_step(self, step: Step) -> None:
         if self._patience.awaiting_a_check or self._patience.paused_at:
@@ -123,8 +130,11 @@ class RollbackGuard(Guard):
             self._first_step = False
             if not (scan := self._health.scan()).broken:
                 self._history.begin_from(scan)
+                self._resuming.take_up()
         elif step.first_batch == 0:
             self._snapshots.admit_new_parameters()
+        if self._snapshots.storage.unwritten:
+            self._snapshots.move_to_disk()
         if self._history.clock >= self._scalars_due:
             self._scalars_due = self._history.clock + self._scalars_every
             with self._lrs.lifted():
@@ -152,7 +162,7 @@ class RollbackGuard(Guard):
         return self._history.runaway(scan)
 
     def settle(self) -> Verdict | None:
-        scan = self._health.scan()
+        scan = self._resuming.scan = self._health.scan()
         verdict = self._roll_back(self._damaged(scan), scan)
         self._patience.put_back()
         if self._scalars is not None:  # callbacks are about to note a score
@@ -161,10 +171,14 @@ class RollbackGuard(Guard):
 
     def device_lost(self, save: bool) -> tuple[dict[str, Any], str] | None:
         self._snapshots.keep_for_ever()
-        if not save or self._scalars is None or (snapshot := self._history.last_good()) is None:
+        if not save:
             return None
+        if self._scalars is None or (snapshot := self._history.last_good()) is None:
+            good = self._checkpoints.newest_good(self._history.good_until())
+            raise NothingSaved("there is no snapshot" + (f". The newest good checkpoint is {good}" if good else ""))
+        parts, loss_scale = self._keeping.parts.collect(snapshot), self._bad_batches.working_loss_scale
         self._lrs.leave_device(self._scalars.on_host)
-        checkpoint = HostCheckpoint(self._trainer, snapshot, self._scalars, self._bad_batches.working_loss_scale)
+        checkpoint = HostCheckpoint(self._trainer, snapshot, parts, self._scalars, loss_scale)
         without = f", without {' and '.join(checkpoint.lost)}" if checkpoint.lost else ""
         return checkpoint.content, f"the state of step {snapshot.global_step}, from host memory{without}"
 
@@ -174,11 +188,15 @@ class RollbackGuard(Guard):
     def finish(self) -> None:
         self._patience.put_back()
         self._recovery.finish()
+        self._finished = True
 
     def close(self) -> None:
         self._watch.stop_probe()
         self._patience.close()
-        self._snapshots.close()
+        with self._reporter.surviving("leave a snapshot for a last checkpoint"):
+            self._resuming.before_the_end(self._reporter.directory, interrupted=not self._finished)
+        self._checkpoints.close()
+        self._keeping.close()
 
     def _compare_with_the_checkpoint(self, resumed: ResumedLoss, step: Step) -> None:
         if resumed.observe((reading.optimizer, reading.loss) for reading in step.readings):
@@ -189,7 +207,7 @@ class RollbackGuard(Guard):
     def _roll_back(self, why: Breakdown | None, scan: Scan) -> Verdict | None:
         if why is None:
             return None
-        self._bad_in_a_row, self._resumed_loss = 0, None
+        self._bad_in_a_row, self._resumed_loss, self._resuming.scan = 0, None, None
         return self._recovery.roll_back(why, scan)
 
     def _check(self) -> Verdict | None:
@@ -213,9 +231,11 @@ class RollbackGuard(Guard):
     def _damaged(self, scan: Scan, fault: Fault | None = None) -> Breakdown | None:
         """What is plainly wrong with the state, whatever the loss says."""
         harmless = fault is None or isinstance(fault, NonFiniteBuffer)  # the loss shows no sign of it
-        if harmless and scan.broken and scan.broken.keys() <= self._restored_buffers:
-            # A rollback did not help, and the model does not mind: a statistic such as an accuracy of 0/0.
-            what = f"{scan.describe()} again, while the loss is finite. From now on that is taken as intended."
+        beyond_help = self._restored_buffers if self._snapshots.kept else scan.bystanders
+        if harmless and scan.broken and scan.broken.keys() <= beyond_help:
+            # A rollback did not help or cannot, and the model does not mind: a statistic such as an accuracy of 0/0.
+            again = " again" * bool(self._snapshots.kept)
+            what = f"{scan.describe()}{again}, while the loss is finite. From now on that is taken as intended."
             self._reporter.report("nonfinite_buffer", "alert", what, {})
             self._health.design.tolerate(scan.broken)
             scan.broken.clear()

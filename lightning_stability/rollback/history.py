@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -29,7 +29,7 @@ from lightning_stability.rollback.escalation import choose_eviction, choose_targ
 from lightning_stability.rollback.patience import SavedPatience
 from lightning_stability.state.health import Scan
 from lightning_stability.state.saved import SavedState
-from lightning_stability.state.snapshots import NO_ROOM, Snapshot, Snapshots
+from lightning_stability.state.snapshots import NotTaken, Snapshot, Snapshots
 from lightning_stability.tensors.reading import Reading
 
 _RECENT = 300  # steps within which growth counts as fast
@@ -122,7 +122,7 @@ class History:
         self._held: Snapshot | None = None
         self._awaiting_lr: Extras | None = None  # of the snapshot that the next step starts from
         self._block_began, self.block_left = 0, block_length(0)
-        self._snapshot_left = snapshot_every
+        self._snapshot_left: float = snapshot_every
         self._just_restored = self._snapshot_failed = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -132,6 +132,16 @@ class History:
         self.clock, self.updates, self.block_left = state["clock"], state["updates"], state["block_left"]
         self.trends = self._trends_from(state["trends"])
         self._note_concern()
+
+    def carried(self) -> dict[str, Any]:
+        """What else a resumed run must know, if it is to go back to before its checkpoint."""
+        times = {"last_good": self._last_good, "calm_until": self._calm_until, "block_began": self._block_began}
+        return {**times, "leap_at": self._leap_at, "undone": self._undone, "sizes": dict(self._reference.sizes)}
+
+    def take_up(self, carried: dict[str, Any]) -> None:
+        self._last_good, self._calm_until = carried["last_good"], carried["calm_until"]
+        self._block_began, self._leap_at, self._undone = carried["block_began"], carried["leap_at"], carried["undone"]
+        self._reference = replace(self._reference, sizes=carried["sizes"])
 
     def begin_from(self, scan: Scan) -> None:
         self._reference = scan
@@ -200,9 +210,9 @@ class History:
         damaged = growth_is_damage(growth, self.age, self.trends.values())
         return f"the parameter {name} had grown {growth:.3g}x" if damaged else None
 
-    def suspicion(self, scan: Scan, *, in_any_case: bool) -> Suspicion | None:
+    def suspicion(self, scan: Scan, *, in_any_case: bool, mid_block: bool = False) -> Suspicion | None:
         """At the end of a block, if weights have grown briskly: the signs of a divergence too quiet for a concern."""
-        if self.block_left > 0 or (target := self._target()) is None or not self.trends:
+        if (self.block_left > 0 and not mid_block) or (target := self._target()) is None or not self.trends:
             return None
         before, steps = target.scan.sizes, self.clock - target.clock
         brisk = steps <= _RECENT and grew_together(before, scan.sizes, BRISK_GROWTH)
@@ -288,10 +298,15 @@ class History:
     def snapshot_now(self, scan: Scan) -> Snapshot | None:
         return self.snapshots.kept[-1] if not scan.broken and self._take_snapshot(scan) else None
 
+    def new_extras(self) -> Extras:
+        return Extras(self._trends(), *self._extras(), self.age)
+
+    def good_until(self, *, before_the_climb: bool = False) -> int:
+        return self._calm_until if before_the_climb or self.concerned or self._held else self._last_good
+
     def last_good(self, *, before_the_climb: bool = False, further_back: bool = False) -> Snapshot | None:
         """The snapshot that a rollback would restore, if the state broke now."""
-        good_until = self._calm_until if before_the_climb or self.concerned or self._held else self._last_good
-        kept = self.snapshots.kept
+        kept, good_until = self.snapshots.kept, self.good_until(before_the_climb=before_the_climb)
         return kept[choose_target(self.snapshots.clocks, good_until, further_back=further_back)] if kept else None
 
     def rewind(self, snapshot: Snapshot) -> None:
@@ -323,20 +338,17 @@ class History:
         return defaultdict(LossTrend, restarted | saved)
 
     def _take_snapshot(self, scan: Scan) -> bool:
-        ranks, snapshots, failure = self._ranks, self.snapshots, None
-        self._snapshot_left = self._snapshot_every
-        self._awaiting_lr = Extras(self._trends(), *self._extras(), self.age)
+        snapshots, failure = self.snapshots, None
+        self._snapshot_left = self._snapshot_every if self._max_snapshots else math.inf
+        if not self._max_snapshots:
+            return False
+        self._awaiting_lr = self.new_extras()
         full = len(snapshots.kept) >= self._max_snapshots
         try:
             evicted = choose_eviction(snapshots.clocks, self._calm_until) if full else None
             snapshots.take(self.clock, scan, self._awaiting_lr, in_place_of=evicted)
-        except NO_ROOM as error:
-            failure = repr(error)
-        if ranks.several and ranks.sum([failure is not None])[0]:
-            # All ranks must keep the same snapshots, or a rollback would take them to different steps.
-            common = set.intersection(*map(set, ranks.gather(snapshots.clocks)))
-            snapshots.keep([snapshot for snapshot in snapshots.kept if snapshot.clock in common])
-            failure = ranks.first_text(failure)
+        except NotTaken as error:
+            failure = str(error)
         if failure and not self._snapshot_failed:
             effect = "would go further back" if snapshots.kept else "is not possible"
             message = compose(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from lightning_stability.engine.guard import Stop
 from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.incidents.sinks import say
 from lightning_stability.rollback.escalation import Trouble
 from lightning_stability.rollback.lr_search import TRIAL_STEPS
 from lightning_stability.rollback.quiet_divergence import Finding
@@ -41,7 +42,9 @@ class Messages:
         self._reporter, self._lrs = reporter, lrs
         self._configured = lrs.configured()
 
-    def rolled_back(self, why: Breakdown, snapshot: Snapshot, before: str | None, *sentences: str | None) -> None:
+    def rolled_back(
+        self, why: Breakdown, snapshot: Snapshot, before: str | None, given_up: list[str], *sentences: str | None
+    ) -> None:
         scale, advice = self._lrs.scale, why.advice or _ADVICE[why.trouble]
         details: dict[str, Detail] = {"restored_step": snapshot.global_step}
         if why.finding is not None:
@@ -50,7 +53,7 @@ class Messages:
             details |= self._details(scale)
         headline = " ".join(filter(None, [f"rolled back to step {snapshot.global_step}.", why.what, *sentences]))
         reset = ", ".join(first(snapshot.weights.attributes_restored, _MOST_LISTED))
-        message = compose(headline, before=before, reset=reset, try_=advice)
+        message = compose(headline, before=before, reset=reset, stale=_stale(given_up), try_=advice)
         self._reporter.report(why.kind, "rollback", message, {**details, "lr_scale": scale})
         self.log_scale()
 
@@ -106,7 +109,7 @@ class Messages:
         )
         self._reporter.report("learning_rate", "alert", message, {})
 
-    def hopeless(self, why: Breakdown, snapshot: Snapshot, rollbacks: int) -> Stop:
+    def hopeless(self, why: Breakdown, snapshot: Snapshot, rollbacks: int, given_up: list[str]) -> Stop:
         scale = self._lrs.scale
         advice = "check any code that writes to weights or optimizer state, and the data for extreme values"
         if scale < _FUTILE_SCALE:
@@ -116,7 +119,41 @@ class Messages:
         else:
             advice += f"; or {why.advice}" if why.advice else "."
         headline = f"The state broke again after {rollbacks} rollbacks, and is back at step {snapshot.global_step}."
+        headline += f" Stale are {_stale(given_up)}." if given_up else ""
         return Stop("rollback_budget", headline, advice, why.what)
+
+    def no_snapshot(self, why: Breakdown, checkpoint: str | None) -> Stop:
+        good = (
+            "No checkpoint is known to be good."
+            if checkpoint is None
+            else f"The newest good checkpoint is {checkpoint}."
+        )
+        what = f"{why.what} There is no snapshot to go back to, and this state is not saved. {good}"
+        resume = "start again" if checkpoint is None else f"resume with ckpt_path={checkpoint!r}"
+        advice = f"{resume}, with max_snapshots of 2 or more and room for them, so that it can roll back."
+        return Stop(why.kind, what, advice, save=False)
+
+    def not_left_beside(self, step: int, folder: str, cause: str) -> None:
+        message = compose(
+            f"could not write the snapshot of step {step} to {folder}. The checkpoint is saved as usual, but a run "
+            "that resumes from it cannot go back beyond it.",
+            cause=cause,
+            try_="free some space there.",
+        )
+        self._reporter.report_own("snapshot_failed", "alert", message, {})
+
+    def cannot_go_back(self, step: int, why: str | None, cause: str) -> None:
+        """Without a sign of trouble that is no incident: checkpoints of healthy runs are copied by themselves too."""
+        if why is None:
+            say(f"[stability] A rollback cannot go back beyond this checkpoint, to step {step}: {cause}.")
+            return
+        message = compose(
+            f"the checkpoint was saved while its weights were in doubt, and this run cannot go back to step {step}. "
+            f"It goes on from them. {why}",
+            cause=cause,
+            try_=f"keep the folder `stability` beside the checkpoint; or resume from one of step {step} or earlier.",
+        )
+        self._reporter.report("snapshot_missing", "alert", message, {"trusted_step": step})
 
     def _advice(self, scale: float) -> str:
         factor = f"multiply the learning rate by {scale:.3g}"
@@ -127,3 +164,9 @@ class Messages:
 
     def _details(self, scale: float) -> dict[str, Detail]:
         return {"suggested_lr": self._configured[0] * scale} if self._configured else {}
+
+
+def _stale(checkpoints: list[str]) -> str | None:
+    return (
+        f"the checkpoints of the steps given up: {', '.join(first(checkpoints, _MOST_LISTED))}" if checkpoints else None
+    )

@@ -10,10 +10,11 @@ from lightning_stability.engine.guard import RolledBack, Stop, Verdict
 from lightning_stability.engine.step import Step
 from lightning_stability.engine.undo import Undo
 from lightning_stability.replay.runner import Runner
+from lightning_stability.rollback.checkpoints import Checkpoints
 from lightning_stability.rollback.collapse import CollapseWatch
-from lightning_stability.rollback.divergence import SLIGHT_GROWTH
+from lightning_stability.rollback.divergence import SLIGHT_GROWTH, SUSPICIOUS_GROWTH
 from lightning_stability.rollback.escalation import BLIND_CUT, LRPlan, Probation, Trouble
-from lightning_stability.rollback.history import History
+from lightning_stability.rollback.history import History, Suspicion
 from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS
 from lightning_stability.rollback.messages import Breakdown, Messages
 from lightning_stability.rollback.patience import Patience
@@ -52,17 +53,19 @@ class Recovery:
         patience: Patience,
         messages: Messages,
         budget: Budget,
+        checkpoints: Checkpoints,
         *,
         lower_lr: bool,
     ) -> None:
         self._runner, self._lrs, self._undo, self._health = runner, runner.lrs, undo, health
         self._history, self._patience, self._messages = history, patience, messages
-        self._watch, self._budget, self._lower_lr = watch, budget, lower_lr
+        self._watch, self._budget, self._lower_lr, self._checkpoints = watch, budget, lower_lr, checkpoints
         self.trials = Trials(runner, health, history, watch)
         self._quiet = QuietDivergence(runner.lrs, history, watch, self.trials)
         self._untried = WithoutTrials(runner.lrs, history, watch, messages, lower_lr=lower_lr)
         self._plan, self._probation = LRPlan(), Probation()
-        self._examine: Callable[[], Finding | CloseCall | None] = lambda: None  # the suspicion in hand
+        self._signs: Suspicion | None = None  # the suspicion in hand
+        self._examine: Callable[[], Finding | CloseCall | None] = lambda: None  # what tests it
         self._by_accident = False  # if it is a collapse, the learning rate is not behind it
         self.phase, self._since = Phase.TRAINING, 0
 
@@ -77,6 +80,28 @@ class Recovery:
         self._plan.failed = self._plan.failed if self._lower_lr else None
         self._enter(Phase.TRAINING if self._plan.failed is None else Phase.RESUMED)
 
+    def doubts(self, scan: Scan) -> str | None:
+        """Words for any signs of trouble that there are, even in the middle of a block. No collective."""
+        history, watch = self._history, self._watch
+        if self.phase is Phase.SUSPICIOUS and self._signs is not None:
+            return self._signs.what
+        if history.concerned and history.growth(scan)[0] >= SUSPICIOUS_GROWTH:
+            return f"{history.describe_climb()}."
+        signs = history.suspicion(scan, in_any_case=False, mid_block=True)
+        if not watch.well and (signs is not None or watch.dead_end is not None):
+            return watch.describe()
+        return signs.what if signs is not None and self._quiet.worth_a_trial(signs) else None
+
+    def carried(self) -> dict[str, Any] | None:
+        """The suspicion in hand. A resumed run gathers batches for it anew."""
+        if self.phase is not Phase.SUSPICIOUS or self._signs is None:
+            return None
+        return {"signs": asdict(self._signs), "by_accident": self._by_accident}
+
+    def take_up(self, carried: dict[str, Any] | None) -> None:
+        if carried is not None and self.phase is Phase.TRAINING:
+            self._look_into(Suspicion(**carried["signs"]), by_accident=carried["by_accident"])
+
     def _enter(self, phase: Phase) -> None:
         self.phase, self._since = phase, self._history.clock
         self.trials.start_afresh(gathering=phase not in (Phase.TRAINING, Phase.RESUMED))
@@ -87,7 +112,11 @@ class Recovery:
 
     def suspect(self, scan: Scan) -> Verdict | None:
         """Look for the signs of a quiet divergence or a collapse."""
-        if self.phase is not Phase.TRAINING or (signs := self._quiet.signs(scan)) is None:
+        if self.phase is not Phase.TRAINING:
+            return None
+        if (signs := self._quiet.signs(scan)) is None:
+            if not self._history.snapshots.kept and self._watch.lasting:  # there is nothing to compare with
+                self._give_up_on_the_model()
             return None
         now, history = self._history.clock, self._history
         returned, fresh = self._probation.after_divergence(now), self._quiet.worth_a_trial(signs)
@@ -95,17 +124,20 @@ class Recovery:
             if (why := self._untried.judge(signs, returned=returned)) is not None:
                 return self.roll_back(why, scan)
         elif fresh is not None:
-            self._examine = partial(self._quiet.examine, fresh, may_keep_lr=not returned)
             sudden = history.grew_alone(scan) or (signs.leapt and history.lr_is_proven())
-            self._by_accident = (sudden or signs.growth < SLIGHT_GROWTH) and not self._probation.covers(
-                now, Trouble.DIVERGENCE
-            )
-            history.hold_target()
-            self._enter(Phase.SUSPICIOUS)
+            first = not self._probation.covers(now, Trouble.DIVERGENCE)
+            self._look_into(fresh, by_accident=(sudden or signs.growth < SLIGHT_GROWTH) and first)
             return None
         if self._watch.lasting:
             self._give_up_on_the_model()
         return None
+
+    def _look_into(self, signs: Suspicion, *, by_accident: bool) -> None:
+        returned = self._probation.after_divergence(self._history.clock)
+        self._signs, self._by_accident = signs, by_accident
+        self._examine = partial(self._quiet.examine, signs, may_keep_lr=not returned)
+        self._history.hold_target()
+        self._enter(Phase.SUSPICIOUS)
 
     def _give_up_on_the_model(self) -> None:
         """It stays dead, and no learning rate is to blame. So any cuts for that were wrong."""
@@ -247,11 +279,13 @@ class Recovery:
         further_back = returned and why.finding is None
         gradual = why.kind in ("divergence", "collapse")
         if (snapshot := history.last_good(before_the_climb=gradual, further_back=further_back)) is None:
-            advice = "make room for snapshots, and resume from a checkpoint."
-            return Stop(why.kind, f"{why.what} There is no snapshot to go back to.", advice, save=False)
+            self._checkpoints.broken = True
+            good = self._checkpoints.newest_good(history.good_until(before_the_climb=gradual))
+            return self._messages.no_snapshot(why, good)
         before = history.describe_recent()
         self.trials.start_afresh(gathering=False)
         self._rewind(snapshot)
+        given_up = self._checkpoints.give_up(after=snapshot.clock)
         forgotten = self._patience.rewind(snapshot.extras.patience)
         self._probation.record(now, why.trouble, steps_lost=now - snapshot.clock)
         within_budget = self._budget.spend(now) and self._probation.returns < self._budget.limit
@@ -260,7 +294,7 @@ class Recovery:
             what = f"{why.what} After a rollback, {remaining.describe()}: it is newer than any snapshot."
             return Stop(why.kind, what, "check how that tensor is initialised.", save=False)
         if not within_budget:
-            stop = self._messages.hopeless(why, snapshot, self._budget.limit)
+            stop = self._messages.hopeless(why, snapshot, self._budget.limit, given_up)
             # The checkpoint starts afresh, or a resumed run would barely learn, and stop at its first fault.
             self._budget.recent, self._probation, self._plan = [], Probation(), LRPlan()
             self._enter(Phase.TRAINING)
@@ -268,7 +302,7 @@ class Recovery:
             return stop
         self._plan.begin(returned=returned, proven=proven)
         change = self._reconsider_lr(why, forgotten.cut, returned=returned, proven=proven)
-        self._messages.rolled_back(why, snapshot, before, forgotten.describe(), change)
+        self._messages.rolled_back(why, snapshot, before, given_up, forgotten.describe(), change)
         return RolledBack()
 
     def _reconsider_lr(self, why: Breakdown, undone_cut: float, *, returned: bool, proven: bool) -> str | None:

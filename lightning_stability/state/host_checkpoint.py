@@ -58,12 +58,7 @@ class HostCheckpoint:
     """
 
     def __init__(
-        self,
-        trainer: Trainer,
-        snapshot: Snapshot,
-        scalars: Scalars,
-        loss_scale: float,
-        parts: Mapping[str, Tensor] = {},
+        self, trainer: Trainer, snapshot: Snapshot, parts: Mapping[str, Tensor], scalars: Scalars, loss_scale: float
     ) -> None:
         """``parts`` are the tensors that other ranks have kept, by name."""
 

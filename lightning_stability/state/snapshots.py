@@ -46,7 +46,7 @@ class Snapshot:
         self.clock, self.scan, self.extras = clock, scan, extras
         self.weights = SavedWeights(trainer, scan, writes, replicas, [slot for slot, _ in average_slots(trainer)])
         self.moments: list[Copy] = []
-        self.optimizers = [SavedOptimizer(optimizer, self.moments) for optimizer in _all_optimizers(trainer)]
+        self.optimizers = [SavedOptimizer(optimizer, self.moments) for optimizer in all_optimizers(trainer)]
         self.swa_counts = list(map(int, swa_counters(trainer)))
 
     def restore(self) -> None:
@@ -54,7 +54,7 @@ class Snapshot:
         self.weights.restore_averages(self._trainer)
         self.weights.restore()
         known = {id(saved.optimizer): saved for saved in self.optimizers}
-        for optimizer in _all_optimizers(self._trainer):
+        for optimizer in all_optimizers(self._trainer):
             if id(optimizer) in known:
                 known[id(optimizer)].restore()
             else:  # it took over since, and may have learned from the trouble
@@ -121,8 +121,6 @@ class Snapshots:
 
     def admit_new_parameters(self) -> None:
         """Give the snapshots a copy of each trained parameter that is newer than they are, such as a new head's."""
-        if self.storage.unwritten:
-            self.move_to_disk()
         if not self.kept:
             return
         trained = set(map(id, parameters_of(*self._trainer.optimizers)))
@@ -186,5 +184,5 @@ class Snapshots:
             copy.tensor = tensor
 
 
-def _all_optimizers(trainer: Trainer) -> list[Optimizer]:
+def all_optimizers(trainer: Trainer) -> list[Optimizer]:
     return [*trainer.optimizers, *private_optimizers(trainer)]

@@ -31,6 +31,7 @@ EXAMPLES = {
     "host_limit": ("8GiB",) * 2,
     "device_limit": (2**33,) * 2,
     "max_skips": (100,) * 2,
+    "snapshot_dir": ("scratch/snapshots",) * 2,
     "max_norm": (2.5,) * 2,
 }
 

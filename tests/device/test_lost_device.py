@@ -1,5 +1,7 @@
 """A device-side assert cannot be skipped, but the state in host memory can be saved."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -10,7 +12,19 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_stability import MemoryGrowthMonitor, StabilityError, Stabilizer
 from tests.device.running import on_devices
-from tests.helpers import NAN, Net, actions, assert_identical, batches, finite, fit, guard, read_incidents, spoiled
+from tests.helpers import (
+    NAN,
+    After,
+    Net,
+    actions,
+    assert_identical,
+    batches,
+    finite,
+    fit,
+    guard,
+    read_incidents,
+    spoiled,
+)
 
 
 class Binary(Net):
@@ -122,3 +136,26 @@ def test_rank_that_is_struck_saves_by_itself(device):
     if device.rank == 1:
         assert "failed on rank 1" in read_incidents()[0]["message"]
         assert finite(torch.load(caught.value.checkpoint_path)["state_dict"])
+
+
+@on_devices(ranks=2)
+def test_rank_that_is_struck_collects_the_parts_that_the_others_keep(device):
+    device.need_the_stand_in()
+    module, states = Binary(), States()
+    module.net = nn.Sequential(nn.Linear(8, 160), nn.Linear(160, 160), nn.Linear(160, 160), nn.Linear(160, 1))
+    with device.asserts(), pytest.raises(RuntimeError) as caught:
+        try:
+            device.fit(module, spoiled(batches(8), [6] * device.rank), guard(snapshot_every=4)[0], states)
+        finally:
+            torch.distributed.destroy_process_group()
+    if device.rank == 1:
+        saved = torch.load(caught.value.checkpoint_path, weights_only=True)
+        assert_identical((dict(saved["state_dict"]), saved["optimizer_states"][0]["state"]), states.at[4])
+        assert not list(Path("stability").glob("parts-*"))
+
+
+@on_devices
+def test_with_no_snapshots_the_incident_names_a_checkpoint(device):
+    save = After([2], lambda trainer, _: trainer.save_checkpoint("mine.ckpt"))
+    with device.asserts(), pytest.raises(StabilityError, match=r"nothing: there is no snapshot.*/mine\.ckpt"):
+        device.fit(Binary(), spoiled(batches(6), [4]), guard(max_snapshots=0)[0], save)

@@ -1,0 +1,132 @@
+"""The checkpoints that a run has written: which are good, which a rollback gives up, and the snapshots beside them.
+
+A checkpoint whose state is not yet trusted names a snapshot, which lies in a folder ``stability`` beside it, for as
+long as some checkpoint needs it.
+"""
+
+import os
+import posixpath
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import fsspec
+from lightning.pytorch import Trainer
+
+from lightning_stability.compat.patching import overridden
+from lightning_stability.state.disk import local_folder
+
+_REMEMBERED = 16  # checkpoints, across a resume
+
+
+@dataclass
+class Checkpoint:
+    """``snapshot`` is the stem of the files beside it. It is ``whole`` unless it has only weights."""
+
+    path: str
+    clock: int
+    snapshot: str | None = None
+    whole: bool = True
+    given_up: bool = False
+
+
+class Checkpoints:
+    """Hears of each through the strategy, whoever saves it. It makes no collective.
+
+    Attributes:
+        before_saving: Gets the folder for a snapshot, and returns the stem of the files that it has left there.
+        broken: The state is, for good, and the run is about to stop. No checkpoint of it may replace a good one.
+    """
+
+    def __init__(self, trainer: Trainer, clock: Callable[[], int]) -> None:
+        self._trainer, self._clock = trainer, clock
+        self.before_saving: Callable[[str], str | None] = lambda folder: None
+        self.broken = False
+        self._known: dict[str, Checkpoint] = {}  # by path, oldest first
+        self._patches = ExitStack()
+        for name, ours in (("save_checkpoint", self._save), ("remove_checkpoint", self._remove)):
+            original = getattr(trainer.strategy, name)
+            self._patches.enter_context(overridden(trainer.strategy, name, partial(ours, original)))
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return list(map(asdict, list(self._known.values())[-_REMEMBERED:]))
+
+    def resume(self, state: Iterable[dict[str, Any]], snapshot: str | None) -> None:
+        """From a checkpoint, which does not list itself. Others may have been removed or replaced since."""
+        if (source := self._trainer.ckpt_path) is None:
+            return
+        self._known = {entry["path"]: Checkpoint(**entry) for entry in state}
+        self._known.pop(path := _absolute(source), None)
+        self._known[path] = Checkpoint(path, self._clock(), snapshot)
+
+    def give_up(self, after: int) -> list[str]:
+        """The run is back at that time. Return those that were written since, newest first."""
+        lost = [each for each in reversed(self._known.values()) if each.clock > after and not each.given_up]
+        for each in lost:
+            each.given_up = True
+        return [each.path for each in lost if exists(each.path)]
+
+    def newest_good(self, until: int) -> str | None:
+        good = (each for each in reversed(self._known.values()) if each.clock <= until and not each.given_up)
+        savers = [each for each in self._trainer.checkpoint_callbacks if getattr(each, "save_on_exception", False)]
+        doomed = {_absolute(getattr(saver, "last_model_path", "")) for saver in savers}  # a stop writes over them
+        return next((each.path for each in good if each.whole and each.path not in doomed and exists(each.path)), None)
+
+    def forget(self) -> None:
+        self._known.clear()
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def _save(
+        self, original: Callable[..., Any], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.broken:
+            return None
+        path, whole = _absolute(filepath), "optimizer_states" in checkpoint
+        snapshot = self.before_saving(folder_beside(path)) if whole else None
+        result = original(checkpoint, filepath, *args, **kwargs)
+        replaced = self._known.pop(path, None)
+        self._known[path] = Checkpoint(path, self._clock(), snapshot, whole)
+        self._release(replaced)
+        return result
+
+    def _remove(self, original: Callable[..., Any], filepath: Any) -> Any:
+        if self.broken:
+            return None
+        result = original(filepath)
+        self._release(self._known.pop(_absolute(filepath), None))
+        return result
+
+    def _release(self, gone: Checkpoint | None) -> None:
+        if gone is None or gone.snapshot is None or not self._trainer.is_global_zero:
+            return
+        if all(each.snapshot != gone.snapshot for each in self._known.values()):
+            with suppress(Exception):  # a file too many does no harm
+                # Only beside it: the folder may be a copy of a run's, whose own files must stay.
+                filesystem, folder = fsspec.url_to_fs(folder_beside(gone.path))
+                prefix, files = f"{posixpath.basename(gone.snapshot)}-rank", filesystem.ls(folder, detail=False)
+                stale = [file for file in files if posixpath.basename(file).startswith(prefix)]
+                for file in stale:
+                    filesystem.rm_file(file)
+                if len(stale) == len(files) and local_folder(gone.path) is not None:
+                    os.rmdir(folder)
+
+
+def folder_beside(checkpoint: str | os.PathLike[str]) -> str:
+    return posixpath.join(posixpath.dirname(_absolute(checkpoint)), "stability")
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    local = local_folder(os.fspath(path))
+    return os.fspath(path) if local is None else os.path.realpath(local).replace(os.sep, "/")
+
+
+def exists(url: str) -> bool:
+    try:
+        filesystem, path = fsspec.url_to_fs(url)
+        return bool(filesystem.exists(path))
+    except Exception:
+        return False

@@ -1,0 +1,189 @@
+"""Letting a killed run recover as if it had never been killed.
+
+A checkpoint may come between a divergence and its rollback. So while there is any doubt about the state, the checkpoint
+gets a note, and the snapshot that a rollback would restore is left beside it. The resumed run takes up both.
+"""
+
+import posixpath
+from contextlib import suppress
+from typing import Any
+
+from lightning_stability.replay.runner import Runner
+from lightning_stability.rollback.checkpoints import Checkpoints, exists, folder_beside
+from lightning_stability.rollback.collapse import CollapseWatch
+from lightning_stability.rollback.divergence import largest_growth
+from lightning_stability.rollback.history import Extras, History
+from lightning_stability.rollback.messages import Messages
+from lightning_stability.rollback.recovery import Recovery
+from lightning_stability.state.health import Health, Scan
+from lightning_stability.state.saved import SavedState, SavedValues
+from lightning_stability.state.snapshot_files import StoredSnapshot, file_of, write_snapshot
+from lightning_stability.state.snapshots import NO_ROOM, Snapshot
+
+_SOME_GROWTH = 1.1  # of a weight since the snapshot; with less, the checkpoint's own state is as good to go back to
+
+_Note = dict[str, Any]
+
+
+class Resuming:
+    """Only ``take_up`` is a collective: a checkpoint may be saved from a signal handler, or after an exception.
+
+    Attributes:
+        scan: Of the present state, as far as it is known.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        health: Health,
+        history: History,
+        watch: CollapseWatch,
+        recovery: Recovery,
+        messages: Messages,
+        checkpoints: Checkpoints,
+        token: str,
+    ) -> None:
+        self._runner, self._trainer, self._ranks, self._health = runner, runner.trainer, runner.ranks, health
+        self._history, self._watch, self._recovery, self._messages = history, watch, recovery, messages
+        self._checkpoints, self._token = checkpoints, token
+        self.scan: Scan | None = None
+        self._noted: tuple[int, Scan | None, _Note | None] = (-1, None, None)
+        self._inherited: _Note | None = None  # until the first step takes it up
+        self._failed = False
+        checkpoints.before_saving = self._leave_snapshot
+
+    # Saving.
+
+    def note(self) -> _Note | None:
+        """For the checkpoint that is being made. Its ``file`` is filled in once it is known where that goes."""
+        if self._inherited is not None:
+            return self._inherited
+        if self._noted[0] != self._history.clock or self._noted[1] is not self.scan:
+            self._noted = self._history.clock, self.scan, self._new_note()
+        return self._noted[2]
+
+    def before_the_end(self, directory: str, *, interrupted: bool) -> None:
+        """The snapshots are about to go, and a checkpoint may still be saved: on an exception, or by the user."""
+        if interrupted:
+            self.scan = None
+            with suppress(Exception), self._ranks.solo():  # the device may be lost
+                self.scan = self._health.scan(optimizers=False)
+        savers = self._trainer.checkpoint_callbacks
+        coming = interrupted and any(getattr(saver, "save_on_exception", False) for saver in savers)
+        if (note := self.note()) is not None and note["file"] is None and (coming or note["why"]):
+            folder = next(filter(None, (getattr(saver, "dirpath", None) for saver in savers)), None)
+            self._leave_snapshot(folder_beside(posixpath.join(folder, "last.ckpt") if folder else directory))
+        elif not interrupted and not (note and note["why"]):  # it has ended well, and leaves nothing to be settled
+            self.scan = None
+            self._checkpoints.forget()
+
+    def _new_note(self) -> _Note | None:
+        history, target, scan = self._history, self._history.last_good(before_the_climb=True), self.scan
+        if target is None or scan is None or target.clock == history.clock:
+            return None
+        why, watch = self._recovery.doubts(scan), self._watch
+        faded = any(watch.vitals[index].has_faded(last.norms) for index, (*_, last) in history.latest().items())
+        grown = largest_growth(target.scan.sizes, scan.sizes)[0] >= _SOME_GROWTH
+        if not (why or grown or history.concerned or not watch.well or (faded and not watch.given_up)):
+            return None
+        carried = {"history": history.carried(), "suspicion": self._recovery.carried()}
+        return {"why": why, "step": target.global_step, "file": None, **carried}
+
+    def _leave_snapshot(self, folder: str) -> str | None:
+        if (note := self.note()) is None or note is self._inherited:
+            return None if note is None else note["file"]
+        if (target := self._history.last_good(before_the_climb=True)) is None:
+            return None
+        stem = posixpath.join(folder, f"snapshot-{target.clock}-{self._token}")
+        try:
+            if not exists(file_of(stem, self._ranks.rank)):
+                write_snapshot(self._trainer, self._history.snapshots, target, _plain(target.extras), stem)
+        except Exception as error:  # the checkpoint matters more
+            if not self._failed:
+                self._messages.not_left_beside(target.global_step, folder, repr(error))
+            self._failed = True
+            return None
+        note["file"] = stem
+        return stem
+
+    # Resuming.
+
+    def inherit(self, note: _Note | None, checkpoints: list[dict[str, Any]]) -> None:
+        self._inherited = note
+        self._checkpoints.resume(checkpoints, None if note is None else note["file"])
+
+    def take_up(self) -> None:
+        """Just after the first snapshot of the resumed state."""
+        if (note := self._inherited) is None:
+            return
+        self._runner.signals.hold()
+        self._inherited, stored, problem = None, None, None
+        try:
+            stored = self._open(note["file"])
+        except Exception as error:
+            problem = str(error) or repr(error)
+        if (problem := self._ranks.first_text(problem)) is None and stored is not None:
+            problem = self._add_to_the_snapshots(stored)
+        if problem is None:
+            self._history.take_up(note["history"])
+            self._recovery.take_up(note["suspicion"])
+        else:
+            self._messages.cannot_go_back(note["step"], note["why"], problem)
+
+    def _open(self, stem: str | None) -> StoredSnapshot:
+        """Beside the checkpoint, in case they were moved together; or else where it was left."""
+        if not self._history.snapshots.kept:
+            raise LookupError("this run has no snapshots")
+        if stem is None:
+            raise LookupError("the snapshot was not written")
+        beside = posixpath.join(folder_beside(self._trainer.ckpt_path or "."), posixpath.basename(stem))
+        if (found := next((each for each in (beside, stem) if exists(file_of(each, 0))), None)) is None:
+            raise LookupError(f"{file_of(beside, 0)} is missing")
+        return StoredSnapshot(self._trainer, found)
+
+    def _add_to_the_snapshots(self, stored: StoredSnapshot) -> str | None:
+        """By way of the model, so that it is checked, shared out and stored like any other. Return any problem."""
+        snapshots, problem = self._history.snapshots, None
+        present: Snapshot = snapshots.kept[-1]
+        try:
+            try:
+                extras = _revived(stored.notes, self._history.new_extras())
+                stored.restore()
+            except Exception as error:
+                problem = repr(error)
+            if (problem := self._ranks.first_text(problem)) is not None:
+                return problem
+            if (scan := self._health.scan(resumed=True)).broken:
+                return f"in the snapshot, {scan.describe()}"
+            snapshots.take(stored.clock, scan, extras, in_place_of=None)
+        except NO_ROOM as error:
+            return str(error)
+        finally:
+            present.restore()
+        stored.label(snapshots.kept[-1])
+        snapshots.keep([snapshots.kept[-1], present])
+        return None
+
+
+def _plain(extras: Extras) -> dict[str, Any]:
+    return {
+        "trends": extras.trends,
+        "guards": {saved.name: saved.values for saved in extras.guards if isinstance(saved, SavedValues)},
+        "patience": [(type(saved.watcher).__name__, saved.values) for saved in extras.patience],
+        "age": extras.age,
+        "scheduled": list(map(float, extras.scheduled)),
+        "scale": extras.scale,
+    }
+
+
+def _revived(notes: dict[str, Any], present: Extras) -> Extras:
+    """A guard or a watcher that the notes do not know goes back to where the resume found it."""
+    known = notes["guards"]
+    guards = SavedState(
+        saved._replace(values=known[saved.name]) if isinstance(saved, SavedValues) and saved.name in known else saved
+        for saved in present.guards
+    )
+    for saved, (name, values) in zip(present.patience, notes["patience"], strict=False):
+        if name == type(saved.watcher).__name__:  # what has not changed stays the same object, and counts as unmoved
+            saved.values |= {key: value for key, value in values.items() if float(value) != float(saved.values[key])}
+    return Extras(notes["trends"], guards, present.patience, notes["age"], notes["scheduled"], notes["scale"])

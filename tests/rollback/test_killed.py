@@ -1,0 +1,239 @@
+"""A run that is killed while its state is in doubt recovers as if it never was. Without snapshots, one stops."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_stability import StabilityError
+from tests.distributed.launch import on_ranks
+from tests.distributed.sharding import fit_on, shards
+from tests.distributed.support import fit_ddp
+from tests.helpers import After, History, Net, actions, assert_identical, batches, fit, guard, poison_weight, spoiled
+from tests.rollback.collapsing import Model, dead_units, perceptron
+from tests.rollback.support import DATA, Classifier, accuracy, inflate, stabilizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint", "ignore:Checkpoint directory")
+
+collapsing = partial(Model, perceptron, 0.2)
+diverging = partial(Classifier, 0.5)
+
+
+class Killed(Exception):
+    pass
+
+
+def kill(*_):
+    raise Killed
+
+
+class Saves(Callback):
+    """Each in a folder of its own, as it stands when the next batch begins."""
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step in self.steps:
+            trainer.save_checkpoint(f"at{trainer.global_step}/last.ckpt")
+
+
+def resume(module, path, *callbacks, run=fit, data=DATA, steps=120, **options):
+    """On the batches that the killed run had yet to see."""
+    (callback, incidents), done = stabilizer(**options), torch.load(path, weights_only=True)["global_step"]
+    trainer = run(module, data[done:] * 2, callback, *callbacks, ckpt_path=path, max_steps=steps, max_epochs=-1)
+    return trainer, incidents
+
+
+def rollbacks(incidents):
+    return [incident for incident in incidents if incident.action == "rollback"]
+
+
+def files(folder="."):
+    return sorted(Path(folder).glob("**/snapshot-*"))
+
+
+@pytest.mark.parametrize(
+    ("module", "replay"),
+    [(diverging, True), (collapsing, True), (collapsing, False)],
+    ids=["quiet", "collapse", "blind"],
+)
+def test_killed_at_every_few_steps(module, replay):
+    (callback, incidents), steps = stabilizer(replay=replay), range(1, 70, 5)
+    whole = accuracy(fit(module(), DATA, callback, Saves(steps)))
+    [rollback] = rollbacks(incidents)
+    doubtful = [step for step in steps if step <= rollback.step]
+    assert len(doubtful) >= 3 and whole > 0.6 and f"/at{doubtful[-1]}/last.ckpt" in rollback.message
+    for step in [*doubtful, steps[len(doubtful)]]:
+        trainer, incidents = resume(module(), f"at{step}/last.ckpt", replay=replay)
+        assert accuracy(trainer) > whole - 0.1 and "alert" not in actions(incidents), step
+        assert [each.details["restored_step"] for each in rollbacks(incidents)] == [0] * (step in doubtful)
+
+
+def ruined(*callbacks, run=fit, rank=0, module=Net, **options):
+    """A checkpoint of step 70, just after a write that the next loss will show. Returns the states before it."""
+    history, ruin = History(), After([70], lambda _, module: module.net[-1].weight.mul_(100))
+    run(module(), batches(70, rank), guard(snapshot_every=10)[0], history, ruin, Saves([70]), *callbacks, **options)
+    return history.states
+
+
+def assert_goes_back(states, path, run=fit, rank=0, module=Net):
+    history = History()
+    _, incidents = resume(module(), path, history, run=run, data=batches(74, rank), steps=71)
+    step = torch.load(files(Path(path).parent)[0], weights_only=True)["global_step"]
+    assert 0 < step < 70 and (rank or [each.details["restored_step"] for each in incidents] == [step])
+    for part in ("model", "optimizers"):
+        assert_identical(history.states[71][part], states[step][part])
+
+
+def test_resumed_run_goes_back_exactly_though_its_folder_has_moved():
+    states = ruined()
+    Path("at70").rename("moved")
+    [file] = files()
+    assert file.parent == Path("moved/stability") and torch.load(file, weights_only=True)["format"] == 1
+    assert_goes_back(states, "moved/last.ckpt")
+
+
+def test_checkpoint_on_a_remote_file_system():
+    url = f"memory://{Path.cwd().name}/last.ckpt"
+    states = ruined(After([70], lambda trainer, _: trainer.save_checkpoint(url)))
+    shutil.rmtree("at70")
+    history = History()
+    fit(Net(), batches(1), guard()[0], history, ckpt_path=url, max_steps=71, max_epochs=-1)
+    assert any(torch.equal(history.states[71]["model"]["net.0.bias"], states[s]["model"]["net.0.bias"]) for s in states)
+    assert history.states[71]["model"]["net.3.weight"].abs().max() < 5
+
+
+def test_doubt_outlasts_a_second_kill():
+    states = ruined()
+
+    class AtOnce(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            trainer.save_checkpoint("at70/last.ckpt")
+            kill()
+
+    with pytest.raises(Killed):
+        resume(Net(), "at70/last.ckpt", AtOnce(), data=batches(74), steps=74)
+    assert_goes_back(states, "at70/last.ckpt")
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:999])])
+def test_run_that_cannot_go_back_says_so(damage):
+    fit(collapsing(), DATA[:10], stabilizer()[0], Saves([10]))
+    damage(files("at10")[0])
+    trainer, [alert] = resume(collapsing(), "at10/last.ckpt", steps=12)
+    assert (alert.kind, alert.action, alert.details) == ("snapshot_missing", "alert", {"trusted_step": 0})
+    assert "cannot go back to step 0" in alert.message and trainer.global_step == 12
+
+
+def test_checkpoint_that_an_exception_saves_can_go_back():
+    saver = ModelCheckpoint("saved", save_on_exception=True, save_last=True)
+    with pytest.raises(Killed):
+        fit(collapsing(), DATA, stabilizer()[0], After([3], kill), saver, enable_checkpointing=True)
+    assert rollbacks(resume(collapsing(), "saved/last.ckpt", steps=60)[1])[0].details["restored_step"] == 0
+
+
+def test_healthy_run_resumes_bit_for_bit_and_is_left_with_no_files():
+    def run(*callbacks, **options):
+        saver = ModelCheckpoint("saved", every_n_train_steps=10)
+        options |= {"max_epochs": 20, "enable_checkpointing": True}
+        return fit(Classifier(0.02), DATA[:10], *callbacks, saver, **options).lightning_module.state_dict()
+
+    (callback, incidents), copy = guard(), After([15], lambda *_: shutil.copytree("saved", "copy"))
+    whole = run(callback, copy)
+    assert len(files("copy")) == 1 and not Path("saved/stability").exists()
+    assert_identical(run(callback, ckpt_path=next(Path("copy").glob("*.ckpt"))), whole)
+    assert not incidents and len(files("copy")) == 1
+
+
+def test_checkpoint_is_saved_though_the_snapshot_cannot_be():
+    Path("at10").mkdir()
+    Path("at10/stability").touch()
+    callback, incidents = stabilizer()
+    fit(collapsing(), DATA[:11], callback, Saves([10]))
+    assert [(each.kind, each.action) for each in incidents] == [("snapshot_failed", "alert")]
+    assert "the snapshot was not written" in resume(collapsing(), "at10/last.ckpt", steps=11)[1][0].message
+
+
+def test_rollback_names_each_checkpoint_that_it_gives_up_once():
+    callback, incidents = guard(snapshot_every=10)
+    fit(Net(), batches(19), callback, Saves([8, 10, 12, 17]), After([13, 18], poison_weight))
+    named = [[step for step in (8, 10, 12, 17) if f"at{step}/last.ckpt" in each.message] for each in incidents]
+    assert actions(incidents)[:2] == ["rollback"] * 2 and named[:2] == [[12], [8, 10, 17]]
+
+
+def wide():
+    module = Net()
+    module.net = torch.nn.Sequential(*perceptron(torch.nn.BatchNorm1d(160), 160)[:-1], torch.nn.Linear(160, 1))
+    module.make_optimizer = partial(torch.optim.Adam, lr=0.001)
+    return module
+
+
+def shards_go_back(rank, name):
+    def ruin(trainer, module):
+        for weight in trainer.optimizers[0].param_groups[0]["params"]:
+            weight.mul_(100)
+
+    def note(trainer, _):
+        states[trainer.global_step] = shards(trainer)
+
+    def save(trainer, _):
+        trainer.save_checkpoint(f"{name}/last.ckpt")
+
+    states, (callback, incidents) = {}, guard(snapshot_every=4, lower_lr=False)
+    fit_on(name, batches(10, rank), callback, After([10], ruin), After(range(10), note), After([10], save))
+    fit_on(
+        name, batches(1, rank), callback, After([11], note), ckpt_path=f"{name}/last.ckpt", max_steps=11, max_epochs=-1
+    )
+    assert rank or [incident.details.get("restored_step") for incident in incidents] == [4], incidents
+    assert_identical(states[11], states[4])
+
+
+def killed_on_two_ranks(rank):
+    states = ruined(run=fit_ddp, rank=rank, module=wide)
+    assert_goes_back(states, "at70/last.ckpt", fit_ddp, rank, wide)
+    for name in ("fsdp1", "fsdp2"):
+        shards_go_back(rank, name)
+    return states
+
+
+def test_replicas_write_a_part_each_and_any_number_can_resume():
+    states, _ = on_ranks(killed_on_two_ranks)
+    whole = Path("at70/last.ckpt").stat().st_size
+    assert [file.stat().st_size < 0.65 * whole for file in files("at70")] == [True, True]
+    assert_goes_back(states, "at70/last.ckpt", module=wide)
+
+
+# max_snapshots=0
+
+
+def test_without_snapshots_bad_batches_are_still_skipped():
+    (callback, incidents), held = guard(max_snapshots=0), []
+    look = After([59], lambda *_: held.append(callback._joined[1].host_bytes()))
+    fit(Net(), spoiled(batches(60), [4]), callback, look, Saves([10]))
+    assert actions(incidents) == ["skip"] and "cause:" in incidents[0].message and held == [0] and not files()
+
+
+@pytest.mark.parametrize(("ruin", "good"), [(poison_weight, 70), (inflate, 30)])
+def test_without_snapshots_broken_state_stops_and_names_a_checkpoint(ruin, good):
+    callback, incidents = guard(max_snapshots=0)
+    with pytest.raises(StabilityError, match=f"newest good checkpoint is .*/at{good}/last.ckpt"):
+        fit(Net(), batches(90), callback, Saves([10, 30, 70]), After([72], ruin))
+    assert actions(incidents) == ["stop"]
+
+
+def test_broken_state_does_not_replace_the_checkpoint_that_is_named():
+    saver = ModelCheckpoint("saved", every_n_train_steps=5, save_last=True)
+    with pytest.raises(StabilityError, match=r"newest good checkpoint is .*/saved/last.ckpt"):
+        fit(Net(), batches(20), guard(max_snapshots=0)[0], After([10], poison_weight), saver, enable_checkpointing=True)
+    assert [torch.load(path)["global_step"] for path in Path("saved").glob("*.ckpt")] == [5, 5]
+
+
+def test_without_snapshots_a_dead_model_is_still_reported():
+    callback, incidents = stabilizer(max_snapshots=0)
+    fit(Model(dead_units), DATA, callback)
+    assert [(each.kind, each.action) for each in incidents] == [("collapse", "alert")]
