@@ -39,7 +39,7 @@ def zeros_in_gradients(trainer: Trainer) -> list[Tensor]:
 @dataclass(frozen=True)
 class _Call:
     name: str
-    weights: list[Tensor]
+    module: nn.Module  # not its weights: under FSDP, those of a forward pass are not the ones that are trained
     given: list[Tensor]  # a spread and a size, or nothing
     gave: list[Tensor]
     reads_data: bool
@@ -72,9 +72,10 @@ class Probe:
         layers, ours = [], True
         for call in self._calls:
             given, gave = _spread(call.given, numbers), _spread(call.gave, numbers)
-            own = [norms[id(weight)] for weight in call.weights if id(weight) in norms]
-            frozen = bool(call.weights) and not any(weight.requires_grad for weight in call.weights)
-            ours = bool(own) or (ours and (frozen or not call.weights))
+            weights = list(call.module.parameters())
+            own = [norms[id(weight)] for weight in weights if id(weight) in norms]
+            frozen = bool(weights) and not any(weight.requires_grad for weight in weights)
+            ours = bool(own) or (ours and (frozen or not weights))
             if ours and (own or call.in_the_graph):  # a teacher is not
                 share = max(own) / (reading.norm or 1.0) if own else None
                 layers.append(Layer(call.name, given, gave, share, call.reads_data, frozen))
@@ -85,22 +86,21 @@ class Probe:
         if torch.compiler.is_compiling() or id(module) not in self._unseen or not self._trainer.training:
             return
         name = f"{self._unseen.pop(id(module))} ({type(module).__name__})"
-        weights: list[Tensor] = list(module.parameters(recurse=is_parametrized(module)))
-        if next(module.children(), None) is not None and not (weights and _is_a_layer(module)):
+        if not _is_a_layer(module):
             return
         try:
             given, gave = _tensors(inputs), _tensors(output)
             with unobserved(), torch.no_grad():
                 spreads = _measured(given), _measured(gave)
             reads_data = not any(tensor.requires_grad for tensor in given)
-            self._calls.append(_Call(name, weights, *spreads, reads_data, any(x.requires_grad for x in gave)))
+            self._calls.append(_Call(name, module, *spreads, reads_data, any(x.requires_grad for x in gave)))
         except Exception:  # with a gap, what was seen proves nothing
             self._unseen, self._calls = {}, []
 
 
 def _is_a_layer(module: nn.Module) -> bool:
-    """Of modules with submodules, those that torch provides. Any other is seen in its parts."""
-    return isinstance(module, nn.MultiheadAttention) or is_parametrized(module)
+    """A module with submodules is seen in its parts, unless they only hold its weights."""
+    return next(module.children(), None) is None or isinstance(module, nn.MultiheadAttention) or is_parametrized(module)
 
 
 def _tensors(value: Any) -> list[Tensor]:
