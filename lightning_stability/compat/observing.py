@@ -18,5 +18,5 @@ def unobserved() -> Iterator[None]:
 def is_compiled(module: nn.Module) -> bool:
     """By ``torch.compile(module)`` or ``module.compile()``; or a whole LightningModule, which Lightning unwraps."""
     attributes = vars(module)
-    wraps = "_orig_mod" in attributes["_modules"]
+    wraps = "_orig_mod" in attributes.get("_modules", ())
     return wraps or any(attributes.get(name) is not None for name in ("_compiled_call_impl", "_compiler_ctx"))

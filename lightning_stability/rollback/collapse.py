@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.rollback.divergence import LossTrend
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.lr_search import LONG_TRIAL_STEPS
 from lightning_stability.rollback.probe import Probe, zeros_in_gradients
@@ -21,6 +22,7 @@ _TOO_EARLY = 12  # for a probe: layers that start at zero pass nothing on at fir
 _RESTS = 50, 2000  # between probes with little cause: as long as the run so far, within these bounds
 _LONGEST_FADE = 300  # the snapshot from before a fade is kept this long; then the gradients' new state is the norm
 _LASTING = 40  # a dead end is worth an alert after so many
+_MENDED = 100  # a run that is well for so long after a cut has been mended by it
 
 _RECOVERING = 1.5  # a signal that has grown this much is on its way back
 
@@ -33,7 +35,9 @@ class CollapseWatch:
         dead_for: Steps for which it has been there, and has not been on the mend.
         faded_before: The fading in the block before the last.
         early_loss: The loss when the weights had had as many updates as a long trial makes.
-        given_up: Nothing will be done about a collapse, and that has been said.
+        jumped: A loss has risen within a few steps, and not by a steady climb, since the last rollback.
+        given_up: Nothing will be done about a collapse, and that has been said. It ends if the signal returns.
+        new_data_at: When the data was found to have changed, which no learning rate is to be blamed for.
         blamed_the_lr: An alert has said that the learning rate may be too high.
         cuts: The scale of the learning rate before each rollback that a collapse has lowered it in.
     """
@@ -45,20 +49,24 @@ class CollapseWatch:
         self.dead_end: DeadEnd | None = None
         self.fading = self.faded_before = 0.0
         self.dead_for, self.given_up, self.blamed_the_lr = 0, False, False
-        self.early_loss = -math.inf
+        self.early_loss, self.jumped = -math.inf, False
         self.cuts: list[float] = []
         self._found: DeadEnd | None = None  # on this rank
-        self._first_seen = 0, 0.0  # the dead end: when, and what was left of the signal
+        self._first_seen = 0, DeadEnd("", "", 0.0)  # when, and as what
+        self._probed = self._alerted = False
+        self.new_data_at = self._unwell_at = -math.inf
         self._well_at, self._probe_due = history.clock, 0
 
     def state_dict(self) -> dict[str, Any]:
         vitals = {index: asdict(each) for index, each in self.vitals.items()}
-        return {"vitals": vitals, "given_up": self.given_up, "cuts": list(self.cuts), "well_at": self._well_at}
+        said = {"given_up": self.given_up, "alerted": self._alerted, "blamed_the_lr": self.blamed_the_lr}
+        return {"vitals": vitals, "cuts": list(self.cuts), "well_at": self._well_at, **said}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.vitals.update({index: Vitals(**each) for index, each in state["vitals"].items()})
         self.given_up, self.cuts, self._well_at = state["given_up"], list(state["cuts"]), state["well_at"]
-        self.fading = worst(self.vitals).fading
+        self._alerted, self.blamed_the_lr = state["alerted"], state["blamed_the_lr"]
+        self.fading, self._unwell_at = worst(self.vitals).fading, self._history.clock
 
     @property
     def well(self) -> bool:
@@ -66,7 +74,7 @@ class CollapseWatch:
 
     @property
     def lasting(self) -> bool:
-        return self.dead_for >= _LASTING and not self.given_up
+        return self.dead_for >= _LASTING and not (self.given_up or self._alerted)
 
     def describe(self) -> str:
         if self.dead_end is None:
@@ -76,12 +84,15 @@ class CollapseWatch:
     def before_last_step(self) -> None:
         """Of a block. Follow its forward pass, if there is any cause."""
         history = self._history
-        if self.given_up or self.probe is not None or history.age < _TOO_EARLY:
+        if self.probe is not None or history.age < _TOO_EARLY:
             return
         cause, rested = not self.well, history.clock >= self._probe_due
         for index, (*_, reading) in history.latest().items():
             trend = history.trends[index]
-            cause |= trend.is_up or self.vitals[index].has_faded(reading.norms)
+            if self.given_up:
+                cause |= not trend.is_flat
+            else:
+                cause |= trend.is_up or self.vitals[index].has_faded(reading.norms)
             cause |= rested and (trend.is_flat or min(reading.norms) <= NO_SHARE * reading.norm)
         if cause:
             self._probe_due = history.clock + sorted([history.clock, *_RESTS])[1]
@@ -95,6 +106,7 @@ class CollapseWatch:
     def measurements(self) -> Also:
         """For the scan at a block's end, and after the first step."""
         probe, self.probe, latest = self.probe, None, self._history.latest()
+        self._probed = probe is not None
         for index, readings in latest.items():
             self.vitals[index].observe([reading.norms for reading in readings], None)
         return self.to_measure(probe, [readings[-1] for readings in latest.values()])
@@ -124,15 +136,24 @@ class CollapseWatch:
         now, (zeros, dead_end) = self._history.clock, self.read(scan)
         for vitals in self.vitals.values():
             vitals.observe([], zeros)
-        if dead_end is not None and (self.dead_end is None or dead_end.left > _RECOVERING * self._first_seen[1]):
-            self._first_seen = now, dead_end.left
+        if dead_end is not None and (self.dead_end is None or not _is_the_same(dead_end, self._first_seen[1])):
+            self._first_seen = now, dead_end
         self.dead_end, self.dead_for = dead_end, 0 if dead_end is None else now - self._first_seen[0]
+        self.jumped = self.jumped or any(map(LossTrend.has_jumped, self._history.trends.values()))
         if self.early_loss == -math.inf and self._history.age >= LONG_TRIAL_STEPS:
             self.early_loss = max((trend.median for trend in self._history.trends.values()), default=-math.inf)
         vitals = worst(self.vitals)
         self.faded_before, self.fading = self.fading, vitals.fading
         if vitals.tensors:
             self._figures.update(grad_share=vitals.share, grad_zeros=vitals.zeros)
+        self._alerted |= self.given_up
+        if self._probed and dead_end is None and self.fading < FADING:
+            self.given_up = False
+        self.given_up |= self._alerted and self.dead_for >= _LASTING
+        if not self.well:
+            self._unwell_at = now
+        elif now - self._unwell_at >= _MENDED:
+            self.cuts = []
         if self.well:
             self._well_at = now
         elif dead_end is None and now - self._well_at > _LONGEST_FADE:
@@ -143,6 +164,13 @@ class CollapseWatch:
         """The weights are back at where they were well."""
         self.stop_probe()
         self.dead_end, self.dead_for, self.fading, self.faded_before = None, 0, 0.0, 0.0
-        self.early_loss = -math.inf
+        self.early_loss, self.jumped, self._unwell_at = -math.inf, False, self._history.clock
         for vitals in self.vitals.values():
             vitals.share, vitals.zeros = vitals.best_share, min(vitals.zeros, vitals.best_zeros)
+
+
+def _is_the_same(now: DeadEnd, first: DeadEnd) -> bool:
+    """Not if the signal is on its way back, or if batches differ from each other though their rows do not."""
+    return now.left <= _RECOVERING * first.left and math.isclose(
+        now.input_size or 0, first.input_size or 0, rel_tol=1e-3
+    )

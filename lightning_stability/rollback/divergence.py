@@ -110,6 +110,14 @@ class LossTrend:
     def is_up(self) -> bool:
         return self.level is not None and self.median > self.level + _UP * self.scale
 
+    def has_jumped(self) -> bool:
+        """Whether two of three losses in this block are far above the one before them, as in no steady climb."""
+        losses = self.block if self.previous_median is None else [self.previous_median, *self.block]
+        for before, *later in zip(losses, losses[1:], losses[2:], [*losses[3:], -math.inf], strict=False):
+            if sorted(later)[1] - before > _BUMP * max(self.scale, abs(before)):
+                return True
+        return False
+
     def blocks_above(self, earlier: "LossTrend", *, rivals: bool) -> int:
         """How many of the last two blocks have lost ground against an earlier level, counting from the present one."""
         start, margin = earlier.level or 0.0, _UP_BESIDE_A_RIVAL if rivals else _UP

@@ -202,12 +202,13 @@ class RollbackGuard(Guard):
         if resumed.observe((reading.optimizer, reading.loss) for reading in step.readings):
             self._resumed_loss = None
             if (rise := resumed.rise()) is not None:
+                self._watch.new_data_at = self._history.clock
                 self._messages.higher_after_resume(*rise)
 
     def _roll_back(self, why: Breakdown | None, scan: Scan) -> Verdict | None:
         if why is None:
             return None
-        self._bad_in_a_row, self._resumed_loss, self._resuming.scan = 0, None, None
+        self._bad_in_a_row, self._resuming.scan = 0, None
         return self._recovery.roll_back(why, scan)
 
     def _check(self) -> Verdict | None:

@@ -4,6 +4,7 @@ Both look at a sample of each tensor, and leave their numbers on the device unti
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ class _Call:
 
 
 class Probe:
-    """Notes the first call of each layer, until it is closed. It changes no value, and no module.
+    """Notes the calls of each layer, until it is closed. It changes no value, and no module.
 
     A hook on a module would be copied and pickled with it, and would turn a transformer layer's fast path off.
     """
@@ -55,7 +56,8 @@ class Probe:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._hook = trainer, ExitStack()
         self._calls: list[_Call] = []
-        self._unseen = {id(module): name for name, module in trainer.lightning_module.named_modules() if name}
+        self._names = {id(module): name for name, module in trainer.lightning_module.named_modules() if name}
+        self._counts: Counter[int] = Counter()
         if not any(map(is_compiled, trainer.lightning_module.modules())):
             self._hook.enter_context(register_module_forward_hook(self._note))
 
@@ -69,7 +71,8 @@ class Probe:
     def dead_end(self, values: Sequence[float], reading: Reading, starved_below: float) -> DeadEnd | None:
         """Among the layers that this optimizer trains and those that follow them, given the values of ``scalars``."""
         norms, numbers = dict(zip(map(id, reading.parameters), reading.norms, strict=True)), iter(values)
-        layers, ours = [], True
+        layers: dict[str, Layer] = {}
+        ours = True
         for call in self._calls:
             given, gave = _spread(call.given, numbers), _spread(call.gave, numbers)
             weights = list(call.module.parameters())
@@ -78,16 +81,19 @@ class Probe:
             ours = bool(own) or (ours and (frozen or not weights))
             if ours and (own or call.in_the_graph):  # a teacher is not
                 share = max(own) / (reading.norm or 1.0) if own else None
-                layers.append(Layer(call.name, given, gave, share, call.reads_data, frozen))
+                layer = Layer(call.name, given, gave, share, call.reads_data, frozen)
+                if call.name not in layers or (weights and layers[call.name].gave_alike):  # as from a start token
+                    layers[call.name] = layer
         # A loss that is exactly at its minimum leaves no gradient to any layer.
-        return find_dead_end(layers, starved_below if reading.norm else 0.0) if reading.finite else None
+        return find_dead_end(list(layers.values()), starved_below if reading.norm else 0.0) if reading.finite else None
 
     def _note(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or id(module) not in self._unseen or not self._trainer.training:
+        if torch.compiler.is_compiling() or id(module) not in self._names or not self._trainer.training:
             return
-        name = f"{self._unseen.pop(id(module))} ({type(module).__name__})"
-        if not _is_a_layer(module):
+        self._counts[id(module)] += 1
+        if self._counts[id(module)].bit_count() > 1 or not _is_a_layer(module):  # the 1st, 2nd, 4th and so on
             return
+        name = f"{self._names[id(module)]} ({type(module).__name__})"
         try:
             given, gave = _tensors(inputs), _tensors(output)
             with unobserved(), torch.no_grad():
@@ -95,7 +101,7 @@ class Probe:
             reads_data = not any(tensor.requires_grad for tensor in given)
             self._calls.append(_Call(name, module, *spreads, reads_data, any(x.requires_grad for x in gave)))
         except Exception:  # with a gap, what was seen proves nothing
-            self._unseen, self._calls = {}, []
+            self._names, self._calls = {}, []
 
 
 def _is_a_layer(module: nn.Module) -> bool:
@@ -113,7 +119,10 @@ def _measured(tensors: list[Tensor]) -> list[Tensor]:
     """Of the first, if it has rows. A sequence in a batch of one has them too."""
     if not tensors or type(tensor := tensors[0]) is not Tensor or tensor.layout is not torch.strided:
         return []
-    rows = tensor[0] if tensor.ndim == 3 and len(tensor) == 1 else tensor
+    whole_numbers = tensor.dtype in (torch.int32, torch.int64) and tensor.ndim > 0
+    if whole_numbers:  # positions, which differ from each other but are no data, come out alike
+        tensor = tensor - torch.arange(tensor.shape[-1], device=tensor.device)
+    rows = tensor[0] if tensor.ndim == 3 - whole_numbers and len(tensor) == 1 else tensor
     if not rows.ndim or len(rows) < 2 or not rows.numel() or rows.is_complex():
         return []
     rows = _sample(rows).float()

@@ -89,7 +89,8 @@ class QuietDivergence:
         if not (dead or signs.brisk or signs.blocks_up):
             return signs
         what = f"{watch.describe()} {signs.what}" if signs.brisk else watch.describe()
-        return replace(signs, what=what, fading=not dead, dead=dead and len(watch.cuts) < _MOST_CUTS)
+        mendable = watch.dead_end is not None and watch.dead_end.input_size is None and len(watch.cuts) < _MOST_CUTS
+        return replace(signs, what=what, fading=not dead, dead=mendable)
 
     def worth_a_trial(self, signs: Suspicion) -> Suspicion | None:
         """Those signs that have not lately come to nothing."""

@@ -15,8 +15,8 @@ class ResumedLoss:
     def __init__(self, trends: Mapping[int, LossTrend]) -> None:
         self._before, self._limits = {}, {}
         for index, trend in trends.items():
-            if trend.level is not None:
-                level = self._before[index] = max(trend.level, trend.median, trend.previous_median or trend.level)
+            if trend.level is not None and trend.previous_median is not None:  # or it is one batch's loss
+                level = self._before[index] = max(trend.level, trend.median, trend.previous_median)
                 self._limits[index] = level + _FAR * max(trend.scale, abs(level))
         self._losses: dict[int, list[float]] = {index: [] for index in self._limits}
         self._steps = 0

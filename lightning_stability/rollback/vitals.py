@@ -89,7 +89,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Layer:
-    """A submodule's first call in a step. A spread is ``None`` where there were no rows to compare.
+    """A submodule's call in a step. A spread is ``None`` where there were no rows to compare.
 
     Attributes:
         share: Of the gradient norm, that of its own largest tensor; ``None`` if it trains none.
@@ -115,11 +115,15 @@ class Layer:
 
 @dataclass(frozen=True)
 class DeadEnd:
-    """The ``submodule`` in which the signal dies, that in words, and what is ``left`` of it at the output."""
+    """The ``submodule`` in which the signal dies, that in words, and what is ``left`` of it at the output.
+
+    If the rows of the input were alike already, ``input_size`` is their size.
+    """
 
     submodule: str
     where: str
     left: float
+    input_size: float | None = None
 
 
 def find_dead_end(layers: Sequence[Layer], starved_below: float) -> DeadEnd | None:
@@ -128,26 +132,31 @@ def find_dead_end(layers: Sequence[Layer], starved_below: float) -> DeadEnd | No
     The last layers may give the same for every row by design, as a learned prior does, so the signal must also be seen
     to end. Dropout makes rows differ again, so it is enough that no gradient reaches any layer that reads the data.
     """
+    used = [index for index, layer in enumerate(layers) if layer.share or layer.frozen]
+    layers = layers[: max(used, default=len(layers)) + 1]  # not a head that the loss leaves out
     entries = [layer for layer in layers if layer.reads_data and layer.share is not None]
-    fed = [layer for layer in entries if (layer.share or 0.0) >= starved_below]
+    readers = [layer for layer in entries if not layer.given_alike]
+    fed = [layer for layer in readers if (layer.share or 0.0) >= starved_below]
     weighted = [layer for layer in layers if layer.share is not None or layer.frozen]
-    if not entries or (output := weighted[-1].gave) is None:
+    if not entries:
         return None
+    output = weighted[-1].gave or Spread(1.0, 1.0)  # with one row, only the gradients can tell
     told_apart = max(
         (layer.gave.between_rows for layer in entries if layer.gave and not layer.gave_alike), default=math.inf
     )
     one_answer = output.alike and output.between_rows <= _ALIKE_AT_THE_END * told_apart
-    varying = [index for index, layer in enumerate(layers) if layer in weighted and not layer.gave_alike]
-    alike = [layer for layer in layers[max(varying, default=-1) + 1 :] if layer.gave_alike]
-    ends = one_answer and (not alike[0].given_alike or all(layer.given_alike for layer in fed))
-    if not ends and (fed or any(layer.frozen for layer in layers)):  # frozen layers may carry the signal
+    carriers = [layer for layer in weighted if not (layer.gave_alike or layer.given_alike)]
+    alike = [layer for layer in layers[max(map(layers.index, carriers), default=-1) + 1 :] if layer.gave_alike]
+    ends = one_answer and (not alike[0].given_alike or not fed)
+    if not ends and (fed or not readers or any(layer.frozen for layer in layers)):  # frozen layers may carry the signal
         return None
     left = output.between_rows / (output.size or 1.0)
     for layer in alike if one_answer else [layer for layer in layers if layer.gave_alike]:
         before = layers[: layers.index(layer)]
         after = f", after {before[-1].name}" if before else ""
         place = "just ahead of" if layer.given_alike else "in"
-        return DeadEnd(layer.name, f"The signal dies {place} {layer.name}{after}", left)
+        input_size = None if readers else sum(entry.given.size for entry in entries if entry.given)
+        return DeadEnd(layer.name, f"The signal dies {place} {layer.name}{after}", left, input_size)
     last = [layer for layer in weighted if (layer.share or 0.0) < starved_below][-1]
     return DeadEnd(last.name, f"The signal dies at {last.name}: no gradient gets back that far", left)
 

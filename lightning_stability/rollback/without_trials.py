@@ -9,6 +9,7 @@ from lightning_stability.rollback.quiet_divergence import Finding
 from lightning_stability.rollback.vitals import FADED, FADING
 from lightning_stability.state.learning_rates import LearningRates
 
+_HUGE_GROWTH, _SOON = 10.0, 64  # within so many steps, needs no leap of the loss: a warm-up smooths that out
 _AT_ONCE = 16  # steps. Weights that triple so soon while the loss rises are ruined, though the loss may come down again
 
 
@@ -23,10 +24,15 @@ class WithoutTrials:
 
     def judge(self, signs: Suspicion, *, returned: bool) -> Breakdown | None:
         watch, fading = self._watch, min(self._watch.fading, self._watch.faded_before)
+        if self._history.good_until(before_the_climb=True) < watch.new_data_at:
+            return None
         # Fading under brisk growth, or the loss of what was learned, tells a collapse from a model that never worked.
         collapsed = signs.dead and ((signs.brisk and fading >= FADING) or (watch.dead_for > 0 and signs.blocks_up == 2))
-        stayed_up = signs.blocks_up == 2 and signs.brisk
-        leapt = self._history.age <= _AT_ONCE and (signs.spiked or (signs.brisk and signs.blocks_up > 0))
+        # A loss also climbs as a new term is ramped in, or as the data gets harder.
+        runs_away = signs.growth >= _HUGE_GROWTH and self._history.age <= _SOON
+        up = signs.brisk and (watch.jumped or runs_away) and not self._history.lr_is_proven()
+        stayed_up = up and signs.blocks_up == 2
+        leapt = self._history.age <= _AT_ONCE and (signs.spiked or (up and signs.blocks_up > 0))
         if self._lower_lr:
             if collapsed:
                 return self._cut("collapse", signs)
@@ -35,7 +41,7 @@ class WithoutTrials:
             rivals = len(self._history.trends) > 1  # their losses need never fall
             if signs.stalled and returned and not (rivals and watch.well):
                 return Breakdown("divergence", signs.what, Trouble.DIVERGENCE)
-        faded = fading >= FADED and (signs.stalled or signs.blocks_up == 2)
+        faded = fading >= FADED and signs.stalled
         # Any other dead end has an alert of its own.
         if collapsed or (
             watch.dead_end is None and not watch.given_up and (stayed_up or faded or (leapt and signs.spiked))

@@ -181,3 +181,46 @@ class Gan(LightningModule):
 
     def configure_optimizers(self):
         return [torch.optim.Adam(part.parameters(), self.lr, (0.5, 0.999)) for part in (self.generator, self.critic)]
+
+
+class FromAStartToken(nn.Module):
+    """A recurrent cell, whose first call is the same for every row."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.cell, self.head = nn.Embedding(9, 8), nn.GRUCell(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        state = self.cell(self.embed(torch.full((len(x),), 8)))
+        return self.head(state) + self.head(self.cell(self.embed(x.argmax(1) // 2), state))
+
+
+class UnusedHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.extra = perceptron(), nn.Linear(8, 8, bias=False)
+        nn.init.zeros_(self.extra.weight)
+
+    def forward(self, x):
+        return (logits := self.body(x)) + 0 * self.extra(logits)
+
+
+class OnlyPositions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.gate, self.positions, self.head = nn.Linear(1, 8), Gate(), nn.Embedding(8, 8), nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.gate(self.tokens(x[..., None])) + self.positions(torch.arange(8)))[..., 0]
+
+
+def small_weights():
+    net = perceptron(width=64)
+    for parameter in net.parameters():
+        nn.init.normal_(parameter, std=0.02)
+    return net
+
+
+def ramped_in(module, x):
+    weight = min(1, module.global_step / 100)
+    return cross_entropy(module, x) + weight * functional.mse_loss(module.net(x), 3 * x.flip(1))

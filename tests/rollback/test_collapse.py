@@ -80,8 +80,9 @@ def ignores_its_input(module, x):
         (lambda: Model(collapsing.one_feature), "net.1 (LayerNorm)"),
         (lambda: Model(perceptron, loss=ignores_its_input), "net.0 (Linear)"),
         (lambda: Model(perceptron, optimizer=partial(adamw, weight_decay=30)), "net.2 (Linear)"),
+        (lambda: Model(collapsing.OnlyPositions), "net.gate (Gate)"),
     ],
-    ids=["gate", "dead units", "one feature", "no input", "weight decay"],
+    ids=["gate", "dead units", "one feature", "no input", "weight decay", "only positions"],
 )
 def test_model_that_no_rate_mends_gets_one_alert(module, submodule, replay):
     callback, incidents = guard(replay=replay)
@@ -98,6 +99,30 @@ def test_fault_that_comes_later_leaves_the_rate_as_it_was(replay):
     trainer = fit(ClosingGate(70), DATA, callback)
     assert kinds(incidents) == [("collapse", "rollback")] * (not replay) + [("collapse", "alert")]
     assert incidents[-1].details["submodule"] == "net.3 (Gate)" and rate(trainer) == pytest.approx(0.01)
+
+
+def test_cut_that_worked_outlasts_a_later_fault():
+    module, (callback, incidents) = ClosingGate(140), stabilizer()
+    module.make_optimizer = adamw(0.2)
+    trainer = fit(module, batches(230, size=32), callback)
+    assert actions(incidents) == ["rollback", "alert"] and rate(trainer) < 0.05
+
+
+def test_model_that_comes_alive_is_watched_again():
+    module = Model(lambda: perceptron(Gate()))
+    opens = After([60], lambda _, module: setattr(module.net[3], "factor", 1.0))
+    dies = After([210], lambda _, module: module.net[2].bias.fill_(-20))
+    callback, incidents = guard()
+    assert accuracy(fit(module, batches(270, size=32), callback, opens, dies)) > 0.7
+    assert actions(incidents) == ["alert", "rollback"]
+
+
+def test_data_that_changes_at_a_resume_is_not_held_against_the_rate():
+    fit(Model(perceptron), DATA[:110], NaNRollback()).save_checkpoint("before.ckpt")
+    module = Model(perceptron, loss=lambda module, x: functional.cross_entropy(module.net(255 * (x + 2)), x.argmax(1)))
+    callback, incidents = guard(replay=False)
+    fit(module, DATA[:90], callback, ckpt_path="before.ckpt", max_epochs=2)
+    assert kinds(incidents) == [("loss_after_resume", "alert")]
 
 
 def test_alert_is_not_repeated_after_a_resume():
@@ -120,27 +145,30 @@ def sigmoids():
     return nn.Sequential(*[layer for _ in range(4) for layer in (nn.Linear(8, 8), nn.Sigmoid())], nn.Linear(8, 8))
 
 
-@with_and_without_trials
-@pytest.mark.parametrize(
-    "module",
-    [
-        lambda: Model(partial(Experts, dense=True), 0.05),
-        lambda: Model(partial(Experts, dense=False)),
-        lambda: Model(collapsing.adapted),
-        lambda: Model(partial(Lookup, sparse=True), 0.1, lambda lr: partial(torch.optim.SparseAdam, lr=lr)),
-        lambda: Model(collapsing.LearnedPrior),
-        lambda: Model(lambda: nn.Sequential(Scaled(), Scaled())),
-        lambda: Model(perceptron, loss=collapsing.hinge),
-        lambda: Model(collapsing.offset, loss=collapsing.far_from_zero),
-        lambda: Model(sigmoids, 0.03),
-        unfrozen_late,
-    ],
-    ids=["experts", "idle experts", "lora", "sparse", "prior", "layer scale", "converged", "offset", "slow", "frozen"],
-)
-def test_healthy_run_that_looks_collapsed_is_left_alone(module, replay):
-    callback, incidents = guard(replay=replay)
-    assert_identical(outcome(fit(module(), DATA[:110], callback)), outcome(fit(module(), DATA[:110])))
-    assert not incidents
+LOOK_ALIKES = {
+    "experts": lambda: Model(partial(Experts, dense=True), 0.05),
+    "idle experts": lambda: Model(partial(Experts, dense=False)),
+    "lora": lambda: Model(collapsing.adapted),
+    "sparse": lambda: Model(partial(Lookup, sparse=True), 0.1, lambda lr: partial(torch.optim.SparseAdam, lr=lr)),
+    "prior": lambda: Model(collapsing.LearnedPrior),
+    "layer scale": lambda: Model(lambda: nn.Sequential(Scaled(), Scaled())),
+    "converged": lambda: Model(perceptron, loss=collapsing.hinge),
+    "offset": lambda: Model(collapsing.offset, loss=collapsing.far_from_zero),
+    "slow": lambda: Model(sigmoids, 0.03),
+    "frozen": unfrozen_late,
+    "start token": lambda: Model(collapsing.FromAStartToken, 0.03),
+    "unused head": lambda: Model(collapsing.UnusedHead),
+    "ramped loss": lambda: Model(collapsing.small_weights, 0.003, loss=collapsing.ramped_in),
+}
+
+
+@pytest.mark.parametrize("module", LOOK_ALIKES.values(), ids=LOOK_ALIKES)
+def test_healthy_run_that_looks_collapsed_is_left_alone(module):
+    unguarded = outcome(fit(module(), DATA[:135]))
+    for replay in (True, False):
+        callback, incidents = guard(replay=replay)
+        assert_identical(outcome(fit(module(), DATA[:135], callback)), unguarded)
+        assert not incidents
 
 
 class Wrapped(nn.Module):
@@ -155,7 +183,7 @@ class Wrapped(nn.Module):
 
 
 @pytest.mark.filterwarnings("error:.*global hooks")
-@pytest.mark.parametrize("how", ["vmap", "checkpoint", "compiled function", "compiled module"])
+@pytest.mark.parametrize("how", ["vmap", "checkpoint", "traced", "compiled function", "compiled module"])
 def test_probe_changes_nothing(how):
     graphs = []
 
@@ -171,6 +199,7 @@ def test_probe_changes_nothing(how):
             "compiled function": torch.compile(lambda layer, x: layer(x), backend=backend),
         }
         net = Wrapped(calls.get(how, lambda layer, x: layer(x)))
+        net.first = torch.jit.trace(net.first, DATA[0][0]) if how == "traced" else net.first
         return torch.compile(net, backend=backend) if how == "compiled module" else net
 
     callback, incidents = guard()

@@ -55,7 +55,10 @@ def test_dead_adapter_on_a_frozen_model_is_no_dead_end():
 
 @given(st.floats(-100, 100).filter(lambda level: abs(level) > 1e-3), st.booleans(), st.booleans())
 def test_loss_after_a_resume_must_be_high_at_once_and_stay_so(level, at_once, stays):
-    resumed, high = ResumedLoss({0: LossTrend(level=level, scale=abs(level))}), level + abs(level)
+    resumed, high = (
+        ResumedLoss({0: LossTrend(level=level, scale=abs(level), previous_median=level)}),
+        level + abs(level),
+    )
     losses = [high if at_once else level, *[high] * 4, *[high if stays else level] * 11]
     assert [resumed.observe([(0, loss)]) for loss in losses] == [False] * 15 + [True]
     assert resumed.rise() == ((level, high) if at_once and stays else None)
