@@ -1,4 +1,4 @@
-"""Resumes runs at too high a learning rate from every few steps before their rollback. The results replace the CSV."""
+"""Resumes runs at too high a learning rate from steps before their rollback. The results replace the CSV."""
 
 import argparse
 import shutil
@@ -19,24 +19,24 @@ from benchmarks.tables import Row, append, read, table
 from benchmarks.tasks import quieten
 from lightning_stability import Incident, Stabilizer
 
-CASES = ("perceptron:30", "perceptron:300", "perceptron-sgd:30", "convolutional:30", "gru:100")
+CASES = ("perceptron:10", "perceptron:30", "perceptron-sgd:10", "convolutional:10", "autoencoder:10", "post-norm:10")
 _LATEST = 200  # step for a checkpoint
 
 
 class _Saves(Callback):
     """Until the first rollback."""
 
-    def __init__(self, folder: Path, every: int, incidents: list[Incident]) -> None:
-        self._folder, self._every, self._incidents = folder, every, incidents
+    def __init__(self, folder: Path, incidents: list[Incident]) -> None:
+        self._folder, self._incidents = folder, incidents
         self.paths: dict[int, Path] = {}
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         step, over = trainer.global_step, any(incident.action == "rollback" for incident in self._incidents)
-        if (step - 2) % self._every == 0 and step <= _LATEST and not over:
+        if step <= _LATEST and not over:
             trainer.save_checkpoint(self.paths.setdefault(step, self._folder / str(step) / "last.ckpt"))
 
 
-def runs(case: str, root: Path, every: int, folder: Path) -> Iterator[Row]:
+def runs(case: str, root: Path, kills: int, folder: Path) -> Iterator[Row]:
     name, factor = case.split(":")
     task, incidents = SMALL_TASKS[name], list[Incident]()
     data = task.load(root)
@@ -53,11 +53,12 @@ def runs(case: str, root: Path, every: int, folder: Path) -> Iterator[Row]:
         events = " ".join(f"{each.kind}:{each.action}" for each in incidents if each.action in ("rollback", "alert"))
         return {"case": case, "arm": arm, "killed_at": str(step), "share": f"{score / tuned:.3f}", "incidents": events}
 
-    tuned, saves = gain(1), _Saves(folder, every, incidents)
+    tuned, saves = gain(1), _Saves(folder, incidents)
     yield row("never killed", 0, gain(float(factor), saves))
-    for step, path in saves.paths.items():
+    paths = list(saves.paths.items())[:: -(len(saves.paths) // kills or 1)][:kills][::-1]
+    for step, path in paths:
         yield row("resumed", step, gain(float(factor), path=path))
-    for step, path in saves.paths.items():
+    for step, path in paths:
         shutil.rmtree(path.with_name("stability"), ignore_errors=True)
         yield row("without the snapshot", step, gain(float(factor), path=path))
 
@@ -67,7 +68,7 @@ def report(rows: Sequence[Row]) -> str:
     for case, group in groupby(rows, itemgetter("case")):
         whole, *arms = ([float(row["share"]) for row in arm] for _, arm in groupby(group, itemgetter("arm")))
         cells = [f"{statistics.median(arm):.2f} ({min(arm):.2f})" for arm in arms]
-        body.append([f"{case.replace(':', ' at ')}x", f"{whole[0]:.2f}", str(len(arms[0])), *cells])
+        body.append([f"{case.replace(':', ' at ')}x", f"{whole[0]:.2f}", str(len(arms[0]) if arms else 0), *cells])
     return table(["Run", "Never killed", "Kills", "Resumed", "Resumed without the snapshot"], body)
 
 
@@ -76,13 +77,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, help="holds fsdd/ and cmudict/; without it, only print the table")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "kills.csv")
     parser.add_argument("--cases", nargs="+", default=CASES, help="a small task, and the factor on its learning rate")
-    parser.add_argument("--every", type=int, default=5, help="steps between kills")
+    parser.add_argument("--kills", type=int, default=5, help="for each case, spread evenly up to its rollback")
     args = parser.parse_args(arguments)
     if args.data:
         args.results.unlink(missing_ok=True)
     for case in args.cases if args.data else ():
         with tempfile.TemporaryDirectory() as folder:
-            for row in runs(case, args.data, args.every, Path(folder)):
+            for row in runs(case, args.data, args.kills, Path(folder)):
                 append(args.results, row)
     print(report(read(args.results)))
 
