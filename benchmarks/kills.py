@@ -19,7 +19,7 @@ from benchmarks.tables import Row, append, read, table
 from benchmarks.tasks import quieten
 from lightning_stability import Incident, Stabilizer
 
-CASES = ("perceptron:10", "perceptron:30", "perceptron-sgd:10", "convolutional:10", "autoencoder:10", "post-norm:10")
+CASES = ("perceptron:10", "perceptron:30", "perceptron-sgd:10", "convolutional:10", "autoencoder:10")
 _LATEST = 200  # step for a checkpoint
 
 

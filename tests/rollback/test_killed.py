@@ -59,7 +59,7 @@ def files(folder="."):
 
 @pytest.mark.parametrize(
     ("module", "replay"),
-    [(diverging, True), (collapsing, True), (collapsing, False)],
+    [(diverging, True), (collapsing, True), (partial(Model, perceptron, 0.17), False)],
     ids=["quiet", "collapse", "blind"],
 )
 def test_killed_at_every_few_steps(module, replay):

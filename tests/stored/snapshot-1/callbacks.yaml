@@ -55,12 +55,6 @@ Stabilizer:
       checkpoints:
       - {clock: 20, given_up: false, path: 'memory://run/earlier.ckpt', snapshot: 'memory://run/stability/snapshot-0-58395b289d',
         whole: true}
-      collapse:
-        cuts: []
-        given_up: false
-        vitals:
-          0: {best_share: 0.21928920469885255, best_zeros: 0.0, share: 0.154064554687356, tensors: 6, zeros: 0.0}
-        well_at: 57
       discounted_checks: []
       doubt:
         file: memory://run/stability/snapshot-30-58395b289d
