@@ -134,7 +134,9 @@ class QuietDivergence:
             return None
         keep = may_keep_lr and not (repeats or dead or suspicion.fading)
         choice = trials.search(start, baseline, scale if keep else scale * NOTCH, may_keep_top=keep)
-        if choice is None or choice.scale == scale or data_is_shifting(suspicion.level, choice.best, baseline):
+        if choice is None or choice.scale == scale:
+            return None
+        if not dead and data_is_shifting(suspicion.level, choice.best, baseline):
             return None
         if dead and trials.train_on_all(start, choice.scale).dead_end is not None:
             return None  # no learning rate mends it

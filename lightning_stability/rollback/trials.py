@@ -73,7 +73,7 @@ class Trials:
     def gather_on(self) -> bool:
         """For a long trial. Return whether there is room."""
         self._wanted = LONG_TRIAL_STEPS
-        return self._ranks.all(_ROOM * self.host_bytes * LONG_TRIAL_STEPS / TRIAL_STEPS < host_room())
+        return self._ranks.all(_ROOM * self.host_bytes * LONG_TRIAL_STEPS / TRIAL_STEPS < self._room())
 
     def gather(self, step: Step) -> bool:
         """Keep an accepted step's batches. Return whether there are enough now, or no more can be kept."""
@@ -82,7 +82,7 @@ class Trials:
         usable = not (step.ignored and self._runner.mode.manual)
         if batches and usable and (losses := [reading.loss for reading in step.readings if reading.loss is not None]):
             size = sum(batch.host_bytes for batch in batches)
-            fits = _ROOM * size * (self._wanted - len(self._gathered)) < host_room()
+            fits = _ROOM * size * (self._wanted - len(self._gathered)) < self._room()
             if not self._ranks.all(fits and all(batch.replayable for batch in batches)):
                 self.give_up()
                 return True
@@ -91,6 +91,10 @@ class Trials:
             self._losses.append(losses[0])
             self.host_bytes += size
         return len(self._gathered) >= self._wanted or (bool(batches) and not self._history.trends)
+
+    def _room(self) -> float:
+        """This rank's share of the machine's free memory."""
+        return host_room() / self._runner.trainer.num_devices
 
     def ready(self) -> bool:
         return len(self._gathered) >= self._wanted and self.possible()
