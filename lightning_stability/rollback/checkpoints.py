@@ -8,14 +8,14 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 import fsspec
 from lightning.pytorch import Trainer
 
-from lightning_stability.compat.patching import overridden
+from lightning_stability.compat.patching import overridden, replaced
 from lightning_stability.state.disk import local_folder
 
 _REMEMBERED = 16  # checkpoints, across a resume
@@ -36,13 +36,17 @@ class Checkpoints:
     """Hears of each through the strategy, whoever saves it. It makes no collective.
 
     Attributes:
-        before_saving: Gets the folder for a snapshot, and returns the stem of the files that it has left there.
+        before_saving: Gets the folder for a snapshot. Returns the stem of the files that it has left there, and whether
+            they are a mere precaution.
+        trusted: Returns the time of the newest snapshot that is known to be good.
         broken: The state is, for good, and the run is about to stop. No checkpoint of it may replace a good one.
     """
 
     def __init__(self, trainer: Trainer, clock: Callable[[], int]) -> None:
         self._trainer, self._clock = trainer, clock
-        self.before_saving: Callable[[str], str | None] = lambda folder: None
+        self.before_saving: Callable[[str], tuple[str | None, bool]] = lambda folder: (None, False)
+        self.trusted: Callable[[], int] = lambda: -1
+        self._precautions: list[Checkpoint] = []  # of this fit, with a snapshot though there was no sign of trouble
         self.broken = False
         self._known: dict[str, Checkpoint] = {}  # by path, oldest first
         self._patches = ExitStack()
@@ -57,9 +61,17 @@ class Checkpoints:
         """From a checkpoint, which does not list itself. Others may have been removed or replaced since."""
         if (source := self._trainer.ckpt_path) is None:
             return
-        self._known = {entry["path"]: Checkpoint(**entry) for entry in state}
-        self._known.pop(path := _absolute(source), None)
-        self._known[path] = Checkpoint(path, self._clock(), snapshot)
+        self._known = {entry["path"]: Checkpoint(**entry) for entry in state if exists(entry["path"])}
+        self._add(Checkpoint(_absolute(source), self._clock(), snapshot))
+
+    def settle(self, trusted: int) -> None:
+        """The run is known to have been good at that time, so checkpoints up to then need no precaution."""
+        waiting = [each for each in self._precautions if self._known.get(each.path) is each and not each.given_up]
+        self._precautions = [each for each in waiting if each.clock > trusted]
+        for each in waiting:
+            if each.clock <= trusted:
+                self._known[each.path] = replace(each, snapshot=None)
+                self._release(each)
 
     def give_up(self, after: int) -> list[str]:
         """The run is back at that time. Return those that were written since, newest first."""
@@ -84,14 +96,23 @@ class Checkpoints:
         self, original: Callable[..., Any], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if self.broken:
+            for saver in self._trainer.checkpoint_callbacks:
+                if getattr(saver, "save_last", None) == "link":  # it would point to the file that is not written
+                    self._patches.enter_context(replaced(saver, "save_last", False))
             return None
         path, whole = _absolute(filepath), "optimizer_states" in checkpoint
-        snapshot = self.before_saving(folder_beside(path)) if whole else None
+        snapshot, precaution = self.before_saving(folder_beside(path)) if whole else (None, False)
         result = original(checkpoint, filepath, *args, **kwargs)
-        replaced = self._known.pop(path, None)
-        self._known[path] = Checkpoint(path, self._clock(), snapshot, whole)
-        self._release(replaced)
+        self._add(saved := Checkpoint(path, self._clock(), snapshot, whole))
+        if snapshot is not None and precaution:
+            self._precautions.append(saved)
+        self.settle(self.trusted())
         return result
+
+    def _add(self, checkpoint: Checkpoint) -> None:
+        overwritten = self._known.pop(checkpoint.path, None)
+        self._known[checkpoint.path] = checkpoint
+        self._release(overwritten)
 
     def _remove(self, original: Callable[..., Any], filepath: Any) -> Any:
         if self.broken:

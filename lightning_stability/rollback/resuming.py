@@ -50,7 +50,7 @@ class Resuming:
         self._noted: tuple[int, Scan | None, _Note | None] = (-1, None, None)
         self._inherited: _Note | None = None  # until the first step takes it up
         self._failed = False
-        checkpoints.before_saving = self._leave_snapshot
+        checkpoints.before_saving, checkpoints.trusted = self._before_saving, self._trusted
 
     # Saving.
 
@@ -69,12 +69,16 @@ class Resuming:
             with suppress(Exception), self._ranks.solo():  # the device may be lost
                 self.scan = self._health.scan(optimizers=False)
         savers = self._trainer.checkpoint_callbacks
-        coming = interrupted and any(getattr(saver, "save_on_exception", False) for saver in savers)
+        whole = [saver for saver in savers if not getattr(saver, "save_weights_only", False)]
+        coming = interrupted and any(getattr(saver, "save_on_exception", False) for saver in whole)
+        self._checkpoints.settle(self._trusted())
         if (note := self.note()) is not None and note["file"] is None and (coming or note["why"]):
             folder = next(filter(None, (getattr(saver, "dirpath", None) for saver in savers)), None)
             self._leave_snapshot(folder_beside(posixpath.join(folder, "last.ckpt") if folder else directory))
         elif not interrupted and not (note and note["why"]):  # it has ended well, and leaves nothing to be settled
             self.scan = None
+            if not self._trainer.should_stop:  # or it may be out of time, and about to be resumed
+                self._checkpoints.settle(self._history.clock)
             self._checkpoints.forget()
 
     def _new_note(self) -> _Note | None:
@@ -89,15 +93,25 @@ class Resuming:
         carried = {"history": history.carried(), "suspicion": self._recovery.carried()}
         return {"why": why, "step": target.global_step, "file": None, **carried}
 
+    def _trusted(self) -> int:
+        target = self._history.last_good(before_the_climb=True)
+        return -1 if target is None else min(target.clock, self._history.good_until(before_the_climb=True))
+
+    def _before_saving(self, folder: str) -> tuple[str | None, bool]:
+        note = self.note()
+        return self._leave_snapshot(folder), note is not None and note is not self._inherited and not note["why"]
+
     def _leave_snapshot(self, folder: str) -> str | None:
         if (note := self.note()) is None or note is self._inherited:
             return None if note is None else note["file"]
         if (target := self._history.last_good(before_the_climb=True)) is None:
             return None
-        stem = posixpath.join(folder, f"snapshot-{target.clock}-{self._token}")
+        # The checkpoint has these as they are, or the model gets them elsewhere. Once one changes, new files are due.
+        frozen = {saved.name for saved in target.weights.everything() if self.scan and saved.still_holds(self.scan)}
+        stem = posixpath.join(folder, f"snapshot-{target.clock}-{self._token}" + f"-{len(frozen)}" * bool(frozen))
         try:
             if not exists(file_of(stem, self._ranks.rank)):
-                write_snapshot(self._trainer, self._history.snapshots, target, _plain(target.extras), stem)
+                write_snapshot(self._trainer, self._history.snapshots, target, _plain(target.extras), stem, frozen)
         except Exception as error:  # the checkpoint matters more
             if not self._failed:
                 self._messages.not_left_beside(target.global_step, folder, repr(error))

@@ -21,7 +21,7 @@ _PIECE = 2**26  # bytes written between two looks at whether the file is still w
 
 def local_folder(directory: str) -> str | None:
     protocol, path = split_protocol(directory)
-    return path if protocol in (None, "file") else None
+    return os.path.expanduser(path) if protocol in (None, "file") else None
 
 
 class _File(io.FileIO):

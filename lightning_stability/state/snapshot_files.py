@@ -7,7 +7,7 @@ import errno
 import os
 import posixpath
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -64,11 +64,13 @@ def file_of(stem: str, rank: int | str) -> str:
     return f"{stem}-rank{rank}.pt"
 
 
-def write_snapshot(trainer: Trainer, snapshots: Snapshots, snapshot: Snapshot, notes: object, stem: str) -> None:
-    """This rank's file. ``notes`` are plain values that go with it. No collective."""
+def write_snapshot(
+    trainer: Trainer, snapshots: Snapshots, snapshot: Snapshot, notes: object, stem: str, without: Container[str]
+) -> None:
+    """This rank's file, ``without`` the weights so named. ``notes`` are plain values to go with it. No collective."""
     replicas, names = snapshots.replicas, {id(tensor): slot.name for slot, tensor in filled(parameter_slots(trainer))}
     weights = [saved for saved in snapshot.weights.everything() if saved.slot.role is not Role.ATTRIBUTE]
-    copies = [*weights, *snapshot.moments]
+    copies = [*(saved for saved in weights if saved.name not in without), *snapshot.moments]
     if (folder := local_folder(posixpath.dirname(stem))) is not None:
         os.makedirs(folder, exist_ok=True)
         size = sum(copy.tensor.nbytes for copy in copies if is_ordinary(copy.tensor))
@@ -128,7 +130,7 @@ class StoredSnapshot:
         snapshot.global_step, snapshot.swa_counts = self._own["global_step"], self._own["swa_counts"]
 
     def restore(self) -> None:
-        """Weights, buffers, averages and optimizer state. What is newer than the files stays as it is."""
+        """Weights, buffers, averages and optimizer state. What the files do not have stays as it is."""
         trainer = self._trainer
         averages = [slot for slot, _ in average_slots(trainer)]
         parameters = parameter_slots(trainer)

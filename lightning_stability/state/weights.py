@@ -51,6 +51,13 @@ class SavedTensor(Copy):
         elif live is None or is_attribute or live.shape != self.tensor.shape:
             self.slot.holder[self.slot.key] = self.revived()
 
+    def still_holds(self, scan: Scan) -> bool:
+        """Whether it is of a frozen parameter that has not changed by the time of that scan. No read."""
+        if not self.frozen or self.slot.role is not Role.PARAMETER or (live := self.source()) is None:
+            return False
+        same = version_of(live) == self.version and repr(scan.norms.get(self.name)) == self.norm
+        return same and not live.requires_grad
+
     def _is_unchanged(self, live: Tensor) -> bool:
         if live is not self.source() or version_of(live) != self.version:
             return False

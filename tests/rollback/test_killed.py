@@ -31,6 +31,10 @@ def kill(*_):
     raise Killed
 
 
+def stop(trainer, _):
+    trainer.should_stop = True  # as max_time does
+
+
 class Saves(Callback):
     """Each in a folder of its own, as it stands when the next batch begins."""
 
@@ -77,7 +81,8 @@ def test_killed_at_every_few_steps(module, replay):
 def ruined(*callbacks, run=fit, rank=0, module=Net, **options):
     """A checkpoint of step 70, just after a write that the next loss will show. Returns the states before it."""
     history, ruin = History(), After([70], lambda _, module: module.net[-1].weight.mul_(100))
-    run(module(), batches(70, rank), guard(snapshot_every=10)[0], history, ruin, Saves([70]), *callbacks, **options)
+    callbacks = history, ruin, Saves([70]), After([70], stop), *callbacks
+    run(module(), batches(70, rank), guard(snapshot_every=10)[0], *callbacks, **options)
     return history.states
 
 
@@ -150,6 +155,63 @@ def test_healthy_run_resumes_bit_for_bit_and_is_left_with_no_files():
     assert not incidents and len(files("copy")) == 1
 
 
+def test_checkpoints_that_prove_good_lose_their_snapshots():
+    saver, seen = ModelCheckpoint("saved", every_n_train_steps=20, save_top_k=-1), []
+    (callback, incidents), look = guard(), After([30, 199], lambda *_: seen.append(files()))
+    fit(Classifier(0.02), DATA[:10], callback, look, saver, max_epochs=20, enable_checkpointing=True)
+    assert seen[0] and seen[0][0] not in seen[1] and len(list(Path("saved").iterdir())) == 10 and not files()
+    fit(Classifier(0.02), DATA[:10], callback, ckpt_path="saved/epoch=1-step=20.ckpt", max_epochs=3)
+    assert not incidents
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_run_resumed_from_its_last_checkpoint_is_left_with_no_files(save_last):
+    def run(*callbacks, **options):
+        saver = ModelCheckpoint("saved", every_n_train_steps=10, save_last=save_last)
+        fit(Classifier(0.02), DATA[:10], callback, *callbacks, saver, enable_checkpointing=True, **options)
+
+    callback, incidents = guard()
+    with pytest.raises(Killed):
+        run(After([35], kill), max_epochs=20)
+    assert files()
+    run(ckpt_path="last", max_epochs=20)
+    assert not files() and not incidents
+
+
+def test_checkpoint_of_weights_alone_gets_no_snapshot_on_an_exception():
+    saver = ModelCheckpoint("saved", save_on_exception=True, save_weights_only=True)
+    with pytest.raises(Killed):
+        fit(Classifier(0.02), DATA, guard()[0], After([35], kill), saver, enable_checkpointing=True)
+    assert not files()
+
+
+def test_checkpoint_in_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    fit(collapsing(), DATA[:10], guard()[0], After([10], lambda trainer, _: trainer.save_checkpoint("~/last.ckpt")))
+    assert files("home/stability") and not Path("~").exists()
+
+
+def with_a_backbone():
+    module = Net()
+    module.backbone = torch.nn.Linear(400, 400).requires_grad_(False)
+    return module
+
+
+def test_frozen_weights_are_in_the_files_only_once_they_have_changed():
+    def change(trainer, module):
+        trainer.save_checkpoint("frozen/last.ckpt")
+        module.backbone.weight.add_(1)
+
+    states = ruined(After([70], lambda trainer, _: trainer.save_checkpoint("frozen/last.ckpt")), module=with_a_backbone)
+    assert [file.stat().st_size < 400 * 400 for file in files("frozen")] == [True]
+    assert_goes_back(states, "frozen/last.ckpt", module=with_a_backbone)
+    callback, ruin = guard(snapshot_every=10)[0], After([69], lambda _, module: module.net[0].weight.mul_(1.5))
+    save = After([70], lambda trainer, _: trainer.save_checkpoint("frozen/changed.ckpt"))
+    shutil.rmtree("frozen")
+    fit(with_a_backbone(), batches(70), callback, ruin, After([69], change), save, After([70], stop))
+    assert sorted(file.stat().st_size > 400 * 400 for file in files("frozen")) == [False, True]
+
+
 def test_checkpoint_is_saved_though_the_snapshot_cannot_be():
     Path("at10").mkdir()
     Path("at10/stability").touch()
@@ -185,7 +247,8 @@ def shards_go_back(rank, name):
         trainer.save_checkpoint(f"{name}/last.ckpt")
 
     states, (callback, incidents) = {}, guard(snapshot_every=4, lower_lr=False)
-    fit_on(name, batches(10, rank), callback, After([10], ruin), After(range(10), note), After([10], save))
+    last = [After([10], act) for act in (ruin, save, stop)]
+    fit_on(name, batches(10, rank), callback, After(range(10), note), *last)
     fit_on(
         name, batches(1, rank), callback, After([11], note), ckpt_path=f"{name}/last.ckpt", max_steps=11, max_epochs=-1
     )
@@ -237,3 +300,10 @@ def test_without_snapshots_a_dead_model_is_still_reported():
     callback, incidents = stabilizer(max_snapshots=0)
     fit(Model(dead_units), DATA, callback)
     assert [(each.kind, each.action) for each in incidents] == [("collapse", "alert")]
+
+
+def test_broken_state_leaves_a_link_to_the_last_good_checkpoint():
+    saver = ModelCheckpoint("saved", every_n_train_steps=5, save_last="link")
+    with pytest.raises(StabilityError):
+        fit(Net(), batches(20), guard(max_snapshots=0)[0], After([10], poison_weight), saver, enable_checkpointing=True)
+    assert torch.load("saved/last.ckpt")["global_step"] == 5 and saver.save_last == "link"
