@@ -1,5 +1,9 @@
 """Measures the host memory that ``Stabilizer`` adds to a run, beside what the formula gives.
 
+The figure is the process's memory with the callback, less that without, for a perceptron with 40 MiB of weights over 22
+steps. A snapshot follows every second step, so those bound for the disk are counted while they wait to be written. On a
+CPU the device is the host, so the peak of a divergence holds both a copy of the weights and a second set of gradients.
+
 Needs Linux. Each run has a process of its own. The results replace the CSV file.
 """
 
@@ -107,7 +111,7 @@ def measure(name: str, width: int) -> Row:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "footprint.csv")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--width", type=int, default=1024, help=f"of the model's {_DEPTH} layers")

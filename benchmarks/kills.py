@@ -1,4 +1,9 @@
-"""Resumes runs at too high a learning rate from steps before their rollback. The results replace the CSV."""
+"""Resumes runs at too high a learning rate from steps before their rollback, as if they had been killed there.
+
+Small tasks train under Stabilizer() on seed 0. A new Trainer resumes each checkpoint, with and without the snapshot
+beside it. Scores are shares of the gain at the tuned learning rate. The table gives their median, and the worst in
+brackets. The results replace the CSV file.
+"""
 
 import argparse
 import shutil
@@ -73,7 +78,9 @@ def report(rows: Sequence[Row]) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.kills", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.kills", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--data", type=Path, help="holds fsdd/ and cmudict/; without it, only print the table")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "kills.csv")
     parser.add_argument("--cases", nargs="+", default=CASES, help="a small task, and the factor on its learning rate")

@@ -1,6 +1,11 @@
-"""Measures what docs/memory-growth.md reports: ``python -m benchmarks.memory {cost,forecast,quiet}``.
+"""Measures ``MemoryGrowthMonitor``: ``python -m benchmarks.memory {cost,forecast,quiet}``.
 
-Every run has a process of its own, so that none inherits another's heap. ``forecast`` needs Linux.
+- cost: the CPU time in the guard's own methods, with and without loader workers, and that of one search for a leak.
+- forecast: the leaking example under ``ulimit -d``. The step that each alert foretells is set against the one at which
+  the unguarded run dies. It needs Linux.
+- quiet: 20 epochs of each healthy example under ``Stabilizer``, in which any memory incident is a false alarm.
+
+Every run has a process of its own, so that none inherits another's heap.
 """
 
 import argparse
@@ -155,7 +160,7 @@ def cost(workers: int, steps: int = 800) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["cost", "forecast", "quiet"])
     parser.add_argument("--data", type=Path, help="holds fsdd, noise, bccd and cmudict; without it, stand-ins are used")
     parser.add_argument("--cap-mib", type=int, default=1536)

@@ -1,4 +1,16 @@
-"""Trains the audio classifier under a real memory limit: unguarded, skipping, splitting, and in smaller batches."""
+"""Trains the audio classifier under a real memory limit: unguarded, skipping, splitting, and in smaller batches.
+
+A fit is 6 epochs over 2,400 spoken digits, in a process of its own. Its room is how far the limit of `ulimit -d` lies
+above the process's size after a warm-up step. With 80 MiB some batches fit whole, and with 40 MiB hardly any do. The
+heap fragments differently in each run.
+
+Splitting and skipping are MemoryGrowthMonitor with split_batches on and off. Smaller batches "by hand" are unguarded,
+and accumulate to 64. The best of them is the fastest that finishes with all seeds. The model has BatchNorm, so pieces
+change its updates as smaller batches do. oneDNN is off in all arms, since its kernels for ever new shapes fill the
+limit even with batches of 8.
+
+Times are means of the runs that finished, and one fit's time varies by about 10%. All runs take about 20 minutes.
+"""
 
 import argparse
 import itertools
@@ -123,7 +135,9 @@ def report(rows: Iterable[Row]) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.pieces", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.pieces", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--data", type=Path, help="the folder that holds fsdd/; without it, generated data")
     source.add_argument("--report", action="store_true", help="train nothing; print the table")

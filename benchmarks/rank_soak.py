@@ -1,6 +1,9 @@
-"""Trains on several ranks through every kind of fault, each on a random rank, for docs/ranks.md.
+"""Trains on several ranks through every kind of fault, each on a random rank. Start it with torchrun.
 
-Start it with torchrun.
+The faults are in inputs, gradients, weights and Adam's state, with exceptions, outliers and lack of memory. The set-ups
+are FSDP2, DDP with a gathered loss and reentrant checkpointing, and that loss on two replicas of FSDP2. A run is
+consistent if it ends with finite shards, identical replicas, and the same learning rate and number of updates on all
+ranks.
 """
 
 import argparse
@@ -146,7 +149,11 @@ def _is_consistent(optimizer: torch.optim.Optimizer, shards: int) -> bool:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="torchrun --nproc-per-node 4 -m benchmarks.rank_soak", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="torchrun --nproc-per-node 4 -m benchmarks.rank_soak",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=SET_UPS)
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)

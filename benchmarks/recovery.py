@@ -1,4 +1,14 @@
-"""Trains the three examples at rates far too high, and prints the tables of docs/benchmark-recovery.md."""
+"""Trains three examples at learning rates that are far too high, unguarded and under four kinds of guard.
+
+The tasks are those of benchmarks.clipping. "drop-and-clip" drops non-finite gradients and sets gradient_clip_val=1.0.
+The other arms have their defaults. SpikeDetection raises at a spike by design, and the run is not restarted.
+
+A run dies if it raises or ends with weights that are not finite. A share of the gain is measured from the mean
+untrained score to the mean tuned, unguarded one. Detection is noisy: its tuned seeds lie 0.1 apart. Extra steps are all
+further calls of training_step, some of them forward only, and extra time is the CPU time that they add. Steps that a
+rollback gives up are not made up for. There is no held-out task: the thresholds were developed on these tasks and
+seeds, and on small synthetic models.
+"""
 
 import itertools
 import math

@@ -1,4 +1,13 @@
-"""Trains the speech example on damaged data: unguarded, skipping whole batches, and salvaging them."""
+"""Trains the speech example on damaged data: unguarded, skipping whole batches, and salvaging them.
+
+"Mixed" damage is equal parts of silent clips, empty files and truncated files, with one NaN clip in the validation set.
+A fit is 5 epochs over the same 1,600 mixtures in batches of 16, with EarlyStopping, and its best checkpoint is tested.
+The seed fixes the weights, the mixtures, their order and the damage, whatever the arm.
+
+Times are CPU time over the mean of the clean unguarded fits, which themselves vary by about 12%. Silent clips cost the
+most: one looks sound on arrival, so it is found by running parts of its batch again, until it has failed twice. All
+runs take about 12 minutes.
+"""
 
 import argparse
 import functools
@@ -149,7 +158,9 @@ def _run_all(keys: Sequence[Sequence[str]], args: argparse.Namespace) -> Iterato
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.salvage", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.salvage", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--data", type=Path, help="the folder that holds fsdd/ and noise/; without it, generated data")
     source.add_argument("--report", action="store_true", help="train nothing; print the table")

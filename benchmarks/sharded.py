@@ -1,6 +1,7 @@
-"""Trains a transformer at too high a learning rate under FSDP2, and in one process, for docs/ranks.md.
+"""Trains a post-norm transformer at too high a learning rate under FSDP2, and in one process.
 
-Start it with torchrun. The ranks share each batch, so that both runs see the same data.
+Start it with torchrun. The ranks share each batch, so that both runs see the same data. Scores are shares of the tuned
+run's gain: the mean, and then each seed's.
 """
 
 import argparse
@@ -55,7 +56,11 @@ def gain(data: Path, seed: int, factor: int, *, guarded: bool = True, ranks: int
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="torchrun --nproc-per-node 2 -m benchmarks.sharded", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="torchrun --nproc-per-node 2 -m benchmarks.sharded",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--data", type=Path, required=True, help="holds cmudict/")
     parser.add_argument("--factors", nargs="+", type=int, default=[10, 100])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

@@ -1,6 +1,14 @@
 """Measures the host memory of each rank's snapshots, and how long taking and restoring one holds up the step.
 
-Needs Linux. Each rank has a process of its own. The results replace the CSV file.
+A perceptron of 16 layers trains with AdamW in fp32 under DDP, with a snapshot after each of nine steps. Memory is what
+a rank gives back when its snapshots are dropped. Times are medians of the last five snapshots and of three restores.
+Each figure is that of the rank where it is largest.
+
+CPU times are the training thread's, without waits for other ranks or gloo's threads. The wall-clock times in the
+published file come from a busy machine, and are several times as long. A snapshot for the disk is first copied into
+fresh memory; its write is not timed.
+
+Needs Linux, and 16 GiB for all sizes. Each rank has a process of its own. The results replace the CSV file.
 """
 
 import argparse
@@ -106,7 +114,7 @@ def measure(millions: float, ranks: int, storage: Place) -> Row:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "snapshots.csv")
     parser.add_argument("--millions", nargs="+", type=float, default=[10, 100], help="of parameters")
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2, 4])

@@ -1,6 +1,11 @@
 """Trains a small model under ``Stabilizer`` through frequent faults, and watches our memory, time and files.
 
-Needs Linux. The results replace the CSV file.
+Salvage and splitting are off. Of the batches, 30% hold a NaN, 10% give NaN gradients, 2% raise, 1% are outliers and
+0.05% run out of memory. Every 170 steps a weight turns NaN, a weight grows 10,000 times, or Adam's state turns
+infinite. A machine's speed wanders, so a step's time is also given in units of the module's own training_step. File
+sizes are read every 20 steps.
+
+Needs Linux, and takes about 15 minutes. The results replace the CSV file.
 """
 
 import argparse
@@ -174,7 +179,7 @@ def report(rows: Sequence[Row]) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "soak.csv")
     parser.add_argument("--steps", type=int, default=120_000, help="0 only prints")
     parser.add_argument("--stretches", type=int, default=8)

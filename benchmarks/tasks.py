@@ -194,7 +194,11 @@ def zclip_callback() -> Callback:
 
 def command_line(name: str, description: str, arms: Sequence[str]) -> argparse.ArgumentParser:
     """The arguments of a benchmark that appends each result to a CSV file, and skips the runs that are in it."""
-    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
+    parser = argparse.ArgumentParser(
+        prog=f"python -m benchmarks.{name}",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--data", type=Path, help="the folder that holds fsdd/, noise/, bccd/ and cmudict/")
     source.add_argument("--stand-in", action="store_true", help="train on generated data")

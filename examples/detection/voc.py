@@ -1,4 +1,12 @@
-"""Reading Pascal VOC annotations, image lists and images."""
+"""Reading Pascal VOC annotations, image lists and images.
+
+- ``Annotations/NAME.xml`` has the boxes and the class names. Objects marked ``difficult`` are trained on, but not
+  scored.
+- ``JPEGImages/NAME.jpg`` is the image, with 8 bits a channel. PNG, BMP, TIFF and WebP also work.
+- ``ImageSets/Main/{train,val,test}.txt`` are optional lists of names, in UTF-8, UTF-16 or UTF-32.
+
+A missing or unreadable file stops the run with its name, as does an image whose size differs from its annotation's.
+"""
 
 import math
 import re

@@ -1,4 +1,9 @@
-"""Reading a pronouncing dictionary in the format of CMUdict, and making up a stand-in for one."""
+"""Reading a pronouncing dictionary in the format of CMUdict, and making up a stand-in for one.
+
+The file is in UTF-8, UTF-16 or UTF-32. Spaces or tabs separate the fields. ``#`` starts a comment anywhere, and ``;;;``
+at the start of a line. A title must be commented out, or it is read as an entry. A line without phonemes, with
+comma-separated cells or with a column of numbers stops the run with its line number.
+"""
 
 import random
 import re
