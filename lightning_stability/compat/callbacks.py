@@ -94,6 +94,26 @@ def wrap_batch_end_hooks(trainer: Trainer, around: Callable[[Callable[[], Any]],
     wrap_next()
 
 
+def tolerate_broken_collectives(trainer: Trainer, tell: Callable[[object, RuntimeError], None]) -> None:
+    """In the ``on_exception`` hooks that are still to come, where such a failure would hide the real error."""
+    patches = ExitStack()
+
+    def tolerant(owner: object, hook: Callable[..., Any], *args: Any) -> None:
+        try:
+            hook(*args)
+        except RuntimeError as error:
+            tell(owner, error)
+
+    def teardown() -> None:
+        patches.close()
+        trainer._teardown()
+
+    for owner in (*callbacks_of(trainer), trainer.datamodule):  # type: ignore[attr-defined]
+        if callable(hook := getattr(owner, "on_exception", None)):
+            patches.enter_context(overridden(owner, "on_exception", partial(tolerant, owner, hook)))
+    patches.enter_context(overridden(trainer, "_teardown", teardown))
+
+
 def restore_for_evaluation(trainer: Trainer, callback: Any, patches: ExitStack) -> None:
     """Give ``callback`` its state from the checkpoint that is about to be loaded. Lightning 2.4 does only in a fit."""
     connector = trainer._checkpoint_connector

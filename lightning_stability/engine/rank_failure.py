@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_stability.compat.callbacks import tolerate_broken_collectives
 from lightning_stability.compat.collectives import collective_counts
 from lightning_stability.compat.loop import raise_after_teardown
 from lightning_stability.diagnosis.faults import quote
@@ -16,6 +17,7 @@ from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.incidents.sinks import say
 from lightning_stability.util.text import printable
 
 _SAME_ERROR_SECONDS = 10.0  # for the others to raise by themselves, as all do for a bug that is in every batch
@@ -36,6 +38,7 @@ class RankFailure:
         """From ``on_exception``."""
         hotline, rank = self._hotline, self._ranks.rank
         if (ending := hotline.look_for_ending()) is not None:  # so this error is only that of a broken collective
+            tolerate_broken_collectives(self._trainer, self._tell_of_hook)
             message = self._report(ending)
             time.sleep(_HEAD_START_SECONDS)
             stop = StabilityError(message)
@@ -52,6 +55,7 @@ class RankFailure:
         with hotline.asking():
             if self._wait_until("failed", others, _SAME_ERROR_SECONDS, unless=is_waiting) and hotline.ending is None:
                 return
+        tolerate_broken_collectives(self._trainer, self._tell_of_hook)
         ending = hotline.end(self._notice(error))
         if rank == 0 or not self._wait_until("reported", {0}, _INCIDENT_SECONDS):
             self._report(ending, alone=ending["rank"] == rank)
@@ -66,6 +70,10 @@ class RankFailure:
                 return False
             ranks = ranks - {rank for rank, status in statuses.items() if status[flag]}
         return not ranks
+
+    def _tell_of_hook(self, owner: object, error: RuntimeError) -> None:
+        hook = f"{type(owner).__name__}.on_exception"
+        say(f"[stability] {hook} did not finish on rank {self._ranks.rank}, as the run had ended: {quote(error)}")
 
     def _notice(self, error: Exception) -> Status:
         return {
