@@ -69,13 +69,23 @@ def _forget_fsdp1(unit: Any) -> None:
     flat = handle.flat_param
     if hook := vars(flat).pop("_post_backward_hook_state", None):
         hook[-1].remove()
-    vars(flat).pop("_saved_grad_shard", None)
-    flat.grad, flat._post_backward_called = None, False
+    forget_gradients(unit)
     handle._training_state, handle._post_forward_index = type(handle._training_state).IDLE, None
     handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
     handle.reshard(handle.uses_sharded_strategy)
     if hasattr(flat, "_mp_shard"):
         flat._mp_shard.untyped_storage().resize_(0)
+
+
+def forget_gradients(unit: Any) -> None:
+    """Those that an FSDP1 unit has accumulated. It holds them whole until the step's last pass reduces them."""
+    if (handle := unit._handle) is None:
+        return
+    flat = handle.flat_param
+    vars(flat).pop("_saved_grad_shard", None)
+    flat.grad, flat._post_backward_called = None, False
+    for parameter in flat._params or ():
+        parameter.grad = None
 
 
 def leaf_label(parameter: Tensor) -> str:

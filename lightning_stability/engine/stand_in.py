@@ -16,7 +16,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_stability.compat.dispatch import newest_node_number
-from lightning_stability.compat.fsdp import finish_forward, forget_pass
+from lightning_stability.compat.fsdp import finish_forward, forget_gradients, forget_pass
 from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.pytorch import node_number
 from lightning_stability.diagnosis.sites import chain
@@ -33,7 +33,7 @@ class StandIn:
         named = {} if sharding.sharded or trainer.world_size == 1 else dict(self._module.named_parameters())
         self.outlines = Outlines({parameter: name for name, parameter in named.items()})
         self._used: list[Tensor] = []  # of a static graph, the parameters that get gradients
-        self._outputs: list[object] | None = None  # of the forward pass that is running
+        self._outputs: dict[int, object] | None = None  # of the forward pass that is running
         self._first_node = 0
 
     def watch_outputs(self, patches: ExitStack) -> None:
@@ -41,8 +41,9 @@ class StandIn:
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def note(module: object, inputs: object, output: object) -> None:
+            # Of those without a graph only the last is kept: reentrant checkpointing may yet give it one.
             if self._outputs is not None:
-                self._outputs.append(output)
+                self._outputs[id(output) if _may_have_graph(output) else 0] = output
 
         def all_gather(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
             note(None, None, output := original(*args, **kwargs))
@@ -56,7 +57,7 @@ class StandIn:
         patches.enter_context(overridden(strategy, "all_gather", partial(all_gather, strategy.all_gather)))
 
     def begin(self) -> None:
-        self._outputs, self._first_node = [], newest_node_number()
+        self._outputs, self._first_node = {}, newest_node_number()
 
     def end(self) -> None:
         self._outputs = None
@@ -82,6 +83,8 @@ class StandIn:
 
     def _for_no_backward_pass(self) -> Tensor:
         forget_pass(self._units, self._trainer.strategy.root_device)
+        if self._sharding.fsdp1:  # its root is still running
+            forget_gradients(self._sharding.units[0])
         return self._zero([], [])
 
     def _results(self, error: Exception) -> list[Tensor]:
@@ -89,7 +92,10 @@ class StandIn:
         frames = [frame for link in chain(error) for frame, _ in traceback.walk_tb(link.__traceback__)]
         frames = [frame for frame in frames if frame is not frames[0]]  # ours, which holds the error
         found: list[Any] = []
-        for value in (*(self._outputs or ()), *(value for frame in frames for value in frame.f_locals.values())):
+        for value in (
+            *(self._outputs or {}).values(),
+            *(value for frame in frames for value in frame.f_locals.values()),
+        ):
             with suppress(Exception):  # looking into a container may run the user's code
                 found += [tensor for _, tensor in survey(value, "", lambda kind: issubclass(kind, Tensor)).found]
         found += self._module.parameters()  # FSDP1's are views of its flat one
@@ -106,3 +112,9 @@ class StandIn:
             if part.requires_grad:
                 total = total + (part.to_local() if hasattr(part, "to_local") else part).sum().real.to(device)
         return torch.where(torch.zeros((), dtype=torch.bool, device=device), total, 0.0)  # zero even if they are NaN
+
+
+def _may_have_graph(output: Any) -> bool:
+    if type(output) in (tuple, list):
+        return any(map(_may_have_graph, output))
+    return torch.is_grad_enabled() and output is not None and (not isinstance(output, Tensor) or output.requires_grad)
