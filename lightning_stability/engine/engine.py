@@ -342,6 +342,8 @@ class Engine:
             self._signals.hold()  # on all ranks, though only one may go on to a replay
         if step.fault is not None or step.undone:
             undo.restore()
+            if self._agreement is not None and self._batch_index > step.first_batch:
+                self.exceptions.raise_bugs(step)  # validation or a checkpoint may have judged it before its last batch
         elif step.held:
             undo.restore_schedulers(step.held)
         if step.fault is not None:

@@ -61,6 +61,13 @@ class Exceptions:
 
     def agree(self, step: Step) -> Fault | None:
         """On all ranks together, when one has raised: the fault of the first such rank."""
+        self.raise_bugs(step)
+        own = step.own_fault
+        first = self._ranks.first(own and replace(own, error=None))
+        return None if first is None else replace(first[1], rank=first[0], error=own.error if own else None)
+
+    def raise_bugs(self, step: Step) -> None:
+        """On all ranks together: replay for the exceptions that only a replay can tell from a bug."""
         unexplained, self._unexplained = self._unexplained, []
         with self._runner.alone() if self._ranks.any(bool(unexplained)) else nullcontext():
             for batch, error in unexplained:
@@ -70,9 +77,6 @@ class Exceptions:
                     self._is_a_bug = True
                     raise error
                 step.own_fault = fault if isinstance(step.own_fault, Unexplained) else step.own_fault
-        own = step.own_fault
-        first = self._ranks.first(own and replace(own, error=None))
-        return None if first is None else replace(first[1], rank=first[0], error=own.error if own else None)
 
     def is_blank(self, *, declined: bool) -> bool:
         """Whether the batch in hand counts for nothing. One that the module ``declined`` may, if a guard says so."""
