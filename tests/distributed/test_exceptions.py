@@ -1,11 +1,13 @@
 """An exception on one rank, where the others may be waiting for it: it is survived, or it ends them all."""
 
 import math
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn import functional as differentiable
@@ -62,6 +64,12 @@ def normalising():
     return module
 
 
+def with_weights_in_the_root():
+    module = Rooted(checks=True)
+    module.up = nn.Sequential(module.up, nn.LayerNorm(16))
+    return module
+
+
 class WithLoss(nn.Module):
     """As Hugging Face's models, it computes the loss itself. One of its outputs is never used."""
 
@@ -98,15 +106,49 @@ class Nameless(Rooted):
         return self.loss(hidden, batch[1])
 
 
+class Buggy(Rooted):
+    def loss(self, prediction, target):
+        if target[3] == BUG:
+            raise ValueError("bad label")
+        return super().loss(prediction, target) * (math.nan if target[3] == RAISES else 1)
+
+
+class Sampling(Rooted):
+    def __init__(self):
+        super().__init__(checks=True)
+        self.up.requires_grad_(False)
+
+    def training_step(self, batch):
+        """As with a frozen teacher or in generating text, whose many passes must not add up in memory."""
+        outputs = [weakref.ref(self.up(batch[0])) for _ in range(2)]
+        with torch.no_grad():
+            outputs += [weakref.ref(self.head(torch.ones(6))) for _ in range(2)]
+        assert all(output() is None for output in outputs[:-1])
+        return super().training_step(batch)
+
+
+def assert_bug_is_raised_in_a_step_that_is_undone(rank):
+    """Validation has found the step bad already, so the ranks measure nothing more for it."""
+    data = spoiled(spoiled(batches(4, rank), [0], RAISES, part=1), [1], BUG, part=1)
+    options = {"accumulate_grad_batches": 2, "val": batches(1), "val_check_interval": 1}
+    with pytest.raises(ValueError, match="bad label"):
+        fit_on("fsdp2", data, Stabilizer(), module=Buggy(), **options)
+
+
 def survivable(rank):
     set_ups = [("fsdp2", False), ("fsdp1", False), ("fsdp1 flat", False), ("tensor parallel", False)]
     in_each(rank, loss_that_raises, [*set_ups, ("ddp", True), ("fsdp2", True)])
     assert_survived(rank, "fsdp2", lambda: Gathering(checks=True), {2: [1]})
     assert_survived(rank, "ddp", normalising, {2: [1]})
     assert_survived(rank, "fsdp2", Wrapping, {2: [1], 4: [0, 1]})
+    assert_survived(rank, "fsdp2", Sampling, {2: [1]})
+    for name, bad in (("fsdp1", 1), ("fsdp1 flat", 2)):
+        assert_survived(rank, name, with_weights_in_the_root, {bad: [0, 1]}, accumulate_grad_batches=3)
     callback, incidents = stabilizer()
     fit_on("fsdp2", spoiled(batches(4, rank), [2] * rank, -99.0, part=1), callback, module=Nameless())
     assert rank or [(i.kind, i.details["rank"]) for i in incidents] == [("numerical_exception", 1)]
+
+    assert_bug_is_raised_in_a_step_that_is_undone(rank)
 
     # A bug that all ranks raise is none of ours to report, and leaves them fit for more.
     callback, incidents = stabilizer()
@@ -166,10 +208,12 @@ def test_rank_that_has_raised_does_not_wait_for_one_that_is_gone():
 
 def fatal(rank, case):
     """No rank exits until all have raised, so nothing but the guard can have ended the one that was waiting."""
-    value = {"bug": BUG, "manual": math.nan, "lost": math.nan}.get(case, RAISES)
+    value = {"bug": BUG, "saving": BUG, "manual": math.nan, "lost": math.nan}.get(case, RAISES)
     data = spoiled(batches(8, rank), [3] * rank * (case != "hook"), value, part=1)
+    saver = ModelCheckpoint("saved", save_on_exception=True)  # its collectives fail, which must not hide the error
     runs = {
         "bug": lambda: fit_ddp(Fragile(), data, Stabilizer()),
+        "saving": lambda: fit_ddp(Fragile(), data, Stabilizer(), saver, enable_checkpointing=True),
         "collective": lambda: fit_ddp(RarelySumming(), data, Stabilizer()),
         "manual": lambda: fit_ddp(Checking(), data, Stabilizer(), ddp={"find_unused_parameters": True}),
         "sharded": lambda: fit_on("fsdp2", data, NaNRollback(skip_exceptions=[AssertionError])),
@@ -188,6 +232,7 @@ def fatal(rank, case):
     ("case", "error", "reason"),
     [
         ("bug", KeyError, "This is rank 1."),
+        ("saving", KeyError, "This is rank 1."),
         ("collective", ValueError, "rank 0 is waiting in a collective of the forward pass"),
         ("manual", AssertionError, "under manual optimization"),
         ("sharded", AssertionError, "rank 0 is waiting in a collective of the forward pass"),
@@ -199,7 +244,7 @@ def test_what_cannot_be_survived_ends_every_rank_and_says_why(case, error, reaso
     results, culprit = on_ranks(fatal, case), int(case != "hook")
     (own, text), (other, told) = results[culprit], results[1 - culprit]
     assert own is error and reason in text and ("Raised in batch 3" in text or case == "hook")
-    assert ("No exception can be survived" in text) == (case not in ("bug", "hook"))
+    assert ("No exception can be survived" in text) == (case not in ("bug", "saving", "hook"))
     assert other is StabilityError and error.__name__ in told and reason in told and "Traceback" in told
     [incident] = read_incidents()
     assert (incident["kind"], incident["action"], incident["details"]["rank"]) == ("rank_failed", "stop", culprit)
