@@ -250,8 +250,7 @@ def test_the_cli_trains_on_the_users_folders(folders):
 
 def test_the_demo_reports_what_happened(capsys):
     unguarded, guarded, fault_free = demo.main(["--steps=60"]).values()
-    assert isinstance(unguarded.error, ValueError)
-    assert not unguarded.finite
+    assert isinstance(unguarded.error, soundfile.LibsndfileError)
     assert (guarded.error, fault_free.error) == (None, None)
     assert guarded.improvement > 3
     assert guarded.improvement == pytest.approx(fault_free.improvement, abs=0.5)
@@ -259,11 +258,23 @@ def test_the_demo_reports_what_happened(capsys):
     assert "stand-in" in output
     assert f"{guarded.improvement:+.2f} dB" in output
     assert guarded.incidents[0].message in output
+    assert "could not be read" in output and "made the update from the rest" in output
+
+    damaged = set(ready(seed=0, damaged=demo.DAMAGED).train_dataloader().dataset.damage)
+    [path] = Path("runs").rglob("bad_samples.jsonl")
+    listed = [json.loads(line)["index"] for line in path.read_text().splitlines()]
+    assert len(listed) > 10 and set(listed) <= damaged
+    assert f"Bad clips found: {len(listed)}. They are listed in {path}" in output and f"index {listed[0]}:" in output
+    page = Path(output.splitlines()[-1].removeprefix("Open the HTML report: ")).read_text(encoding="utf-8")
+    assert "<svg" in page and all(f"<td>{index}</td>" in page for index in listed)
 
 
-def test_the_demo_says_when_the_fault_did_not_strike(capsys):
-    demo.main(["--steps=1"])
-    assert "No crop was silent" in capsys.readouterr().out
+def test_the_demo_says_when_the_fault_did_not_strike_and_when_it_cannot_draw(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    demo.main(["--steps=1", "--seed=1"])
+    output = capsys.readouterr().out
+    assert "No damaged clip was drawn" in output
+    assert "install matplotlib and run: lightning-stability report runs" in output
 
 
 def test_the_demo_explains_a_missing_folder(capsys):
