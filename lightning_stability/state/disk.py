@@ -1,7 +1,9 @@
 """Moving copies into files. Only a thread of its own ever waits for the disk without a limit."""
 
+import errno
 import io
 import os
+import shutil
 import tempfile
 import threading
 import time
@@ -13,15 +15,26 @@ from fsspec.core import split_protocol
 from torch import Tensor
 
 from lightning_stability.state.blocks import on_its_own
+from lightning_stability.tensors.values import is_ordinary
 
 _LEAST_PATIENCE = 10.0  # seconds that a step may wait for a write which memory has no room to hold
 _SHARE_OF_TIME = 0.1  # or this much of the time since the last such wait
+_MOST_PATIENCE = 300.0  # but no more: other ranks wait too, and NCCL ends the run after 600
+_ROOM = 2  # times a snapshot's size must be free: logs and checkpoints may share the disk, and cannot do without it
 _PIECE = 2**26  # bytes written between two looks at whether the file is still wanted
 
 
 def local_folder(directory: str) -> str | None:
     protocol, path = split_protocol(directory)
     return os.path.expanduser(path) if protocol in (None, "file") else None
+
+
+def require_room(folder: str, size: float) -> None:
+    """Make the folder, and raise unless so many bytes are free in it."""
+    os.makedirs(folder, exist_ok=True)
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < size:  # some mounted object stores give no figures
+        raise OSError(errno.ENOSPC, f"{folder} has too little room for it and a checkpoint")
 
 
 class _File(io.FileIO):
@@ -64,7 +77,8 @@ class Write(threading.Thread):
     def _write(self) -> None:
         disk = self._disk
         disk.tidy()
-        os.makedirs(disk.directory, exist_ok=True)
+        size = sum(tensor.nbytes for tensor in self._tensors if is_ordinary(tensor))
+        require_room(disk.directory, _ROOM * disk.crowd * size)
         descriptor, path = tempfile.mkstemp(".pt", "snapshot-", disk.directory)
         try:
             with _File(descriptor, "wb") as file:
@@ -78,10 +92,15 @@ class Write(threading.Thread):
 
 
 class Disk:
-    """One folder. The temporary folder, which is often memory in disguise, only stands in for a remote one."""
+    """One folder. The temporary folder, which is often memory in disguise, only stands in for a remote one.
+
+    Attributes:
+        crowd: This machine's ranks write so many times as much as this one.
+    """
 
     def __init__(self, directory: str) -> None:
         self.directory = local_folder(directory) or tempfile.gettempdir()
+        self.crowd = 1.0
         self._undeleted: list[str] = []
         self._last_wait = time.monotonic()
         self._too_short = 0.0  # the patience that the last write outlasted
@@ -90,7 +109,7 @@ class Disk:
         """For tensors that are about to change. After a write that took too long, the next waits for more patience."""
         patience = max(_LEAST_PATIENCE, _SHARE_OF_TIME * (time.monotonic() - self._last_wait))
         if patience >= 2 * self._too_short:
-            write = Write(tensors, self, flush=False)
+            write, patience = Write(tensors, self, flush=False), min(patience, _MOST_PATIENCE)
             write.join(patience)
             self._last_wait, self._too_short = time.monotonic(), patience * write.is_alive()
             write.unwanted.set()

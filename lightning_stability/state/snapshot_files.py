@@ -3,10 +3,8 @@
 What a checkpoint does not carry into a new process, such as a layer's plain attributes, is not in them either.
 """
 
-import errno
 import os
 import posixpath
-import shutil
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -19,7 +17,7 @@ from torch import Tensor
 
 from lightning_stability.compat.pytorch import local
 from lightning_stability.state.blocks import on_its_own
-from lightning_stability.state.disk import local_folder
+from lightning_stability.state.disk import local_folder, require_room
 from lightning_stability.state.inventory import Role, average_slots, buffer_slots, filled, parameter_slots
 from lightning_stability.state.optimizers import SavedOptimizer
 from lightning_stability.state.saved import Copy
@@ -30,7 +28,7 @@ _FORMAT = 1
 _PLAIN = (bool, int, float, str, type(None))
 _NAMED = "\0"  # ahead of a name, stands for that copy or parameter
 _AS_IT_IS = "\0"  # for an object that a file cannot hold; a snapshot in memory has no copy of it either
-_ROOM = 3  # times a file's size must be free: a checkpoint, which matters more, is about to be written
+_ROOM = 3  # times the snapshot of all ranks must be free: a checkpoint, which matters more, is about to be written
 
 
 def save_tensors(content: object, url: str) -> None:
@@ -72,10 +70,9 @@ def write_snapshot(
     weights = [saved for saved in snapshot.weights.everything() if saved.slot.role is not Role.ATTRIBUTE]
     copies = [*(saved for saved in weights if saved.name not in without), *snapshot.moments]
     if (folder := local_folder(posixpath.dirname(stem))) is not None:
-        os.makedirs(folder, exist_ok=True)
-        size = sum(copy.tensor.nbytes for copy in copies if is_ordinary(copy.tensor))
-        if _ROOM * size > shutil.disk_usage(folder).free:
-            raise OSError(errno.ENOSPC, f"{folder} has too little room for it and a checkpoint")
+        whole = [copy for copy in (*weights, *snapshot.moments) if is_ordinary(copy.tensor)]
+        size = sum(copy.tensor.nbytes * (replicas.ranks.size if copy.owner is None else 1) for copy in whole)
+        require_room(folder, _ROOM * size)
     optimizers = [
         {
             "class": type(saved.optimizer).__name__,

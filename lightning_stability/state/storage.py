@@ -73,6 +73,7 @@ class Storage:
         room = host_room() / crowd if new and self._place != "host" else math.inf
         if self._place != "disk" and _ROOM_TO_KEEP * sum([block.size for block in blocks]) <= room:
             return self._to_host(tensors, targets, blocks)
+        self.disk.crowd = crowd
         if _ROOM_TO_PASS * sum([block.fill for block in blocks]) > room:
             for wait in filter(None, map(waiter, {tensor.device for tensor in tensors})):
                 wait()  # another thread reads them

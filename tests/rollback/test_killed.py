@@ -3,6 +3,8 @@
 import shutil
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -257,7 +259,13 @@ def shards_go_back(rank, name):
 
 
 def killed_on_two_ranks(rank):
-    states = ruined(run=fit_ddp, rank=rank, module=wide)
+    def save_with_room_for_two(trainer, _):
+        usage = SimpleNamespace(total=2**40, free=2 * Path("at70/last.ckpt").stat().st_size)
+        with patch.object(shutil, "disk_usage", lambda _: usage):
+            trainer.save_checkpoint("tight/last.ckpt")
+
+    states = ruined(After([70], save_with_room_for_two), run=fit_ddp, rank=rank, module=wide)
+    assert Path("tight/last.ckpt").exists() and not files("tight")
     assert_goes_back(states, "at70/last.ckpt", fit_ddp, rank, wide)
     for name in ("fsdp1", "fsdp2"):
         shards_go_back(rank, name)

@@ -1,8 +1,10 @@
 """Snapshots go to the user's folder in the background, and no state of that disk stalls or ends a run."""
 
 import os
+import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -62,6 +64,15 @@ def test_folder_that_takes_no_files_costs_one_alert_and_no_snapshot():
     assert (alert.kind, alert.action) == ("snapshot_failed", "alert") and "to full/snapshots. It stays" in alert.message
 
 
+@pytest.mark.parametrize(("total", "free", "written"), [(10**6, 8000, True), (10**6, 7999, False), (0, 0, True)])
+def test_ranks_leave_room_on_the_disk_for_a_checkpoint(monkeypatch, total, free, written):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=total, free=free))
+    storage = Storage("disk", "scratch", (failures := []).append)
+    copies = storage.store([torch.ones(250)], crowd=4)
+    storage.move_to_disk(patience=60)
+    assert storage.host_bytes(copies) == 1000 * len(failures) == 1000 * (not written) and copies[0].all()
+
+
 def test_stuck_disk_holds_up_nothing(stuck_disk):
     assert actions(roll_back(snapshot_dir="slow")) == ["rollback"]
 
@@ -83,6 +94,13 @@ def test_stuck_disk_is_given_up_on_where_memory_is_full_too(stuck_disk, monkeypa
     assert fit(Net(), batches(30), callback).global_step == 30
     assert actions(incidents) == ["alert"] and "slow took over 0.2 s" in incidents[0].message
     assert sum(isinstance(thread, disk.Write) for thread in threading.enumerate()) == 1  # it was not tried again
+
+
+def test_wait_for_a_stuck_disk_has_a_limit_however_long_the_run(stuck_disk, monkeypatch):
+    monkeypatch.setattr(disk, "_SHARE_OF_TIME", 1e12)
+    monkeypatch.setattr(disk, "_MOST_PATIENCE", 0.1)
+    with pytest.raises(TimeoutError, match=r"took over 0\.1 s"):
+        disk.Disk("slow").write_now([torch.ones(10)])
 
 
 def test_copies_of_one_dtype_share_a_block_and_can_be_saved_apart():
