@@ -115,7 +115,7 @@ def test_only_bad_rows_are_left_out():
 
 
 def half_precision(name, scale=64.0):
-    if name == "fsdp2":
+    if not name.startswith("fsdp1"):
         return fp16(init_scale=scale)
     plugin = FSDPPrecision("16-mixed")
     plugin.scaler = ShardedGradScaler("cpu", init_scale=scale)
@@ -126,7 +126,7 @@ def overflow(rank, name, gathers):
     data = spoiled(own_batches(name, 9, rank), [2] * rank, NAN_GRADIENTS, part=1)
     callback, incidents = stabilizer()
     data = in_large_units(data, range(4, 9 * rank))
-    trainer = fit_on(name, data, callback, module=Rooted(), plugins=half_precision(name))
+    trainer = fit_on(name, data, callback, module=Rooted(gathers=gathers), plugins=half_precision(name))
     assert finite(shards(trainer))
     if rank == 0:
         expected = [("nonfinite_gradient", "skip"), *[("forward_overflow", "skip")] * 3]
@@ -136,4 +136,5 @@ def overflow(rank, name, gathers):
 
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 def test_overflows_are_told_from_bad_batches_and_the_precision_is_widened():
-    on_ranks(in_each, overflow, [("fsdp2", False), ("fsdp1", False), ("fsdp1 flat", False), ("fsdp1 no shard", False)])
+    sharded = ("fsdp2", "fsdp1", "fsdp1 flat", "fsdp1 no shard")
+    on_ranks(in_each, overflow, [*((name, False) for name in sharded), ("ddp", True)])
