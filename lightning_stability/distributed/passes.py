@@ -105,6 +105,8 @@ class Passes:
         if (theirs := status["passes"]["by_number"].get(str(own.number))) is None:
             return False
         ahead = [made - own.made[group] for group, made in theirs["made"].items() if group in own.made]
+        if not ahead:
+            raise LeftWaiting("the back end does not count its collectives, so those of the ranks cannot be compared")
         if max(ahead) > 0 or (theirs["over"] and min(ahead) < 0):
             late = f"rank {rank} is waiting in a collective of the forward pass that this one has not reached"
             raise LeftWaiting(late if max(ahead) > 0 else f"rank {rank} has missed a collective of the forward pass")
