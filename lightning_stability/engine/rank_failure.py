@@ -27,11 +27,12 @@ _FRAMES_TOLD = 12  # the innermost of a traceback; the others are Lightning's lo
 
 
 class RankFailure:
-    """If all ranks raise by themselves nothing is done, and their process groups stay fit for another fit."""
+    """If all ranks raise by themselves after the same collectives, nothing is done: another fit can follow."""
 
     def __init__(self, trainer: Trainer, ranks: Ranks, hotline: Hotline, reporter: Reporter) -> None:
         self._trainer, self._ranks, self._hotline, self._reporter = trainer, ranks, hotline, reporter
-        self._failed = self._reported = False
+        self._failed_after: dict[str, int] | None = None  # so many collectives, by process group
+        self._reported = False
         hotline.sources["failure"] = self._status
 
     def fail(self, error: Exception) -> None:
@@ -45,15 +46,16 @@ class RankFailure:
             stop.add_note(f"This is rank {rank}. On rank {ending['rank']}:\n{ending['traceback']}")
             raise_after_teardown(self._trainer, stop, error)
             return
-        self._failed, counts = True, collective_counts()
+        counts = self._failed_after = collective_counts()
 
-        def is_waiting(status: Status) -> bool:
-            ahead = any(count > counts.get(group, count) for group, count in status["counts"].items())
-            return ahead and not status["failed"]
+        def is_apart(status: Status) -> bool:
+            """That rank is waiting for this one, or has failed where their next collectives would not match."""
+            leads = [count - counts.get(group, count) for group, count in status["counts"].items()]
+            return any(lead > 0 or (lead < 0 and status["failed"]) for lead in leads)
 
         others = set(range(self._ranks.size)) - {rank}
         with hotline.asking():
-            if self._wait_until("failed", others, _SAME_ERROR_SECONDS, unless=is_waiting) and hotline.ending is None:
+            if self._wait_until("failed", others, _SAME_ERROR_SECONDS, unless=is_apart) and hotline.ending is None:
                 return
         tolerate_broken_collectives(self._trainer, self._tell_of_hook)
         ending = hotline.end(self._notice(error))
@@ -100,4 +102,5 @@ class RankFailure:
 
     def _status(self) -> dict[str, Any]:
         counts = collective_counts()  # first, or they might include what this rank does after it has failed
-        return {"counts": counts, "failed": self._failed, "reported": self._reported}
+        final = self._failed_after
+        return {"counts": final or counts, "failed": final is not None, "reported": self._reported}

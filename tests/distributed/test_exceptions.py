@@ -249,3 +249,21 @@ def test_what_cannot_be_survived_ends_every_rank_and_says_why(case, error, reaso
     [incident] = read_incidents()
     assert (incident["kind"], incident["action"], incident["details"]["rank"]) == ("rank_failed", "stop", culprit)
     assert error.__name__ in incident["message"] and reason in incident["message"]
+
+
+def raising_apart(rank):
+    """As when all run out of memory, but one only after it has begun to exchange gradients."""
+
+    def fail(*_):
+        if rank:
+            dist.all_reduce(torch.ones(1), async_op=True)
+        raise OSError("disk full")
+
+    saver = ModelCheckpoint("saved", save_on_exception=True)
+    with pytest.raises((OSError, StabilityError), match="disk full"):
+        fit_ddp(Fragile(), batches(4, rank), Stabilizer(), After([2], fail), saver, enable_checkpointing=True)
+
+
+def test_ranks_that_raise_at_different_collectives_do_not_go_on_to_another():
+    on_ranks(raising_apart, timeout=40)
+    assert [incident["kind"] for incident in read_incidents()] == ["rank_failed"]
