@@ -1,4 +1,26 @@
-"""The one way in which another library's objects are changed."""
+"""The one way in which another library's objects are changed.
+
+Only instances are patched, and no class outside a loader's worker. A scheduler never is, since its ``__dict__`` goes
+into checkpoints. The LightningModule is patched only for one call or one replay, since one that stays patched no longer
+pickles. Use ``overridden`` for any patch of a method that outlasts a batch. The callers of these two functions show
+what is patched; these are the ones that last:
+
+- From ``setup`` on: the strategy's ``process_dataloader`` and its loaders' iterators, to leave out unreadable samples;
+  and the validation loop's ``run``, to tell a fit's validation from ``trainer.validate``. Persistent workers keep their
+  patch, and raise as usual after the fit.
+- Until weights are loaded: the strategy's ``load_checkpoint`` and ``setup``, to see which buffers are non-finite by
+  design.
+- From ``on_train_start`` on: the places in ``compat.loop.install``, and step hooks on each optimizer, for the guarded
+  step.
+- With ``NaNRollback``: the strategy's ``save_checkpoint`` and ``remove_checkpoint``, to leave a snapshot beside a
+  checkpoint.
+- With ``split_batches``: the strategy's ``training_step`` and the precision plugin's ``backward``, to catch a pass that
+  runs out of memory.
+- On several ranks: the strategy's ``training_step`` and ``all_gather``, FSDP's outermost units and the results'
+  ``log``, to survive one rank's exception.
+
+The one patch of the whole process is the kernel ahead of each collective in ``compat.collectives``, during a replay.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

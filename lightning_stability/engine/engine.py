@@ -48,7 +48,11 @@ _Original = Callable[..., Any]
 
 
 class _SkipUpdate(BaseException):
-    """Leaves ``optimizer.step`` from inside its closure. No ``except Exception`` on the way can swallow it."""
+    """Leaves ``optimizer.step`` from inside its closure. No ``except Exception`` on the way can swallow it.
+
+    Nothing less is exact. Zeroed gradients still move AdamW's weights, and ``grad = None`` changes LBFGS's state and
+    trips the GradScaler with fused optimizers.
+    """
 
 
 class Engine:

@@ -1,4 +1,8 @@
-"""One guarded fit, from ``on_train_start`` to its end: putting the engine in place, and all between its steps."""
+"""One guarded fit, from ``on_train_start`` to its end: putting the engine in place, and all between its steps.
+
+Its patches go in no sooner, because the Tuner must see its own divergence and out-of-memory errors. They come out in
+``on_exception`` too, because ``teardown`` is not called after an error.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress

@@ -1,4 +1,9 @@
-"""Rolling back, lowering the learning rate and giving it back, as one state machine. docs/architecture.md draws it."""
+"""Rolling back, lowering the learning rate and giving it back, as one state machine. docs/architecture.md draws it.
+
+Time only goes forward: rewinding the loop's counters would not rewind its data iterator. The phases that gather batches
+keep those of eight steps, and ``SUSPICIOUS`` 32 in a close call. In ``PAUSED`` and ``RESUMED`` no score counts for
+``EarlyStopping`` or a plateau scheduler.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace

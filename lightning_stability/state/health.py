@@ -1,4 +1,9 @@
-"""Checking that weights, buffers and optimizer state are sound."""
+"""Checking that weights, buffers and optimizer state are sound.
+
+This is not done after every update, where a second norm pass would double a step's cost. Broken weights show in the
+next loss, and whatever relies on them sooner (validation, a checkpoint) asks for a check. An average may absorb them
+meanwhile, so averages are part of each snapshot.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
