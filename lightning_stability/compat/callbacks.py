@@ -66,6 +66,11 @@ def swa_counters(trainer: Trainer) -> list[Tensor]:
     return [counter for counter in counters if isinstance(counter, Tensor)]
 
 
+def has_hook(owner: object, hook: str) -> bool:
+    """A module or a callback turns an inherited hook off by making it ``None``."""
+    return callable(getattr(owner, hook, None))
+
+
 def without_hook(callback: object, hook: str) -> AbstractContextManager[None]:
     """Have Lightning pass this hook by. It does for one that is not callable, and spends 13 calls on any other."""
     return replaced(callback, hook, None)
@@ -76,7 +81,8 @@ def wrap_batch_end_hooks(trainer: Trainer, around: Callable[[Callable[[], Any]],
 
     Each wrapper removes itself on entry and sets the next on exit, so no hook ever meets a patched module.
     """
-    owners = iter([*callbacks_of(trainer), trainer.lightning_module])
+    everyone = (*callbacks_of(trainer), trainer.lightning_module)
+    owners = (owner for owner in everyone if has_hook(owner, "on_train_batch_end"))
 
     def wrap_next() -> None:
         owner = next(owners, None)

@@ -1,6 +1,5 @@
 """The validation loop of a fit, and what ``self.log`` accumulates in it. Other evaluations have loops of their own."""
 
-import inspect
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +13,7 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
 from lightning_stability.compat.callbacks import callbacks_of
-from lightning_stability.compat.loop import loader_iterator
+from lightning_stability.compat.loop import loader_iterator, takes_a_batch
 from lightning_stability.compat.patching import overridden, replaced
 
 
@@ -107,7 +106,7 @@ class ValidationLoop:
     @property
     def takes_batches_as_given(self) -> bool:
         """Whether what a loader gives comes straight to the loop: not combined, and not through ``dataloader_iter``."""
-        stepwise = "dataloader_iter" not in inspect.signature(self._trainer.lightning_module.validation_step).parameters
+        stepwise = takes_a_batch(self._trainer.lightning_module.validation_step)
         return stepwise and self._loop._combined_loader is not None and self._loop._is_sequential
 
     @property

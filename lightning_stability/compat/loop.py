@@ -94,9 +94,9 @@ def batch_index(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_idx
 
 
-def takes_a_batch(step: Callable[..., Any]) -> bool:
-    """As opposed to a ``dataloader_iter`` to draw from."""
-    return "dataloader_iter" not in inspect.signature(step).parameters
+def takes_a_batch(step: Callable[..., Any] | None) -> bool:
+    """As opposed to a ``dataloader_iter`` to draw from. A module turns an inherited step off by making it ``None``."""
+    return step is not None and "dataloader_iter" not in inspect.signature(step).parameters
 
 
 def loader_iterator(fetcher: Any) -> object:
@@ -162,7 +162,7 @@ def call_training_step(
 
 def zero_gradients_early(trainer: Trainer) -> None:
     """Lightning keeps the last update's gradients until after the forward pass. A module's own way is left to it."""
-    own_way = not trainer.lightning_module.optimizer_zero_grad.__module__.endswith(".core.module")
+    own_way = not getattr(trainer.lightning_module.optimizer_zero_grad, "__module__", "").endswith(".core.module")
     if batch_index(trainer) % trainer.accumulate_grad_batches == 0 and not (own_way or refreshing_batch_norm(trainer)):
         trainer.optimizers[0].zero_grad()
 

@@ -50,6 +50,12 @@ class _Override(partial[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return partial, (self.original,)
 
+    def __getattr__(self, name: str) -> Any:
+        """The original may be a wrapper of the user's, with attributes such as a count of calls."""
+        if name == "original" or name.startswith("_"):  # `__wrapped__` and torch's marks would lead past the override
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
 
 def overridden(owner: object, name: str, function: Callable[..., Any]) -> AbstractContextManager[None]:
     """Replace a method likewise. A copy or a pickle of the owner has the original.

@@ -193,8 +193,11 @@ class RollbackGuard(Guard):
     def close(self) -> None:
         self._watch.stop_probe()
         self._patience.close()
-        with self._reporter.surviving("leave a snapshot for a last checkpoint"):
-            self._resuming.before_the_end(self._reporter.directory, interrupted=not self._finished)
+        if self._trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._resuming.scan = None  # it saves no checkpoint, so nothing is to name a snapshot
+        else:
+            with self._reporter.surviving("leave a snapshot for a last checkpoint"):
+                self._resuming.before_the_end(self._reporter.directory, interrupted=not self._finished)
         self._checkpoints.close()
         self._keeping.close()
 

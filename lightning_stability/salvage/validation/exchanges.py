@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from lightning_stability.compat.callbacks import has_hook
 from lightning_stability.compat.evaluation import syncing_methods_of
 from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.pytorch import collectives_made
@@ -47,6 +48,6 @@ class Exchanges:
     def following(self, watched: Iterable[Method], excused: Iterable[Method] = ()) -> Iterator[None]:
         with ExitStack() as stack:
             for through, methods in ((self.watch, watched), (self.excuse, excused)) if self._several else ():
-                for owner, name in methods:
+                for owner, name in (method for method in methods if has_hook(*method)):
                     stack.enter_context(overridden(owner, name, partial(through, getattr(owner, name))))
             yield
