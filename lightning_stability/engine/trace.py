@@ -1,10 +1,10 @@
 """Notes each step's numbers for the trace."""
 
-import time
 from array import array
 from collections.abc import Mapping
 from itertools import repeat
 from math import nan
+from time import monotonic
 
 import numpy as np
 from lightning.pytorch import Trainer
@@ -50,7 +50,7 @@ class TraceGuard(Guard):
             now = self._reporter.pinned_step or self._reporter.step
             row = [now, loss, norm, reading.threshold, reading.lr, reading.loss_scale or nan]
             self._waiting.fromlist([*row, *map(self._figures.get, _FIGURES, repeat(nan))])  # in the order of SERIES
-        if len(self._waiting) >= _MOST_WAITING or time.monotonic() >= self._due:
+        if len(self._waiting) >= _MOST_WAITING or monotonic() >= self._due:
             self._flush()
 
     def skipped(self, step: Step, fault: Fault) -> None:
@@ -67,7 +67,7 @@ class TraceGuard(Guard):
     def _flush(self) -> None:
         waiting, self._waiting = self._waiting, array("d")  # what cannot be written is dropped, and does not pile up
         if waiting:
-            self._due = time.monotonic() + _FLUSH_SECONDS
+            self._due = monotonic() + _FLUSH_SECONDS
             with self._reporter.surviving(f"write {self._file.path}"):
                 self._file.write(np.frombuffer(waiting).reshape(-1, _COLUMNS))
 

@@ -3,9 +3,9 @@
 import multiprocessing
 import os
 import sys
-import time
 from collections.abc import Iterable
 from contextlib import suppress
+from time import monotonic, thread_time
 from typing import NamedTuple
 
 import psutil
@@ -64,7 +64,7 @@ class Workers:
         if not pids:
             self.count = 0
             return 0
-        began, spent = time.monotonic(), time.thread_time()
+        began, spent = monotonic(), thread_time()
         exact = began >= self._exact_due
         total, shared = 0, {}
         for pid in pids:
@@ -74,7 +74,7 @@ class Workers:
                 shared[pid] = self._shared.get(pid, resident) if private is None else resident - private
                 total += max(0, resident - shared[pid])
         if exact:
-            self._exact_due = began + max(time.thread_time() - spent, _LEAST_EXACT_SECONDS) / _EXACT_SHARE
+            self._exact_due = began + max(thread_time() - spent, _LEAST_EXACT_SECONDS) / _EXACT_SHARE
         self._shared, self.count = shared, len(shared)
         return total
 

@@ -1,10 +1,10 @@
 """Following every pool through a run, and saying what grows."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from time import monotonic
 
 from lightning_stability.incidents.incident import Detail
 from lightning_stability.memory import messages
@@ -56,7 +56,7 @@ class Monitor:
             watch.boundary(epoch=epoch)
 
     def observe(self, step: int, samples: Mapping[Pool, Sample], horizon: float = math.inf) -> Iterator[Finding]:
-        self._began = self._began or (step, time.monotonic())
+        self._began = self._began or (step, monotonic())
         self.stride = USUAL_STRIDE
         for pool, sample in samples.items():
             watch, limit = self._watches[pool], sample.limit
@@ -64,7 +64,7 @@ class Monitor:
             event = watch.observe(step, sample.used, limit.room, margin, horizon)
             self.stride = min(self.stride, watch.stride)
             if event is Event.SUSPECTED:
-                self._censuses[pool] = (self._search(pool), step, time.monotonic())
+                self._censuses[pool] = (self._search(pool), step, monotonic())
             elif event is Event.CONFIRMED and watch.growth and self._explain(pool, step, watch.growth, sample):
                 watch.reported(limit.room)
                 self._reserve = self._checkpoint_bytes()
@@ -85,9 +85,9 @@ class Monitor:
     def _explain(self, pool: Pool, step: int, growth: Growth, sample: Sample) -> bool:
         """Compare with the last census, and return whether the growth is worth an alert."""
         before, since, began = self._censuses[pool]
-        self._pace = (time.monotonic() - began) / (step - since)
+        self._pace = (monotonic() - began) / (step - since)
         after = self._search(pool)
-        self._censuses[pool] = (after, step, time.monotonic())
+        self._censuses[pool] = (after, step, monotonic())
         cause = find_cause(pool, before, after, growth.recent, growth.steps)
         if pool == "device_cache" and sample.used < STRANDED_SHARE * sample.limit.size:
             return False
@@ -97,8 +97,8 @@ class Monitor:
         return True
 
     def _finding(self, kind: str, pool: Pool, step: int, growth: Growth, sample: Sample) -> Finding:
-        first, began = self._began or (step, time.monotonic())
-        pace = self._pace or (time.monotonic() - began) / max(1, step - first)
+        first, began = self._began or (step, monotonic())
+        pace = self._pace or (monotonic() - began) / max(1, step - first)
         cause, steps = self._causes.get(pool) or (find_cause(pool, Census(), Census(), 1, 1), 1)
         limit = sample.limit
         details: dict[str, Detail] = {

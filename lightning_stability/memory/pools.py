@@ -1,6 +1,6 @@
 """Sampling every pool of memory, with the room that each has left."""
 
-import time
+from time import monotonic
 from typing import NamedTuple
 
 from lightning_stability.memory.cause import Pool
@@ -51,9 +51,7 @@ class Pools:
         if self.device is not None:
             self.on_device = self.device.read()
         gained = host.own + self._in_workers - self._used_then
-        if time.monotonic() >= self._limits_due or abs(gained) > max(
-            _STALE_SHARE * self._process_limit.room, _STALE_BYTES
-        ):
+        if monotonic() >= self._limits_due or abs(gained) > max(_STALE_SHARE * self._process_limit.room, _STALE_BYTES):
             self._read_limits()
             gained = 0
         peaks = self.peaks["host"]
@@ -104,4 +102,4 @@ class Pools:
             self._capacity = (self.device.capacity(self.on_device), "the device's memory")
             if self._device_limit is not None:
                 self._capacity = min(self._capacity, (self._device_limit, "device_limit"))
-        self._limits_due = time.monotonic() + _LIMITS_EVERY
+        self._limits_due = monotonic() + _LIMITS_EVERY
