@@ -34,7 +34,7 @@ from lightning_stability.tensors.values import as_floating
 from lightning_stability.util.budget import is_milestone
 from lightning_stability.util.origin import is_users
 
-_FIX = "mend or drop those samples, or look at the transform that makes this input."
+_FIX = "fix or drop those samples, or look at the transform that makes this input."
 _MASK_OR_FIX = f"if they mark missing values, mask first: {MASK_FIRST} Otherwise {_FIX}"
 _RECURRING = 10  # an input that is non-finite this often may be meant to be, which takes a replay to tell
 _HUGE = 1e15  # the squares of a few such numbers are near the end of single precision

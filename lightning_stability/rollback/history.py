@@ -228,9 +228,9 @@ class History:
             ((now.blocks_above(then, rivals=len(pairs) > 1), now) for now, then in pairs),
             key=lambda pair: (pair[0], pair[1].median),
         )
-        sign = f"leapt to {bump[0]:.3g}, at {bump[1]:.3g}x the usual gradient norm" if bump else "did not fall much"
+        sign = f"jumped to {bump[0]:.3g}, with {bump[1]:.3g}x the usual gradient norm" if bump else "did not fall much"
         sign = f"rose, and has stayed at about {worst.median:.3g}" if up == 2 and not bump else sign
-        what = f"In {steps} steps {name} grew {growth:.3g}x, and the loss {sign}."
+        what = f"In {steps} steps, {name} grew {growth:.3g}x and the loss {sign}."
         level = worst.level or 0.0
         return Suspicion(what, worst.median, level, growth, brisk, fast and bool(bump), fast and stalled, up, leapt)
 

@@ -156,9 +156,10 @@ class Messages:
         self._reporter.report("snapshot_missing", "alert", message, {"trusted_step": step})
 
     def _advice(self, scale: float) -> str:
-        factor = f"multiply the learning rate by {scale:.3g}"
         if len(self._configured) == 1:
-            return f"next time, configure a learning rate of {self._configured[0] * scale:.3g} ({factor})."
+            (lr,) = self._configured
+            return f"next time, configure a learning rate of {lr * scale:.3g} in place of {lr:.3g}."
+        factor = f"multiply the learning rate by {scale:.3g}"
         lrs = ", ".join(f"{lr * scale:.3g}" for lr in self._configured[:_MOST_LISTED])
         return f"next time, {factor} in every group, to {lrs}{' and so on' * (len(self._configured) > _MOST_LISTED)}."
 

@@ -176,4 +176,7 @@ class QuietDivergence:
 
 
 def _behind(run: Trial, trial: Trial) -> str:
-    return f"The loss is {run.score:.3g}, where {trial.length} steps from before then reach {trial.score:.3g}."
+    return (
+        f"A trial of {trial.length} steps from earlier weights, at a lower learning rate, reached a loss of "
+        f"{trial.score:.3g} where the run had {run.score:.3g}."
+    )

@@ -77,7 +77,7 @@ def test_late_mask_is_suggested_without_a_replay():
 def test_bad_input_is_not_taken_for_a_late_mask(loss, value):
     incidents = incidents_of(Linear(loss), spoiled(batches(10), range(10), value))
     assert {incident.details["cause"] for incident in incidents} == {"batch[0] held non-finite values"}
-    assert all(remedy_of(incident).startswith("mend or drop") for incident in incidents)
+    assert all(remedy_of(incident).startswith("fix or drop") for incident in incidents)
 
 
 def test_focal_loss_as_p_reaches_one():
