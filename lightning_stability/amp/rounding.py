@@ -1,4 +1,7 @@
-"""Noticing updates that are too small for 16-bit weights, as under ``bf16-true`` at a fine-tuning learning rate."""
+"""Noticing updates that are too small for 16-bit weights, as under ``bf16-true`` at a fine-tuning learning rate.
+
+Only torch's own optimizers are checked, since others may carry the remainder over.
+"""
 
 import math
 from collections.abc import Iterator

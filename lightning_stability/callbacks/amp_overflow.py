@@ -23,10 +23,20 @@ class AMPOverflowGuard(GuardCallback):
 
     Scaled gradients that overflow are left to the scaler, and step schedulers wait. A bad batch is skipped, and the
     scale left alone. A forward pass that keeps outgrowing fp16 moves training to a wider precision for a while. Under
-    bf16 it only skips non-finite steps, and under fp32 it does nothing.
+    bf16 and ``16-true`` it skips non-finite steps and watches for updates that round away. Under fp32 it does nothing.
 
     At the Trainer's ``log_every_n_steps`` it logs ``stability/loss_scale``, ``stability/overflow_rate`` and
     ``stability/precision_fallback``.
+
+    Limits:
+
+    - Without ``NaNRollback`` nothing is rolled back. The run stops with a checkpoint after 250 skips in 400 steps, and
+      without one if the weights are non-finite.
+    - Without replays, non-finite gradients pass for a routine overflow, and a non-finite loss from finite inputs for a
+      forward overflow. Under accumulation of large batches, the first fault in a while may be misjudged too.
+    - A wider precision does not help a module that calls ``.half()`` itself, and FSDP1's buffers stay in fp16. Training
+      does not move to a precision whose replay has run out of memory.
+    - ``validate``, ``test`` and ``predict`` use the wider precision if the fit or the checkpoint was left in it.
 
     Example::
 
@@ -35,7 +45,7 @@ class AMPOverflowGuard(GuardCallback):
     Args:
         min_scale: The floor under the loss scale.
         fallback: The wider precision: ``"bf16"``, ``"fp32"``, ``"auto"`` for bf16 where the device has it, or
-            ``"none"`` to stay in fp16.
+            ``"none"`` to stay in fp16. For an RNN on an accelerator, ``"auto"`` means fp32.
         replay: Whether ``training_step`` may be run again on a batch, to tell the three apart. Turn it off if the step
             has effects outside the module. ``False`` here or on ``NaNRollback`` turns all replays off.
         on_incident: Called with each ``Incident``.

@@ -1,4 +1,8 @@
-"""The wiring that all our callbacks share: passing Lightning's hooks to the guarded fit, and checkpoint state."""
+"""The wiring that all our callbacks share: passing Lightning's hooks to the guarded fit, and checkpoint state.
+
+A checkpoint holds each guard's state under its class name, with ``"format": 1``; ``Stabilizer`` nests those under its
+own. A later format is refused only where the state is needed: to resume a fit, or to evaluate under ``16-mixed``.
+"""
 
 import copy
 import threading

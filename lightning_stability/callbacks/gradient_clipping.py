@@ -29,6 +29,14 @@ class AdaptiveGradientClipping(GuardCallback):
     At the Trainer's ``log_every_n_steps`` it logs ``stability/grad_norm``, ``stability/grad_norm_clipped``,
     ``stability/grad_threshold`` and ``stability/clipped_share``.
 
+    With several optimizers each has its own history, and each name ends in ``/optimizer_0``, ``/optimizer_1`` and so
+    on. For AGC and AdaGC the threshold is the norm of all their limits.
+
+    It clips once for each optimizer step, free of any loss scale, and ahead of ``gradient_clip_val``. Non-finite
+    gradients are left as they are, with an alert; ``NaNRollback`` skips them. When an optimizer gains trainable
+    parameters, the default method starts afresh, and the others keep their history. Only ``max_norm``, AGC and AdaGC
+    limit a step that has no history.
+
     Example::
 
         trainer = Trainer(callbacks=[AdaptiveGradientClipping()])

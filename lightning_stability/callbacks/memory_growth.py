@@ -26,6 +26,21 @@ class MemoryGrowthMonitor(GuardCallback):
     ``host_room_mib`` and ``workers_mib``, and on an accelerator ``device_allocated_mib``, ``device_reserved_mib``,
     ``device_peak_mib`` and ``device_room_mib``.
 
+    Limits:
+
+    - Each rank watches its own memory, and each forecast assumes that other ranks and other pools stay level. A finding
+      in validation is printed by its rank at once, but ``near_limit`` acts on several ranks only at the next step.
+    - A leak in one jump is not reported in time, and one that fills heap freed earlier shows only once that is used up.
+      Growth in one item of a long container is not named. What is cleared every epoch may be reported in the first.
+    - ``/dev/shm`` gets no forecast, and no alert if the first few batches fill it.
+    - Outside Linux, mapped files may count as growth. Host fragmentation is recognised only with glibc 2.33 or later,
+      and MPS reports neither peaks nor fragmentation. Any daemon process of ``multiprocessing``, except a ``Pool``'s,
+      is taken for a DataLoader worker.
+    - ``near_limit="stop"`` overrides ``min_epochs``, and Lightning validates once more first. If validation itself
+      cannot finish, it raises ``StabilityError``, since nothing else ends that loop.
+    - In a split batch, state other than metrics, such as a list that the step appends to, moves once for each piece.
+      Under ``ulimit``, oneDNN may crash the process; if your shapes vary, turn off ``torch.backends.mkldnn.enabled``.
+
     Example::
 
         trainer = Trainer(callbacks=[MemoryGrowthMonitor(near_limit="stop")])

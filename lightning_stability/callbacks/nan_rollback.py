@@ -28,8 +28,30 @@ from lightning_stability.util import options
 class NaNRollback(GuardCallback):
     """Skips bad batches, rolls back broken state, and stops a hopeless run with a checkpoint.
 
-    A healthy run is bit-identical with and without it. With each incident it logs ``stability/skips``,
-    ``stability/rollbacks`` or the like, and after a rollback ``stability/lr_scale``.
+    With each incident it logs ``stability/skips``, ``stability/rollbacks`` or the like, and after a rollback
+    ``stability/lr_scale``. docs/nan-loss.md says what a skip and a rollback restore.
+
+    Limits of skips and rollbacks:
+
+    - If every step of an epoch is skipped, its logged means do not exist, and a strict ``EarlyStopping`` raises.
+    - An optimizer that ``configure_optimizers`` does not return, or that is stepped outside ``training_step``, is not
+      guarded, so a bad batch that reaches it costs a rollback. That restores its state if it is an attribute of the
+      module or of a callback. A bad batch also costs one with a SAM that is given an optional closure after a backward
+      pass.
+    - Under manual optimization, a fault after the batch's last update leaves that update in place.
+    - Non-finite values that a buffer has from the start, and ``-inf`` in a mask, are taken as intended.
+    - A large buffer or a frozen parameter is undone only once a step has been seen to write to it, which can take 100
+      steps. Poisoning it sooner costs a rollback, as it always does for a frozen parameter of a sharded model.
+    - A DDP communication hook with state of its own, such as PowerSGD, keeps what a bad batch did to it.
+
+    Limits of a lowered learning rate:
+
+    - Hooks see the lowered value. One that sets or multiplies ``group["lr"]`` keeps its schedule. One that subtracts
+      from it or puts a floor under it does not, except in ``optimizer_step``; compute such a learning rate from
+      ``global_step``.
+    - Short trials favour high learning rates where a model is slow to start, so the choice can still be too high.
+    - Data that is sorted by class can pass for a divergence, and a long stretch of bad data in the first 25 steps can
+      lower the learning rate for good.
 
     Example::
 
@@ -45,7 +67,8 @@ class NaNRollback(GuardCallback):
         budget_window: The number of recent steps that the two budgets apply to.
         lower_lr: Whether a learning rate that diverges may be replaced by one that is measured in short trials.
         snapshot_every: Steps between snapshots.
-        max_snapshots: How many snapshots are kept. With 0, broken state stops the run.
+        max_snapshots: How many snapshots are kept: at least 2, or 3 if they are under 50 steps apart. With 0, broken
+            state stops the run, and a divergence that stays finite goes unnoticed.
         snapshot_storage: ``"host"`` memory, ``"disk"``, or ``"auto"``: host memory while it has room.
         snapshot_dir: The folder for snapshots that go to disk, best a fast local one. By default ``stability/`` in the
             log directory.

@@ -23,6 +23,10 @@ class Stabilizer(Driver):
 
     Each part is ``True`` for its defaults, ``False`` for off, or an instance with options of your choice.
 
+    A part may be your own subclass, whose hooks are all called. One instance guards one fit at a time. With
+    ``clipping=False`` a healthy run is bit-identical to an unguarded one, except that under fp16 step schedulers do not
+    count the steps that the GradScaler skips.
+
     Example::
 
         trainer = Trainer(callbacks=[Stabilizer()])
@@ -32,7 +36,7 @@ class Stabilizer(Driver):
         rollback: Skips bad batches, rolls back broken state, and stops a hopeless run.
         clipping: Clips gradients against the run's own history.
         amp: Keeps fp16 training learning.
-        memory: Reports growing memory, and survives a rare out-of-memory batch.
+        memory: Reports growing memory, and runs a batch that does not fit in pieces.
         on_incident: Called with each ``Incident``.
 
     Raises:

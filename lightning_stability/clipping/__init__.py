@@ -1,4 +1,9 @@
-"""The methods of ``AdaptiveGradientClipping``, for setting their options, and the base class for rules of your own."""
+"""The methods of ``AdaptiveGradientClipping``, for setting their options, and the base class for rules of your own.
+
+The tests hold ``AutoClip`` to ``numpy.percentile``, ``ZClip`` to the ``zclip`` package (whose default cap is
+``max_norm=1.0`` here), ``AGC`` to ``timm`` and ``AdaGC`` to ``pytorch-optimizer``. No method learns from a norm of
+zero, since a limit of zero would never rise again.
+"""
 
 import copy
 import math
@@ -19,6 +24,9 @@ class ClippingRule(ClippingMethod, ABC):
 
     Norms are finite, and free of any loss scale. Keep the history in numbers, lists, dicts or deques, or override
     ``state_dict`` and ``load_state_dict``.
+
+    Attributes that are not named after an argument of ``__init__`` are the history, which a rollback takes back too.
+    ``threshold`` returns ``math.inf`` for no limit.
     """
 
     @abstractmethod

@@ -1,4 +1,7 @@
-"""Clipping each output unit's gradient against its weights, for ``AGC``."""
+"""Clipping each output unit's gradient against its weights, for ``AGC``.
+
+That takes a second pass over gradients and weights, and a second read to the host.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase

@@ -1,4 +1,8 @@
-"""Saying why a batch was bad: the input or the operation, the rows, and the samples."""
+"""Saying why a batch was bad: the input or the operation, the rows, and the samples.
+
+Rows are those of the tensor that went wrong, along its first dimension of the batch's size. If the step has reordered
+its samples, they are not the batch's. A batch that was run in pieces gets a cause without a row.
+"""
 
 import math
 import os

@@ -1,4 +1,10 @@
-"""Saving what it takes to see a fault again."""
+"""Saving what it takes to see a fault again.
+
+A file holds ``format``, ``batch``, ``batch_idx``, ``dataset_indices``, ``global_step``, ``precision``, ``rng_state``,
+``device_rng_state`` and ``state_dict``. That has the whole model if it fits; else the trainable parameters and as many
+buffers as fit, as for LoRA; else, or for a sharded model, it is ``None``. In the batch, tensors are on the CPU, arrays
+become tensors, a named tuple becomes a tuple, and objects that cannot be opened become their ``repr``.
+"""
 
 import io
 import posixpath

@@ -2,6 +2,8 @@
 
 Ahead of each collective, and at the end, the ranks meet and say what comes next for them. If that is not the same, as
 when one has raised or has a shorter batch, they all leave the passes at that point.
+
+A step that uses ``send`` and ``recv``, or whose ranks make different collectives, therefore cannot be replayed.
 """
 
 import enum

@@ -1,4 +1,7 @@
-"""Keeping the ranks' synced logs in step when some rank has done without a batch."""
+"""Keeping the ranks' synced logs in step when some rank has done without a batch.
+
+The other ranks' synced ``on_step`` logs for that batch are dropped.
+"""
 
 from itertools import takewhile
 

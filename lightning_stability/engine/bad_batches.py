@@ -1,4 +1,9 @@
-"""Finding bad batches, for ``NaNRollback`` and ``AMPOverflowGuard`` alike."""
+"""Finding bad batches, for ``NaNRollback`` and ``AMPOverflowGuard`` alike.
+
+Checking each batch of an accumulated step would stall the device, so the step is judged as a whole. Under fp16,
+gradients that are still non-finite in a replay at the lowest loss scale mean a bad batch, and any others a routine
+overflow.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,6 +1,10 @@
 """Ending a run whose device has failed for good, as a CUDA device does after a device-side assert.
 
 Every later call to it raises, so no batch can be skipped. What is in host memory can still be saved.
+
+The checkpoint has a snapshot's weights and optimizer state. A learning rate that is kept on the device may be as old as
+that, and a callback's state is left out if it needs the device for more than a score. A callback that saves on
+exceptions fails in its turn, so the user may see torch's error last.
 """
 
 from contextlib import suppress

@@ -1,6 +1,9 @@
 """Steps of several batches in which some loss is not finite, while the gradients are.
 
 That is what a mean over nothing gives, as when all labels of a batch are ignored. The other batches make a good update.
+
+The non-finite values that such a batch logs, or gives to a metric's tensor states, are left out of the epoch's. A
+metric that keeps a list keeps them all.
 """
 
 import math

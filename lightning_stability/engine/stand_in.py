@@ -2,6 +2,9 @@
 
 The others exchange gradients in theirs, so this one must make the same collectives. DDP's need only the parameters.
 Those of FSDP and of a gathered loss sit in the model's graph, so there the loss is tied to what the model has put out.
+
+There is no such loss after a differentiable collective, other than ``self.all_gather``, whose result no variable holds;
+nor on the very first step under ``static_graph=True`` with unused parameters. The run then ends.
 """
 
 import traceback

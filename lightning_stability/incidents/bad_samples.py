@@ -54,6 +54,9 @@ class Listed:
 class BadSamples:
     """Counts the failures of each sample.
 
+    A sample is known by its split and its index, if that is certain; otherwise by its name; and failing that by the
+    uncertain index. Samples with neither share one line for their split.
+
     Attributes:
         unlisted: The failures of samples that came once the list was full.
     """

@@ -17,6 +17,45 @@ Detail = str | int | float | bool | None
 class Incident:
     """One event, as written to ``stability/incidents.jsonl`` and handed to ``on_incident``.
 
+    The kinds, with their actions in parentheses and then their details:
+
+    - ``nonfinite_loss``, ``nonfinite_gradient``, ``nonfinite_buffer``, ``numerical_exception``, ``listed_exception``
+      (skip, salvage): a bad batch. ``first_batch`` is the first that was undone, ``cause`` is one line that is the same
+      each time that cause strikes, and ``saved`` is the file that reproduces it. As alerts, the first three mean that
+      the update was made in spite of one batch's loss, that nothing skipped the gradients, and that the buffer is now
+      taken as intended.
+    - ``unreadable_sample``, ``nonfinite_input``, ``known_bad_sample``, ``no_loss`` (salvage): samples, or a rank's
+      batch that gave no loss, were left out.
+    - ``no_samples``, ``short_batch`` (skip): nothing was left of a step's batches, or so little that it raised.
+    - ``bad_validation_samples`` (salvage), ``bad_validation_set`` (alert): ``left_out``, of so many ``samples``.
+    - ``nonfinite_validation`` (alert): the names of the ``values``, and the first ``batch`` that gave one.
+    - ``nonfinite_state``, ``interrupted_update``, ``divergence``, ``collapse`` (rollback, or stop if none can help):
+      ``restored_step``. The last two may be alerts, and a collapse may name a ``submodule``.
+    - ``learning_rate`` (rescale, or alert if the fit ended first). It and the four above may have ``lr_scale``, the
+      factor on the schedule from now on; ``suggested_lr``, for the first parameter group; and ``trial_steps``.
+    - ``loss_after_resume`` (alert): ``loss_before``, ``loss_after``.
+    - ``snapshot_failed``, ``snapshot_missing`` (alert): the second has the missing snapshot's ``trusted_step``.
+    - ``gradient_spike`` (clip, or alert if the method let it through): ``norm``, ``usual_norm``, ``norm_after``, and
+      the ``parameter`` with the largest norm.
+    - ``forward_overflow`` (skip, fallback), ``fp16_retry`` (switchback): the ``precision`` now in use.
+    - ``frequent_overflows``, ``gradient_underflow``, ``update_underflow`` (alert): the ``share``, from 0 to 1, of
+      steps, gradients or updates that are lost.
+    - ``collapsed_loss_scale`` (alert): the ``loss_scale`` that the fit began with, before it was lifted.
+    - ``memory_growth`` (alert), ``memory_near_limit`` (alert, checkpoint, stop): ``pool``, ``cause``, ``path``,
+      ``bytes_per_step``, ``steps_left``, ``seconds_left``, ``room_bytes``, ``limit_bytes``, ``in_validation``.
+      ``memory_peaks`` and ``shared_memory_low`` (alert) have the last three, and the first also ``pool``, ``cause`` and
+      ``largest_input``. ``memory/cause.py`` lists the pools and causes.
+    - ``out_of_memory``: a split has ``cause``, ``split``, ``batch``, ``rows``, ``piece_rows``, ``suggested_batch_size``
+      and in training ``suggested_accumulate_grad_batches``; a salvage has ``rows_left_out``; a skip has ``batch``,
+      ``first_batch``, and memory figures such as ``host_bytes``. It is a stop if an update is left half made.
+    - ``shrinking_pieces`` (alert): the input elements that ``fitted``, and that are now ``failing``.
+    - ``inexact_pieces``, ``onednn_off``, ``memory_unreadable`` (alert); ``invalid_precision_setting`` (alert, stop).
+    - ``skip_budget``, ``rollback_budget``, ``out_of_memory_budget``, ``invalid_learning_rate``, ``device_lost``,
+      ``rank_failed`` (stop).
+
+    A stop has the ``checkpoint`` to resume from, or ``None``. On several ranks, ``rank`` is the one where it began, if
+    that is known. In the file, a non-finite number is written as a string.
+
     Attributes:
         step: The Trainer's ``global_step`` when the batch began.
         epoch: The Trainer's ``current_epoch``.

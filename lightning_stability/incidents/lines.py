@@ -1,4 +1,7 @@
-"""Files of one JSON object a line, on any filesystem, which a kill or a full disk may cut short at any byte."""
+"""Files of one JSON object a line, on any filesystem, which a kill or a full disk may cut short at any byte.
+
+Where a filesystem cannot append, each write replaces the file, so two processes that write at once can lose lines.
+"""
 
 import json
 import posixpath

@@ -18,7 +18,11 @@ from lightning_stability.incidents.summary import summarise, summarise_samples
 
 
 class Reporter:
-    """Reports for all guards of one Trainer. No failure in here ends a run."""
+    """Reports for all guards of one Trainer. No failure in here ends a run.
+
+    With several ranks only the first publishes, so the log directory need not be shared. Another does so only for what
+    cannot wait: its own lost device, or a failure that the first does not record in time.
+    """
 
     def __init__(self, trainer: Trainer, ranks: Ranks, handlers: Iterable[Callable[[Incident], object]]) -> None:
         self._ranks = ranks

@@ -1,4 +1,11 @@
-"""``trace.jsonl``: the run's curves, in blocks of steps that widen as the run grows, so that the file stays small."""
+"""``trace.jsonl``: the run's curves, in blocks of steps that widen as the run grows, so that the file stays small.
+
+Each line has ``format``, ``step``, ``last_step``, ``count``, and ``[minimum, mean, maximum]`` for each of ``SERIES``
+that had finite values. ``loss`` is averaged over accumulated batches and ranks. ``grad_norm`` is before clipping and
+free of the loss scale. ``lr`` is the first group's, if that is on the host. ``grad_share`` and ``grad_zeros`` are the
+signs of a collapse that ``rollback/vitals.py`` explains. A skipped step has no values, and a batch with several updates
+has those of the first. Steps that a later fit in the folder went back behind are thinned first.
+"""
 
 import math
 import posixpath

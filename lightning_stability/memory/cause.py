@@ -1,4 +1,10 @@
-"""Telling what grew from two censuses. Nothing is blamed unless its own growth accounts for the pool's."""
+"""Telling what grew from two censuses. Nothing is blamed unless its own growth accounts for the pool's.
+
+The pools are the training process (``host``), what its DataLoader ``workers`` hold alone, the ``device``'s allocated
+bytes, and the ``device_cache`` that cannot be released. A named path holds ever more ``tensors``, ``graphs``,
+``metric`` state, ``hooks`` or ``objects``. The other causes are ``workers``, ``outside_tensors``, ``fragmentation``,
+``unknown``, and ``input_size`` for peaks that follow the batch's size.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

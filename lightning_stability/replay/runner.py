@@ -1,4 +1,9 @@
-"""The one way to run batches again: for a diagnosis, a check of the precision, or a trial of a learning rate."""
+"""The one way to run batches again: for a diagnosis, a check of the precision, or a trial of a learning rate.
+
+What a replay cannot undo happens twice: a write to a trainable weight or to a tensor of the batch, a draw from an
+iterator, any output. Python's and NumPy's random states are put back after a replay, but not rewound for it. On CUDA,
+putting torch's back reseeds cuDNN's RNN dropout, so such a model then draws other masks than it would have.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence

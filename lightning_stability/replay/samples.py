@@ -1,4 +1,9 @@
-"""Which dataset indices the batch in hand was drawn from."""
+"""Which dataset indices the batch in hand was drawn from.
+
+They are known for one map-style ``DataLoader``, and refer to the dataset under any ``Subset``. Without a
+``NotedSampler``, as under ``salvage="never"``, shuffled batches that workers are given at the start of an epoch have
+none.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence

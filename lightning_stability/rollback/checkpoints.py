@@ -2,6 +2,10 @@
 
 A checkpoint whose state is not yet trusted names a snapshot, which lies in a folder ``stability`` beside it, for as
 long as some checkpoint needs it.
+
+One that showed no sign of trouble stops needing it once the fit trusts a later snapshot, or runs to its end with no
+such sign. The files stay if the fit was killed or stopped early, or if the checkpoint is removed behind Lightning's
+back.
 """
 
 import os

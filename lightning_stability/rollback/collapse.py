@@ -1,4 +1,9 @@
-"""Watching for a run that has stopped learning. It reads the signs at each block's end; ``Recovery`` acts on them."""
+"""Watching for a run that has stopped learning. It reads the signs at each block's end; ``Recovery`` acts on them.
+
+A model with compiled submodules is not probed, though fading gradients still lead to trials. An output that still
+varies by a few percent is not taken for dead. A deep network that passes no signal for long gets the alert, even if it
+learns later.
+"""
 
 import math
 from collections import defaultdict

@@ -1,6 +1,9 @@
 """Telling a loss that explodes from one that is merely noisy, negative or newly defined.
 
 The loss alone cannot do it, so it only raises a concern. A concern is followed up when the weights have grown too.
+
+A healthy model at a brisk learning rate shows the quieter signs too, mostly in its first hundred steps. Trials then
+clear it.
 """
 
 import math

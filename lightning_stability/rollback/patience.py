@@ -1,4 +1,9 @@
-"""Keeping a rollback, and the pause after it, from looking like a plateau."""
+"""Keeping a rollback, and the pause after it, from looking like a plateau.
+
+A rollback takes the best scores and the counts back to the snapshot, and undoes a plateau scheduler's cuts since then,
+unless another schedule has changed the learning rate too. Such a scheduler is found if ``configure_optimizers`` returns
+it, or it is an attribute of the module. ``ModelCheckpoint`` and a user's own stopping logic are not rewound.
+"""
 
 import math
 from collections.abc import Container

@@ -2,6 +2,8 @@
 
 A checkpoint may come between a divergence and its rollback. So while there is any doubt about the state, the checkpoint
 gets a note, and the snapshot that a rollback would restore is left beside it. The resumed run takes up both.
+
+It does not undo a plateau scheduler's cuts from before the kill.
 """
 
 import posixpath

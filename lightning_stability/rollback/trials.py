@@ -1,4 +1,10 @@
-"""Gathering a few batches, and trying learning rates on them in a way that leaves the run as it was."""
+"""Gathering a few batches, and trying learning rates on them in a way that leaves the run as it was.
+
+A trial calls the module's ``on_before_optimizer_step`` and ``configure_gradient_clipping``. It calls no callback,
+optimizer step hook or overridden ``optimizer_step``, and adaptive clipping is off. There are none with several losses,
+with a backward pass or an update that Lightning does not see, if the module holds an iterator, or if an optimizer
+keeps tensors outside its state.
+"""
 
 import math
 from collections import deque

@@ -1,4 +1,8 @@
-"""Leaving samples out of a training batch before the module sees it: unreadable ones, and those known to be bad."""
+"""Leaving samples out of a training batch before the module sees it: unreadable ones, and those known to be bad.
+
+On several ranks, gaps are filled with repeats if the model is sharded, is optimized by hand, or makes collectives in
+its forward pass. A batch with no good sample is then replaced by other samples.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress

@@ -1,4 +1,10 @@
-"""Which samples keep failing, and so are passed over; and when each gets another try."""
+"""Which samples keep failing, and so are passed over; and when each gets another try.
+
+A sample is passed over only where its index is sure to be its own. It is not with an iterable dataset, reloaded
+loaders, several ranks without a ``DistributedSampler``, or a row cut from a batch of the user's own ``collate_fn``. All
+is forgotten when the dataset's length changes, and after a resume each is soon tried again, so that repaired samples
+come back.
+"""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,13 @@
-"""Making a step's update from its good samples, once skipping it whole has grown costly; and listing the bad ones."""
+"""Making a step's update from its good samples, once skipping it whole has grown costly; and listing the bad ones.
+
+Hooks fire once a batch. ``on_train_batch_end`` gets the kept rows, or ``{"loss": nan}`` for a batch that goes whole.
+Callbacks' ``on_after_backward`` sees the first run's gradients, and what it does to them is lost; the module's own is
+called for each run, except under DDP. ``on_before_optimizer_step`` sees the salvaged gradients. Lists and counters on
+the LightningModule keep what the first run put there.
+
+Not salvaged are a row that only outgrows fp16, an exception in the backward pass, a step whose optimizer calls its
+closure more than once, and the first bad step of a module that writes to its batch.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext

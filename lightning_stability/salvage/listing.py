@@ -1,4 +1,8 @@
-"""Putting the samples that have failed in training on the list, and among those that are remembered."""
+"""Putting the samples that have failed in training on the list, and among those that are remembered.
+
+A batch that goes whole is listed by its non-finite rows; or else by all its samples, once the same weights have done
+well on other data. Those are not passed over, since some may be sound.
+"""
 
 from collections import deque
 

@@ -1,4 +1,9 @@
-"""Where the batches of a fit's loaders arrive in the main process, with or without some of their samples."""
+"""Where the batches of a fit's loaders arrive in the main process, with or without some of their samples.
+
+Errors still raise from an iterable dataset, a loader of another class or with ``in_order=False``, and persistent
+workers that started before the fit. In training they also do, with a note that gives the index, from a combined loader,
+one whose batch sampler has no ``__len__``, and a subclass whose ``__iter__`` wraps torch's iterator.
+"""
 
 import weakref
 from collections.abc import Callable, Iterable

@@ -1,4 +1,8 @@
-"""Running a step again on what is left of its batches, for the gradients that the update is made from."""
+"""Running a step again on what is left of its batches, for the gradients that the update is made from.
+
+Under DDP those are averaged without the communication hook. In lockstep, an accumulated batch that one rank loses whole
+is left out on all.
+"""
 
 from lightning_stability.distributed.ranks import average_gradients
 from lightning_stability.engine.guard import RanAgain

@@ -2,6 +2,9 @@
 
 A layer is a submodule that has parameters or buffers. The LightningModule's own attributes are the user's records of
 progress, and what a hook sets between steps is a schedule: both go on forward.
+
+So do torch's own classes' attributes. A layer's stay as they are if it has replaced a tensor attribute that is too
+large to copy, or any in a sharded model.
 """
 
 import operator

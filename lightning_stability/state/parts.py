@@ -2,6 +2,8 @@
 
 The other ranks are then stuck, waiting for it. But their host memory is sound, so each has a thread that looks for a
 request in a folder, and answers with a file.
+
+That needs a folder that all ranks see, which on several machines means a shared log directory.
 """
 
 import os

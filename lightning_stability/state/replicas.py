@@ -2,6 +2,10 @@
 
 That they are the same is checked at every snapshot, and never assumed. So a sharded optimizer, an expert that DDP is
 told to ignore, or replicas that have drifted apart need no rule of their own.
+
+Tensors are not cut, so one huge embedding makes the shares uneven.
+
+The check adds up the bits of each stretch of a tensor, so it can miss the same values in another order.
 """
 
 import hashlib

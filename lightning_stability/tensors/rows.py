@@ -1,4 +1,9 @@
-"""Cutting a batch down to some of its rows, where it is certain what belongs to a row."""
+"""Cutting a batch down to some of its rows, where it is certain what belongs to a row.
+
+Numbers, strings, and floating or boolean tensors without the batch's size are taken to be shared, and stay whole. These
+prevent a cut: integers without the batch's size or that look like positions, a number that equals the batch's size, a
+tensor with that size in a later dimension, a sparse tensor, and an object of an unknown class.
+"""
 
 import math
 from collections.abc import Sequence

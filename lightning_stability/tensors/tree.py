@@ -1,6 +1,8 @@
 """Reading a nest of containers by what they store, in bounded time, without running any of their code.
 
 Types are tested with ``issubclass(type(value), ...)``, since ``isinstance`` asks a proxy for its ``__class__``.
+
+So an item that a lazy batch has not loaded is not seen.
 """
 
 import copy

@@ -1,4 +1,8 @@
-"""From the path that the user gave to the files of one run."""
+"""From the path that the user gave to the files of one run.
+
+It may be a log directory, its ``stability`` folder, a file in that, a copy of an incident file, or a folder a few
+levels above. Several runs under one path are listed, each with its command.
+"""
 
 import os
 import posixpath

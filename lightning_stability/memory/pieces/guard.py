@@ -1,4 +1,10 @@
-"""Catching a training batch as it runs out of memory, in its forward or its backward pass, or foreseeing that."""
+"""Catching a training batch as it runs out of memory, in its forward or its backward pass, or foreseeing that.
+
+They do not help where most rows fail alone, where the module needs a fixed batch size, or for the first failed batch of
+a module that writes to its batches, unless that can be collated anew. Nor do they after a backward pass if it is not
+certain which gradients it wrote, as under reentrant checkpointing. A backward pass that fails under DDP's
+``static_graph``, or with ``gradient_as_bucket_view`` and ``zero_grad(set_to_none=False)``, is not caught at all.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress

@@ -1,4 +1,9 @@
-"""Finding the law of each value that a step gives, by comparing some rows with two parts of them."""
+"""Finding the law of each value that a step gives, by comparing some rows with two parts of them.
+
+A loss that follows no law, as contrastive and Dice losses do not, is combined by the nearest. One that misses a law by
+less than the tolerance passes for it, with no alert. If no two rows fit together, nothing can be measured: a value then
+goes by the operation that made it or by its ``reduce_fx``, or else is averaged.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Pieces where a pass needs all ranks, as under FSDP. The step is undone, and all run it again in equally many."""
+"""Pieces where a pass needs all ranks, as under FSDP. The step is undone, and all run it again in equally many.
+
+No row is left out, and a batch that fits only in pieces is not replayed for a cause or a trial.
+"""
 
 from collections.abc import Callable
 from typing import Any

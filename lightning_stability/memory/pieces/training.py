@@ -1,4 +1,8 @@
-"""Running ``training_step`` in pieces, for the gradients that the whole batch would have given."""
+"""Running ``training_step`` in pieces, for the gradients that the whole batch would have given.
+
+A split batch waits for the device in each piece. In the middle of an accumulation window, it needs room for one more
+set of gradients.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial

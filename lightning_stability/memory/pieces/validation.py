@@ -1,4 +1,8 @@
-"""Running ``validation_step`` in pieces, for the scores that the whole batch would have given."""
+"""Running ``validation_step`` in pieces, for the scores that the whole batch would have given.
+
+A row that does not fit alone is left out, unless the step returns outputs by row. In a step that communicates, the
+error is raised.
+"""
 
 from collections import Counter
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""Taking a fit's validation through its batches. It is there from ``setup`` on, so it sees the sanity check too."""
+"""Taking a fit's validation through its batches. It is there from ``setup`` on, so it sees the sanity check too.
+
+Each hook fires once: ``on_validation_batch_start`` gets the whole batch, and ``on_validation_batch_end`` the rows that
+its outputs are of. If nothing in a batch is usable, a stand-in keeps the ranks in step, and what it records is undone,
+except for files and synced ``on_step`` values. The sanity check leaves the same samples out, and reports nothing.
+"""
 
 from collections import Counter
 from collections.abc import Callable

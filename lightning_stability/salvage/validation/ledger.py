@@ -1,4 +1,8 @@
-"""Keeping account of a validation's batches on this rank, and reading their values from the device many at once."""
+"""Keeping account of a validation's batches on this rank, and reading their values from the device many at once.
+
+A healthy validation waits for the device twice, and once more for each such read. Batches that a loader gives already
+on the device cost a wait each.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

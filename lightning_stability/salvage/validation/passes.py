@@ -1,4 +1,9 @@
-"""Deciding, as a validation ends, whether it is to count or to be run again with what it has shown."""
+"""Deciding, as a validation ends, whether it is to count or to be run again with what it has shown.
+
+It runs again after a score that fails with non-finite inputs left in, after an error about a shape with samples left
+out, and on several ranks once it is known that batches need not keep their size. For an exception it does so only on
+one rank, and only with replays.
+"""
 
 from collections import Counter
 

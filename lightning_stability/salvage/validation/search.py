@@ -1,4 +1,9 @@
-"""Running a validation batch that arrived with non-finite values, without the rows that the step cannot cope with."""
+"""Running a validation batch that arrived with non-finite values, without the rows that the step cannot cope with.
+
+A step that communicates loses a spoiled batch whole, and its exceptions end the fit. There, and with ``replay=False``,
+a field is judged by the first batch in which it is non-finite: if the step fails on that, the field is blamed even if
+the model made the NaN. With ``replay=False`` on several ranks, an exception in a loader's first batch ends the fit.
+"""
 
 from collections.abc import Callable
 from typing import Any
