@@ -3,6 +3,7 @@
 import argparse
 import ast
 import importlib
+import inspect
 import re
 import shlex
 import sys
@@ -16,12 +17,12 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
 
-from lightning_stability import Stabilizer
+from lightning_stability import AdaptiveGradientClipping, AMPOverflowGuard, MemoryGrowthMonitor, NaNRollback, Stabilizer
 from lightning_stability.incidents.report import command as report
 from tests.helpers import Net, actions, batches, finite, fit, spoiled
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_A_FAULT = "saved = torch.load(path"  # diagnosis/test_causes.py saves one, and runs this snippet on it
 
 
@@ -107,6 +108,16 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("callback", [NaNRollback, AdaptiveGradientClipping, AMPOverflowGuard, MemoryGrowthMonitor])
+def test_options_page_has_every_argument_with_its_default(callback):
+    section = (ROOT / "docs/options.md").read_text().split(f"\n## {callback.__name__}\n")[1].split("\n## ")[0]
+    listed = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section, re.MULTILINE))
+    defaults = {name: argument.default for name, argument in inspect.signature(callback).parameters.items()}
+    assert {*listed, "on_incident"} == set(defaults)
+    plain = {name: text for name, text in listed.items() if defaults[name] is not None}  # None may be put in words
+    assert {name: eval(text.strip("`")) for name, text in plain.items()} == {name: defaults[name] for name in plain}
 
 
 def quoted_messages(section):

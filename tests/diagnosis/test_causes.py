@@ -221,7 +221,7 @@ def test_replay_that_fails_ends_nothing():
 def test_documented_lines_reproduce_the_fault_in_a_fresh_process():
     incident = only_incident(Rooted(), spoiled(batches(9), [7], 0.0, part=1))
     root = Path(__file__).parents[2]
-    lines = (root / "docs/diagnosis.md").read_text().split("```python\n")[1].split("```")[0]
+    lines = (root / "docs/nan-loss.md").read_text().split("```python\n")[1].split("```")[0]
     prelude = f"import sys; sys.path.insert(0, {str(root)!r}); from tests.models import Rooted\n"
     script = f"{prelude}module, path = Rooted(seed=5), {incident.details['saved']!r}\n{lines}"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -104,7 +104,7 @@ def test_model_that_does_not_fit(frozen):
     leave_room(200_000)
     trained, fresh = build(0), build(5)
     path = only_incident(trained, spoiled(batches(3), [2], 0.0, part=1)).details["saved"]
-    lines = (Path(__file__).parents[2] / "docs/diagnosis.md").read_text().split("```python\n")[1].split("```")[0]
+    lines = (Path(__file__).parents[2] / "docs/nan-loss.md").read_text().split("```python\n")[1].split("```")[0]
     with pytest.raises(RuntimeError, match="returned nan"):
         exec(lines, {"module": fresh, "path": path})
     saved = torch.load(path, weights_only=True)
