@@ -33,7 +33,9 @@ def zeros_in_gradients(trainer: Trainer) -> list[Tensor]:
     found = []
     for gradient in map(local, gradients[:: 1 + len(gradients) // _MOST_GRADIENTS]):
         if gradient.layout is torch.strided and (count := gradient.numel()):
-            found.append(((gradient if count <= _SAMPLE else _sample(gradient)) == 0).float().mean())
+            # Adjacent columns, compared into floats: a quarter of the time of scattered ones, or of a mask.
+            values = gradient if count <= _SAMPLE else _sample(gradient[..., : _side(gradient)])
+            found.append(torch.eq(values.detach(), 0, out=values.new_empty(values.shape, dtype=torch.float32)).mean())
     return found
 
 
@@ -131,8 +133,13 @@ def _measured(tensors: list[Tensor]) -> list[Tensor]:
     return scalars
 
 
+def _side(tensor: Tensor) -> int:
+    """Of a sample that is as long in each dimension."""
+    return math.ceil(math.pow(_SAMPLE, 1 / tensor.ndim))
+
+
 def _sample(tensor: Tensor) -> Tensor:
-    most = math.ceil(_SAMPLE ** (1 / tensor.ndim))
+    most = _side(tensor)
     return tensor[tuple([slice(None, None, max(1, length // most)) for length in tensor.shape])]
 
 
