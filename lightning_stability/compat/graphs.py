@@ -17,11 +17,11 @@ _PARAMETERS = operator.itemgetter("params")
 Marks = tuple[list[Tensor], list[Tensor], list[int]]
 
 
-def sizes_and_versions(tensors: Sequence[Tensor]) -> tuple[int, list[int]]:
-    """Their elements in all, and how often each has been written to. No code of a subclass runs."""
+def sizes_and_versions(tensors: Sequence[Tensor]) -> tuple[tuple[int, ...], list[int]]:
+    """The elements of each, and how often each has been written to. No code of a subclass runs."""
     with torch._C.DisableTorchFunction():
         counted = compress(tensors, map(operator.not_, map(Tensor.is_inference, tensors)))
-        return sum(map(Tensor.numel, tensors)), list(map(_VERSION, counted))
+        return tuple(map(Tensor.numel, tensors)), list(map(_VERSION, counted))
 
 
 def mark_gradients(groups: Iterable[dict[str, Any]]) -> Marks:

@@ -8,10 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from lightning_stability.compat.loop import accumulating, end_fit
-from lightning_stability.compat.pytorch import without_subclass_code
 from lightning_stability.diagnosis.faults import Fault
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.engine.guard import Guard, Stop, Verdict
@@ -92,11 +90,9 @@ class MemoryGuard(Guard):
     # Sampling.
 
     def before_batch(self, batch: Batch) -> None:
-        with without_subclass_code():
-            sizes = tuple(map(Tensor.numel, batch.tree.tensors))
-        self._batch, self._largest = weakref.ref(batch), max(self._largest, sum(sizes))
+        self._batch, self._largest = weakref.ref(batch), max(self._largest, sum(batch.sizes))
         if len(self._shapes) < _MOST_SHAPES:
-            self._shapes.add(hash(sizes))
+            self._shapes.add(hash(batch.sizes))
 
     def before_step(self, step: Step) -> None:
         if self._boundary is not None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_stability.compat.graphs import sizes_and_versions
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.replay.samples import Draw, SampleLog
 from lightning_stability.state.saved import SavedTorchRandom
@@ -28,6 +29,7 @@ class Batch:
 
     Attributes:
         blank: It has nothing to train on, and counts for nothing. What it holds is only a stand-in.
+        sizes: The elements of each of its tensors.
         shielded: If ``training_step`` raises, the step must still get as far as its update, to be run again there.
     """
 
@@ -41,6 +43,7 @@ class Batch:
         self.index, self.global_step, self.draw = index, global_step, draw
         self.replayable = "batch" in arguments  # a step that takes `dataloader_iter` would draw new data
         self.tree = Tree(dict(arguments))
+        self.sizes, self.versions = sizes_and_versions(self.tree.tensors)
         self.random_state = SavedTorchRandom(device)
 
     @property
@@ -52,6 +55,11 @@ class Batch:
         """In the dataset, if known."""
         return None if self.draw is None else self.draw.indices()
 
+    @property
+    def intact(self) -> bool:
+        """Whether its tensors hold what they came with. A parked one is a copy that no step has seen."""
+        return self._devices is not None or sizes_and_versions(self.tree.tensors)[1] == self.versions
+
     def size(self) -> float:
         """The bytes that keeping it would hold on to; endless if it has parts that cannot be sized."""
         parts = survey(self.data, "batch", lambda kind: kind not in ATOMS)
@@ -61,6 +69,7 @@ class Batch:
         """The same call of ``training_step``, on other data that is on the device."""
         other = copy.copy(self)
         other.tree, other.draw, other._devices = Tree({**self.tree.build(), "batch": data}), draw, None
+        other.sizes, other.versions = sizes_and_versions(other.tree.tensors)
         return other
 
     def parked(self) -> "Batch":

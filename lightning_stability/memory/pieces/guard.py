@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_stability.compat.graphs import Marks, mark_gradients, sizes_and_versions, written_since
+from lightning_stability.compat.graphs import Marks, mark_gradients, written_since
 from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.pytorch import collectives_made
 from lightning_stability.diagnosis.exceptions import could_be_about_sizes, release_frames
@@ -36,7 +36,6 @@ from lightning_stability.tensors.norms import parameters_of
 from lightning_stability.util.origin import in_words
 
 _Original = Callable[..., Any]
-_Whole = tuple[int, list[int]]  # a batch's elements, and the versions of its tensors
 
 
 class _PieceError(NamedTuple):
@@ -66,7 +65,7 @@ class PiecesGuard(Guard):
         # DDP waits for every parameter of the module, be it optimized or not.
         known = dict.fromkeys([*self._module.parameters(), *parameters_of(*trainer.optimizers)])
         self._groups = None if pieces.ddp is None else [{"params": list(known)}]
-        self._whole: _Whole | None = None  # between the two passes of a batch that is run whole
+        self._whole: int | None = None  # the elements of a batch that is run whole, between its two passes
         self._copy: Batch | None = None
         self._copying = False  # the module writes to its batches, and they cannot be collated anew
         self._piece_error: _PieceError | None = None
@@ -88,9 +87,8 @@ class PiecesGuard(Guard):
         batch, self._whole = self._batches.current, None
         if batch is None or self._mode.manual or (not in_shield and (batch.shielded or batch.blank)):
             return step(*args, **kwargs)
-        size, versions = sizes_and_versions(batch.tree.tensors)
-        whole, self._sizes.settled = (size or 1, versions), self._skips.trained
-        if whole[0] > self._sizes.bound and (output := self._as_foreseen(batch, whole[0])) is not None:
+        whole, self._sizes.settled = sum(batch.sizes) or 1, self._skips.trained
+        if whole > self._sizes.bound and (output := self._as_foreseen(batch, whole)) is not None:
             return output[0]
         self._copy = batch.parked() if self._copying else None
         lengths, logs = SavedLengths(self._module), len(self._undo.synced_logs.waiting)
@@ -123,9 +121,8 @@ class PiecesGuard(Guard):
         batch.random_state.restore()
         return None
 
-    def _after_failure(self, batch: Batch, whole: _Whole) -> tuple[Rows, int]:
-        size, versions = whole
-        intact = self._copy is not None or sizes_and_versions(batch.tree.tensors)[1] == versions
+    def _after_failure(self, batch: Batch, size: int) -> tuple[Rows, int]:
+        intact = (self._copy or batch).intact
         try:
             rows = self._pieces.rows(self._copy or batch, size, intact=intact)
         except CannotSplit:
@@ -171,10 +168,10 @@ class PiecesGuard(Guard):
                 raise
             original(rest, *args, **kwargs)
         else:
-            if self._sizes.wary or whole[0] > self._sizes.fits:
-                self._sizes.whole_fitted(whole[0])
+            if self._sizes.wary or whole > self._sizes.fits:
+                self._sizes.whole_fitted(whole)
 
-    def _rest_of(self, loss: Tensor, marks: Marks, whole: _Whole, error: Exception) -> Tensor | None:
+    def _rest_of(self, loss: Tensor, marks: Marks, whole: int, error: Exception) -> Tensor | None:
         """A loss that gives the gradients which the failed pass has not written. The forward pass stands.
 
         Autograd adds to a parameter's gradient at one stroke, so each has either all of this batch's part or none.

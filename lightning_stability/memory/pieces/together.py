@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_stability.compat.graphs import sizes_and_versions
 from lightning_stability.compat.held_logs import make_logs
 from lightning_stability.distributed.ranks import average_gradients
 from lightning_stability.engine.guard import Guard, RanAgain
@@ -43,14 +42,7 @@ class PiecesTogether(Guard):
         saved = SavedForward(runner.trainer, runner.frozen.to_undo_steps)
         self._splitter = Splitter(runner.trainer, Sizes(), saved, reports.shortage, together=True)
         self._cutter = Cutter()
-        self._versions: dict[int, list[int]] = {}  # of the tensors of the step's batches, by batch
         self._pieces, self._steps = 2, 0
-
-    def before_step(self, step: Step) -> None:
-        self._versions = {}
-
-    def before_batch(self, batch: Batch) -> None:
-        self._versions[batch.index] = sizes_and_versions(batch.tree.tensors)[1]
 
     def run_again(self, step: Step) -> RanAgain | None:
         fault, ranks, batches = step.fault, self._ranks, self._batches.known
@@ -75,10 +67,8 @@ class PiecesTogether(Guard):
 
     def _rows(self, batches: list[Batch]) -> list[Rows] | None:
         def rows_of(batch: Batch) -> Rows:
-            size, versions = sizes_and_versions(batch.tree.tensors)
-            intact = bool(batch.host_bytes) or versions == self._versions[batch.index]
-            data = batch.fresh_arguments()["batch"]
-            return Rows(self._trainer, self._cutter if intact else None, data, batch.draw, size or 1)
+            cutter, data = self._cutter if batch.intact else None, batch.fresh_arguments()["batch"]
+            return Rows(self._trainer, cutter, data, batch.draw, sum(batch.sizes) or 1)
 
         try:
             return None if self._batches.forgotten else list(map(rows_of, batches))

@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_stability.compat.graphs import sizes_and_versions
 from lightning_stability.compat.held_logs import make_logs
 from lightning_stability.compat.loop import as_training_step, zero_gradients_early
 from lightning_stability.compat.precision import scaler_of
@@ -81,12 +80,12 @@ class TrainingPieces:
 
     def splits(self, batch: Batch) -> bool:
         """Whether a replay of it is made in pieces. That gets no second try, so whatever is not known to fit is."""
-        return self.sizes.short_of_room and (sizes_and_versions(batch.tree.tensors)[0] or 1) > self.sizes.fits
+        return self.sizes.short_of_room and (sum(batch.sizes) or 1) > self.sizes.fits
 
     def replay(self, batch: Batch, factor: float, whole: Callable[..., Any], data: Any, /, *others: Any) -> Any:
         """In place of ``whole``, which is ``training_step``, with a loss that will be multiplied by ``factor``."""
         try:
-            size = sizes_and_versions(batch.tree.tensors)[0] or 1
+            size = sum(batch.sizes) or 1
             rows = Rows(self._trainer, self._cutter, data, batch.draw, size)
         except CannotSplit:
             return whole(data, *others)

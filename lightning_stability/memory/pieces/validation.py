@@ -83,7 +83,8 @@ class ValidationPieces:
 
     def _step(self, real: Callable[..., Any], place: _Place, data: Any, /, *others: Any) -> Any:
         tree, sizes, trainer = Tree(data), self._reports.sizes(place.split), self._trainer
-        size, versions = sizes_and_versions(tree.tensors)
+        elements, versions = sizes_and_versions(tree.tensors)
+        size = sum(elements)
         size, as_given = size or 1, id(data) == place.arrived
 
         def step(piece: Any) -> Any:
