@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 
-.PHONY: demo test test-oldest lint standin
+.PHONY: demo gpu test test-oldest lint standin
 
 demo: $(VENV)/.speech
 	$(BIN)/python -m examples.speech.demo
@@ -22,6 +22,12 @@ test-oldest: $(OLDEST)/.installed
 # The device that tests/device runs on without a GPU. Those tests compile it themselves if this has not.
 standin: $(VENV)/.dev
 	$(BIN)/python -m tests.device.build
+
+# On a machine with a GPU: the device tests, and then the table of overhead, whether or not they pass.
+gpu: $(VENV)/.dev
+	mkdir -p build && rm -f build/overhead-gpu.csv
+	$(PYTEST) tests/device -k cuda; status=$$?; \
+	$(BIN)/python -m benchmarks.overhead --quick --accelerator cuda --results build/overhead-gpu.csv && exit $$status
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,20 @@
-"""Measures total step time under each way to guard a run, and prints the tables of docs/benchmark-overhead.md.
+"""Measures the time of a step under each way to guard a run. The last table is that of docs/benchmarks.md.
 
-Needs Linux. New results replace those of the same workload, number of ranks and arm in the CSV file.
+Each arm is a Trainer in processes of its own, forked from the same weights and data. The arms take turns of 1 to 25
+steps, in a new random order each round. A turn is wall-clock time from one batch's start to a later one's, with a wait
+for the device at both ends. So it includes state checks, snapshots, clipping and Lightning's own loop. There is no
+logger, progress bar or validation.
+
+A ratio is of total times. Its error is two standard errors, from the rounds taken as pairs, or from the repeats in new
+processes if that is larger. `bare`, `gradient_clip_val` and `Stabilizer` are timed for 3,000 steps on the toy model,
+down to 50 on the largest. The other arms run in short heats, and show only large differences.
+
+The first three snapshots of a run fill fresh memory. That one-off cost is left out by touching the memory beforehand.
+In all arms glibc keeps freed memory, and on a CPU each rank has one core, under Linux's SCHED_BATCH.
+
+It needs Linux. All of it takes over an hour on two cores, and over 20 GiB for the largest model on two ranks. The
+`stabilityguard` arm needs `pip install --no-deps stabilityguard`. New results replace those of the same workload,
+number of ranks and arm in the CSV file.
 """
 
 import argparse
@@ -26,6 +40,7 @@ COLUMNS = ("workload", "ranks", "arm", "steps", "ms", "ratio", "error", "above_c
 OURS, CLIP = "Stabilizer", "gradient_clip_val"
 DECIDING = ("bare", CLIP, OURS)
 EXPLAINING = ("Stabilizer, no snapshots", "norm only")
+QUICK = {"toy": [1, 2], "mlp-2M": [1, 2], "transformer-10M": [1, 2], "transformer-100M": [1]}  # the numbers of ranks
 
 
 def heats(workload: Workload, arms: Sequence[str], ranks: int) -> Iterator[Heat]:
@@ -85,25 +100,33 @@ def verdict(row: Row) -> list[str]:
     return [row["workload"], row["ranks"], f"at most {most:.2f} {what}", f"{value:+.3f} ± {error:.3f}", outcome]
 
 
+def _cell(row: Row | None) -> str:
+    if row is None or row["failure"]:
+        return "not run" if row is None else f"fails: {row['failure']}"
+    if row["arm"] == "bare":
+        return f"{float(row['ms']):,.1f} ms"
+    return f"{float(row['ratio']):.3f} ± {float(row['error']):.3f}"
+
+
+def summary(rows: Sequence[Row]) -> str:
+    """The table for the docs."""
+    found = {(row["workload"], row["ranks"], row["arm"]): row for row in rows}
+    runs = [key[:2] for key in found if key[2] == OURS]
+    body = ([*run, *(_cell(found.get((*run, arm))) for arm in DECIDING)] for run in runs)
+    return table(["Model", "Ranks", "Bare step", f"`{CLIP}`", f"`{OURS}`"], body)
+
+
 def report(rows: Sequence[Row]) -> str:
-    """Markdown: the targets, then the ratios for each number of ranks."""
-
-    def cell(row: Row | None) -> str:
-        if row is None or row["failure"]:
-            return "not run" if row is None else "fails"
-        if row["arm"] == "bare":
-            return f"{float(row['ms']):,.1f} ms"
-        return f"{float(row['ratio']):.3f} ± {float(row['error']):.3f}"
-
+    """Markdown: the targets, all arms for each number of ranks, and the summary."""
     targets = [verdict(row) for row in rows if row["above_clip"]]
     tables = [table(["Workload", "Ranks", "Target", "Measured", "Outcome"], targets)]
-    for ranks in sorted({row["ranks"] for row in rows}):
+    for ranks in sorted({row["ranks"] for row in rows if row["arm"] not in DECIDING}):
         found = {(row["arm"], row["workload"]): row for row in rows if row["ranks"] == ranks}
         arms, names = ({key[part] for key in found} for part in (0, 1))
         columns = [name for name in WORKLOADS if name in names]
-        body = ([arm, *(cell(found.get((arm, name))) for name in columns)] for arm in ARMS if arm in arms)
+        body = ([arm, *(_cell(found.get((arm, name))) for name in columns)] for arm in ARMS if arm in arms)
         tables.append(table([f"Ranks: {ranks}", *columns], body))
-    return "\n\n".join(tables)
+    return "\n\n".join([*tables, summary(rows)])
 
 
 def store(path: Path, new: Sequence[Row]) -> None:
@@ -117,25 +140,32 @@ def store(path: Path, new: Sequence[Row]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="holds fsdd, noise, bccd and cmudict; without it, stand-ins are used")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "overhead.csv")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="none only prints")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--quick", action="store_true", help="only what the docs show, in under ten minutes")
+    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu suits a busy machine, on one rank")
     for size in ("steps", "warm_up", "repeats"):
         parser.add_argument(f"--{size.replace('_', '-')}", type=int, help="of the long heat")
     args = parser.parse_args(arguments)
     torch.set_num_threads(1)
     sizes = {size: value for size in ("steps", "warm_up", "repeats") if (value := getattr(args, size))}
-    for name in args.workloads:
+    arms = [arm for arm in args.arms if arm in DECIDING or not args.quick]
+    # Counting GPUs does not start CUDA, which a process that forks must not do.
+    devices = math.inf if args.accelerator == "cpu" else torch.cuda.device_count()
+    if not devices:
+        parser.error("torch finds no CUDA device")
+    for name in (name for name in args.workloads if name in QUICK or not args.quick):
         workload = dataclasses.replace(WORKLOADS[name], **sizes)
         torch.manual_seed(0)
         run = workload.build(args.data)
-        for ranks in args.ranks:
-            for heat in heats(workload, args.arms, ranks):
-                rows = measure(run, heat, ranks, args.clock)
+        for ranks in (n for n in args.ranks if n <= devices and (not args.quick or n in QUICK[name])):
+            for heat in heats(workload, arms, ranks):
+                rows = measure(run, dataclasses.replace(heat, accelerator=args.accelerator), ranks, args.clock)
                 store(args.results, [{"workload": name, "ranks": str(ranks), **row} for row in rows])
     print(report(read(args.results)))
 

@@ -48,6 +48,7 @@ class Heat:
     warm_up: int
     steps: int
     repeats: int = 1  # each in new processes
+    accelerator: str = "cpu"
 
 
 class _Baton(Callback):
@@ -62,6 +63,7 @@ class _Baton(Callback):
         if not self._left:
             if trainer.global_step == self._warm_up:
                 self._touch_room_for_snapshots(pl_module)
+            torch.get_device_module(pl_module.device).synchronize()
             self._pipe.send(self._clock() - self._began)
             self._left = self._pipe.recv()
             self._began = self._clock()
@@ -73,24 +75,25 @@ class _Baton(Callback):
         torch.ones(self._new_snapshots * 3 * weights, dtype=torch.uint8)  # with Adam's two moments
 
 
-def _train(run: Run, arm: str, baton: _Baton, pipe: Connection, rank: int, ranks: int, port: int, folder: str) -> None:
+def _train(run: Run, arm: str, options: dict[str, Any], baton: _Baton, pipe: Connection, rank: int, port: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # or an arm would wait for its turn for ever
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {cores[rank % len(cores)]})
-    # On one core, gloo's polling thread would otherwise interrupt the very thread that it is waiting for, and spin.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if options["accelerator"] == "cpu":
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[rank % len(cores)]})
+        # On one core, gloo's polling thread would otherwise interrupt the very thread that it waits for, and spin.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # By luck, glibc gives the gradients' pages back after each step in some processes and not in others. Keep them.
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     seed_everything(0, verbose=False)
     try:
-        options = {**QUIET, **ARMS[arm](), "max_epochs": -1, "default_root_dir": folder, "devices": ranks}
+        options = {**QUIET, **ARMS[arm](), **options, "max_epochs": -1}
         options["callbacks"] = [baton, *options.get("callbacks", [])]
-        if ranks > 1:
+        if (ranks := options["devices"]) > 1:
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
             os.environ.update(WORLD_SIZE=str(ranks), RANK=str(rank), LOCAL_RANK=str(rank), NODE_RANK="0")
-            options["strategy"] = DDPStrategy(process_group_backend="gloo")
+            options["strategy"] = DDPStrategy()
         Trainer(**options).fit(run[0], datamodule=run[1])
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {str(error).partition('.')[0]}")
@@ -104,12 +107,13 @@ class _Runner:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        options = {"accelerator": heat.accelerator, "devices": ranks, "default_root_dir": folder}
         self.failure = ""
         self._pipes = []
         for rank in range(ranks):
             ours, theirs = _FORK.Pipe()
             baton = _Baton(theirs, CLOCKS[clock], heat, snapshots=arm in TAKE_SNAPSHOTS)
-            process = _FORK.Process(target=_train, args=(run, arm, baton, theirs, rank, ranks, port, folder))
+            process = _FORK.Process(target=_train, args=(run, arm, options, baton, theirs, rank, port))
             process.start()
             theirs.close()
             cleanup.callback(process.join)

@@ -1,4 +1,10 @@
-"""Trains small tasks at 1 to 1,000 times their tuned learning rate, for docs/benchmark-recovery.md."""
+"""Trains small tasks at 1 to 1,000 times their tuned learning rate, for docs/benchmarks.md.
+
+The tasks are in `small_tasks/`: a few seconds each, on real data. Each one's learning rate was tuned, unguarded, on a
+grid of half decades. A run's gain is its score less that of a model which ignores its input, and its share is that over
+the tuned runs' mean gain. The held-out tasks were first run guarded when the rules were final; the thresholds were
+developed on the others. The `lora` task needs `pip install transformers peft`, and downloads distilgpt2.
+"""
 
 import argparse
 import itertools
@@ -108,7 +114,9 @@ def report(rows: Iterable[Row]) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.sweep", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--data", type=Path, help="holds fsdd/, bccd/ and cmudict/; without it, only print the tables")
     parser.add_argument("--results", type=Path, required=True, help="the CSV file; runs that it holds are skipped")
     parser.add_argument("--tasks", nargs="+", choices=list(SMALL_TASKS), default=list(SMALL_TASKS))

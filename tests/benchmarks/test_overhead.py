@@ -5,10 +5,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks import soak
 from benchmarks.arms import ARMS, TAKE_SNAPSHOTS, baseline
-from benchmarks.overhead import heats, ratio, verdict
+from benchmarks.overhead import heats, ratio, summary, verdict
 from benchmarks.tables import read
 from benchmarks.workloads import WORKLOADS
 from tests.distributed.launch import CONTEXT
@@ -26,12 +27,22 @@ def run_apart(name, *arguments):
 
 
 def test_overhead_on_one_rank_and_two():
-    command = "--workloads toy --arms gradient_clip_val Stabilizer --warm-up 2 --steps 50 --repeats 1"
+    command = "--quick --workloads toy speech --warm-up 2 --steps 50 --repeats 1"
     rows = run_apart("overhead", *command.split())
     assert [(row["ranks"], row["arm"]) for row in rows] == [
         (ranks, arm) for ranks in "12" for arm in ("bare", "gradient_clip_val", "Stabilizer")
     ]
     assert all(row["steps"] == "50" and float(row["ratio"]) > 0 and not row["failure"] for row in rows)
+    _, _, *lines = summary(rows).splitlines()
+    assert [line.split(" | ")[:2] for line in lines] == [["| toy", "1"], ["| toy", "2"]]
+    assert f"| {float(rows[-1]['ratio']):.3f} ± " in lines[-1]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a GPU")
+def test_overhead_on_a_gpu_that_is_not_there(capsys):
+    with pytest.raises(SystemExit):
+        call_main("overhead", ["--quick", "--accelerator", "cuda"])
+    assert "no CUDA device" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
