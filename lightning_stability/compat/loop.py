@@ -18,7 +18,7 @@ from lightning_stability.compat.patching import overridden, replaced
 _LOOP = "fit_loop.epoch_loop"
 _RELIED_ON = {  # by their owner's path from the Trainer
     "_loggers": "copy",
-    "fit_loop": "_should_accumulate min_epochs",
+    "fit_loop": "_should_accumulate advance min_epochs on_advance_end on_advance_start",
     _LOOP: "_batches_that_stepped _results batch_idx min_steps on_run_start update_lr_schedulers",
     f"{_LOOP}._results": "batch batch_size log",
     f"{_LOOP}.automatic_optimization": "run optim_progress.optimizer.step.total.completed",
@@ -54,6 +54,7 @@ def install(trainer: Trainer, driver: object, routes: Mapping[str, Callable[...,
     """
     loop = trainer.fit_loop.epoch_loop
     places: list[tuple[str, object, str]] = [
+        *(("run_epoch", trainer.fit_loop, name) for name in ("on_advance_start", "advance", "on_advance_end")),
         ("start_epoch", loop, "on_run_start"),
         ("start_batch", trainer._logger_connector, "on_batch_start"),
         ("run_batch", loop.automatic_optimization, "run"),

@@ -45,6 +45,8 @@ class GuardedFit:
         names = "start_batch run_batch optimizer_step backward before_update step_schedulers end_batch"
         routes = {name: getattr(engine, name) for name in names.split()}
         routes |= {"start_epoch": self._start_epoch, "dump_checkpoint": self._dump_checkpoint}
+        if services.ranks.several:
+            routes["run_epoch"] = self._run_epoch
         if services.ranks.several and settings.skips_steps:  # an exception must be caught inside DDP's forward
             routes["training_step"] = partial(services.shield.training_step, engine.exceptions)
             if not services.mode.manual:
@@ -129,6 +131,20 @@ class GuardedFit:
         while self.on_close:
             self.on_close.pop()()
         self.services.signals.release()
+
+    def _run_epoch(self, original: Callable[[], None]) -> None:
+        """``on_exception`` is too late: an earlier callback's may hang first, and spawned ranks get none."""
+        try:
+            original()
+        except (StabilityError, StopIteration):
+            raise
+        except Exception as error:
+            with suppress(Exception):
+                if not is_lost(self.services.ranks.device, error):
+                    self._failure.fail(error)
+            if self._failure.stop is not None:
+                raise self._failure.stop from error
+            raise
 
     def _start_epoch(self, original: Callable[..., None], fetcher: Any) -> None:
         self.services.batches.follow(None)  # or the last epoch's workers would outlive their iterator's replacement

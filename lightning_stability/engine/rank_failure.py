@@ -38,17 +38,21 @@ class RankFailure:
     def __init__(self, trainer: Trainer, ranks: Ranks, hotline: Hotline, reporter: Reporter) -> None:
         self._trainer, self._ranks, self._hotline, self._reporter = trainer, ranks, hotline, reporter
         self._failed_after: dict[str, int] | None = None  # so many collectives, by process group
-        self._reported = False
+        self._failing = self._reported = False
+        self.stop: StabilityError | None = None  # to raise in place of a broken collective's error
         hotline.sources["failure"] = self._status
 
     def fail(self, error: Exception) -> None:
-        """From ``on_exception``."""
+        """As the error leaves the fit. Only the first call counts."""
+        if self._failing:
+            return
+        self._failing = True
         hotline, rank = self._hotline, self._ranks.rank
         if (ending := hotline.look_for_ending()) is not None:  # so this error is only that of a broken collective
             tolerate_broken_collectives(self._trainer, self._tell_of_hook)
             message = self._report(ending)
             time.sleep(_HEAD_START_SECONDS)
-            stop = StabilityError(message)
+            stop = self.stop = StabilityError(message)
             stop.add_note(f"This is rank {rank}. On rank {ending['rank']}:\n{ending['traceback']}")
             raise_after_teardown(self._trainer, stop, error)
             return

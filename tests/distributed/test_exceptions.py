@@ -206,14 +206,20 @@ def test_rank_that_has_raised_does_not_wait_for_one_that_is_gone():
     assert "rank 1 has not ended its forward pass" in on_ranks(other_rank_is_gone)[0][-1]
 
 
+class Waiting(Callback):
+    def on_exception(self, *_):
+        dist.barrier()
+
+
 def fatal(rank, case):
     """No rank exits until all have raised, so nothing but the guard can have ended the one that was waiting."""
-    value = {"bug": BUG, "saving": BUG, "manual": math.nan, "lost": math.nan}.get(case, RAISES)
+    value = {"bug": BUG, "saving": BUG, "waiting": BUG, "manual": math.nan, "lost": math.nan}.get(case, RAISES)
     data = spoiled(batches(8, rank), [3] * rank * (case != "hook"), value, part=1)
     saver = ModelCheckpoint("saved", save_on_exception=True)  # its collectives fail, which must not hide the error
     runs = {
         "bug": lambda: fit_ddp(Fragile(), data, Stabilizer()),
         "saving": lambda: fit_ddp(Fragile(), data, Stabilizer(), saver, enable_checkpointing=True),
+        "waiting": lambda: fit_ddp(Fragile(), data, Waiting(), Stabilizer()),
         "collective": lambda: fit_ddp(RarelySumming(), data, Stabilizer()),
         "manual": lambda: fit_ddp(Checking(), data, Stabilizer(), ddp={"find_unused_parameters": True}),
         "sharded": lambda: fit_on("fsdp2", data, NaNRollback(skip_exceptions=[AssertionError])),
@@ -233,6 +239,7 @@ def fatal(rank, case):
     [
         ("bug", KeyError, "This is rank 1."),
         ("saving", KeyError, "This is rank 1."),
+        ("waiting", KeyError, "This is rank 1."),
         ("collective", ValueError, "rank 0 is waiting in a collective of the forward pass"),
         ("manual", AssertionError, "under manual optimization"),
         ("sharded", AssertionError, "rank 0 is waiting in a collective of the forward pass"),
@@ -244,7 +251,7 @@ def test_what_cannot_be_survived_ends_every_rank_and_says_why(case, error, reaso
     results, culprit = on_ranks(fatal, case), int(case != "hook")
     (own, text), (other, told) = results[culprit], results[1 - culprit]
     assert own is error and reason in text and ("Raised in batch 3" in text or case == "hook")
-    assert ("No exception can be survived" in text) == (case not in ("bug", "saving", "hook"))
+    assert ("No exception can be survived" in text) == (case not in ("bug", "saving", "waiting", "hook"))
     assert other is StabilityError and error.__name__ in told and reason in told and "Traceback" in told
     [incident] = read_incidents()
     assert (incident["kind"], incident["action"], incident["details"]["rank"]) == ("rank_failed", "stop", culprit)

@@ -48,6 +48,14 @@ def test_launchers(command):
     assert [(line["kind"], line["details"]["rank"]) for line in read_incidents()] == [("numerical_exception", 1)]
 
 
+def test_bug_on_a_spawned_rank_is_recorded():
+    """Lightning calls no `on_exception` there."""
+    Path("train.py").write_text(SCRIPT.replace("RAISES", "BUG"))
+    run = subprocess.run([sys.executable, "train.py", "ddp_spawn"], capture_output=True, text=True, timeout=240)
+    assert run.returncode and "KeyError" in run.stderr
+    assert [(line["kind"], line["details"]["rank"]) for line in read_incidents()] == [("rank_failed", 1)]
+
+
 def test_strategy_that_cannot_be_served():
     class DeepSpeedStrategy(SingleDeviceStrategy):
         """Known by its name, so that this needs no DeepSpeed."""
