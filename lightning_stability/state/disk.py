@@ -6,8 +6,8 @@ import os
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Sequence
+from time import monotonic
 from typing import Any
 
 import torch
@@ -102,16 +102,16 @@ class Disk:
         self.directory = local_folder(directory) or tempfile.gettempdir()
         self.crowd = 1.0
         self._undeleted: list[str] = []
-        self._last_wait = time.monotonic()
+        self._last_wait = monotonic()
         self._too_short = 0.0  # the patience that the last write outlasted
 
     def write_now(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """For tensors that are about to change. After a write that took too long, the next waits for more patience."""
-        patience = max(_LEAST_PATIENCE, _SHARE_OF_TIME * (time.monotonic() - self._last_wait))
+        patience = max(_LEAST_PATIENCE, _SHARE_OF_TIME * (monotonic() - self._last_wait))
         if patience >= 2 * self._too_short:
             write, patience = Write(tensors, self, flush=False), min(patience, _MOST_PATIENCE)
             write.join(patience)
-            self._last_wait, self._too_short = time.monotonic(), patience * write.is_alive()
+            self._last_wait, self._too_short = monotonic(), patience * write.is_alive()
             write.unwanted.set()
             if not self._too_short:
                 if write.error is not None:

@@ -1,5 +1,7 @@
 """What a user does beside the callbacks goes on working: hooks turned off, spies, made-up clocks, a fast_dev_run."""
 
+import itertools
+import time
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -59,3 +61,16 @@ def test_fast_dev_run_that_ends_in_doubt_leaves_no_snapshot():
 
     assert any(name.startswith("snapshot-") for name in files("usual", limit_train_batches=4, limit_val_batches=4))
     assert not files("fast", fast_dev_run=4)
+
+
+def test_clock_that_the_user_has_replaced_is_not_read(monkeypatch):
+    """Their test of a `Timer` would lose ticks to us. So what a healthy fit runs binds `monotonic` on import."""
+
+    def readings(*callbacks):
+        ticks = itertools.count()
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "monotonic", ticks.__next__)
+            fit(Net(), batches(30), *callbacks, val=batches(2))
+        return next(ticks)
+
+    assert readings(Stabilizer()) == readings()
