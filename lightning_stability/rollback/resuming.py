@@ -89,6 +89,7 @@ class Resuming:
             return None
         why, watch = self._recovery.doubts(scan), self._watch
         faded = any(watch.vitals[index].has_faded(last.norms) for index, (*_, last) in history.latest().items())
+        faded &= scan.sizes != target.scan.sizes  # if no weight has moved, the snapshot has no better ones
         grown = largest_growth(target.scan.sizes, scan.sizes)[0] >= _SOME_GROWTH
         if not (why or grown or history.concerned or not watch.well or (faded and not watch.given_up)):
             return None

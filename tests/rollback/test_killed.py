@@ -157,6 +157,20 @@ def test_healthy_run_resumes_bit_for_bit_and_is_left_with_no_files():
     assert not incidents and len(files("copy")) == 1
 
 
+def test_weights_that_have_never_moved_get_no_snapshot():
+    class Flat(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.02)
+
+        def training_step(self, batch, batch_idx):
+            return 1 + 0 * sum(parameter.sum() for parameter in self.parameters())
+
+    saver, seen = ModelCheckpoint("saved", every_n_train_steps=5), []
+    look = After([6], lambda *_: seen.extend(Path("saved").iterdir()))
+    fit(Flat(0.02), DATA[:7], guard()[0], look, saver, enable_checkpointing=True)
+    assert [path.suffix for path in seen] == [".ckpt"]
+
+
 def test_checkpoints_that_prove_good_lose_their_snapshots():
     saver, seen = ModelCheckpoint("saved", every_n_train_steps=20, save_top_k=-1), []
     (callback, incidents), look = guard(), After([30, 199], lambda *_: seen.append(files()))
