@@ -1,0 +1,1 @@
+"""Lightning's own tests, with the guards added to every Trainer."""
