@@ -1,9 +1,8 @@
 """Ending all ranks when one has raised for good. Left alone, they would wait for it until their time-out.
 
-That covers an exception in a hook, a loader or validation too, from ``on_train_start`` to ``on_train_end``. A later
-callback's ``on_exception`` gets only as far as its first collective, and an earlier one's collective can still hang.
-Under ``ddp_spawn`` Lightning calls no ``on_exception`` on the ranks, so its launcher ends them, with no incident. If a
-rank is killed, the incident may name another, whose collective has failed for that reason.
+That covers an exception in a hook, a loader or validation too, from ``on_train_start`` to ``on_train_end``. Each
+``on_exception`` hook then gets only as far as its first collective, and another fit needs new processes. If a rank is
+killed, the incident may name another, whose collective has failed for that reason.
 """
 
 import time

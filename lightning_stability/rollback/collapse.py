@@ -141,6 +141,9 @@ class CollapseWatch:
         now, (zeros, dead_end) = self._history.clock, self.read(scan)
         for vitals in self.vitals.values():
             vitals.observe([], zeros)
+        trends = self._history.trends.values()
+        if dead_end is not None and dead_end.input_size is not None and all(trend.has_vanished for trend in trends):
+            dead_end = None  # the data is one sample, and the model has learned it
         if dead_end is not None and (self.dead_end is None or not _is_the_same(dead_end, self._first_seen[1])):
             self._first_seen = now, dead_end
         self.dead_end, self.dead_for = dead_end, 0 if dead_end is None else now - self._first_seen[0]

@@ -24,6 +24,7 @@ _UP, _UP_BESIDE_A_RIVAL = 0.25, _HIGH  # one that is this far above a level has 
 _IMPROVED = 0.5  # below the level: weights that grew for so much gain were right to
 _BUMP, _BUMP_NORM = 0.5, 3.0  # with that many times the usual gradient norm, it is a bump
 _LOOKED_INTO = (1, 2, 3, 8)  # steps into a spike; later, only if it has doubled, since each look is a replay
+_VANISHED = 1e-3  # of the first loss: no model gets so far without fitting its data
 
 # The growth of a weight tensor's size.
 SUSPICIOUS_GROWTH = 3.0  # makes a bad loss worth a replay
@@ -104,6 +105,11 @@ class LossTrend:
     def median(self) -> float:
         """Of the present block."""
         return statistics.median(self.block or [-math.inf])
+
+    @property
+    def has_vanished(self) -> bool:
+        """Whether next to nothing is left of the first loss."""
+        return abs(self.median) < _VANISHED * abs(self.first or 0.0)
 
     @property
     def is_flat(self) -> bool:

@@ -212,6 +212,7 @@ class RollbackGuard(Guard):
         if why is None:
             return None
         self._bad_in_a_row, self._resuming.scan = 0, None
+        self._resumed_loss = None  # the weights were to blame for the losses since the resume
         return self._recovery.roll_back(why, scan)
 
     def _check(self) -> Verdict | None:

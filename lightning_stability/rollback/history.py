@@ -204,6 +204,12 @@ class History:
     def grew_alone(self, scan: Scan) -> bool:
         return grew_alone(self._reference.sizes, scan.sizes)
 
+    def one_outgrew_the_rest(self, scan: Scan) -> bool:
+        """As ``grew_alone``, but sooner: since the snapshot that a rollback would restore, and by less."""
+        before = scan.sizes if (target := self._target()) is None else target.scan.sizes
+        brisk = largest_growth(before, scan.sizes)[0] >= BRISK_GROWTH
+        return brisk and not grew_together(before, scan.sizes, BRISK_GROWTH)
+
     def runaway(self, scan: Scan) -> str | None:
         """Describe a weight that has grown so much that no other evidence is needed."""
         growth, name = self.growth(scan)

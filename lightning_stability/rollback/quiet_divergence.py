@@ -86,7 +86,8 @@ class QuietDivergence:
         if (signs := self._history.suspicion(scan, in_any_case=not watch.well)) is None or watch.well:
             return signs
         dead = watch.dead_end is not None
-        if not (dead or signs.brisk or signs.blocks_up):
+        # One tensor that grows alone upsets the shares too, and no learning rate is behind that.
+        if not (dead or signs.brisk or (signs.blocks_up and not self._history.one_outgrew_the_rest(scan))):
             return signs
         what = f"{watch.describe()} {signs.what}" if signs.brisk else watch.describe()
         mendable = watch.dead_end is not None and watch.dead_end.input_size is None and len(watch.cuts) < _MOST_CUTS
@@ -127,7 +128,8 @@ class QuietDivergence:
         # Weights from early in a warm-up need not bear the learning rate of its end.
         lrs = [min(then, now * scale) for then, now in zip(start.extras.lrs, self._lrs.scheduled(), strict=False)]
         repeats = suspicion.spiked and baseline.condemns(trials.train(start, lrs, baseline.condemns, 1.0))
-        if not (repeats or suspicion.stalled or suspicion.fading or dead):
+        fading = suspicion.fading and not suspicion.leapt  # an outlier kills some units at any learning rate
+        if not (repeats or suspicion.stalled or fading or dead):
             return None
         reached = trials.own_losses()
         if not reached.complete or (not (repeats or dead) and baseline.gain(reached) > _AMPLE_GAIN):
