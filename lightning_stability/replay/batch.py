@@ -36,6 +36,7 @@ class Batch:
     host_bytes = 0
     blank = shielded = False
     _devices: dict[int, torch.device] | None = None  # of a parked batch: where each tensor came from
+    _copied_intact = True
 
     def __init__(
         self, arguments: Mapping[str, Any], index: int, global_step: int, draw: Draw | None, device: torch.device
@@ -57,8 +58,10 @@ class Batch:
 
     @property
     def intact(self) -> bool:
-        """Whether its tensors hold what they came with. A parked one is a copy that no step has seen."""
-        return self._devices is not None or sizes_and_versions(self.tree.tensors)[1] == self.versions
+        """Whether its tensors hold what they came with. A parked one stays as it was when it was copied."""
+        if self._devices is not None:
+            return self._copied_intact
+        return sizes_and_versions(self.tree.tensors)[1] == self.versions
 
     def size(self) -> float:
         """The bytes that keeping it would hold on to; endless if it has parts that cannot be sized."""
@@ -75,7 +78,7 @@ class Batch:
     def parked(self) -> "Batch":
         """A copy that takes no memory on the accelerator, and that no step can write to."""
         other = copy.copy(self)
-        other.tree, other._devices = Tree({}), (devices := {})
+        other.tree, other._devices, other._copied_intact = Tree({}), (devices := {}), self.intact
 
         def to_host(tensor: Tensor) -> Tensor:
             moved = tensor.to("cpu", copy=True)

@@ -122,7 +122,7 @@ class PiecesGuard(Guard):
         return None
 
     def _after_failure(self, batch: Batch, size: int) -> tuple[Rows, int]:
-        intact = (self._copy or batch).intact
+        intact = self._copy is not None or batch.intact
         try:
             rows = self._pieces.rows(self._copy or batch, size, intact=intact)
         except CannotSplit:
