@@ -1,11 +1,15 @@
 """Following a forward pass into and out of a model's submodules, without a hook on any of them."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+# torch warns that global hooks see a compiled module's wrapper too. That does these no harm.
+_HOOKS_FIRE_FOR_THE_WRAPPER = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 
 class Submodules:
@@ -37,7 +41,12 @@ class Submodules:
                 self._open.pop()
 
         try:
-            with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
+            with (
+                register_module_forward_pre_hook(enter),
+                register_module_forward_hook(leave),
+                warnings.catch_warnings(),
+            ):
+                warnings.filterwarnings("ignore", _HOOKS_FIRE_FOR_THE_WRAPPER, UserWarning)
                 yield
         finally:
             self._open.clear()

@@ -278,7 +278,7 @@ def test_step_that_draws_its_own_batches():
     assert_as_if_unseen(Drawing, spoiled(batches(8), [3]), [3])
 
 
-def test_compiled_submodule():
+def test_compiled_submodule(recwarn):
     def compiled():
         module = Rooted()
         module.net = torch.compile(module.net, backend="aot_eager")
@@ -286,6 +286,7 @@ def test_compiled_submodule():
 
     bad = [2, *range(5, 15)]
     assert_as_if_unseen(compiled, spoiled(spoiled(batches(18), bad[:1]), bad[1:], 0.0, part=1), bad, salvage=False)
+    assert not [warning for warning in recwarn if "global hooks" in str(warning.message)]
 
 
 def test_sparse_gradients():
