@@ -96,6 +96,18 @@ def test_a_compiled_mean_over_tokens():
     assert_as_with_room(partial(Cramped, loss=lambda _, *args: compiled(*args)), 20, sequences(8))
 
 
+def test_a_module_that_is_compiled_whole():
+    class Plain(Cramped):
+        def training_step(self, batch, batch_idx):
+            output = self.head(self.body(batch[0]))
+            if self.room is not None and len(output) > self.room:
+                output = output + torch.rand(2**46)[:1]  # the compiler drops an allocation that nothing uses
+            return token_entropy(self, output, batch[1])
+
+    _, incidents = assert_as_with_room(lambda room: torch.compile(Plain(room), backend="aot_eager"), 4, sequences(5))
+    assert actions(incidents) == ["split"]
+
+
 def test_a_count_that_is_zero_while_it_is_measured():
     class Counting(Cramped):
         def training_step(self, batch, batch_idx):
