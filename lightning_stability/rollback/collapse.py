@@ -141,8 +141,8 @@ class CollapseWatch:
         now, (zeros, dead_end) = self._history.clock, self.read(scan)
         for vitals in self.vitals.values():
             vitals.observe([], zeros)
-        trends = self._history.trends.values()
-        if dead_end is not None and dead_end.input_size is not None and all(trend.has_vanished for trend in trends):
+        vanished = {trend.has_vanished for trend in self._history.trends.values()} == {True}
+        if dead_end is not None and dead_end.input_size is not None and vanished:
             dead_end = None  # the data is one sample, and the model has learned it
         if dead_end is not None and (self.dead_end is None or not _is_the_same(dead_end, self._first_seen[1])):
             self._first_seen = now, dead_end

@@ -61,7 +61,7 @@ def test_lists_what_fails_only_with_the_callback(capsys):
     assert script.main(["checkout", "trainer", "--known=known.toml", "--output=kept"]) == 1
     explained, unexplained = capsys.readouterr().out.split("Not explained: 2")
     assert "1 passed, 1 skipped, 1 failed also without the callback, 3 failed only with it" in explained
-    assert "Could not import trainer/test_needs_more.py" in explained
+    assert "trainer/test_needs_more.py" in explained.partition("Could not import")[2].splitlines()[0]
     assert "listed (1): It is in the list.\n  trainer/test_it.py::test_known" in explained
     assert "test_fails_in_teardown[2]" in unexplained and "from another test" not in unexplained
     again = [json.loads(line)["outcome"] for line in Path("kept/plain.jsonl").read_text().splitlines()]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.core.hooks import ModelHooks
-from lightning.pytorch.demos import BoringModel
+from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_stability import MemoryGrowthMonitor, Stabilizer
 from tests.helpers import Net, actions, assert_identical, batches, fit, loader, make_trainer, outcome, spoiled, without

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn import functional as differentiable
@@ -19,6 +18,7 @@ from tests.distributed.launch import on_ranks
 from tests.distributed.sharding import Model, Rooted, fit_on, in_each, own_batches, shards
 from tests.distributed.support import BUG, RAISES, Fragile, fit_ddp, stabilizer
 from tests.helpers import After, TwoPlayers, assert_identical, batches, read_incidents, spoiled, without
+from tests.versions import saving_on_exception
 
 
 def assert_survived(rank, name, make_module, faults, **options):
@@ -215,7 +215,7 @@ def fatal(rank, case):
     """No rank exits until all have raised, so nothing but the guard can have ended the one that was waiting."""
     value = {"bug": BUG, "saving": BUG, "waiting": BUG, "manual": math.nan, "lost": math.nan}.get(case, RAISES)
     data = spoiled(batches(8, rank), [3] * rank * (case != "hook"), value, part=1)
-    saver = ModelCheckpoint("saved", save_on_exception=True)  # its collectives fail, which must not hide the error
+    saver = saving_on_exception("saved") if case == "saving" else None  # its collectives fail, and must hide nothing
     runs = {
         "bug": lambda: fit_ddp(Fragile(), data, Stabilizer()),
         "saving": lambda: fit_ddp(Fragile(), data, Stabilizer(), saver, enable_checkpointing=True),
@@ -248,6 +248,8 @@ def fatal(rank, case):
     ],
 )
 def test_what_cannot_be_survived_ends_every_rank_and_says_why(case, error, reason):
+    if case == "saving":
+        saving_on_exception()  # a rank cannot skip the test
     results, culprit = on_ranks(fatal, case), int(case != "hook")
     (own, text), (other, told) = results[culprit], results[1 - culprit]
     assert own is error and reason in text and ("Raised in batch 3" in text or case == "hook")
@@ -266,11 +268,12 @@ def raising_apart(rank):
             dist.all_reduce(torch.ones(1), async_op=True)
         raise OSError("disk full")
 
-    saver = ModelCheckpoint("saved", save_on_exception=True)
+    saver = saving_on_exception("saved")
     with pytest.raises((OSError, StabilityError), match="disk full"):
         fit_ddp(Fragile(), batches(4, rank), Stabilizer(), After([2], fail), saver, enable_checkpointing=True)
 
 
 def test_ranks_that_raise_at_different_collectives_do_not_go_on_to_another():
+    saving_on_exception()  # a rank cannot skip the test
     on_ranks(raising_apart, timeout=40)
     assert [incident["kind"] for incident in read_incidents()] == ["rank_failed"]

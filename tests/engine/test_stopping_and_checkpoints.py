@@ -32,7 +32,7 @@ from tests.helpers import (
 )
 from tests.models import Rooted
 from tests.rollback.support import inflate, poison_buffer, poison_moment
-from tests.versions import EMAWeightAveraging
+from tests.versions import EMAWeightAveraging, saving_on_exception
 
 pytestmark = pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
 
@@ -114,7 +114,7 @@ def test_checkpoint_saved_on_an_exception():
         poison_weight(trainer, module)
         raise OSError("the data server went away")
 
-    saver = ModelCheckpoint("saved", save_on_exception=True)
+    saver = saving_on_exception("saved")
     with pytest.raises(OSError, match="data server"):
         fit(Net(), batches(10), NaNRollback(), After([5], break_and_raise), saver, enable_checkpointing=True)
     [path] = Path("saved").iterdir()

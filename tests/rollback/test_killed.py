@@ -18,6 +18,7 @@ from tests.distributed.support import fit_ddp
 from tests.helpers import After, History, Net, actions, assert_identical, batches, fit, guard, poison_weight, spoiled
 from tests.rollback.collapsing import Model, dead_units, perceptron
 from tests.rollback.support import DATA, Classifier, accuracy, inflate, stabilizer
+from tests.versions import saving_on_exception
 
 pytestmark = pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint", "ignore:Checkpoint directory")
 
@@ -138,7 +139,7 @@ def test_run_that_cannot_go_back_says_so(damage):
 
 
 def test_checkpoint_that_an_exception_saves_can_go_back():
-    saver = ModelCheckpoint("saved", save_on_exception=True, save_last=True)
+    saver = saving_on_exception("saved", save_last=True)
     with pytest.raises(Killed):
         fit(collapsing(), DATA, stabilizer()[0], After([3], kill), saver, enable_checkpointing=True)
     assert rollbacks(resume(collapsing(), "saved/last.ckpt", steps=60)[1])[0].details["restored_step"] == 0
@@ -195,7 +196,7 @@ def test_run_resumed_from_its_last_checkpoint_is_left_with_no_files(save_last):
 
 
 def test_checkpoint_of_weights_alone_gets_no_snapshot_on_an_exception():
-    saver = ModelCheckpoint("saved", save_on_exception=True, save_weights_only=True)
+    saver = saving_on_exception("saved", save_weights_only=True)
     with pytest.raises(Killed):
         fit(Classifier(0.02), DATA, guard()[0], After([35], kill), saver, enable_checkpointing=True)
     assert not files()
