@@ -23,11 +23,13 @@ class Collective(NamedTuple):
 
     Attributes:
         group: The name of its process group.
+        members: The size of that group.
         form: What all members of that group must have in common; ``None`` for a message between two ranks.
         sent: This rank's contribution.
     """
 
     group: str
+    members: int
     form: str | None
     sent: list[Tensor]
 
@@ -66,8 +68,8 @@ def _describe(name: str, args: tuple[Any, ...]) -> Collective:
     at = next(index for index, value in enumerate(args) if isinstance(value, torch.ScriptObject))
     sizes = [] if name in _OF_ANY_SIZE else [(tensor.numel(), tensor.dtype) for tensor in tree_leaves(args[0])]
     sent = [] if name in _ONLY_RECEIVED else tree_leaves(args[at - 1])
-    group = dist.ProcessGroup.unbox(args[at]).group_name
-    return Collective(group, None if name in _BETWEEN_TWO else f"{name}{sizes}", sent)
+    group = dist.ProcessGroup.unbox(args[at])
+    return Collective(group.group_name, group.size(), None if name in _BETWEEN_TWO else f"{name}{sizes}", sent)
 
 
 def collective_counts() -> dict[str, int]:

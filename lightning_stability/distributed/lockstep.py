@@ -8,6 +8,7 @@ A step that uses ``send`` and ``recv``, or whose ranks make different collective
 
 import enum
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ class Lockstep:
         except Exception as error:
             if not self._over:
                 state, self._ending.error = _Next.OUT_OF_MEMORY if is_out_of_memory(error) else _Next.ERROR, type(error)
-        self._ending.complete = not self._over and self._meet(state, "", "", spoiled=not sound)
+        self._ending.complete = not self._over and self._meet(state, "", 1, "", spoiled=not sound)
         return self._ending
 
     def _ahead_of(self, collective: Collective) -> None:
@@ -81,22 +82,25 @@ class Lockstep:
             if self._inspect is not None and not self._ending.origins:
                 self._inspect(spoiled)
             state = _Next.MESSAGE if collective.form is None else _Next.COLLECTIVE
-            self._over = not self._meet(state, collective.group, collective.form or "", spoiled=bool(spoiled))
+            group, members, form, _ = collective
+            self._over = not self._meet(state, group, members, form or "", spoiled=bool(spoiled))
         if self._over:
             raise _OutOfStep
 
-    def _meet(self, state: _Next, group: str, form: str, *, spoiled: bool) -> bool:
+    def _meet(self, state: _Next, group: str, members: int, form: str, *, spoiled: bool) -> bool:
         """Return whether all can go on."""
         self._meeting = True
         try:
-            rows = self._ranks.table([state, _digest(group), _digest(form), spoiled])
+            rows = self._ranks.table([state, _digest(group), _digest(form), spoiled, members])
         finally:
             self._meeting = False
         ending, states = self._ending, {row[0] for row in rows}
         ending.origins = ending.origins or tuple(rank for rank, row in enumerate(rows) if row[3])
         ending.raised, ending.out_of_memory = _Next.ERROR in states, _Next.OUT_OF_MEMORY in states
         alike = len({row[1] for row in rows}) == len({(row[1], row[2]) for row in rows})
-        return alike and states in ({_Next.COLLECTIVE}, {_Next.END})
+        # Ranks may be bound for different groups, if each group is complete. Sibling groups may share a name.
+        complete = not any(count % size for (_, size), count in Counter((row[1], row[4]) for row in rows).items())
+        return alike and complete and states in ({_Next.COLLECTIVE}, {_Next.END})
 
 
 def without_collectives(refusal: type[BaseException]) -> AbstractContextManager[None]:

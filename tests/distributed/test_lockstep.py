@@ -1,14 +1,18 @@
 """Running batches again where a pass needs all ranks: sharded models, and a gathered loss."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.plugins import FSDPPrecision
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from lightning_stability import NaNRollback
+from lightning_stability.distributed.lockstep import Lockstep
+from lightning_stability.distributed.ranks import Ranks
 from tests.amp.support import in_large_units
 from tests.distributed.launch import on_ranks
 from tests.distributed.sharding import Rooted, fit_on, in_each, own_batches, shards
@@ -75,6 +79,18 @@ def failing_replays(rank, name, gathers):
     )
     assert_identical(shards(guarded), shards(plain))
     assert not incidents and guarded.precision_plugin.scaler.get_scale() <= 2.0**19 and guarded.optimizers[0].state
+
+
+def bound_for_different_groups(rank):
+    """First each is alone in a group of its own, which is fine. Then each waits for the other, in another group."""
+    dist.init_process_group("gloo")
+    choices = [dist.new_group([0]), dist.new_group([1])], [None, dist.new_group()]
+    reductions = [partial(dist.all_reduce, torch.ones(1), group=groups[rank]) for groups in choices]
+    return [Lockstep(Ranks(rank, 2), None).run(reduction).complete for reduction in reductions]
+
+
+def test_ranks_that_would_wait_in_different_groups_leave_together():
+    assert on_ranks(bound_for_different_groups, timeout=30) == [[True, False]] * 2
 
 
 def test_replay_that_fails_on_one_rank_leaves_no_trace():
