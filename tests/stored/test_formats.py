@@ -24,6 +24,7 @@ from lightning_stability import (
     Stabilizer,
 )
 from tests.helpers import actions, fit, fp16, loader, logged, make_trainer, read_incidents
+from tests.stored.support import assert_holds
 from tests.stored.write import CLIPPING, STEPS, TOO_LARGE, AppliedNorms, Model, build_from_cli, data, spike, thaw
 
 STORED = Path(__file__).parent / "format-1"
@@ -46,17 +47,6 @@ def resume(name, batches, *callbacks, **options):
 
 def with_nan():
     return data(1, inputs=math.nan)
-
-
-def assert_holds(actual, stored, path="state"):
-    """A later release may add keys."""
-    if isinstance(stored, dict):
-        for key, value in stored.items():
-            assert_holds(actual[key], value, f"{path}[{key!r}]")
-    elif path.endswith("['class_path']"):  # which of a class's names is printed depends on jsonargparse's release
-        assert resolve_name(actual) is resolve_name(stored), path
-    else:
-        assert actual == stored, path
 
 
 @pytest.mark.parametrize("name", ["troubled", "fallback", *(f"clipping-{method}" for method in CLIPPING)])

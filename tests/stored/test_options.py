@@ -8,7 +8,7 @@ import yaml
 
 from lightning_stability import StabilityError
 from tests.helpers import After, fit, poison_weight, read_incidents
-from tests.stored.test_formats import assert_holds
+from tests.stored.support import assert_holds
 from tests.stored.write import TOO_LARGE, Model, build_from_cli, data
 
 STORED = Path(__file__).parent / "options-1"

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from lightning_stability import AMPOverflowGuard, NaNRollback
 from tests.helpers import Net, adamw, batches, fit
 from tests.salvage.support import Rows, Touchy, in_batches
-from tests.stored.test_formats import assert_holds
+from tests.stored.support import assert_holds
 
 STORED = Path(__file__).parent
 
