@@ -1,6 +1,6 @@
 """Agreeing with the other ranks. With one rank, nothing here communicates."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -21,8 +21,23 @@ class Ranks:
         self.size = size
         self.device = device or torch.device("cpu")
         self.several = size > 1
+        self._replicas: list[int] = []  # by rank, which of the step's batches it gets, if some get the same
+        self.share_batches = False
         self.outbox: list[tuple[str, Any]] = []
         self.subscribers: dict[str, Callable[[int, Any], None]] = {}
+
+    def learn_replicas(self, sampler: Mapping[str, Any]) -> None:
+        """``sampler`` has a DistributedSampler's arguments. Under tensor parallelism, a whole group is one replica."""
+        if sampler.get("num_replicas", self.size) < self.size:
+            self._replicas, self.share_batches = self.gather(sampler["rank"]), True
+
+    def sharing_with(self, rank: int) -> set[int]:
+        """Not a collective. The ranks that work on the same batch as that one, itself included."""
+        return {other for other, replica in enumerate(self._replicas) if replica == self._replicas[rank]} | {rank}
+
+    def alike_where_shared(self, by_rank: Sequence[object]) -> bool:
+        """Not a collective. Whether ranks that work on the same batch have the same value."""
+        return all(value == by_rank[min(self.sharing_with(rank))] for rank, value in enumerate(by_rank))
 
     @cached_property
     def dtype(self) -> torch.dtype:

@@ -8,6 +8,7 @@ putting torch's back reseeds cuDNN's RNN dropout, so such a model then draws oth
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -94,7 +95,7 @@ class Runner:
         """All ranks enter it. Inside, each makes what replays it likes, and gets the outcomes of its own batches."""
         turns = None
         if self.ranks.several and self.possible and self.needs_lockstep():
-            everyone = Ranks(self.ranks.rank, self.ranks.size, self.ranks.device)  # `solo` does not reach this one
+            everyone = copy(self.ranks)  # `solo` does not reach this one
             turns = Turns(everyone, self.batches, partial(self._replay_together, everyone))
         serve = turns.serve if turns else lambda: None
         try:

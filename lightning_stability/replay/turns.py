@@ -1,6 +1,7 @@
 """Letting each rank ask for replays of its own, where every replay needs all ranks.
 
 They go in rounds. A rank that wants none runs a batch that it holds to be good, only to keep the others company.
+Ranks that share a batch get the same answers, so that they go on to try the same rows.
 """
 
 from collections.abc import Callable
@@ -20,15 +21,17 @@ class Turns:
 
     def ask(self, batch: Batch, change: Change) -> Outcome | None:
         """``None`` if it cannot be told whether this batch is sound, since another rank's is not."""
+        rank = self._ranks.rank
+        ours = self._ranks.sharing_with(rank) if change.watch is None else {rank}  # a watch sees only this rank
         while True:
             found = self._round(batch, change)
             assert found is not None
             askers, outcome = found
-            if self._ranks.rank not in askers:
+            if rank not in askers:
                 continue
-            if outcome is None or self._ranks.rank in outcome.origins:
-                return outcome and replace(outcome, unsound_rank=self._ranks.rank)
-            if outcome.is_sound():
+            if outcome is None or not ours.isdisjoint(outcome.origins):
+                return outcome and replace(outcome, unsound_rank=rank)
+            if outcome.is_sound() and (len(ours) == 1 or not outcome.origins):  # or else another's shard may not be
                 self._company[batch.index] = batch
                 return outcome
             # A rank that has spoiled this round has its answer, and goes on to other rows. A watch serves only once.

@@ -1,0 +1,133 @@
+"""Running batches again under tensor parallelism, where the ranks of a group share their batches."""
+
+import math
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from lightning_stability import NaNRollback
+from tests.amp.support import in_large_units
+from tests.distributed.launch import on_ranks
+from tests.distributed.sharding import Rooted, fit_on, shards, size_of
+from tests.distributed.support import NAN_GRADIENTS, stabilizer
+from tests.helpers import actions, assert_identical, batches, finite, fp16, spoiled
+from tests.memory.pieces.support import Cramped, assert_near, sequences, token_entropy
+from tests.memory.support import monitor
+from tests.salvage.support import Rows, in_batches, read_list
+
+
+def salvage(rank, name):
+    """The first group has a bad input, a bad target, and a target that only breaks the gradients."""
+    group = rank // 2
+    data = batches(8, seed=group, size=8)
+    clean = list(data)
+    for index, part, row, value in [(2, 0, 1, math.nan), (4, 1, 7, math.nan), (6, 1, 4, NAN_GRADIENTS)] * (not group):
+        clean[index] = tuple(each[torch.arange(8) != row] for each in data[index])
+        data[index][part][row] = value
+    callback, incidents = stabilizer(rollback=NaNRollback(salvage=True))
+    guarded = fit_on(name, data, callback, module=Rooted())
+    assert rank or actions(incidents) == ["salvage"] * 3, incidents
+    assert_identical(shards(guarded), shards(fit_on(name, clean, module=Rooted())))
+
+
+class Marked(Rooted):
+    """A row that starts with 7 or 8 breaks only the hidden units of one rank in a group: the first or the second.
+
+    With 9, it breaks only the gradients of the second's.
+    """
+
+    def on_fit_start(self):
+        self.up.register_forward_hook(self.mark)
+
+    def mark(self, layer, inputs, output):
+        first, place = inputs[0].to_local()[:, :1], self.global_rank % 2
+        output = output * torch.where(first == 7 + place, -1.0, 1.0).sqrt()
+        return output * (output * 0 + ((first != 9) | (not place))).sqrt()
+
+
+def salvage_of_one_shard(rank, name):
+    """Two groups have bad rows in different batches, and in different places of the same one."""
+    group = rank // 2
+    data = batches(9, seed=group, size=8)
+    clean = list(data)
+    marks = [(2, 1, 7), (4, 6, 8), (6, 3, 9), (7, 0, 9)], [(2, 5, 8), (6, 4, 7)]
+    for index, row, mark in marks[group]:
+        clean[index] = tuple(each[torch.arange(8) != row] for each in data[index])
+        data[index][0][row, 0] = mark
+    for checks in (False, True):
+        callback, incidents = stabilizer(rollback=NaNRollback(salvage=True))
+        guarded = fit_on(name, data, callback, module=Marked(checks=checks))
+        assert rank or actions(incidents) == ["salvage"] * 4, incidents
+        assert rank or "left out row 6 of batch 4 on rank 0, in epoch 0" in incidents[1].message
+        assert_identical(shards(guarded), shards(fit_on(name, clean, module=Marked())))
+
+
+def unreadable(rank, name):
+    """All ranks fail to read sample 11, and only the second to read sample 26."""
+    rows = Rows(48, dict.fromkeys([11, 26] if rank == 1 else [11], OSError("no answer")))
+    callback, incidents = stabilizer()
+    guarded = fit_on(name, in_batches(rows), callback, module=Rooted())
+    drawn = [range(8), [8, 9, 10, 12, 13, 14, 15, 8], range(16, 24), range(32, 40), range(40, 48)]
+    clean = [(rows.x[list(each)], rows.y[list(each)]) for each in drawn]
+    assert_identical(shards(guarded), shards(fit_on(name, clean, module=Rooted())))
+    if not rank:
+        [skip] = (each for each in incidents if each.action == "skip")
+        assert "batch 3 of epoch 0. Samples were left out on only some of the ranks that share" in skip.message
+        assert {index: count for index, (count, _) in read_list().items()} == {11: size_of(name) // 2, 26: 1}
+
+
+def trials(rank, name):
+    callback, incidents = stabilizer()
+    module = Rooted(checks=True, lr=10.0)
+    trainer = fit_on(name, batches(32, rank // 2), callback, module=module)
+    [lr] = set(module.all_gather(trainer.optimizers[0].param_groups[0]["lr"]).tolist())
+    assert lr < 0.3 and trainer.callback_metrics["synced_step"] < 2, (lr, incidents)
+    assert rank or any(incident.details.get("trial_steps") for incident in incidents)
+
+
+class AllParallel(Rooted):
+    """A GradScaler cannot unscale plain gradients together with distributed ones."""
+
+    def configure_model(self):
+        if not self.parallel:
+            plan = RowwiseParallel(input_layouts=Replicate())
+            parallelize_module(self.head, self.device_mesh["tensor_parallel"], plan)
+        super().configure_model()
+
+
+def overflow(rank, name):
+    here = rank < 2
+    data = in_large_units(spoiled(batches(9, rank // 2), [2] * here, NAN_GRADIENTS, part=1), range(4, 9 * here))
+    callback, incidents = stabilizer()
+    trainer = fit_on(name, data, callback, module=AllParallel(), plugins=fp16(init_scale=64.0))
+    assert finite(shards(trainer))
+    expected = [("nonfinite_gradient", "skip"), *[("forward_overflow", "skip")] * 3, ("forward_overflow", "fallback")]
+    assert rank or [(each.kind, each.action) for each in incidents] == expected, incidents
+
+
+class Parallel(Cramped):
+    def configure_model(self):
+        if (mesh := self.device_mesh) is not None:
+            parallelize_module(self, mesh["tensor_parallel"], {"body.0": ColwiseParallel(), "head": RowwiseParallel()})
+            for layer in (self.body, self.head) * (mesh["data_parallel"].size() > 1):
+                fully_shard(layer, mesh=mesh["data_parallel"])
+
+
+def splitting(rank, name):
+    """Only the second rank is short of room."""
+    data, (callback, incidents) = sequences(4, seed=rank // 2, long=[0, 3]), monitor()
+    cramped, roomy = (
+        fit_on(name, data, *callbacks, module=Parallel(room, loss=token_entropy))
+        for room, callbacks in ((100 if rank == 1 else None, [callback]), (None, []))
+    )
+    assert_near((shards(cramped), cramped.callback_metrics), (shards(roomy), roomy.callback_metrics))
+    assert rank or [(each.action, each.details["rank"]) for each in incidents] == [("split", 1)], incidents
+
+
+@pytest.mark.parametrize("name", ["tensor parallel", "both"])
+@pytest.mark.parametrize("scenario", [salvage, salvage_of_one_shard, unreadable, trials, overflow, splitting])
+def test_remedy(scenario, name):
+    on_ranks(scenario, name, size=size_of(name))
