@@ -161,7 +161,7 @@ def fit(module, data, *callbacks, val=None, ckpt_path=None, **options):
         options.setdefault("limit_val_batches", 0)
     trainer = make_trainer(*callbacks, **options)
     train = loader(data) if isinstance(data, list) else data
-    trainer.fit(module, train, val and loader(val), ckpt_path=ckpt_path)
+    trainer.fit(module, train, loader(val) if isinstance(val, list) else val, ckpt_path=ckpt_path)
     return trainer
 
 

@@ -79,6 +79,17 @@ def unreadable(rank, name):
         assert {index: count for index, (count, _) in read_list().items()} == {11: size_of(name) // 2, 26: 1}
 
 
+def validation(rank, name):
+    """Gaps are filled with repeats, so the score is only near that of the good samples."""
+    rows = Rows(64, {3: "nan", 11: OSError("gone"), **({26: OSError("no answer")} if rank == 1 else {})})
+    guarded, clean = (
+        fit_on(name, batches(2, rank // 2), *callbacks, val=val).callback_metrics["val_loss"]
+        for callbacks, val in (([stabilizer()[0]], in_batches(rows)), ([], in_batches(Rows(64))))
+    )
+    assert float(guarded) == pytest.approx(float(clean), rel=0.1)
+    assert rank or set(read_list()) == {3, 11, 26}
+
+
 def trials(rank, name):
     callback, incidents = stabilizer()
     module = Rooted(checks=True, lr=10.0)
@@ -128,6 +139,8 @@ def splitting(rank, name):
 
 
 @pytest.mark.parametrize("name", ["tensor parallel", "both"])
-@pytest.mark.parametrize("scenario", [salvage, salvage_of_one_shard, unreadable, trials, overflow, splitting])
+@pytest.mark.parametrize(
+    "scenario", [salvage, salvage_of_one_shard, unreadable, validation, trials, overflow, splitting]
+)
 def test_remedy(scenario, name):
     on_ranks(scenario, name, size=size_of(name))

@@ -86,6 +86,7 @@ class ValidationGuard:
     def _prepare(self) -> None:
         trainer, edits = self._trainer, self._loaders is not None
         sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
+        self._ranks.learn_replicas(trainer.distributed_sampler_kwargs or {})
         named = bool(naming_collectives(trainer))
         self._exchanges = Exchanges(several=self._ranks.several, named=named)
         self._bench = Bench(trainer, self._loop, sharded=sharding.sharded)
