@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import torch
-import yaml
 
 from lightning_stability import NaNRollback
 from tests.helpers import fit
+from tests.stored.support import read
 from tests.stored.write import Model, data
 
 STORED = Path(__file__).parent / "doubt-1"
@@ -22,20 +22,11 @@ class PartlyFrozen(Model):
         return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], lr=self.lr)
 
 
-class WithTensors(yaml.FullLoader):
-    """The snapshot's file is frozen as text, with a tag on each tensor."""
-
-
-WithTensors.add_constructor(
-    "!tensor", lambda loader, node: torch.tensor(loader.construct_mapping(node, True)["values"])
-)
-
-
 def test_resumed_run_looks_into_the_stored_suspicion_and_goes_back():
-    stored = yaml.load((STORED / "checkpoint.yaml").read_text(), WithTensors)
+    stored = read(STORED / "checkpoint.yaml")
     doubt, steps = stored["callbacks"]["NaNRollback"]["guard"]["doubt"], stored["global_step"]
     [file] = STORED.glob("snapshot-*.yaml")
-    snapshot = yaml.load(file.read_text(), WithTensors)
+    snapshot = read(file)
     assert doubt["suspicion"] and "net.0.weight" in snapshot["tensors"] and "backbone" not in snapshot["tensors"]
     fit(PartlyFrozen(), data(steps)).save_checkpoint("last.ckpt")
     fresh = torch.load("last.ckpt", weights_only=True)
