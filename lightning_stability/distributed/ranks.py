@@ -1,6 +1,6 @@
 """Agreeing with the other ranks. With one rank, nothing here communicates."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 T = TypeVar("T")
@@ -22,22 +23,29 @@ class Ranks:
         self.device = device or torch.device("cpu")
         self.several = size > 1
         self._replicas: list[int] = []  # by rank, which of the step's batches it gets, if some get the same
-        self.share_batches = False
         self.outbox: list[tuple[str, Any]] = []
         self.subscribers: dict[str, Callable[[int, Any], None]] = {}
 
-    def learn_replicas(self, sampler: Mapping[str, Any]) -> None:
-        """``sampler`` has a DistributedSampler's arguments. Under tensor parallelism, a whole group is one replica."""
-        if sampler.get("num_replicas", self.size) < self.size:
-            self._replicas, self.share_batches = self.gather(sampler["rank"]), True
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Ranks":
+        """Under tensor parallelism, a whole group is one replica to the sampler."""
+        ranks = cls(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        sampler = trainer.distributed_sampler_kwargs or {}
+        if sampler.get("num_replicas", ranks.size) < ranks.size:
+            ranks._replicas = ranks.gather(sampler["rank"])
+        return ranks
+
+    @property
+    def share_batches(self) -> bool:
+        return len(set(self._replicas)) < len(self._replicas)
 
     def sharing_with(self, rank: int) -> set[int]:
         """Not a collective. The ranks that work on the same batch as that one, itself included."""
         return {other for other, replica in enumerate(self._replicas) if replica == self._replicas[rank]} | {rank}
 
-    def alike_where_shared(self, by_rank: Sequence[object]) -> bool:
-        """Not a collective. Whether ranks that work on the same batch have the same value."""
-        return all(value == by_rank[min(self.sharing_with(rank))] for rank, value in enumerate(by_rank))
+    def leader_of(self, rank: int) -> int:
+        """Not a collective. The first of those, which speaks for them all."""
+        return min(self.sharing_with(rank))
 
     @cached_property
     def dtype(self) -> torch.dtype:

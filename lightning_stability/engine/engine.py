@@ -276,8 +276,6 @@ class Engine:
         self._shield.agreed()
         if raised:
             step.fault = self.exceptions.agree(step)
-        elif self._ranks.share_batches:
-            step.fault = self._hooks.first("compare")
         return reading, blank
 
     def _leave_out_blanks(self, step: Step, reading: Reading, blank: int) -> bool:

@@ -74,9 +74,6 @@ class Guard:
     def before_batch(self, batch: Batch) -> None:
         """So is this one."""
 
-    def compare(self) -> Fault | None:
-        """Ranks that share a batch have met, and have heard what was posted. A fault prevents the update."""
-
     def adjust(self, reading: Reading) -> None:
         """No guard found a fault, and the update comes next: the time to change the gradients."""
 

@@ -54,8 +54,7 @@ class Services:
         self.hooks = Hooks()
         self.figures: dict[str, float] = {}  # for the trace, by the names of its series
         mode = self.mode = optimization_of(trainer)
-        ranks = self.ranks = Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
-        ranks.learn_replicas(trainer.distributed_sampler_kwargs or {})
+        ranks = self.ranks = Ranks.of(trainer)
         self.sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
         self.sharding.reshard()
         sharded = self.sharding.sharded

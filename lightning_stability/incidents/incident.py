@@ -26,8 +26,7 @@ class Incident:
       taken as intended.
     - ``unreadable_sample``, ``nonfinite_input``, ``known_bad_sample``, ``no_loss`` (salvage): samples, or a rank's
       batch that gave no loss, were left out.
-    - ``no_samples``, ``short_batch`` (skip): nothing was left of a step's batches that all ranks could use, or so
-      little that it raised.
+    - ``no_samples``, ``short_batch`` (skip): nothing was left of a step's batches, or so little that it raised.
     - ``bad_validation_samples`` (salvage), ``bad_validation_set`` (alert): ``left_out``, of so many ``samples``.
     - ``nonfinite_validation`` (alert): the names of the ``values``, and the first ``batch`` that gave one.
     - ``nonfinite_state``, ``interrupted_update``, ``divergence``, ``collapse`` (rollback, or stop if none can help):

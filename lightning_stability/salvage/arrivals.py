@@ -37,7 +37,6 @@ class Arrival:
         retried: The error of a batch that failed to load, and then loaded whole.
         kept: Its rows, of those ``drawn``.
         blank: It has none of them, and counts for nothing.
-        batch: Its index in the epoch, once it is about to run.
     """
 
     unreadable: list[BadSample] = field(default_factory=list)
@@ -50,7 +49,6 @@ class Arrival:
     kept: int = 1
     drawn: int = 1
     blank: bool = False
-    batch: int = -1
 
     @property
     def short(self) -> bool:

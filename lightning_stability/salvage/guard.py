@@ -9,7 +9,6 @@ Not salvaged are a row that only outgrows fp16, an exception in the backward pas
 closure more than once, and the first bad step of a module that writes to its batch.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -43,7 +42,6 @@ from lightning_stability.salvage.messages import (
     ONE_ROW,
     LeftOut,
     ShortBatch,
-    UnequalBatches,
     describe_findings,
     report_arrival,
     report_declined,
@@ -89,7 +87,6 @@ class SalvageGuard(Guard):
         self._versions: dict[int, list[int]] = {}  # of the tensors of the step's batches, by batch
         self._originals: dict[int, Batch] | None = None  # copies of those, once the module is known to write to them
         self._left_out: Fault | None = None  # why this step goes without some samples, on any rank
-        self._gaps: defaultdict[int, list[object]] = defaultdict(list)  # by rank, what its batches arrived without
         self._searched = False  # this step's fault has been
         self._pending: tuple[str, Skip] | None = None  # the report of a rerun, until its update is made
         self._lost = 0.0  # in batches, what this step has left out on all ranks
@@ -121,8 +118,9 @@ class SalvageGuard(Guard):
             if self._originals is not None:
                 self._originals[batch.index] = batch.parked()
         if (arrival := self._arrivals.latest) is not None:
-            batch.blank, arrival.batch = arrival.blank, batch.index
-            report_arrival(self._reporter, arrival, self._where(batch))
+            batch.blank = arrival.blank
+            if self._ranks.leader_of(self._ranks.rank) == self._ranks.rank:
+                report_arrival(self._reporter, arrival, self._where(batch))
             self._ranks.post("left out", arrival)
 
     def declined(self, batch: Batch) -> bool:
@@ -136,20 +134,11 @@ class SalvageGuard(Guard):
     def _hear(self, rank: int, arrival: Arrival) -> None:
         if arrival.lost:
             self._left_out, self._lost = self._left_out or LeftOut(), self._lost + arrival.lost
-            indices = [sample.index for sample in arrival.unreadable] + list(map(as_index, arrival.excluded))
-            gap = arrival.batch, indices, arrival.rows
-            known = any(gap in self._gaps[other] for other in self._ranks.sharing_with(rank))
-            self._gaps[rank].append(gap)
-            if known:  # a sample has failed once, however many ranks share it
-                return
+        if rank != self._ranks.leader_of(rank):  # a sample has failed once, however many ranks share it
+            return
         self._arrivals.failures.pass_over(map(as_index, arrival.excluded))
         self._listing.add(arrival.unreadable, unreadable=True)
         self._listing.add(arrival.nonfinite)
-
-    def compare(self) -> Fault | None:
-        """Their activations are summed row by row, so an update from different rows would be nonsense."""
-        alike = not self._gaps or self._ranks.alike_where_shared([self._gaps[rank] for rank in range(self._ranks.size)])
-        return None if alike else UnequalBatches()
 
     def classify_error(self, step: Step, error: Exception) -> Fault | None:
         arrival, batch = self._arrivals.latest, self._batches.current
@@ -170,7 +159,7 @@ class SalvageGuard(Guard):
         if not self._costs.salvaging:
             return None
         fault = step.fault = step.fault or self._bad_batches.examine_overflow(step, always=True)
-        if fault is None or not _is_in_the_data(fault) or self.compare() or not self._can_run_again():
+        if fault is None or not _is_in_the_data(fault) or not self._can_run_again():
             return None
         self._searched = True
         if not self._backoff.due():
@@ -202,8 +191,8 @@ class SalvageGuard(Guard):
         cuts = [(found.share, found.rows) for found in findings]
         own = sum(found.share for found in findings), len(findings), describe_findings(findings), cuts
         share, tried, words, all_cuts = zip(*ranks.gather(own), strict=True)
-        if not ranks.alike_where_shared(all_cuts):
-            return None
+        if any(each != all_cuts[ranks.leader_of(rank)] for rank, each in enumerate(all_cuts)):
+            return None  # ranks that share a batch would add up the activations of different rows
         if not any(words) or sum(share) < LEAST_KEPT * sum(tried):
             self._listing.add_findings(findings, fault)
             return None
@@ -212,7 +201,7 @@ class SalvageGuard(Guard):
         if (made := self._reruns.make(batches, len(findings) + len(step.blank))) is None:
             return None
         again, evened = made
-        told = [rank for rank, text in enumerate(words) if text and rank == min(ranks.sharing_with(rank))]
+        told = [rank for rank, text in enumerate(words) if text and rank == ranks.leader_of(rank)]
         what = "; ".join(f"{words[rank]}{ranks.naming(rank)}" for rank in told)
         what += "; and as much on the other ranks, whose batches must match" * bool(evened)
         headline = f"left out {what}, in epoch {step.trainer.current_epoch}, and made the update from the rest."
@@ -280,7 +269,6 @@ class SalvageGuard(Guard):
         self._costs.observe(bad=bad)
         self._left_out, self._pending, self._lost = None, None, 0.0
         self._searched, self._versions, self._originals = False, {}, self._originals and {}
-        self._gaps.clear()
 
 
 def _is_in_the_data(fault: Fault) -> bool:

@@ -17,6 +17,8 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 
 from lightning_stability.compat.loaders import LoaderInternals, has_own_iter, stop_wrapping, wrap_fetcher
 from lightning_stability.compat.patching import overridden
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.distributed.sharers import Sharers
 from lightning_stability.replay.samples import NotedSampler, dataset_indices
 from lightning_stability.salvage.fetching import Shortened, TolerantFetcher, type_name
 from lightning_stability.tensors.batches import name_indices
@@ -75,8 +77,10 @@ class Feed:
         receive: Takes each batch, or its ``Shortened``, and returns the one to give.
     """
 
-    def __init__(self, loader: LoaderInternals, losses: Losses, hands_over: Callable[[], bool]) -> None:
-        self._loader, self._losses, self._hands_over = loader, losses, hands_over
+    def __init__(
+        self, loader: LoaderInternals, losses: Losses, hands_over: Callable[[], bool], sharers: Sharers
+    ) -> None:
+        self._loader, self._losses, self._hands_over, self._sharers = loader, losses, hands_over, sharers
         self.receive: Callable[[Any], Any] | None = None
         loader.intercept(self)
 
@@ -90,17 +94,28 @@ class Feed:
         self._losses.given += 1
         if type(data) is not Shortened:
             return data if self.receive is None else self.receive(data)
-        if not self._losses.are_too_many(data, self._loader):
-            if self._hands_over():
-                return Incomplete(data, self._loader)
-            if self.receive is not None:
-                return self.receive(data)
+        take = partial(Incomplete, loader=self._loader) if self._hands_over() else self.receive
+        alike = True
+        if not self._losses.are_too_many(data, self._loader) and take and (alike := self._alike_where_shared(data)):
+            return take(data)
         try:
             raise data.error if isinstance(data.error, Exception) else data.error.reraise()
         except Exception as error:
             if indices := dataset_indices(self._loader.dataset, [key for key, _ in data.unreadable]):
                 error.add_note(f"Raised while loading {name_indices(indices)}.")
+            if not alike:
+                error.add_note("Nothing was left out, since the ranks that share this batch have not failed alike.")
             raise
+
+    def _alike_where_shared(self, shortened: Shortened) -> bool:
+        """Otherwise their rows or their padding would differ, and their random augmentations for the rest of the run.
+
+        A batch that has loaded at the second try does not tell how many random numbers the first has used.
+        """
+        if not self._sharers.others:
+            return True
+        lost = [key for key, _ in shortened.unreadable]
+        return bool(lost) and self._sharers.all_say(repr((self._losses.given, shortened.keys, lost)))
 
 
 class Loaders:
@@ -116,6 +131,8 @@ class Loaders:
         self._seen: weakref.WeakKeyDictionary[Any, Losses] = weakref.WeakKeyDictionary()
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self.reader: Reader | None = None
+        self._sharers = Sharers(Ranks.of(trainer))
+        self._patches.enter_context(self._sharers.connected())
         process = partial(self._process, trainer.strategy.process_dataloader)
         self._patches.enter_context(overridden(trainer.strategy, "process_dataloader", process))
 
@@ -133,7 +150,8 @@ class Loaders:
         return loader
 
     def _made(self, loader: object, internals: LoaderInternals) -> None:
-        self._feeds.add(Feed(internals, self._seen[loader], partial(self._hands_over, internals, has_own_iter(loader))))
+        hands_over = partial(self._hands_over, internals, has_own_iter(loader))
+        self._feeds.add(Feed(internals, self._seen[loader], hands_over, self._sharers))
 
     def _hands_over(self, internals: LoaderInternals, may_be_wrapped: bool) -> bool:
         if self.reader is None or not self.reader.takes_batches_as_given:

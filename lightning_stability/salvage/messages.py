@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_stability.diagnosis.faults import Diagnosis, Fault, NoSamples, Raised
+from lightning_stability.diagnosis.faults import Diagnosis, Fault, Raised
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
@@ -27,11 +27,6 @@ ONE_ROW = Diagnosis(
 
 class ShortBatch(Raised):
     kind, numerical = "short_batch", False
-
-
-class UnequalBatches(NoSamples):
-    def describe(self) -> str:
-        return "Samples were left out on only some of the ranks that share its batch."
 
 
 class LeftOut(Fault):

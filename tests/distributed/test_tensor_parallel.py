@@ -10,13 +10,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from lightning_stability import NaNRollback
 from tests.amp.support import in_large_units
-from tests.distributed.launch import on_ranks
-from tests.distributed.sharding import Rooted, fit_on, shards, size_of
+from tests.distributed.launch import launch, on_ranks
+from tests.distributed.sharding import Model, Rooted, fit_on, shards, size_of
 from tests.distributed.support import NAN_GRADIENTS, stabilizer
 from tests.helpers import actions, assert_identical, batches, finite, fp16, spoiled
 from tests.memory.pieces.support import Cramped, assert_near, sequences, token_entropy
 from tests.memory.support import monitor
-from tests.salvage.support import Rows, in_batches, read_list
+from tests.salvage.support import Drive, Rows, assert_close, in_batches, read_list, without_the_bad
 
 
 def salvage(rank, name):
@@ -65,29 +65,36 @@ def salvage_of_one_shard(rank, name):
         assert_identical(shards(guarded), shards(fit_on(name, clean, module=Marked())))
 
 
+class Augmented(Rows):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.randn(8), y
+
+
+class Comparing(Model):
+    def on_train_batch_start(self, batch, batch_idx):
+        inputs = self.all_gather(batch[0])
+        assert torch.equal(inputs[0::2], inputs[1::2])
+
+
 def unreadable(rank, name):
-    """All ranks fail to read sample 11, and only the second to read sample 26."""
-    rows = Rows(48, dict.fromkeys([11, 26] if rank == 1 else [11], OSError("no answer")))
+    """Only the first group has a bad file. It goes on with the same random augmentations on both of its ranks."""
+    rows = Augmented(48, {11: OSError("gone")} if rank < 2 else {})
     callback, incidents = stabilizer()
-    guarded = fit_on(name, in_batches(rows), callback, module=Rooted())
-    drawn = [range(8), [8, 9, 10, 12, 13, 14, 15, 8], range(16, 24), range(32, 40), range(40, 48)]
-    clean = [(rows.x[list(each)], rows.y[list(each)]) for each in drawn]
-    assert_identical(shards(guarded), shards(fit_on(name, clean, module=Rooted())))
-    if not rank:
-        [skip] = (each for each in incidents if each.action == "skip")
-        assert "batch 3 of epoch 0. Samples were left out on only some of the ranks that share" in skip.message
-        assert {index: count for index, (count, _) in read_list().items()} == {11: size_of(name) // 2, 26: 1}
+    trainer = fit_on(name, in_batches(rows), callback, module=Comparing(), max_epochs=2)
+    assert trainer.global_step == 12
+    assert rank or (actions(incidents) == ["salvage"] * 2 and read_list()[11][0] == 2), incidents
 
 
 def validation(rank, name):
-    """Gaps are filled with repeats, so the score is only near that of the good samples."""
-    rows = Rows(64, {3: "nan", 11: OSError("gone"), **({26: OSError("no answer")} if rank == 1 else {})})
+    rows, (callback, incidents) = Rows(64, dict.fromkeys([11, 26], OSError("gone"))), stabilizer()
     guarded, clean = (
         fit_on(name, batches(2, rank // 2), *callbacks, val=val).callback_metrics["val_loss"]
-        for callbacks, val in (([stabilizer()[0]], in_batches(rows)), ([], in_batches(Rows(64))))
+        for callbacks, val in (([callback], in_batches(rows)), ([], without_the_bad(rows)))
     )
-    assert float(guarded) == pytest.approx(float(clean), rel=0.1)
-    assert rank or set(read_list()) == {3, 11, 26}
+    assert_close(guarded, clean)
+    groups = size_of(name) // 2
+    assert rank or f"left {2 * groups} of {64 * groups} samples out of validation" in incidents[0].message
 
 
 def trials(rank, name):
@@ -144,3 +151,18 @@ def splitting(rank, name):
 )
 def test_remedy(scenario, name):
     on_ranks(scenario, name, size=size_of(name))
+
+
+def unequal_reads(rank, how):
+    rows = {
+        "once": Drive(32, lambda read: rank == 1 and read == 13),
+        "different files": Rows(32, {11 + rank: TimeoutError("no answer")}),
+    }.get(how, Rows(32, {12: TimeoutError("no answer")} if rank == 1 else {}))
+    train, val = (batches(2), in_batches(rows)) if how == "validation" else (in_batches(rows), None)
+    fit_on("tensor parallel", train, stabilizer()[0], val=val)
+
+
+@pytest.mark.parametrize("how", ["training", "validation", "once", "different files"])
+def test_read_that_fails_on_one_rank_of_a_group_ends_the_run_with_its_error(how):
+    for outcome, text in launch(unequal_reads, how, timeout=50):  # less than a rank would wait for an answer
+        assert outcome == "raised" and "no answer" in text and "have not failed alike" in text

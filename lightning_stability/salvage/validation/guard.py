@@ -26,7 +26,7 @@ from lightning_stability.salvage.validation.causes import look_into
 from lightning_stability.salvage.validation.exchanges import Exchanges
 from lightning_stability.salvage.validation.ledger import Ledger, about_the_lost
 from lightning_stability.salvage.validation.passes import Passes, last_hooks
-from lightning_stability.salvage.validation.reports import Finding, mostly_bad, note_on, report
+from lightning_stability.salvage.validation.reports import Finding, Tally, mostly_bad, note_on, report
 from lightning_stability.salvage.validation.rows import SuspectRows
 from lightning_stability.salvage.validation.search import Search, Step
 from lightning_stability.salvage.validation.trials import Bench, Run
@@ -63,7 +63,7 @@ class ValidationGuard:
     def __init__(self, trainer: Trainer, loaders: Loaders | None, *, replay: bool) -> None:
         self._trainer, self._loaders, self._replay = trainer, loaders, replay
         self._loop = ValidationLoop(trainer)
-        self._ranks = Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        self._ranks = Ranks.of(trainer)
         self._search: Search | None = None
         self._cutters: dict[int, Cutter] = {}  # by loader
         self._history: Counter[str] = Counter()
@@ -86,7 +86,6 @@ class ValidationGuard:
     def _prepare(self) -> None:
         trainer, edits = self._trainer, self._loaders is not None
         sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
-        self._ranks.learn_replicas(trainer.distributed_sampler_kwargs or {})
         named = bool(naming_collectives(trainer))
         self._exchanges = Exchanges(several=self._ranks.several, named=named)
         self._bench = Bench(trainer, self._loop, sharded=sharding.sharded)
@@ -180,7 +179,8 @@ class ValidationGuard:
         tally = ledger.close(inputs_cleared=passes.may_repeat)
         tally.repeated = passes.repeated
         if troubled:
-            tallies = self._ranks.gather(tally)
+            leads = self._ranks.leader_of(self._ranks.rank) == self._ranks.rank  # a shared batch counts once
+            tallies = self._ranks.gather(tally if leads else Tally(spoiled=tally.spoiled, alerts=tally.alerts))
             if loaders := mostly_bad(tallies):
                 self._loop.void_scores(loaders, metrics)
             if self.reporter is not None:
