@@ -88,10 +88,10 @@ class AdaptedLanguageModel(nn.Module):
         from transformers import AutoModel
 
         super().__init__()
-        body = AutoModel.from_pretrained(PRETRAINED, n_layer=2, use_cache=False)
+        body: Any = AutoModel.from_pretrained(PRETRAINED, n_layer=2, use_cache=False)
         body.wte = nn.Embedding.from_pretrained(body.wte.weight[vocabulary])
         config = LoraConfig(r=8, lora_alpha=16, target_modules=["c_attn", "c_fc", "c_proj"], fan_in_fan_out=True)
-        self.body = inject_adapter_in_model(config, body).train()
+        self.body: Any = inject_adapter_in_model(config, body).train()
 
     def forward(self, tokens: Tensor) -> Any:
         return self.body(tokens).last_hidden_state @ self.body.wte.weight.T

@@ -172,7 +172,11 @@ def due_gain(growth: float) -> float:
 
 
 def may_be_stalled(steps: int, growth: float) -> bool:
-    return steps >= _EARLY or growth > _RECKLESS_GROWTH * steps
+    return steps >= _EARLY or is_reckless(steps, growth)
+
+
+def is_reckless(steps: int, growth: float) -> bool:
+    return growth > _RECKLESS_GROWTH * steps
 
 
 def block_length(steps_so_far: int) -> int:

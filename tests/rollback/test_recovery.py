@@ -314,3 +314,25 @@ def test_summary_names_no_rate_once_it_is_given_back(caplog):
     fit(Classifier(0.01), DATA[:40], callback, After([4, 8], poison_weight))
     assert incidents[1].details["suggested_lr"] == pytest.approx(0.001) and incidents[-1].details["lr_scale"] == 1
     assert "This fit had" in caplog.records[-1].message and "next time" not in caplog.records[-1].message
+
+
+class Narrow(Net):
+    """Its loss is NaN once a prediction is large, as that of an exponential would be."""
+
+    def loss(self, prediction, target):
+        return super().loss(prediction, target) + 0 * (30 - prediction.abs()).sqrt().mean()
+
+
+def test_one_reckless_update_that_spoils_every_batch_is_undone_without_a_replay():
+    callback, incidents = guard(replay=False)
+    trainer = fit(Narrow(adamw(1.0), norm=False), batches(120), callback)
+    assert actions(incidents).count("skip") < 20 and rate(trainer) <= 0.1
+    assert trainer.callback_metrics["loss_step"] < 1
+
+
+def test_many_bad_batches_after_calm_updates_cost_no_rollback_without_a_replay():
+    callback, incidents = guard(replay=False)
+    data = batches(60)
+    data[2:40] = [(1e4 * x, y) for x, y in data[2:40]]
+    fit(Narrow(adamw(0.01), norm=False), data, callback)
+    assert actions(incidents) == ["skip"] * 38
