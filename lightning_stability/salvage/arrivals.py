@@ -181,7 +181,7 @@ class Arrivals:
         if not keys and not self._may_shorten():  # the stand-in must be as large as the other ranks' batches
             with suppress(CannotCut):
                 return self._cutter.cut(shortened.data, 1, [0] * len(shortened.unreadable))
-        return shortened.data if len(filled) == len(keys) else fetch_again(loader, filled)
+        return shortened.data if len(filled) == len(keys) else fetch_again(loader, filled, shared=shortened.shared)
 
     def _without_known_bad(self, data: Any, arrival: Arrival, log: SampleLog) -> Any:
         """For the draws that ``_edit`` has missed: the first of an epoch, and those with nothing else in them."""

@@ -57,8 +57,11 @@ def is_data_error(error: Exception, listed: Container[str] = ()) -> bool:
     return not isinstance(error, _BUGS) and any(map(_DECODERS.match, places))
 
 
-def fetch_again(loader: LoaderInternals, keys: list[Any]) -> Any:
-    """In this process, a batch of samples that could be read a moment ago."""
+def fetch_again(loader: LoaderInternals, keys: list[Any], *, shared: bool) -> Any:
+    """In this process, a batch of samples that could be read a moment ago.
+
+    A ``shared`` one gets no second try, which would use random numbers that the other ranks do not.
+    """
 
     def read(key: Any) -> Any:
         for _ in range(_TRIES - 1):
@@ -69,7 +72,7 @@ def fetch_again(loader: LoaderInternals, keys: list[Any]) -> Any:
     try:
         return loader.fetch(keys)
     except Exception as error:
-        if not is_data_error(error):
+        if shared or not is_data_error(error):
             raise
     return loader.collate_fn(list(map(read, keys)))
 
@@ -89,6 +92,7 @@ class Shortened:
         unreadable: The key of each, with its error in words.
         error: The first, for a reader that cannot go on without them; and its ``cause``, in words.
         probed: If most of it is lost, other samples have shown that the dataset is mostly readable.
+        shared: Other ranks work on the same batch.
     """
 
     data: Any
@@ -97,6 +101,7 @@ class Shortened:
     error: Exception | WorkerError
     cause: str
     probed: bool
+    shared: bool = False
 
     def pin_memory(self) -> "Shortened":
         return replace(self, data=pin_memory(self.data))

@@ -6,12 +6,14 @@ one whose batch sampler has no ``__len__``, and a subclass whose ``__iter__`` wr
 """
 
 import weakref
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
@@ -22,6 +24,8 @@ from lightning_stability.distributed.sharers import Sharers
 from lightning_stability.replay.samples import NotedSampler, dataset_indices
 from lightning_stability.salvage.fetching import Shortened, TolerantFetcher, type_name
 from lightning_stability.tensors.batches import name_indices
+from lightning_stability.tensors.tree import Tree
+from lightning_stability.tensors.values import is_ordinary
 
 _ENOUGH_TO_JUDGE = 40, 4  # unreadable samples, and batches that are mostly of them
 
@@ -70,6 +74,14 @@ def _draws_on_all(loader: Any) -> bool:
     return batched_by_torch and type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
 
 
+def _checksums(data: Any) -> list[int]:
+    tensors = (tensor.detach().cpu().flatten() for tensor in Tree(data).tensors if is_ordinary(tensor))
+    return [
+        zlib.crc32(tensor.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
+        for tensor in tensors
+    ]
+
+
 class Feed:
     """One iterator of a loader. Until somebody sets ``receive``, an unreadable sample raises as it always would.
 
@@ -97,14 +109,16 @@ class Feed:
         take = partial(Incomplete, loader=self._loader) if self._hands_over() else self.receive
         alike = True
         if not self._losses.are_too_many(data, self._loader) and take and (alike := self._alike_where_shared(data)):
-            return take(data)
+            return take(replace(data, shared=bool(self._sharers.others)))
         try:
             raise data.error if isinstance(data.error, Exception) else data.error.reraise()
         except Exception as error:
             if indices := dataset_indices(self._loader.dataset, [key for key, _ in data.unreadable]):
                 error.add_note(f"Raised while loading {name_indices(indices)}.")
             if not alike:
-                error.add_note("Nothing was left out, since the ranks that share this batch have not failed alike.")
+                error.add_note(
+                    "Nothing was left out, since the ranks that share this batch might then get different ones."
+                )
             raise
 
     def _alike_where_shared(self, shortened: Shortened) -> bool:
@@ -115,7 +129,7 @@ class Feed:
         if not self._sharers.others:
             return True
         lost = [key for key, _ in shortened.unreadable]
-        return bool(lost) and self._sharers.all_say(repr((self._losses.given, shortened.keys, lost)))
+        return bool(lost) and self._sharers.all_say(repr((shortened.keys, lost, _checksums(shortened.data))))
 
 
 class Loaders:

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.data import Subset
 
 from lightning_stability import NaNRollback
 from tests.amp.support import in_large_units
@@ -16,7 +17,7 @@ from tests.distributed.support import NAN_GRADIENTS, stabilizer
 from tests.helpers import actions, assert_identical, batches, finite, fp16, spoiled
 from tests.memory.pieces.support import Cramped, assert_near, sequences, token_entropy
 from tests.memory.support import monitor
-from tests.salvage.support import Drive, Rows, assert_close, in_batches, read_list, without_the_bad
+from tests.salvage.support import Drive, Rows, assert_close, in_batches, read_list
 
 
 def salvage(rank, name):
@@ -87,10 +88,12 @@ def unreadable(rank, name):
 
 
 def validation(rank, name):
+    """Each gap is filled with the first sample of its batch."""
     rows, (callback, incidents) = Rows(64, dict.fromkeys([11, 26], OSError("gone"))), stabilizer()
+    filled = Subset(rows, [{11: 8, 26: 24}.get(index, index) for index in range(64)])
     guarded, clean = (
-        fit_on(name, batches(2, rank // 2), *callbacks, val=val).callback_metrics["val_loss"]
-        for callbacks, val in (([callback], in_batches(rows)), ([], without_the_bad(rows)))
+        fit_on(name, batches(2, rank // 2), *callbacks, val=in_batches(val)).callback_metrics["val_loss"]
+        for callbacks, val in (([callback], rows), ([], filled))
     )
     assert_close(guarded, clean)
     groups = size_of(name) // 2
@@ -153,6 +156,72 @@ def test_remedy(scenario, name):
     on_ranks(scenario, name, size=size_of(name))
 
 
+class ShardsItsRows(Model):
+    """Its collectives fail on a batch that the ranks cannot share evenly."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(6, 2)
+
+    def configure_model(self):
+        head = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate())
+        plan = {"up": ColwiseParallel(), "down": RowwiseParallel(output_layouts=Shard(0)), "head": head}
+        parallelize_module(self, self.device_mesh["tensor_parallel"], plan)
+
+    def training_step(self, batch):
+        x, y = batch
+        return (self.head(self.down(self.up(x).relu())).sum(1) - y).square().mean()
+
+
+def sharded_rows(rank):
+    (callback, incidents), val = stabilizer(), in_batches(Rows(32, {19: OSError("gone")}))
+    fit_on("tensor parallel", batches(3, size=8), callback, val=val, module=ShardsItsRows())
+    assert rank or actions(incidents) == ["salvage"]
+
+
+def test_validation_batches_keep_their_size():
+    on_ranks(sharded_rows)
+
+
+class Peeking(Comparing):
+    def on_train_start(self):
+        if self.trainer.is_global_zero:
+            next(iter(self.trainer.train_dataloader))
+
+
+def peek(rank):
+    data = in_batches(Rows(32, {11: OSError("gone")}))
+    assert fit_on("tensor parallel", data, stabilizer()[0], module=Peeking()).global_step == 4
+
+
+def test_one_rank_may_take_a_look_at_the_loader():
+    on_ranks(peek)
+
+
+class Hiccup(Augmented):
+    """Sample 13 is gone, and another fails once: at that reading of it."""
+
+    def __init__(self, index, reading):
+        super().__init__(32, {13: OSError("gone")})
+        self.index, self.left = index, reading
+
+    def __getitem__(self, index):
+        self.left -= index == self.index
+        if index == self.index and self.left == 0:
+            raise TimeoutError("no answer")
+        return super().__getitem__(index)
+
+
+def hiccup(rank, index, reading):
+    fit_on("tensor parallel", in_batches(Hiccup(index, reading * rank)), stabilizer()[0], module=Comparing())
+
+
+@pytest.mark.parametrize(("index", "reading"), [(9, 1), (15, 2)], ids=["ahead of a bad file", "as its gap is filled"])
+def test_read_that_fails_once_does_not_put_the_ranks_out_of_step(index, reading):
+    for outcome, text in launch(hiccup, index, reading, timeout=50):
+        assert outcome == "raised" and "AssertionError" not in text and ("no answer" in text or "gone" in text), text
+
+
 def unequal_reads(rank, how):
     rows = {
         "once": Drive(32, lambda read: rank == 1 and read == 13),
@@ -165,4 +234,4 @@ def unequal_reads(rank, how):
 @pytest.mark.parametrize("how", ["training", "validation", "once", "different files"])
 def test_read_that_fails_on_one_rank_of_a_group_ends_the_run_with_its_error(how):
     for outcome, text in launch(unequal_reads, how, timeout=50):  # less than a rank would wait for an answer
-        assert outcome == "raised" and "no answer" in text and "have not failed alike" in text
+        assert outcome == "raised" and "no answer" in text and "might then get different ones" in text

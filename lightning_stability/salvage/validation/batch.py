@@ -75,7 +75,10 @@ class ValidationBatch:
         if keep_size and loader.batches and failures:
             self.padded, keys = True, repeated(keys, len(keys) + len(failures))
             with suppress(CannotCut):
-                data = fetch_again(loader, keys) if keys else Cutter().cut(data, 1, [0] * len(failures))
+                if keys:
+                    data = fetch_again(loader, keys, shared=shortened.shared)
+                else:
+                    data = Cutter().cut(data, 1, [0] * len(failures))
         self.draw = Draw(loader, -1, keys if loader.batches else keys[0]) if keys else None
         return data
 

@@ -180,7 +180,7 @@ class ValidationGuard:
         tally.repeated = passes.repeated
         if troubled:
             leads = self._ranks.leader_of(self._ranks.rank) == self._ranks.rank  # a shared batch counts once
-            tallies = self._ranks.gather(tally if leads else Tally(spoiled=tally.spoiled, alerts=tally.alerts))
+            tallies = self._ranks.gather(tally if leads else Tally(alerts=tally.alerts))
             if loaders := mostly_bad(tallies):
                 self._loop.void_scores(loaders, metrics)
             if self.reporter is not None:

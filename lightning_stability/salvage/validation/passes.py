@@ -44,7 +44,8 @@ class Passes:
     @property
     def exchange_rows(self) -> bool:
         """Whether the ranks are known to make collectives, whose tensors may have a row for each sample."""
-        return self._exchanges.seen or (self._bench.communicates and not self._bench.sharded)
+        in_the_step = self._ranks.share_batches or (self._bench.communicates and not self._bench.sharded)
+        return self._exchanges.seen or in_the_step
 
     @property
     def keep_size(self) -> bool:
