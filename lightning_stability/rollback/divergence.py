@@ -112,6 +112,12 @@ class LossTrend:
         return abs(self.median) < _VANISHED * abs(self.first or 0.0)
 
     @property
+    def has_fallen(self) -> bool:
+        """Whether the latest loss, or else the last block, is below the first loss."""
+        latest = self.block[-1] if self.block else self.previous_median
+        return latest is not None and self.first is not None and latest < self.first
+
+    @property
     def is_flat(self) -> bool:
         return self.previous_median is not None and self.median > self.previous_median - _FLAT * self.scale
 
@@ -208,6 +214,17 @@ def grew_together(before: Mapping[str, float], now: Mapping[str, float], factor:
     """Whether a tensor grew by that much, and is not alone, as a learned temperature would be."""
     largest = sorted(map(itemgetter(0), _growths(before, now)))[-2:]
     return bool(largest) and largest[-1] >= factor and largest[0] >= _SOME_GROWTH
+
+
+def at_least_ordinary(sizes: Mapping[str, float], shapes: Mapping[str, Sequence[int]]) -> dict[str, float]:
+    """The sizes, raised to those of torch's default initialisation. Growth from below that is no evidence by itself.
+
+    Small first weights grow many times over, and the gradient norm with them, at any learning rate.
+    """
+    inputs = {name: math.prod(shape[1:]) for name, shape in shapes.items() if len(shape) > 1 and name in sizes}
+    ordinary = {name: 1 / math.sqrt(3 * count) for name, count in inputs.items()}
+    typical = statistics.median(list(ordinary.values()) or [0.0])
+    return {name: max(size, ordinary.get(name, typical)) for name, size in sizes.items()}
 
 
 def _growths(before: Mapping[str, float], now: Mapping[str, float]) -> list[tuple[float, str]]:

@@ -15,7 +15,7 @@ from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.blame import Blame
 from lightning_stability.rollback.checkpoints import Checkpoints
 from lightning_stability.rollback.collapse import CollapseWatch
-from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH, TELLING_GROWTH, is_reckless
+from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH, TELLING_GROWTH
 from lightning_stability.rollback.escalation import Trouble
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.keeping import Keeping
@@ -223,7 +223,7 @@ class RollbackGuard(Guard):
         why = self._damaged(scan := self._health.scan(optimizers=history.check_due, also=also))
         if why is None and history.concerned:
             growth, name = history.growth(scan)
-            if growth >= SUSPICIOUS_GROWTH and (trouble := self._trouble(scan, telling=growth >= TELLING_GROWTH)):
+            if growth >= SUSPICIOUS_GROWTH and (trouble := self._trouble(scan)):
                 why = Breakdown("divergence", f"{history.describe_climb()}, and {name} grew {growth:.3g}x.", trouble)
         if why is not None or not history.check_due:
             return self._roll_back(why, scan)
@@ -266,17 +266,17 @@ class RollbackGuard(Guard):
         long_run &= concerned or not isinstance(fault, NonFiniteGradient)
         if not (grown or long_run) or not fault.numerical or self._bad_batches.nonfinite_input():
             return None
-        # Going back then loses only a few updates, so it is the test where no replay can be made.
-        reckless = long_run and growth >= SUSPICIOUS_GROWTH and is_reckless(self._history.age, growth)
-        grown |= reckless
+        grown |= long_run and self._history.began_recklessly(growth)
         change = f"{name} grew {growth:.3g}x." if grown else "Earlier weights handle the same batch well."
         advice = None if grown else self._skips.last_remedy or _AFTER_A_DRIFT
-        trouble = self._trouble(scan, telling=reckless or growth >= TELLING_GROWTH)
+        trouble = self._trouble(scan, long_run=long_run)
         return None if trouble is None else Breakdown("divergence", f"{fault.describe()} {change}", trouble, advice)
 
-    def _trouble(self, scan: Scan, *, telling: bool) -> Trouble | None:
-        """What to roll back for, if a replay puts the blame on the weights; or, without one, a ``telling`` growth."""
+    def _trouble(self, scan: Scan, *, long_run: bool = False) -> Trouble | None:
+        """What to roll back for, if a replay puts the blame on the weights; or, without one, a telling growth."""
         blame = self._history.blame(scan)
-        if Blame.WEIGHTS in blame or (Blame.UNKNOWN in blame and telling):
+        unproven = self._history.excess_growth(scan) if Blame.UNKNOWN in blame else 0.0
+        if Blame.WEIGHTS in blame or unproven >= TELLING_GROWTH:
             return Trouble.ACCIDENT if Blame.OUTLIER in blame else Trouble.DIVERGENCE
-        return None
+        # Going back then loses only a few updates, so it is the test where no replay can be made.
+        return self._recovery.on_a_guess() if long_run and self._history.began_recklessly(unproven) else None

@@ -18,16 +18,19 @@ from lightning_stability.rollback.divergence import (
     BRISK_GROWTH,
     SUSPICIOUS_GROWTH,
     LossTrend,
+    at_least_ordinary,
     block_length,
     grew_alone,
     grew_together,
     growth_is_damage,
+    is_reckless,
     largest_growth,
     may_be_stalled,
 )
 from lightning_stability.rollback.escalation import choose_eviction, choose_target, coming_lr
 from lightning_stability.rollback.patience import SavedPatience
 from lightning_stability.state.health import Scan
+from lightning_stability.state.inventory import filled, parameter_slots
 from lightning_stability.state.saved import SavedState
 from lightning_stability.state.snapshots import NotTaken, Snapshot, Snapshots
 from lightning_stability.tensors.reading import Reading
@@ -210,21 +213,36 @@ class History:
         brisk = largest_growth(before, scan.sizes)[0] >= BRISK_GROWTH
         return brisk and not grew_together(before, scan.sizes, BRISK_GROWTH)
 
+    def excess_growth(self, scan: Scan) -> float:
+        """As ``growth``, but only what goes beyond an ordinary size: for when no replay can bear it out."""
+        return largest_growth(self._at_least_ordinary(self._reference.sizes), scan.sizes)[0]
+
+    def began_recklessly(self, growth: float) -> bool:
+        """Whether a few updates account for that growth of a weight, with no gain to show for it."""
+        fast = growth >= SUSPICIOUS_GROWTH and is_reckless(self.age, growth)
+        return fast and not any(trend.has_fallen for trend in self.trends.values())
+
     def runaway(self, scan: Scan) -> str | None:
         """Describe a weight that has grown so much that no other evidence is needed."""
         growth, name = self.growth(scan)
         damaged = growth_is_damage(growth, self.age, self.trends.values())
         return f"the parameter {name} had grown {growth:.3g}x" if damaged else None
 
-    def suspicion(self, scan: Scan, *, in_any_case: bool, mid_block: bool = False) -> Suspicion | None:
-        """At the end of a block, if weights have grown briskly: the signs of a divergence too quiet for a concern."""
+    def suspicion(
+        self, scan: Scan, *, in_any_case: bool, mid_block: bool = False, untried: bool = False
+    ) -> Suspicion | None:
+        """At the end of a block, if weights have grown briskly: the signs of a divergence too quiet for a concern.
+
+        If they must go ``untried``, only growth beyond an ordinary size counts.
+        """
         if (self.block_left > 0 and not mid_block) or (target := self._target()) is None or not self.trends:
             return None
         before, steps = target.scan.sizes, self.clock - target.clock
+        before = self._at_least_ordinary(before) if untried else before
         brisk = steps <= _RECENT and grew_together(before, scan.sizes, BRISK_GROWTH)
         if not brisk and not in_any_case:
             return None
-        (growth, name), earlier = largest_growth(before, scan.sizes), self._trends_from(target.extras.trends)
+        growth, earlier = largest_growth(before, scan.sizes)[0], self._trends_from(target.extras.trends)
         fast, leapt = brisk and growth >= SUSPICIOUS_GROWTH, self._leap_at >= target.clock
         bump = max(trend.bump for trend in self.trends.values())
         pairs = [(trend, earlier[index]) for index, trend in self.trends.items()]
@@ -236,7 +254,8 @@ class History:
         )
         sign = f"jumped to {bump[0]:.3g}, with {bump[1]:.3g}x the usual gradient norm" if bump else "did not fall much"
         sign = f"rose, and has stayed at about {worst.median:.3g}" if up == 2 and not bump else sign
-        what = f"In {steps} steps, {name} grew {growth:.3g}x and the loss {sign}."
+        in_full, name = largest_growth(target.scan.sizes, scan.sizes)
+        what = f"In {steps} steps, {name} grew {in_full:.3g}x and the loss {sign}."
         level = worst.level or 0.0
         return Suspicion(what, worst.median, level, growth, brisk, fast and bool(bump), fast and stalled, up, leapt)
 
@@ -330,6 +349,10 @@ class History:
 
     def _target(self) -> Snapshot | None:
         return self.last_good(before_the_climb=True)
+
+    def _at_least_ordinary(self, sizes: dict[str, float]) -> dict[str, float]:
+        held = filled(parameter_slots(self._runner.trainer), floating=True)
+        return at_least_ordinary(sizes, {slot.name: tensor.shape for slot, tensor in held})
 
     def _note_concern(self) -> None:
         self.concerned = any(map(attrgetter("streak"), self.trends.values()))

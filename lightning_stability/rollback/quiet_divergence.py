@@ -80,10 +80,10 @@ class QuietDivergence:
         self._rests = {sign: _Rest(length) for sign, length in _RESTS.items()}
         self._steps_before = 0  # of trials, when the suspicion in hand was first examined
 
-    def signs(self, scan: Scan) -> Suspicion | None:
+    def signs(self, scan: Scan, *, untried: bool = False) -> Suspicion | None:
         """Gradients fade in healthy runs too, so that counts only if weights grow briskly or the loss is up."""
         watch = self._watch
-        if (signs := self._history.suspicion(scan, in_any_case=not watch.well)) is None or watch.well:
+        if (signs := self._history.suspicion(scan, in_any_case=not watch.well, untried=untried)) is None or watch.well:
             return signs
         dead = watch.dead_end is not None
         # One tensor that grows alone upsets the shares too, and no learning rate is behind that.

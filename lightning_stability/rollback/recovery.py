@@ -126,7 +126,8 @@ class Recovery:
         now, history = self._history.clock, self._history
         returned, fresh = self._probation.after_divergence(now), self._quiet.worth_a_trial(signs)
         if (fresh or signs.blocks_up) and not self.trials.possible():
-            if (why := self._untried.judge(signs, returned=returned)) is not None:
+            signs = self._quiet.signs(scan, untried=True)
+            if signs is not None and (why := self._untried.judge(signs, returned=returned)) is not None:
                 return self.roll_back(why, scan)
         elif fresh is not None:
             sudden = history.grew_alone(scan) or (signs.leapt and history.lr_is_proven())
@@ -274,6 +275,15 @@ class Recovery:
         self._messages.rescaled(why, trial_steps, passing=self._plan.owed is not None)
 
     # Any phase -> PAUSED or TRAINING, or a stop
+
+    def on_a_guess(self) -> Trouble | None:
+        """What a rollback with no proof counts as. It must not end the run, nor at first blame the learning rate."""
+        now, probation = self._history.clock, self._probation
+        returned = probation.covers(now, Trouble.DIVERGENCE)
+        affordable = self._budget.allows(now) and not (returned and probation.returns + 1 >= self._budget.limit)
+        if not affordable or not self._history.snapshots.kept:
+            return None
+        return Trouble.DIVERGENCE if returned else Trouble.ACCIDENT
 
     def roll_back(self, why: Breakdown, scan: Scan) -> Verdict:
         history, now = self._history, self._history.clock

@@ -11,6 +11,10 @@ class Budget:
     window: int
     recent: list[int] = field(default_factory=list)
 
+    def allows(self, now: int) -> bool:
+        """Whether one more event at step ``now`` would be within the budget."""
+        return sum(step > now - self.window for step in self.recent) < self.limit
+
     def spend(self, now: int) -> bool:
         """Record an event at step ``now``, and return whether it was still within the budget."""
         self.recent = [step for step in self.recent if step > now - self.window]

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from lightning_stability import NaNRollback
-from tests.helpers import After, actions, adamw, assert_identical, batches, fit, guard, outcome, sgd
+from tests.helpers import After, Net, actions, adamw, assert_identical, batches, fit, guard, outcome, sgd
 from tests.rollback import collapsing
 from tests.rollback.collapsing import ClosingGate, Experts, Gan, Gate, Lookup, Model, PostNorm, Scaled, perceptron
 from tests.rollback.support import accuracy, rate, stabilizer
@@ -240,3 +240,27 @@ def test_trace_has_the_signs():
     blocks = [json.loads(line) for line in Path("stability/trace.jsonl").read_text().splitlines()]
     shares, zeros = ([block[name][1] for block in blocks if name in block] for name in ("grad_share", "grad_zeros"))
     assert min(shares) < shares[0] / 100 and max(zeros) > zeros[0] + 0.3
+
+
+class SmallAtFirst(Net):
+    """Its weights rightly grow many times over, while its noisy loss has yet to fall."""
+
+    def __init__(self, lr, std):
+        super().__init__(adamw(lr))
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 1))
+        for layer in self.net[::2]:
+            nn.init.normal_(layer.weight, std=std)
+            nn.init.zeros_(layer.bias)
+
+    def training_step(self, batch, batch_idx):
+        x, _ = batch
+        return (self.net(x) - x[:, :1] * x[:, 1:2] - x[:, 2:3]).square().mean()
+
+
+@pytest.mark.parametrize(("lr", "std"), [(0.003, 0.005), (0.03, 0.005), (0.03, 0.02)])
+def test_small_first_weights_are_not_held_against_the_rate_without_trials(lr, std):
+    callback, incidents = guard(replay=False)
+    guarded, plain = (outcome(fit(SmallAtFirst(lr, std), DATA[:100], *callbacks)) for callbacks in ([callback], []))
+    assert incidents == []
+    assert_identical(guarded, plain)

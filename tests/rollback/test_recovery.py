@@ -336,3 +336,27 @@ def test_many_bad_batches_after_calm_updates_cost_no_rollback_without_a_replay()
     data[2:40] = [(1e4 * x, y) for x, y in data[2:40]]
     fit(Narrow(adamw(0.01), norm=False), data, callback)
     assert actions(incidents) == ["skip"] * 38
+
+
+class FarFromItsTargets(Net):
+    """Its bias rightly grows many times over in the first updates."""
+
+    def __init__(self):
+        super().__init__(sgd(0.05))
+        self.net = nn.Linear(8, 1)
+
+    def training_step(self, batch, batch_idx):
+        x, _ = batch
+        return (self.net(x) - 10 - x[:, :1]).square().mean() + 0 * (100 - x.abs()).sqrt().mean()
+
+
+@pytest.mark.parametrize("options", [{}, {"max_snapshots": 0}, {"max_rollbacks": 0}], ids=str)
+@pytest.mark.parametrize("good", [1, 2, 3])
+def test_bad_batches_after_a_fast_and_healthy_start_do_no_harm_without_a_replay(good, options):
+    callback, incidents = guard(replay=False, **options)
+    data = batches(100)
+    data[good : good + 8] = [(1e4 * x, y) for x, y in data[good : good + 8]]
+    trainer = fit(FarFromItsTargets(), data, callback)
+    assert rate(trainer) > 0.04 and trainer.lightning_module.net.bias.item() == pytest.approx(10, abs=0.3)
+    unproven = good == 1 and not options  # no loss has shown what that one update did
+    assert [action for action in actions(incidents) if action != "skip"] == ["rollback"] * unproven
