@@ -219,10 +219,11 @@ def grew_together(before: Mapping[str, float], now: Mapping[str, float], factor:
 def at_least_ordinary(sizes: Mapping[str, float], shapes: Mapping[str, Sequence[int]]) -> dict[str, float]:
     """The sizes, raised to those of torch's default initialisation. Growth from below that is no evidence by itself.
 
-    Small first weights grow many times over, and the gradient norm with them, at any learning rate.
+    Small first weights grow many times over, and the gradient norm with them, at any learning rate. A layer's wider
+    side sets its size, since an adapter is meant to stay far smaller than its few inputs suggest.
     """
-    inputs = {name: math.prod(shape[1:]) for name, shape in shapes.items() if len(shape) > 1 and name in sizes}
-    ordinary = {name: 1 / math.sqrt(3 * count) for name, count in inputs.items()}
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1 and name in sizes}
+    ordinary = {name: (3 * max(rows, math.prod(rest))) ** -0.5 for name, (rows, *rest) in matrices.items()}
     typical = statistics.median(list(ordinary.values()) or [0.0])
     return {name: max(size, ordinary.get(name, typical)) for name, size in sizes.items()}
 

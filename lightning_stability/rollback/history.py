@@ -220,7 +220,8 @@ class History:
     def began_recklessly(self, growth: float) -> bool:
         """Whether a few updates account for that growth of a weight, with no gain to show for it."""
         fast = growth >= SUSPICIOUS_GROWTH and is_reckless(self.age, growth)
-        return fast and not any(trend.has_fallen for trend in self.trends.values())
+        seen = self.age > 1  # no loss has yet shown what the last update did
+        return fast and not (seen and any(trend.has_fallen for trend in self.trends.values()))
 
     def runaway(self, scan: Scan) -> str | None:
         """Describe a weight that has grown so much that no other evidence is needed."""
