@@ -112,6 +112,11 @@ class LossTrend:
         return abs(self.median) < _VANISHED * abs(self.first or 0.0)
 
     @property
+    def has_halved(self) -> bool:
+        """Whether the present block has gained half of the first loss."""
+        return self.first is not None and self.median < self.first - _IMPROVED * abs(self.first)
+
+    @property
     def has_fallen(self) -> bool:
         """Whether the latest loss, or else the last block, is below the first loss."""
         latest = self.block[-1] if self.block else self.previous_median

@@ -28,13 +28,18 @@ class WithoutTrials:
             return None
         # Fading under brisk growth, or the loss of what was learned, tells a collapse from a model that never worked.
         collapsed = signs.dead and ((signs.brisk and fading >= FADING) or (watch.dead_for > 0 and signs.blocks_up == 2))
+        young = self._history.age <= _SOON
         # A loss also climbs as a new term is ramped in, or as the data gets harder.
-        runs_away = signs.growth >= _HUGE_GROWTH and self._history.age <= _SOON
+        runs_away = signs.growth >= _HUGE_GROWTH and young
         up = signs.brisk and (watch.jumped or runs_away) and not self._history.lr_is_proven()
         stayed_up = up and signs.blocks_up == 2
-        leapt = self._history.age <= _AT_ONCE and (signs.spiked or (up and signs.blocks_up > 0))
+        # A run that has already come far may overshoot on its way, and lose units that it no longer needs.
+        behind = not all(trend.has_halved for trend in self._history.trends.values())
+        leapt = behind and self._history.age <= _AT_ONCE and (signs.spiked or (up and signs.blocks_up > 0))
+        # A leap that kills many units leaves the rest to learn slowly, so the loss does come down again.
+        maimed = behind and up and fading >= FADING and signs.growth >= SUSPICIOUS_GROWTH and young
         if self._lower_lr:
-            if collapsed:
+            if collapsed or maimed:
                 return self._cut("collapse", signs)
             if (stayed_up or leapt) and signs.growth >= SUSPICIOUS_GROWTH and not self._history.lr_is_proven():
                 return self._cut("divergence", signs)

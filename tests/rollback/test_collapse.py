@@ -264,3 +264,30 @@ def test_small_first_weights_are_not_held_against_the_rate_without_trials(lr, st
     guarded, plain = (outcome(fit(SmallAtFirst(lr, std), DATA[:100], *callbacks)) for callbacks in ([callback], []))
     assert incidents == []
     assert_identical(guarded, plain)
+
+
+def test_leap_that_kills_many_units_is_undone_without_trials():
+    callback, incidents = stabilizer(replay=False)
+    assert accuracy(fit(Model(perceptron, 0.1), DATA, callback)) > 0.8 > accuracy(fit(Model(perceptron, 0.1), DATA))
+    assert kinds(incidents) == [("collapse", "rollback")]
+
+
+class Overshooting(Net):
+    """Momentum carries it past its targets, which are far from zero, and many of its units die on the way."""
+
+    def __init__(self, depth):
+        super().__init__(sgd(0.03))
+        torch.manual_seed(0)
+        hidden = [layer for inputs in [8] + [64] * (depth - 2) for layer in (nn.Linear(inputs, 64), nn.ReLU())]
+        self.net = nn.Sequential(*hidden, nn.Linear(64, 1))
+
+    def training_step(self, batch, batch_idx):
+        x, _ = batch
+        return (self.net(x) - 5 - x[:, :1] * x[:, 1:2] - x[:, 2:3]).square().mean()
+
+
+@pytest.mark.parametrize("depth", [3, 5])
+def test_run_that_has_come_far_may_overshoot_without_trials(depth):
+    callback, incidents = guard(replay=False)
+    fit(Overshooting(depth), DATA[:100], callback)
+    assert incidents == []
