@@ -2,8 +2,8 @@
 
 The tasks are in `small_tasks/`: a few seconds each, on real data. Each one's learning rate was tuned, unguarded, on a
 grid of half decades. A run's gain is its score less that of a model which ignores its input, and its share is that over
-the tuned runs' mean gain. The held-out tasks were first run guarded when the rules were final; the thresholds were
-developed on the others. The `lora` task needs `pip install transformers peft`, and downloads distilgpt2.
+the tuned runs' mean gain. The thresholds were developed on all but the held-out tasks, which serve only as a check.
+The `lora` task needs `pip install transformers peft`, and downloads distilgpt2.
 """
 
 import argparse
