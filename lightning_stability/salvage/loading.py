@@ -13,8 +13,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_stability.compat.loaders import LoaderInternals, has_own_iter, stop_wrapping, wrap_fetcher
@@ -24,8 +26,8 @@ from lightning_stability.distributed.sharers import Sharers
 from lightning_stability.replay.samples import NotedSampler, dataset_indices
 from lightning_stability.salvage.fetching import Shortened, TolerantFetcher, type_name
 from lightning_stability.tensors.batches import name_indices
-from lightning_stability.tensors.tree import Tree
-from lightning_stability.tensors.values import is_ordinary
+from lightning_stability.tensors.tree import survey
+from lightning_stability.tensors.values import regular_tensor, stored_values
 
 _ENOUGH_TO_JUDGE = 40, 4  # unreadable samples, and batches that are mostly of them
 
@@ -75,11 +77,20 @@ def _draws_on_all(loader: Any) -> bool:
 
 
 def _checksums(data: Any) -> list[int]:
-    tensors = (tensor.detach().cpu().flatten() for tensor in Tree(data).tensors if is_ordinary(tensor))
-    return [
-        zlib.crc32(tensor.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
-        for tensor in tensors
-    ]
+    """Of a batch's tensors and arrays."""
+    found = [value for _, value in survey(data, "", lambda kind: issubclass(kind, (Tensor, np.ndarray))).found]
+    arrays = [value for value in found if isinstance(value, np.ndarray) and not value.dtype.hasobject]
+    parts = (
+        part
+        for value in found
+        if isinstance(value, Tensor)
+        for part in (value.unbind() if value.is_nested else [value])
+    )
+    for tensor in map(regular_tensor, parts):
+        if tensor is not None and not tensor.is_quantized:
+            dense = stored_values(tensor).detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            arrays.append(dense.view(torch.uint8).numpy())
+    return [zlib.crc32(array.tobytes()) for array in arrays]
 
 
 class Feed:

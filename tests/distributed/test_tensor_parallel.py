@@ -7,7 +7,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from lightning_stability import NaNRollback
 from tests.amp.support import in_large_units
@@ -220,6 +220,39 @@ def hiccup(rank, index, reading):
 def test_read_that_fails_once_does_not_put_the_ranks_out_of_step(index, reading):
     for outcome, text in launch(hiccup, index, reading, timeout=50):
         assert outcome == "raised" and "AssertionError" not in text and ("no answer" in text or "gone" in text), text
+
+
+class Image(torch.Tensor):
+    pass
+
+
+FORMS = {
+    "subclass": (lambda x: x.as_subclass(Image), lambda x: x.as_subclass(torch.Tensor)),
+    "array": (torch.Tensor.numpy, torch.from_numpy),
+    "nested": (lambda x: torch.nested.nested_tensor(list(x)), lambda x: torch.stack(x.unbind())),
+}
+
+
+def in_another_form(rank, form, reading):
+    pack, unpack = FORMS[form]
+
+    class Unpacking(Comparing):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return [unpack(batch[0]), batch[1]]
+
+    def collate(samples):
+        x, y = default_collate(samples)
+        return [pack(x), y]
+
+    data = DataLoader(Hiccup(9, reading * rank), 8, collate_fn=collate)
+    assert fit_on("tensor parallel", data, stabilizer()[0], module=Unpacking()).global_step == 4
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_batches_are_compared_in_any_form(form):
+    on_ranks(in_another_form, form, 0)
+    for outcome, text in launch(in_another_form, form, 1, timeout=50):
+        assert outcome == "raised" and "might then get different ones" in text, text
 
 
 def unequal_reads(rank, how):
