@@ -121,3 +121,13 @@ def fsdp1_shards(wrapper: nn.Module) -> tuple[dict[Tensor, int], bool]:
         return {}, False
     shards = handle.world_size if handle.uses_sharded_strategy else 1
     return dict.fromkeys((handle.flat_param, *(handle.flat_param._params or ())), shards), not handle._use_orig_params
+
+
+def fsdp1_shapes(wrapper: nn.Module) -> dict[Tensor, list[torch.Size]]:
+    """The shapes that each parameter of an FSDP1 unit stands for. Its own is flat, and differs between ranks."""
+    handle: Any = getattr(wrapper, "_handle", None)
+    if not hasattr(handle, "flat_param"):
+        return {}
+    flat = handle.flat_param
+    originals = {parameter: [shape] for parameter, shape in zip(flat._params or (), flat._shapes, strict=False)}
+    return {flat: list(flat._shapes), **originals}

@@ -221,14 +221,18 @@ def grew_together(before: Mapping[str, float], now: Mapping[str, float], factor:
     return bool(largest) and largest[-1] >= factor and largest[0] >= _SOME_GROWTH
 
 
-def at_least_ordinary(sizes: Mapping[str, float], shapes: Mapping[str, Sequence[int]]) -> dict[str, float]:
+def at_least_ordinary(sizes: Mapping[str, float], shapes: Mapping[str, Sequence[Sequence[int]]]) -> dict[str, float]:
     """The sizes, raised to those of torch's default initialisation. Growth from below that is no evidence by itself.
 
     Small first weights grow many times over, and the gradient norm with them, at any learning rate. A layer's wider
-    side sets its size, since an adapter is meant to stay far smaller than its few inputs suggest.
+    side sets its size, since an adapter is meant to stay far smaller than its few inputs suggest. A flat
+    parameter has several shapes.
     """
-    matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1 and name in sizes}
-    ordinary = {name: (3 * max(rows, math.prod(rest))) ** -0.5 for name, (rows, *rest) in matrices.items()}
+    ordinary = {}
+    for name in sizes:
+        matrices = (shape for shape in shapes.get(name, ()) if len(shape) > 1 and all(shape))
+        if sides := [(rows, math.prod(rest)) for rows, *rest in matrices]:
+            ordinary[name] = math.sqrt(sum(map(min, sides)) / (3 * sum(map(math.prod, sides))))
     typical = statistics.median(list(ordinary.values()) or [0.0])
     return {name: max(size, ordinary.get(name, typical)) for name, size in sizes.items()}
 

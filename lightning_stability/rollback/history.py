@@ -30,7 +30,7 @@ from lightning_stability.rollback.divergence import (
 from lightning_stability.rollback.escalation import choose_eviction, choose_target, coming_lr
 from lightning_stability.rollback.patience import SavedPatience
 from lightning_stability.state.health import Scan
-from lightning_stability.state.inventory import filled, parameter_slots
+from lightning_stability.state.inventory import parameter_shapes
 from lightning_stability.state.saved import SavedState
 from lightning_stability.state.snapshots import NotTaken, Snapshot, Snapshots
 from lightning_stability.tensors.reading import Reading
@@ -352,8 +352,7 @@ class History:
         return self.last_good(before_the_climb=True)
 
     def _at_least_ordinary(self, sizes: dict[str, float]) -> dict[str, float]:
-        held = filled(parameter_slots(self._runner.trainer), floating=True)
-        return at_least_ordinary(sizes, {slot.name: tensor.shape for slot, tensor in held})
+        return at_least_ordinary(sizes, parameter_shapes(self._runner.trainer))
 
     def _note_concern(self) -> None:
         self.concerned = any(map(attrgetter("streak"), self.trends.values()))

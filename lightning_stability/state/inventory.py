@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -18,6 +19,7 @@ from lightning_stability.compat.pytorch import (
     BUFFERS,
     MODULE_TABLES,
     PARAMETERS,
+    fsdp1_shapes,
     local,
     takes_step_hooks,
     unsaved_buffers,
@@ -223,3 +225,10 @@ def _attributes(trainer: Trainer) -> Iterator[tuple[str, object]]:
                 yield from ((f"{path}[{key}]", item) for key, item in enumerate(value) if isinstance(item, nn.Module))
             elif not isinstance(value, Optimizer) and (held := own_attributes(value)):
                 yield from ((f"{path}.{key}", item) for key, item in held.items() if not str(key).startswith("_"))
+
+
+def parameter_shapes(trainer: Trainer) -> dict[str, list[torch.Size]]:
+    """By name, each floating parameter's whole shape; or, if it is a flat one, those of its members."""
+    flattened = {key: shapes for unit in trainer.model.modules() for key, shapes in fsdp1_shapes(unit).items()}  # type: ignore[union-attr]
+    held = filled(parameter_slots(trainer), floating=True)
+    return {slot.name: flattened.get(tensor) or [tensor.shape] for slot, tensor in held if not tensor.is_nested}
