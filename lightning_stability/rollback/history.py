@@ -213,9 +213,13 @@ class History:
         brisk = largest_growth(before, scan.sizes)[0] >= BRISK_GROWTH
         return brisk and not grew_together(before, scan.sizes, BRISK_GROWTH)
 
+    def ordinary(self, sizes: dict[str, float]) -> dict[str, float]:
+        """The sizes from which growth counts against a learning rate."""
+        return at_least_ordinary(sizes, parameter_shapes(self._runner.trainer))
+
     def excess_growth(self, scan: Scan) -> float:
         """As ``growth``, but only what goes beyond an ordinary size: for when no replay can bear it out."""
-        return largest_growth(self._at_least_ordinary(self._reference.sizes), scan.sizes)[0]
+        return largest_growth(self.ordinary(self._reference.sizes), scan.sizes)[0]
 
     def began_recklessly(self, growth: float) -> bool:
         """Whether a few updates account for that growth of a weight, with no gain to show for it."""
@@ -239,7 +243,7 @@ class History:
         if (self.block_left > 0 and not mid_block) or (target := self._target()) is None or not self.trends:
             return None
         before, steps = target.scan.sizes, self.clock - target.clock
-        before = self._at_least_ordinary(before) if untried else before
+        before = self.ordinary(before) if untried else before
         brisk = steps <= _RECENT and grew_together(before, scan.sizes, BRISK_GROWTH)
         if not brisk and not in_any_case:
             return None
@@ -350,9 +354,6 @@ class History:
 
     def _target(self) -> Snapshot | None:
         return self.last_good(before_the_climb=True)
-
-    def _at_least_ordinary(self, sizes: dict[str, float]) -> dict[str, float]:
-        return at_least_ordinary(sizes, parameter_shapes(self._runner.trainer))
 
     def _note_concern(self) -> None:
         self.concerned = any(map(attrgetter("streak"), self.trends.values()))

@@ -40,6 +40,8 @@ _RECOVERED = 0.5  # one that is this far ahead
 class Trial:
     """The loss of each step, ending in NaN if one failed; and the largest factor by which a weight tensor grew.
 
+    Growth up to an ordinary size is not counted, nor is any fading on the way there.
+
     Attributes:
         fading: Of the gradients by the end, as ``Vitals`` counts it.
         dead_end: What a probe of the last step found, if there was one.

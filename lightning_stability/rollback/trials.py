@@ -164,6 +164,7 @@ class Trials:
         steps = self._gathered if probed else self._gathered[:TRIAL_STEPS]
         runner, trial, vitals = self._runner, Trial([], length=len(steps)), Vitals()
         norms: deque[Sequence[float]] = deque(maxlen=_STEADY)
+        sizes = self._history.ordinary(start.scan.sizes)
         runner.signals.hold()
         start.restore()
         with runner.training(set_lrs) as training, ExitStack() as stack:
@@ -181,8 +182,9 @@ class Trials:
                     zeros, dead_end = self._watch.read(scan)
                     norms.extend(reading.norms for reading in readings)
                     vitals.observe(norms, zeros if readings else None)
-                    growth = max(trial.growth, largest_growth(start.scan.sizes, scan.sizes)[0])
-                    trial = replace(trial, growth=growth, fading=vitals.fading, dead_end=dead_end)
+                    growth = max(trial.growth, largest_growth(sizes, scan.sizes)[0])
+                    fading = vitals.fading if growth > 1 else 0.0  # small first weights show it at any learning rate
+                    trial = replace(trial, growth=growth, fading=fading, dead_end=dead_end)
                 if math.isnan(loss) or until(trial):
                     break
         return trial

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -245,13 +246,15 @@ def test_trace_has_the_signs():
 class SmallAtFirst(Net):
     """Its weights rightly grow many times over, while its noisy loss has yet to fall."""
 
-    def __init__(self, lr, std):
+    def __init__(self, lr, std, depth=2):
         super().__init__(adamw(lr))
         torch.manual_seed(0)
-        self.net = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 1))
-        for layer in self.net[::2]:
+        layers = []
+        for inputs, outputs in pairwise([8, *[64] * (depth - 1), 1]):
+            layers += [layer := nn.Linear(inputs, outputs), nn.ReLU()]
             nn.init.normal_(layer.weight, std=std)
             nn.init.zeros_(layer.bias)
+        self.net = nn.Sequential(*layers[:-1])
 
     def training_step(self, batch, batch_idx):
         x, _ = batch
@@ -264,6 +267,15 @@ def test_small_first_weights_are_not_held_against_the_rate_without_trials(lr, st
     guarded, plain = (outcome(fit(SmallAtFirst(lr, std), DATA[:100], *callbacks)) for callbacks in ([callback], []))
     assert incidents == []
     assert_identical(guarded, plain)
+
+
+@pytest.mark.parametrize(("lr", "depth"), [(0.3, 2), (0.1, 3), (0.1, 5)])
+def test_trials_from_small_first_weights_choose_a_rate_that_learns(lr, depth):
+    (callback, incidents), module = guard(), SmallAtFirst(lr, 0.005, depth)
+    [unseen] = batches(1, 99, size=1024)
+    first = module.training_step(unseen, 0)
+    fit(module, DATA[:150], callback)
+    assert "rollback" in actions(incidents) and module.training_step(unseen, 0) < 0.1 * first
 
 
 def test_leap_that_kills_many_units_is_undone_without_trials():
