@@ -234,11 +234,16 @@ def at_least_ordinary(sizes: Mapping[str, float], shapes: Mapping[str, Sequence[
         if sides := [(rows, math.prod(rest)) for rows, *rest in matrices]:
             ordinary[name] = math.sqrt(sum(map(min, sides)) / (3 * sum(map(math.prod, sides))))
     typical = statistics.median(list(ordinary.values()) or [0.0])
-    return {name: max(size, ordinary.get(name, typical)) for name, size in sizes.items()}
+    floor = _floor(sizes)  # or tensors that were zero would pull it down
+    return {name: max(size, floor, ordinary.get(name, typical)) for name, size in sizes.items()}
+
+
+def _floor(sizes: Mapping[str, float]) -> float:
+    return max(_SMALLEST_SIZE, statistics.median([size for size in sizes.values() if size > 0] or [0.0]))
 
 
 def _growths(before: Mapping[str, float], now: Mapping[str, float]) -> list[tuple[float, str]]:
-    floor = max(_SMALLEST_SIZE, statistics.median([size for size in before.values() if size > 0] or [0.0]))
+    floor = _floor(before)
     return [(now[name] / max(size, floor), name) for name, size in before.items() if name in now]
 
 

@@ -5,7 +5,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_stability.rollback.divergence import LossTrend, largest_growth
+from lightning_stability.rollback.divergence import LossTrend, at_least_ordinary, largest_growth
 from lightning_stability.rollback.escalation import Probation, Trouble, choose_eviction, choose_target
 from tests.util.support import times
 
@@ -63,3 +63,13 @@ def test_a_new_level_becomes_the_norm(level, before):
 def test_a_tensor_leaving_zero_is_not_growth(sizes, small):
     before = {str(index): size for index, size in enumerate(sizes)}
     assert largest_growth({**before, "bias": 0.0}, {**before, "bias": small})[0] <= 1
+
+
+sizes = st.sampled_from([0.0, 0.005, 0.1, 1.0, 20.0])
+
+
+@given(st.lists(st.tuples(sizes, sizes, st.lists(st.integers(0, 500), max_size=4)), max_size=8))
+def test_counting_from_an_ordinary_size_never_adds_to_the_growth(tensors):
+    before, now, shapes = ({str(index): tensor[part] for index, tensor in enumerate(tensors)} for part in range(3))
+    ordinary = at_least_ordinary(before, {name: [shape] for name, shape in shapes.items()})
+    assert largest_growth(ordinary, now)[0] <= largest_growth(before, now)[0]
