@@ -13,13 +13,15 @@ class Budget:
 
     def allows(self, now: int) -> bool:
         """Whether one more event at step ``now`` would be within the budget."""
-        return sum(step > now - self.window for step in self.recent) < self.limit
+        return len(self._in_window(now)) < self.limit
 
     def spend(self, now: int) -> bool:
         """Record an event at step ``now``, and return whether it was still within the budget."""
-        self.recent = [step for step in self.recent if step > now - self.window]
-        self.recent.append(now)
+        self.recent = [*self._in_window(now), now]
         return len(self.recent) <= self.limit
+
+    def _in_window(self, now: int) -> list[int]:
+        return [step for step in self.recent if step > now - self.window]
 
 
 def is_milestone(count: int) -> bool:
