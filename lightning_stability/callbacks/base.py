@@ -7,7 +7,7 @@ own. A later format is refused only where the state is needed: to resume a fit, 
 import copy
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from lightning_stability.engine.guard import Guard, listeners
 from lightning_stability.engine.services import Services, Settings
 from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import Incident
+from lightning_stability.state.stored_rates import settings_of
 from lightning_stability.util import options
 
 _FORMAT = 1
@@ -34,13 +35,14 @@ class Driver(EitherCallback):
 
     _on_incident: Callable[[Incident], object] | None
     _driven: GuardedFit | None = None
+    _of_the_user: Mapping[str, float] = {}
 
     def _parts(self) -> Sequence["GuardCallback"]:
         raise NotImplementedError
 
     def _drive(self, trainer: Trainer) -> GuardedFit:
         """With the handlers and settings of all our callbacks, even of those that join it later or never."""
-        drivers, parts, settings = _drivers(trainer), _parts_of(trainer), Settings()
+        drivers, parts, settings = _drivers(trainer), _parts_of(trainer), Settings(of_the_user=dict(self._of_the_user))
         for handler in (each._on_incident for each in (*parts, *drivers)):
             if handler is not None and handler not in settings.handlers:
                 settings.handlers.append(handler)
@@ -62,9 +64,8 @@ class Driver(EitherCallback):
         """The fit that it drives, unless the hook is another Trainer's."""
         return self._driven if self._driven is not None and self._driven.trainer is trainer else None
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._driven is not None:
-            self._driven.services.lrs.lower()
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._of_the_user = settings_of(trainer)  # a checkpoint is about to overwrite the learning rates
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._driven is not None and self._driven.stopper.requested:
@@ -82,10 +83,6 @@ class Driver(EitherCallback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if fit := self._fit_in(trainer):
             fit.start_validation()
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if fit := self._fit_in(trainer):
-            fit.before_epoch_end_hook()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if fit := self._fit_in(trainer):

@@ -177,6 +177,7 @@ class NaNRollback(GuardCallback):
             self._awaiting_weights = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
         if trainer.strategy.restore_checkpoint_after_setup:
             self._design.learn(pl_module)
 
@@ -244,7 +245,8 @@ class NaNRollback(GuardCallback):
         assert services.bad_batches is not None
         self._complete_design(services.trainer.lightning_module)
         needed = services.runner, services.reporter, services.undo, services.health, services.bad_batches
-        return RollbackGuard(*needed, partial(services.hooks.each, "save"), self._options, services.figures)
+        save_guards = partial(services.hooks.each, "save")
+        return RollbackGuard(*needed, services.stored_rates, save_guards, self._options, services.figures)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

@@ -55,6 +55,7 @@ def install(trainer: Trainer, driver: object, routes: Mapping[str, Callable[...,
     loop = trainer.fit_loop.epoch_loop
     places: list[tuple[str, object, str]] = [
         *(("run_epoch", trainer.fit_loop, name) for name in ("on_advance_start", "advance", "on_advance_end")),
+        ("before_epoch", trainer.fit_loop, "on_advance_start"),
         ("start_epoch", loop, "on_run_start"),
         ("start_batch", trainer._logger_connector, "on_batch_start"),
         ("run_batch", loop.automatic_optimization, "run"),

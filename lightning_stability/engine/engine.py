@@ -68,7 +68,11 @@ class Engine:
         self._mode, self._hooks, self._undo, self._lrs = services.mode, services.hooks, services.undo, services.lrs
         self._batches, self._runner, self._signals = services.batches, services.runner, services.signals
         self._ranks, self._reporter, self._stopper = services.ranks, services.reporter, services.stopper
-        self._shield, self._sharded = services.shield, services.sharding.sharded
+        self._shield, self._sharded, self._stored_rates = (
+            services.shield,
+            services.sharding.sharded,
+            services.stored_rates,
+        )
         self._cleans_means = services.bad_batches is not None  # it may accept a step in spite of a non-finite loss
         self._agreement = Agreement(self._ranks, services.sharding) if self._ranks.several else None
         self.uneven_logs = UnevenLogs(self._undo.synced_logs, self._ranks)
@@ -102,7 +106,7 @@ class Engine:
             self._undo.save_records(self._steps, new_epoch=index == 0)
 
     def run_batch(self, original: _Original, *args: Any) -> Any:
-        undo, lrs, mode, index = self._undo, self._lrs, self._mode, self._batch_index
+        undo, mode, index = self._undo, self._mode, self._batch_index
         if (step := self.step) is None:
             step = Step(self._trainer, index)
             for hook in self._hooks["before_step"]:
@@ -110,8 +114,6 @@ class Engine:
             self.step = undo.step = step
             self._steps += 1
         may_update = mode.may_update()
-        if may_update and lrs.altered:
-            lrs.lift()  # the module may set a learning rate, or step a scheduler
         if undo.enabled:
             undo.save_model()
         global_step = self._reporter.pinned_step = mode.steps.completed
@@ -129,8 +131,6 @@ class Engine:
         finally:
             self._reporter.pinned_step = None
             kept = self._batches.end(step_goes_on=self.step is not None)
-            if lrs.altered:
-                lrs.lower()
         if (self.step is not None or step.ignored) and self._cleans_means and not (step.fault or step.undone):
             self._doubtful_loss = step.loss_of(index)
             if self.step is not None and not (kept and self._runner.possible) and not self._sharded:
@@ -158,6 +158,7 @@ class Engine:
         except _SkipUpdate:
             self._mode.leave_batch()
         except Exception as error:
+            self._lrs.lift()  # it may have come from inside an optimizer that the module steps by itself
             self._mode.leave_batch()
             if not self.exceptions.survives(step, error):
                 raise
@@ -207,9 +208,9 @@ class Engine:
     def begin_update(self, step: Step, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         """Prepare for an update, and return the closure that may prevent it."""
         step.updates += 1
-        if self._lrs.altered:
-            self._lrs.lower_for_update()  # LBFGS reads its learning rate ahead of the closure
         self._undoable = self._undo.save_update(optimizer, step)
+        if self._lrs.altered:
+            self._lrs.lower()  # LBFGS and ZeRO read their learning rates ahead of the closure
         evaluations = 0
 
         def guarded_closure() -> Any:
@@ -217,8 +218,8 @@ class Engine:
             evaluations += 1
             if evaluations == 2:
                 self._undo.reentrant.add(id(optimizer))
-            if self._lrs.paused:
-                self._lrs.refresh()
+            if self._lrs.altered:
+                self._lrs.lift()
             result = closure()
             self.judge(step, optimizer, record=evaluations == 1)
             if (step.fault or step.overflows) and evaluations == 1 and self._run_again(step, optimizer):
@@ -314,8 +315,8 @@ class Engine:
 
     def before_update(self, original: _Original, model: Any, optimizer: Optimizer) -> None:
         """``on_before_optimizer_step`` and Lightning's clipping: the last code that may change what an update uses."""
-        if self._lrs.paused and self.updating:
-            self._lrs.refresh()
+        if self._lrs.altered and self.updating:
+            self._lrs.lift()
         original(model, optimizer)
         if (step := self.step) is not None and self.updating:
             if self._may_be_fixed:
@@ -332,6 +333,10 @@ class Engine:
             raise _SkipUpdate
         if final:
             step.interrupted = not self._undoable
+        if self._lrs.altered:
+            if self._stored_rates.changed_settings:
+                self._stored_rates.before_update()
+            self._lrs.lower()
 
     # 4. The outcome.
 
@@ -384,13 +389,9 @@ class Engine:
     # 5. The schedule.
 
     def step_schedulers(self, original: _Original, interval: str, *args: Any, **kwargs: Any) -> None:
-        if self._lrs.altered:
-            self._lrs.lift()
         if self._held_batches and interval == "step":
             batches = None if self._held else batch_index(self._trainer) + 1 - self._held_batches
             with step_schedulers_counting(self._trainer, batches):
                 original(interval, *args, **kwargs)
         else:
             original(interval, *args, **kwargs)
-        if self._lrs.altered:
-            self._lrs.lower()

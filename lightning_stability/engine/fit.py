@@ -22,7 +22,6 @@ from lightning_stability.engine.services import Services, Settings
 from lightning_stability.engine.stopping import stop_for_lr
 from lightning_stability.engine.trace import TraceGuard
 from lightning_stability.errors import StabilityError
-from lightning_stability.incidents.sinks import say
 from lightning_stability.state.learning_rates import impossible_lr
 from lightning_stability.tensors.devices import is_lost
 
@@ -45,6 +44,7 @@ class GuardedFit:
         names = "start_batch run_batch optimizer_step backward before_update step_schedulers end_batch"
         routes = {name: getattr(engine, name) for name in names.split()}
         routes |= {"start_epoch": self._start_epoch, "dump_checkpoint": self._dump_checkpoint}
+        routes["before_epoch"] = self._before_epoch
         if services.ranks.several:
             routes["run_epoch"] = self._run_epoch
         if services.ranks.several and settings.skips_steps:  # an exception must be caught inside DDP's forward
@@ -58,7 +58,7 @@ class GuardedFit:
         if services.bad_batches is not None:
             self.hooks.add(services.bad_batches)
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self.hooks.add(TraceGuard(trainer, services.reporter, services.figures))
+            self.hooks.add(TraceGuard(trainer, services.reporter, services.lrs, services.figures))
         self._failure = RankFailure(trainer, services.ranks, services.hotline, services.reporter)
         if services.ranks.several:
             patches.enter_context(services.hotline.connected())
@@ -73,12 +73,10 @@ class GuardedFit:
 
     def state_dict(self) -> dict[str, Any]:
         """What belongs to no one guard. Each of our callbacks stores it, so that any of them can resume alone."""
-        return {"rates": self.services.lrs.state_dict(), "counts": dict(self.services.reporter.counts)}
+        return {"rates": self.services.stored_rates.state_dict(), "counts": dict(self.services.reporter.counts)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.services.lrs.scale != (scale := state["rates"]["scale"]):
-            say(f"[stability] The learning rate resumes at {scale:.3g}x the scheduled one, as a rollback left it.")
-        self.services.lrs.load_state_dict(state["rates"])
+        self.services.stored_rates.load_state_dict(state["rates"])
         self.services.reporter.counts.update(state["counts"])
 
     def start_validation(self) -> None:
@@ -86,13 +84,7 @@ class GuardedFit:
         self._settle()
         self.services.undo.pause()
 
-    def before_epoch_end_hook(self) -> None:
-        """A module that optimizes by hand may step a scheduler as a training or validation epoch ends."""
-        if self.services.mode.manual:
-            self.services.lrs.lift()
-
     def end_validation(self) -> None:
-        self.services.lrs.lower()
         self.hooks.each("after_validation")
 
     def end_epoch(self) -> None:
@@ -101,7 +93,6 @@ class GuardedFit:
         if (step := self._engine.step) is not None and (step.fault is not None or step.undone):
             self._engine.end_step(step)
         self.stopper.raise_if_requested()
-        self.before_epoch_end_hook()
         self.hooks.each("after_epoch")
 
     def finish(self) -> None:
@@ -123,7 +114,7 @@ class GuardedFit:
                 self._failure.fail(error)
 
     def close(self) -> None:
-        self.services.lrs.lower()
+        self.services.stored_rates.close()
         self.services.batches.follow(None)
         self.patches.close()
         self.hooks.each("close")
@@ -146,6 +137,11 @@ class GuardedFit:
                 raise self._failure.stop from error
             raise
 
+    def _before_epoch(self, original: Callable[[], None]) -> None:
+        """After all of ``on_train_start``, and ahead of all of ``on_train_epoch_start``."""
+        self.services.stored_rates.before_epoch()
+        original()
+
     def _start_epoch(self, original: Callable[..., None], fetcher: Any) -> None:
         self.services.batches.follow(None)  # or the last epoch's workers would outlive their iterator's replacement
         original(fetcher)
@@ -163,7 +159,8 @@ class GuardedFit:
         in_a_batch, any_spoiled = map(any, zip(*self.services.ranks.gather((in_a_batch, bool(spoiled))), strict=True))
         if not any_spoiled:
             self._settle(in_a_batch=in_a_batch)
-        checkpoint = original(*args, **kwargs)
+        with self.services.stored_rates.folded():
+            checkpoint = original(*args, **kwargs)
         weights = checkpoint.get("state_dict", {})
         weights.update({name: copy for name, copy in spoiled.items() if name in weights})
         return checkpoint

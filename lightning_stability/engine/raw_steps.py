@@ -19,10 +19,12 @@ def guard_raw_steps(engine: Engine, services: Services, optimizer: Optimizer, pa
 
     def before(stepped: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         nonlocal under_way
-        if engine.updating or (step := engine.step) is None or not callbacks_of(services.trainer):  # as in a replay
+        if engine.updating or not callbacks_of(services.trainer):  # as in a replay
             return None
-        if services.batches.current is None:
-            step.updated_in_a_hook = True
+        if (step := engine.step) is None or services.batches.current is None:
+            if step is not None:
+                step.updated_in_a_hook = True
+            services.lrs.lower()
             return None
         if stepped is not optimizer and under_way is not None and under_way[0] is step:
             return None
@@ -36,8 +38,8 @@ def guard_raw_steps(engine: Engine, services: Services, optimizer: Optimizer, pa
         nonlocal under_way
         if under_way is not None and under_way[0] is engine.step and stepped in (optimizer, under_way[1]):
             under_way[0].interrupted, under_way = False, None
-            if services.lrs.altered:
-                services.lrs.lift()
+        if services.lrs.altered and under_way is None and not engine.updating:
+            services.lrs.lift()
 
     for stepped in with_base(optimizer):
         patches.enter_context(stepped.register_step_pre_hook(before))

@@ -25,6 +25,7 @@ from lightning_stability.replay.shards import UntrainedShards
 from lightning_stability.replay.signals import HeldSignals
 from lightning_stability.state.health import Design, Health
 from lightning_stability.state.learning_rates import LearningRates
+from lightning_stability.state.stored_rates import StoredRates
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Settings:
         skips_steps: Some guard may skip a step. If none does, nothing is spent on being able to undo one.
         skips_bad_batches: Non-finite steps are skipped, as these options say.
         rolls_back: Some guard can roll broken state back.
+        of_the_user: The numbers that a learning rate may be made from, as the fit began.
     """
 
     handlers: list[Callable[[Incident], object]] = field(default_factory=list)
@@ -44,6 +46,7 @@ class Settings:
     rolls_back: bool = False
     lowest_loss_scale: float = LOWEST_LOSS_SCALE
     design: Design = field(default_factory=Design)
+    of_the_user: dict[str, float] = field(default_factory=dict)
 
 
 class Services:
@@ -62,9 +65,10 @@ class Services:
         self.stopper = Stopper(trainer, self.reporter, ranks)
         self.health = Health(trainer, ranks, settings.design)
         self.lrs = LearningRates(trainer)
+        self.stored_rates = StoredRates(trainer, self.lrs, self.reporter, settings.of_the_user)
         self.signals = HeldSignals(trainer)
         self.batches = StepBatches(ranks.device)
-        self.undo = Undo(trainer, mode, self.lrs, sharded=sharded, enabled=settings.skips_steps)
+        self.undo = Undo(trainer, mode, sharded=sharded, enabled=settings.skips_steps)
         self.hotline = Hotline(ranks)
         shield = self.shield = ForwardShield(trainer, mode, self.sharding, ranks, self.hotline)
         self.runner = Runner(

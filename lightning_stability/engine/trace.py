@@ -15,7 +15,7 @@ from lightning_stability.engine.step import Step
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.incidents.trace import SERIES, TraceFile
-from lightning_stability.state.learning_rates import host_float
+from lightning_stability.state.learning_rates import LearningRates, host_float
 from lightning_stability.tensors.reading import Reading
 
 _COLUMNS = 1 + len(SERIES)
@@ -29,20 +29,22 @@ class TraceGuard(Guard):
 
     order = 2  # after clipping; and before a rollback, so that the trace has the step that led to it
 
-    def __init__(self, trainer: Trainer, reporter: Reporter, figures: Mapping[str, float]) -> None:
-        self._strategy, self._reporter, self._figures = trainer.strategy, reporter, figures
+    def __init__(self, trainer: Trainer, reporter: Reporter, lrs: LearningRates, figures: Mapping[str, float]) -> None:
+        self._strategy, self._reporter, self._lrs, self._figures = trainer.strategy, reporter, lrs, figures
         self._file = TraceFile(reporter.directory)
         self._waiting = array("d")
         self._due = 0.0  # the first step is written at once, so that the report can find a live run
         reporter.handlers.append(self._hurry)
 
     def adjust(self, reading: Reading) -> None:
-        """Only now do the groups hold the learning rate that the update is made with."""
+        """Only now do the groups hold the learning rate that the update is scheduled with."""
         try:
             lr = self._strategy.optimizers[reading.optimizer].param_groups[0]["lr"]
         except LookupError:  # no optimizer, or one that has no learning rate
             return
         reading.lr = lr if type(lr) is float else host_float(lr)
+        if self._lrs.altered:
+            reading.lr *= 0.0 if self._lrs.paused else self._lrs.factor(f"{reading.optimizer}.0")
 
     def accepted(self, step: Step) -> None:
         for reading in step.readings[:1]:

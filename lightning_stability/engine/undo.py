@@ -15,7 +15,6 @@ from lightning_stability.state.buffers import SavedBuffers
 from lightning_stability.state.frozen import FrozenWeights
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.layers import LayerWrites
-from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.optimizers import SavedScheduler, save_for_update
 from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import Saved
@@ -35,10 +34,8 @@ class Undo:
         updates: The optimizers before those of its updates that may yet turn out to belong to a bad batch.
     """
 
-    def __init__(
-        self, trainer: Trainer, mode: Optimization, lrs: LearningRates, *, sharded: bool, enabled: bool
-    ) -> None:
-        self._trainer, self._mode, self._lrs, self.enabled = trainer, mode, lrs, enabled
+    def __init__(self, trainer: Trainer, mode: Optimization, *, sharded: bool, enabled: bool) -> None:
+        self._trainer, self._mode, self.enabled = trainer, mode, enabled
         self.layer_writes = LayerWrites(sharded=sharded)
         self.buffers = SavedBuffers(trainer.lightning_module, self.layer_writes)
         self.frozen = FrozenWeights(trainer, mode, enabled=not sharded)  # shards come and go in a step
@@ -178,11 +175,10 @@ class Undo:
     def restore_schedulers(self, optimizers: Sequence[Optimizer]) -> None:
         """Hold back those that count batches. One stepped now and then, as at an epoch's end, keeps its step."""
         self._schedulers_restored = True
-        with self._lrs.lifted():
-            for saved in self._schedulers:
-                counts_batches = self._count_batches is None or id(saved.scheduler) in self._count_batches
-                if counts_batches and saved.moved() and getattr(saved.scheduler, "optimizer", None) in optimizers:
-                    saved.restore()
+        for saved in self._schedulers:
+            counts_batches = self._count_batches is None or id(saved.scheduler) in self._count_batches
+            if counts_batches and saved.moved() and getattr(saved.scheduler, "optimizer", None) in optimizers:
+                saved.restore()
 
     def _learn_and_save_schedulers(self) -> None:
         if self._schedulers and not self._schedulers_restored:

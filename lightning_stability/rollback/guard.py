@@ -29,6 +29,7 @@ from lightning_stability.state.host_checkpoint import HostCheckpoint, Scalars
 from lightning_stability.state.parts import NothingSaved
 from lightning_stability.state.saved import Saved, SavedState
 from lightning_stability.state.storage import Place
+from lightning_stability.state.stored_rates import StoredRates
 from lightning_stability.util.budget import Budget
 
 _LONG_RUN = 8  # bad batches in a row, and each doubling of that, are worth a replay on earlier weights
@@ -58,6 +59,7 @@ class RollbackGuard(Guard):
         undo: Undo,
         health: Health,
         bad_batches: BadBatches,
+        stored_rates: StoredRates,
         save_guards: Callable[[], list[Saved]],
         options: RollbackOptions,
         figures: dict[str, float],
@@ -65,8 +67,8 @@ class RollbackGuard(Guard):
         trainer, lrs = self._trainer, self._lrs = runner.trainer, runner.lrs
         self._reporter, self._undo, self._health, self._bad_batches = reporter, undo, health, bad_batches
         self._keeping = Keeping(runner, reporter, undo.layer_writes, options.snapshot_storage, options.snapshot_dir)
-        self._snapshots = self._keeping.snapshots
-        patience = self._patience = Patience(trainer, runner.ranks, lrs, options.max_rollbacks)
+        self._snapshots, self._stored_rates = self._keeping.snapshots, stored_rates
+        patience = self._patience = Patience(trainer, runner.ranks, options.max_rollbacks)
         history = self._history = History(
             runner,
             reporter,
@@ -137,8 +139,7 @@ class RollbackGuard(Guard):
             self._snapshots.move_to_disk()
         if self._history.clock >= self._scalars_due:
             self._scalars_due = self._history.clock + self._scalars_every
-            with self._lrs.lifted():
-                self._scalars = Scalars(self._trainer)
+            self._scalars = Scalars(self._trainer)
 
     def accepted(self, step: Step) -> Verdict | None:
         self._bad_in_a_row = 0
@@ -177,8 +178,8 @@ class RollbackGuard(Guard):
             good = self._checkpoints.newest_good(self._history.good_until())
             raise NothingSaved("there is no snapshot" + (f". The newest good checkpoint is {good}" if good else ""))
         parts, loss_scale = self._keeping.parts.collect(snapshot), self._bad_batches.working_loss_scale
-        self._lrs.leave_device(self._scalars.on_host)
-        checkpoint = HostCheckpoint(self._trainer, snapshot, parts, self._scalars, loss_scale)
+        with self._stored_rates.folded(self._scalars.on_host):
+            checkpoint = HostCheckpoint(self._trainer, snapshot, parts, self._scalars, loss_scale)
         without = f", without {' and '.join(checkpoint.lost)}" if checkpoint.lost else ""
         return checkpoint.content, f"the state of step {snapshot.global_step}, from host memory{without}"
 

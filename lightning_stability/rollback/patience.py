@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_stability.compat.callbacks import early_stoppers, scores_unchecked, set_last_lrs, skip_next_check
 from lightning_stability.distributed.ranks import Ranks
-from lightning_stability.state.learning_rates import LearningRates, as_floats, host_float, write_lr
+from lightning_stability.state.learning_rates import as_floats, host_float, write_lr
 
 _OF_A_STOPPER = ("best_score", "wait_count")
 _OF_A_PLATEAU = ("best", "num_bad_epochs", "cooldown_counter")
@@ -56,9 +56,8 @@ class SavedPatience:
 class _SavedPlateau(SavedPatience):
     """Has the learning rates too. The scheduler's position goes on, like that of any other."""
 
-    def __init__(self, scheduler: ReduceLROnPlateau, lrs: LearningRates) -> None:
+    def __init__(self, scheduler: ReduceLROnPlateau) -> None:
         super().__init__(scheduler, _OF_A_PLATEAU)
-        self._lrs = lrs
         self._saved_at = self._restored_at = scheduler.last_epoch
         self._saved_lrs = self._scheduled()
 
@@ -76,15 +75,13 @@ class _SavedPlateau(SavedPatience):
         now = self._scheduled()
         if not self._cuts_lead_to(now):
             return 1.0
-        with self._lrs.lifted():
-            for group, lr in zip(self.watcher.optimizer.param_groups, self._saved_lrs, strict=False):
-                write_lr(group, lr)
+        for group, lr in zip(self.watcher.optimizer.param_groups, self._saved_lrs, strict=False):
+            write_lr(group, lr)
         set_last_lrs(self.watcher, self._scheduled())
         return min((after / before for after, before in zip(now, self._saved_lrs, strict=False) if before), default=1.0)
 
     def _scheduled(self) -> list[float]:
-        with self._lrs.lifted():
-            return list(map(host_float, as_floats([group.get("lr") for group in self.watcher.optimizer.param_groups])))
+        return list(map(host_float, as_floats([group.get("lr") for group in self.watcher.optimizer.param_groups])))
 
     def _cuts_lead_to(self, now: list[float]) -> bool:
         scheduler, lrs = self.watcher, self._saved_lrs
@@ -104,8 +101,8 @@ class Patience:
     a fault just after each validation would keep a run from ever stopping early, well within its budget.
     """
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, lrs: LearningRates, most_repeats: int) -> None:
-        self._trainer, self._ranks, self._lrs = trainer, ranks, lrs
+    def __init__(self, trainer: Trainer, ranks: Ranks, most_repeats: int) -> None:
+        self._trainer, self._ranks = trainer, ranks
         self._most_repeats = most_repeats
         self._repeats = 0
         self._last_restored: list[SavedPatience] = []
@@ -176,7 +173,7 @@ class Patience:
 
     def save(self) -> list[SavedPatience]:
         stoppers = [SavedPatience(stopper, _OF_A_STOPPER) for stopper in early_stoppers(self._trainer)]
-        return stoppers + [_SavedPlateau(scheduler, self._lrs) for scheduler in _plateau_schedulers(self._trainer)]
+        return stoppers + [_SavedPlateau(scheduler) for scheduler in _plateau_schedulers(self._trainer)]
 
 
 def _after_a_cut(scheduler: ReduceLROnPlateau, lrs: list[float]) -> list[float]:

@@ -2,9 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from operator import methodcaller
+from operator import methodcaller, mul
 from typing import Any, TypeGuard
 
 import torch
@@ -22,104 +22,107 @@ _PAUSED = 1e-9  # not zero, which some optimizers divide by
 
 _LR, _FLOATS = methodcaller("get", "lr"), {float}
 
+Group = dict[str, Any]
+
 
 class LearningRates:
-    """Keeps every learning rate at ``scale`` times what its schedule asks for.
+    """Makes each update at a factor times the learning rate that the user's schedule asks for.
 
-    Some schedulers overwrite it and would undo a cut; others build on it and would compound one. So the groups hold
-    the lowered values, where loggers can see them, and are lifted back to the scheduled ones around any code that is
-    expected to set one. At a scale of 1 nothing is ever written.
+    The factor exists only inside an optimizer's step, and not in its closure. So hooks and schedulers see their own
+    values, and may set, multiply or bound them as they like. With no factor, nothing is ever written.
+
+    Attributes:
+        scale: The lowest factor, which is that of every group that is not ``spared``.
+        spared: The factors of the other groups, by their key.
+        paused: Updates are made at next to no learning rate.
+        altered: By a scale or a pause. If not, nothing need be lowered or lifted.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self.scale = 1.0
-        self.paused = False  # updates are made at next to no learning rate, which the groups hold only meanwhile
-        self.altered = False  # by a scale or a pause. If not, nothing need be lifted or lowered
-        self._possible: dict[Optimizer, tuple[float, list[Any]]] = {}
-        self._lifted = False
-        self._lowered: dict[str, list[Any]] | None = None  # by group: the scheduled value and the lowered one
-        self._factor = 1.0  # between those two
+        self.scale, self.spared = 1.0, dict[str, float]()
+        self.paused = self.altered = self.any_on_device = False
+        self._possible: dict[Optimizer, list[Any]] = {}
+        self._lowered: list[tuple[Group, Any, Any, float]] = []  # with the scheduled value, the lowered one, the factor
         self._probed: list[tuple[int, int]] | None = None  # those on the device, as last known to be possible
-        self.any_on_device = False
 
-    def rescale(self, scale: float) -> None:
-        """Change the scale. It reaches the groups at once, or when they are next lowered if they are lifted."""
-        with self.lifted():
-            self.scale = scale
+    def factor(self, key: str) -> float:
+        return self.spared.get(key, self.scale)
+
+    def factors(self, scale: float | None = None, spare: Container[str] = ()) -> dict[str, float]:
+        """Of each group; or what they would be at ``scale``, if those to ``spare`` stayed as they are."""
+        scale, present = scale or self.scale, {key: self.factor(key) for key, _ in self.groups()}
+        return {key: now if key in spare else min(1.0, scale * (now / self.scale)) for key, now in present.items()}
+
+    def rescale(self, scale: float, spare: Container[str] = ()) -> None:
+        self.set_factors(self.factors(scale, spare), otherwise=scale)
+
+    def set_factors(self, factors: Mapping[str, float], *, otherwise: float = 1.0) -> None:
+        self.scale = min(factors.values(), default=otherwise)
+        self.spared = {key: factor for key, factor in factors.items() if factor != self.scale}
         self.pause(self.paused)
 
     def pause(self, paused: bool) -> None:
-        self.paused, self.altered = paused, paused or self.scale != 1 or self._lowered is not None
-        self._lifted &= self.altered
-
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        was_lifted = self._lifted
-        self.lift()
-        yield
-        if not was_lifted:
-            self.lower()
+        self.paused, self.altered = paused, paused or self.scale != 1
 
     def scheduled(self) -> list[float]:
         """What the schedule asks for now, for each group that has a learning rate."""
-        with self.lifted():
-            return as_floats([group["lr"] for _, group in self._groups()])
+        return as_floats([group["lr"] for _, group in self.groups()])
 
     def configured(self) -> list[float]:
         """Those that the user wrote, as far as schedulers keep them."""
-        pairs = zip(self._groups(), self.scheduled(), strict=True)
+        pairs = zip(self.groups(), self.scheduled(), strict=True)
         return [float(group.get("max_lr") or group.get("initial_lr") or lr) for (_, group), lr in pairs]
+
+    def times_factors(
+        self, lrs: Sequence[float], scale: float | None = None, spare: Container[str] = ()
+    ) -> list[float]:
+        return list(map(mul, lrs, self.factors(scale, spare).values()))
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """For replays and trials, in which the module or ``write`` may set any learning rates."""
-        with self.lifted(), ExitStack() as stack:
-            for _, group in self._groups():
+        with ExitStack() as stack:
+            for _, group in self.groups():
                 if isinstance(group["lr"], Tensor):
                     stack.callback(write_lr, group, _copied(group["lr"]))
                 stack.callback(group.__setitem__, "lr", group["lr"])
             yield
 
     def write(self, lrs: Sequence[float]) -> None:
-        for (_, group), lr in zip(self._groups(), lrs, strict=False):
+        for (_, group), lr in zip(self.groups(), lrs, strict=False):
             write_lr(group, lr)
 
-    def refresh(self) -> None:
-        """Lower any that was set since the groups were lowered."""
-        self.lift()
-        self.lower()
-
-    def lower(self, further: float = 1.0) -> None:
-        self._lifted = False
-        if self.scale * further == 1.0 or self._lowered is not None:
+    def lower(self) -> None:
+        """An optimizer is about to read its learning rates."""
+        if self._lowered:
             return
-        self._lowered, self._factor = {}, self.scale * further
-        for key, group in self._groups():
-            scheduled = _copied(group["lr"])
-            write_lr(group, scheduled * self.scale * further)
-            self._lowered[key] = [scheduled, _copied(group["lr"])]
-
-    def lower_for_update(self) -> None:
-        """Only the optimizer sees that of a pause: the user's code might build on it, or put a floor under it."""
-        if self.paused:
-            self.lift()
-        self.lower(_PAUSED if self.paused else 1.0)
+        for key, group in self.groups():
+            if (factor := _PAUSED if self.paused else self.factor(key)) != 1:
+                self._write_possible(group, (scheduled := _copied(group["lr"])) * factor)
+                self._lowered.append((group, scheduled, _copied(group["lr"]), factor))
 
     def lift(self) -> None:
-        self._lifted = True
-        if self._lowered is None:
-            return
-        for key, group in self._groups():
-            if key not in self._lowered:
-                # A new group. Fine-tuning callbacks give it another group's learning rate, or a tenth of that.
-                lr = as_floats([group["lr"]])[0]
-                ratios = (lr / low for low in as_floats([pair[1] for pair in self._lowered.values()]) if low)
-                if any(math.isclose(ratio, power, rel_tol=1e-6) for ratio in ratios for power in (1, 0.1, 0.01)):
-                    write_lr(group, lr / self._factor)
-            elif (lifted := _lifted(_copied(group["lr"]), self._lowered[key], self._factor)) is not None:
-                write_lr(group, lifted)
-        self._lowered = None
+        """The user's code is about to run."""
+        while self._lowered:
+            group, *known = self._lowered.pop()
+            self._write_possible(group, _lifted(_copied(group["lr"]), *known))
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For what a signal handler may do in the middle of an update."""
+        lowered = bool(self._lowered)
+        self.lift()
+        yield
+        if lowered:
+            self.lower()
+
+    def _write_possible(self, group: Group, lr: Any) -> None:
+        """Our own write casts no doubt on a value that was probed."""
+        before = _stamps([group["lr"]]) if self._probed and on_device(group["lr"]) else []
+        write_lr(group, lr)
+        if before and self._probed:
+            self._probed = [_stamps([group["lr"]])[0] if stamp in before else stamp for stamp in self._probed]
 
     def probes(self, optimizer: Optimizer) -> list[Tensor]:
         """For each that is on the device, a number that is finite if it is possible. Measure it, then ``check``."""
@@ -133,49 +136,23 @@ class LearningRates:
     def check(self, optimizer: Optimizer) -> str | None:
         """Just before an update: describe an impossible one, and put the last possible ones back for a checkpoint."""
         lrs = list(map(_LR, optimizer.param_groups))
-        if not self.altered and set(map(type, lrs)) == _FLOATS and min(lrs) >= 0 and sum(lrs) < math.inf:
-            self._possible[optimizer] = 1.0, lrs  # as on nearly every step
+        if set(map(type, lrs)) == _FLOATS and min(lrs) >= 0 and sum(lrs) < math.inf:
+            self._possible[optimizer] = lrs  # as on nearly every step
             return None
-        self.any_on_device = self.any_on_device or (Tensor in map(type, lrs) and any(map(on_device, lrs)))
+        self.any_on_device = self.any_on_device or any(map(on_device, lrs))
         probed = self.any_on_device and self._probed == _stamps(_device_lrs(optimizer))
-        self.refresh()
-        problem = impossible_lr(self._trainer, optimizer, may_wait=not probed)
-        if problem is None:
-            lrs = list(map(_LR, optimizer.param_groups))
-            self._possible[optimizer] = self.scale, list(map(_copied, lrs)) if Tensor in map(type, lrs) else lrs
-        elif optimizer in self._possible:
-            scale, lrs = self._possible[optimizer]
-            with self.lifted():
-                for group, lr in zip(optimizer.param_groups, lrs, strict=False):
-                    if isinstance(lr, float | Tensor):
-                        write_lr(group, lr / scale)
-        self.lower_for_update()
+        if (problem := impossible_lr(self._trainer, optimizer, may_wait=not probed)) is None:
+            self._possible[optimizer] = list(map(_copied, lrs))
+        else:
+            for group, lr in zip(optimizer.param_groups, self._possible.get(optimizer, ()), strict=False):
+                if isinstance(lr, float | Tensor):
+                    write_lr(group, lr)
         if self.any_on_device:
             self._probed = _stamps(_device_lrs(optimizer))
         return problem
 
-    def leave_device(self, on_host: Callable[[Tensor], Tensor | None]) -> None:
-        """The device is lost. Go on with the scheduled values that are known in place of those that it holds."""
-        for i, optimizer in enumerate(self._trainer.optimizers):
-            for j, group in enumerate(optimizer.param_groups):
-                if on_device(group.get("lr")) and (lr := on_host(group["lr"])) is not None:
-                    group["lr"] = lr
-                    if self._lowered is not None:
-                        self._lowered[f"{i}.{j}"] = [lr.item()] * 2
-        self.refresh()
-
-    def state_dict(self) -> dict[str, Any]:
-        lowered = self._lowered and {key: as_floats(pair) for key, pair in self._lowered.items()}
-        return {"scale": self.scale, "lowered": lowered}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scale = self._factor = state["scale"]
-        self._lowered = state["lowered"]
-        self.lower()
-        self.pause(self.paused)
-
-    def _groups(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Those that have a learning rate. Groups that share a tensor for it count as one."""
+    def groups(self) -> Iterator[tuple[str, Group]]:
+        """Those that have a learning rate, with their keys. Groups that share a tensor for it count as one."""
         seen = set()
         for i, optimizer in enumerate(self._trainer.optimizers):
             for j, group in enumerate(optimizer.param_groups):
@@ -187,17 +164,15 @@ class LearningRates:
                     yield f"{i}.{j}", group
 
 
-def _lifted(lr: Any, known: list[Any], factor: float) -> Any:
-    """What the schedule asks for, given a group's ``lr``; ``None`` if that is ``lr`` itself.
+def _lifted(lr: Any, scheduled: Any, lowered: Any, factor: float) -> Any:
+    """What the schedule asks for, given a group's ``lr`` after its optimizer has had it.
 
-    One that was set at an unexpected time, and is nearer the lowered value than the scheduled one, is derived from it.
+    A few optimizers write to it. What is nearer the lowered value than the scheduled one, they have derived from it.
     """
-    scheduled, lowered = known
     if isinstance(lr, Tensor):
         derived = torch.where(lr * lr < scheduled * lowered, lr / factor, lr)
         return torch.where(lr == lowered, scheduled, derived)
-    scheduled, lowered = float(scheduled), float(lowered)
-    return scheduled if lr == lowered else lr / factor if lr * lr < scheduled * lowered else None
+    return scheduled if lr == lowered else lr / factor if lr * lr < scheduled * lowered else lr
 
 
 def _device_lrs(optimizer: Optimizer) -> list[Tensor]:
@@ -221,7 +196,7 @@ def as_floats(lrs: Sequence[Any]) -> list[float]:
     return [next(values) if on_device(lr) else _copied(lr) for lr in lrs]
 
 
-def write_lr(group: dict[str, Any], lr: Any) -> None:
+def write_lr(group: Group, lr: Any) -> None:
     if not isinstance(group["lr"], Tensor):
         group["lr"] = float(lr)
     elif isinstance(lr, Tensor):

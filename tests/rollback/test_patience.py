@@ -158,7 +158,8 @@ def test_rate_that_trials_measured_after_a_cut_is_the_one_used():
         return incident, seen.at[incident.step][-1], seen.at[incident.step + 1][-1]
 
     alert, cut_rate, _ = suggestion(lower_lr=False)
-    rollback, _, used = suggestion()
+    rollback, _, scheduled = suggestion()
+    used = scheduled * rollback.details["lr_scale"]
     assert cut_rate < 0.4 and used == pytest.approx(cut_rate * alert.details["suggested_lr"] / 0.5)
     assert rollback.details["suggested_lr"] == pytest.approx(used)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LearningRateMonitor, StochasticWeightAveraging
+from lightning.pytorch.loggers import CSVLogger
 from torch.optim import lr_scheduler as schedules
 
 from lightning_stability import NaNRollback, StabilityError
@@ -17,29 +18,14 @@ from tests.helpers import (
     batches,
     finite,
     fit,
+    fp16,
     guard,
+    logged,
     poison_weight,
     read_incidents,
     sgd,
 )
-
-
-class Used(Callback):
-    """Records the learning rates that updates are really made with, by the position in the schedule."""
-
-    def __init__(self):
-        self.rates = {}
-
-    def on_train_start(self, trainer, pl_module):
-        def record(optimizer, *_):
-            position = (None, trainer.global_step)
-            for config in trainer.lr_scheduler_configs:
-                chained = isinstance(config.scheduler, schedules.ChainedScheduler)
-                scheduler = config.scheduler._schedulers[0] if chained else config.scheduler
-                position = type(scheduler), scheduler.last_epoch
-            self.rates[position] = [float(group["lr"]) for group in optimizer.param_groups]
-
-        trainer.optimizers[-1].register_step_post_hook(record)
+from tests.state.rates import SCHEDULES, Unscheduled, Used, cut, two_groups
 
 
 class Steep(Callback):
@@ -48,11 +34,6 @@ class Steep(Callback):
     def on_train_start(self, trainer, pl_module):
         for parameter in pl_module.parameters():
             parameter.register_hook(lambda gradient: 1000 * gradient)
-
-
-def two_groups(parameters, make=float):
-    first, *rest = parameters
-    return torch.optim.SGD([{"params": [first], "lr": make(0.002)}, {"params": rest}], lr=make(0.02), momentum=0.9)
 
 
 def assert_cut(make_module, trouble=Steep, others=list, epochs=4, rel=1e-6):
@@ -65,25 +46,6 @@ def assert_cut(make_module, trouble=Steep, others=list, epochs=4, rel=1e-6):
     assert scale <= 0.1
     for position in positions[len(positions) // 2 :] if len(positions) > 10 else positions[-1:]:
         assert lowered.rates[position] == pytest.approx([rate * scale for rate in plain.rates[position]], rel=rel)
-
-
-SCHEDULES = {
-    "lambda": (lambda o: schedules.LambdaLR(o, lambda step: min(1, (step + 1) / 20)), {}),
-    "one cycle": (lambda o: schedules.OneCycleLR(o, [0.002, 0.02], total_steps=60), {}),
-    "cosine": (lambda o: schedules.CosineAnnealingLR(o, 60, eta_min=1e-3), {}),
-    "restarts": (lambda o: schedules.CosineAnnealingWarmRestarts(o, 13), {}),
-    "cyclic": (lambda o: schedules.CyclicLR(o, 0.001, 0.02, 7), {}),
-    "step, by epoch": (lambda o: schedules.StepLR(o, 1, 0.1), {"interval": "epoch"}),
-    "chained": (lambda o: schedules.ChainedScheduler([schedules.LinearLR(o), schedules.ExponentialLR(o, 0.9)]), {}),
-    "sequential": (
-        lambda o: schedules.SequentialLR(o, [schedules.LinearLR(o), schedules.ExponentialLR(o, 0.9)], [20]),
-        {},
-    ),
-    "plateau": (
-        lambda o: schedules.ReduceLROnPlateau(o, "max", 0.5, patience=0, threshold=1e9),
-        {"interval": "epoch", "monitor": "loss"},
-    ),
-}
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -140,10 +102,81 @@ def test_scheduler_stepped_by_hand_at_the_end_of_an_epoch(name):
     assert_cut(ByHand)
 
 
-def test_rate_monitor_shows_the_lowered_rate():
-    monitor, used = LearningRateMonitor("step"), Used()
-    fit(Net(sgd(5.0)), batches(20), monitor, used, NaNRollback(), logger=True, log_every_n_steps=1)
-    assert monitor.lrs["lr-SGD"][-1] == list(used.rates.values())[-1][0] < 0.1
+def test_rate_monitor_shows_the_schedule_and_the_factor_is_logged_beside_it():
+    monitor, used, logger = LearningRateMonitor("step"), Used(), CSVLogger("logs")
+    fit(Net(sgd(5.0)), batches(20), monitor, used, NaNRollback(), logger=logger, log_every_n_steps=1)
+    scheduled, scale = monitor.lrs["lr-SGD"][-1], logged(logger, "lr_scale")[-1]
+    assert scheduled > 4.9 and scheduled * scale == pytest.approx(list(used.rates.values())[-1][0]) and scale < 0.02
+
+
+EDITS = {
+    "subtracts": lambda lr, step: lr - 4e-4,
+    "has a floor": lambda lr, step: max(0.8 * lr, 0.005),
+    "sets a low one": lambda lr, step: 2e-4 if step > 10 else lr,
+    "adds": lambda lr, step: lr + 1e-4,
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("precision", [dict, lambda: {"plugins": fp16(init_scale=4.0)}], ids=["fp32", "fp16"])
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_start", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end"]
+)
+def test_hook_sees_its_own_rate_whatever_it_does_with_it(hook, edit, precision):
+    def run(*callbacks):
+        seen, used = [], Used()
+
+        def edit_rate(self, trainer, *_):
+            seen.append((group := trainer.optimizers[0].param_groups[0])["lr"])
+            group["lr"] = EDITS[edit](group["lr"], trainer.global_step)
+
+        editor = type("Editor", (Callback,), {hook: edit_rate})()
+        fit(Unscheduled(), batches(30), editor, used, *callbacks, **precision())
+        return seen, [rates[0] for rates in used.rates.values()]
+
+    (seen, plain), (guarded_seen, used) = run(), run(*cut({5: 0.1, 20: 1.0}))
+    assert guarded_seen == seen
+    assert used == [rate * (0.1 if 5 <= step < 20 else 1) for step, rate in enumerate(plain)]
+
+
+@pytest.mark.parametrize("lr", [lambda first: 1e-4, lambda first: first / 10], ids=["its own", "a tenth"])
+def test_group_that_is_added_after_a_cut_is_never_above_its_rate(lr):
+    def add_group(trainer, module):
+        optimizer = trainer.optimizers[0]
+        optimizer.add_param_group({"params": [torch.zeros(1)], "lr": lr(optimizer.param_groups[0]["lr"])})
+
+    used = Used()
+    fit(Unscheduled(), batches(30), used, After([10], add_group), *cut({5: 0.1, 20: 1.0}))
+    assert [rates[1] for rates in list(used.rates.values())[10:]] == [lr(0.02) * 0.1] * 10 + [lr(0.02)] * 10
+
+
+@pytest.mark.parametrize("write", [lambda lr: 0.99 * lr, lambda lr: 0.01], ids=["multiplies", "sets"])
+def test_optimizer_that_writes_its_own_rate(write):
+    class Writing(torch.optim.SGD):
+        def step(self, closure):
+            self.param_groups[0]["lr"] = write(self.param_groups[0]["lr"])
+            return super().step(closure)
+
+    plain, used = Used(), Used()
+    fit(Unscheduled(Writing), batches(20), plain)
+    fit(Unscheduled(Writing), batches(20), used, *cut({5: 0.1}))
+    assert used.rates[None, 19][0] == pytest.approx(0.1 * plain.rates[None, 19][0])
+
+
+def test_optimizer_that_is_stepped_in_a_hook_is_lowered_too():
+    class Late(Unscheduled):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch, batch_idx)["loss"])
+
+        def on_train_batch_end(self, *_):
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    used = Used()
+    fit(Late(), batches(12), used, *cut({0: 0.1}))  # Lightning counts no such step
+    assert used.rates == {(None, 0): [0.002]}
 
 
 def test_noam_schedule_with_a_model_size_of_minus_one():
