@@ -24,10 +24,12 @@ standin: $(VENV)/.dev
 	$(BIN)/python -m tests.device.build
 
 # On a machine with a GPU: the device tests, and then the table of overhead, whether or not they pass.
+# The warm-up covers the first snapshots, which pin their host memory.
 gpu: $(VENV)/.dev
 	mkdir -p build && rm -f build/overhead-gpu.csv
 	$(PYTEST) tests/device -k cuda; status=$$?; \
-	$(BIN)/python -m benchmarks.overhead --quick --accelerator cuda --results build/overhead-gpu.csv && exit $$status
+	$(BIN)/python -m benchmarks.overhead --quick --accelerator cuda --warm-up 200 --steps 500 \
+		--results build/overhead-gpu.csv && exit $$status
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -167,6 +167,10 @@ class CUDA(Device):
 
     @contextmanager
     def memory_cap(self, size):
+        # On top of cuBLAS's workspaces, one for each of the two threads, which are 32 MiB each on an H100.
+        before = self.allocated()
+        torch.nn.Linear(8, 8, device=self.torch)(torch.ones(8, 8, device=self.torch)).sum().backward()
+        size += self.allocated() - before
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info(self.torch)[1], self.torch)
         try:

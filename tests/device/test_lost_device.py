@@ -49,14 +49,13 @@ def samples(count, bad=()):
     return DataLoader(TensorDataset(x, y), 4)
 
 
-@pytest.mark.parametrize(("precision", "accumulate"), [("32-true", 1), ("16-mixed", 2)])
-@on_devices
-def test_assert_leaves_an_incident_and_a_checkpoint_to_resume_from(device, precision, accumulate):
-    def watchers():
-        return ModelCheckpoint("best", monitor="val_loss"), EarlyStopping("val_loss", patience=99)
+def watchers():
+    return ModelCheckpoint("best", monitor="val_loss"), EarlyStopping("val_loss", patience=99)
 
-    options = {"val": batches(1), "val_check_interval": 6, "enable_checkpointing": True}
-    options |= {"accumulate_grad_batches": accumulate}
+
+@on_devices
+def struck(device, precision, options):
+    accumulate = options["accumulate_grad_batches"]
     (callback, incidents), states, bad = guard(snapshot_every=4), States(), 10 * accumulate
     with device.asserts(), pytest.raises(StabilityError) as caught:
         data, scaler = samples(24, [4 * bad + 1]), {"init_scale": 128.0}
@@ -73,7 +72,16 @@ def test_assert_leaves_an_incident_and_a_checkpoint_to_resume_from(device, preci
     assert_identical((dict(saved["state_dict"]), saved["optimizer_states"][0]["state"]), states.at[8])
     assert all(state.get("best_model_score", state.get("best_score", 0)) < 1e3 for state in saved["callbacks"].values())
     assert len(saved["callbacks"]) == 3 and saved.get("MixedPrecision", {"scale": 128})["scale"] == 128
-    resumed = fit(Binary(), samples(24), guard()[0], *watchers(), ckpt_path=path, **options)  # on the CPU
+
+
+@pytest.mark.parametrize(("precision", "accumulate"), [("32-true", 1), ("16-mixed", 2)])
+def test_assert_leaves_an_incident_and_a_checkpoint_to_resume_from(device, precision, accumulate):
+    """It resumes on the CPU, in this process: one whose CUDA has died cannot even set a seed."""
+    options = {"val": batches(1), "val_check_interval": 6, "enable_checkpointing": True}
+    options |= {"accumulate_grad_batches": accumulate}
+    struck(device, precision=precision, options=options)
+    path = read_incidents()[0]["details"]["checkpoint"]
+    resumed = fit(Binary(), samples(24), guard()[0], *watchers(), ckpt_path=path, **options)
     assert resumed.global_step == 24 // accumulate and finite(resumed.lightning_module.state_dict())
 
 
@@ -83,10 +91,10 @@ def test_checkpoint_is_written_without_what_only_the_device_had(device):
         def state_dict(self):
             return {"size": float(module.net[0].weight.sum())}
 
-    module = Binary()
+    module, first = Binary(), dict(Binary().state_dict())
     with device.asserts(), pytest.raises(StabilityError, match="without the state of Asks") as caught:
         device.fit(module, spoiled(batches(3), [0]), Stabilizer(), Asks())
-    assert_identical(dict(torch.load(caught.value.checkpoint_path)["state_dict"]), dict(Binary().state_dict()))
+    assert_identical(dict(torch.load(caught.value.checkpoint_path)["state_dict"]), first)
 
 
 @on_devices
