@@ -48,9 +48,14 @@ class Awkward:
         return Task("gain", self.lr, self.steps, self.load, build)
 
 
-def _convolutions(outputs: int) -> nn.Module:
+def _convolutions() -> nn.Module:
     layers = nn.Conv2d(1, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU()
-    return nn.Sequential(nn.Unflatten(1, (1, -1)), *layers, *perceptron(32 * FRAMES * BANDS // 16, outputs))
+    return nn.Sequential(nn.Unflatten(1, (1, -1)), *layers, *perceptron(32 * FRAMES * BANDS // 16, 1))
+
+
+def _pooled() -> nn.Module:
+    layers = nn.Conv1d(FRAMES, 32, 5, padding=2), nn.ReLU(), nn.Conv1d(32, 32, 5, padding=2), nn.ReLU()
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), *perceptron(32, 10))
 
 
 def _listener(outputs: int) -> nn.Module:
@@ -66,7 +71,7 @@ def _tabular() -> nn.Module:
 
 
 def _tanh() -> nn.Module:
-    return nn.Sequential(nn.Linear(FEATURES, 64), nn.Tanh(), nn.Linear(64, 1))
+    return nn.Sequential(nn.Linear(FEATURES, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
 
 
 def _spotter() -> nn.Module:
@@ -94,14 +99,13 @@ def _grouped(own: slice, own_lr: float) -> Recipe:
 
 _ADAMW, _PLAIN_SGD = Recipe(torch.optim.AdamW), Recipe(torch.optim.SGD)
 _FAST_HEAD, _FAST_EMBEDDING = _grouped(slice(-2, None), 1.0), _grouped(slice(1), 0.3)
-_spots, _tells = partial(_convolutions, 1), partial(_convolutions, 10)
 _one, _ten, _twelve = (partial(_listener, outputs) for outputs in (1, 10, 12))
 _word, _sound, _sound_and_flag = (partial(_reader, outputs) for outputs in (1, PHONEMES, PHONEMES + 2))
 
 AWKWARD = {
     # Rare classes.
-    "wake-word": Awkward(data.wake_word, _spots, detection(), _ADAMW, 1e-3, 590),
-    "wake-word-weighted": Awkward(data.wake_word, _spots, detection(62), _ADAMW, 1e-3, 590),
+    "wake-word": Awkward(data.wake_word, _convolutions, detection(), _ADAMW, 1e-3, 590),
+    "wake-word-weighted": Awkward(data.wake_word, _convolutions, detection(62), _ADAMW, 1e-3, 590),
     "wake-word-late": Awkward(data.late_wake_word, _one, detection(), ADAM, 1e-3, 780),
     "one-in-100": Awkward(data.rare_ending, _word, detection(), ADAM, 3e-3, 1600),
     "one-in-100-weighted": Awkward(data.rare_ending, _word, detection(800), ADAM, 1e-3, 1600),
@@ -126,7 +130,7 @@ AWKWARD = {
     "sparse-reward": Awkward(data.digits, _ten, POLICY, ADAM, 1e-3, 1000),
     "sparse-values": Awkward(data.digits, _ten, VALUES, WARM_ADAM, 1e-3, 1200),
     # Groups with very different rates.
-    "fast-head": Awkward(data.digits, _tells, CLASSES, _FAST_HEAD, 2e-3, 590),
+    "fast-head": Awkward(data.digits, _pooled, CLASSES, _FAST_HEAD, 2e-3, 590),
     "fast-embedding": Awkward(data.vowels, _sound, CLASSES, _FAST_EMBEDDING, 3e-4, 600),
     # Losses that rise by design.
     "second-term": Awkward(data.digits, _twelve, SECOND_TERM, ADAM, 1e-3, 500),
