@@ -16,7 +16,6 @@ from lightning.pytorch import Trainer
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.rollback.divergence import LossTrend
 from lightning_stability.rollback.history import History
-from lightning_stability.rollback.lr_search import LONG_TRIAL_STEPS
 from lightning_stability.rollback.probe import Probe, zeros_in_gradients
 from lightning_stability.rollback.vitals import FADING, NO_SHARE, DeadEnd, Vitals, worst
 from lightning_stability.state.health import Also, Scan
@@ -29,6 +28,7 @@ _LONGEST_FADE = 300  # the snapshot from before a fade is kept this long; then t
 _LASTING = 40  # a dead end is worth an alert after so many
 _MENDED = 100  # a run that is well for so long after a cut has been mended by it
 
+_STILL_LEARNING = 0.1  # of the loss, gained since a dead end was first seen
 _RECOVERING = 1.5  # a signal that has grown this much is on its way back
 
 
@@ -39,7 +39,6 @@ class CollapseWatch:
         dead_end: What the last block's probe found.
         dead_for: Steps for which it has been there, and has not been on the mend.
         faded_before: The fading in the block before the last.
-        early_loss: The loss when the weights had had as many updates as a long trial makes.
         jumped: A loss has risen within a few steps, and not by a steady climb, since the last rollback.
         given_up: Nothing will be done about a collapse, and that has been said. It ends if the signal returns.
         new_data_at: When the data was found to have changed, which no learning rate is to be blamed for.
@@ -54,10 +53,10 @@ class CollapseWatch:
         self.dead_end: DeadEnd | None = None
         self.fading = self.faded_before = 0.0
         self.dead_for, self.given_up, self.blamed_the_lr = 0, False, False
-        self.early_loss, self.jumped = -math.inf, False
+        self.jumped = False
         self.cuts: list[float] = []
         self._found: DeadEnd | None = None  # on this rank
-        self._first_seen = 0, DeadEnd("", "", 0.0)  # when, and as what
+        self._first_seen = 0, DeadEnd("", "", 0.0), 0.0  # when, as what, and at which loss
         self._probed = self._alerted = False
         self.new_data_at = self._unwell_at = -math.inf
         self._well_at, self._probe_due = history.clock, 0
@@ -144,12 +143,15 @@ class CollapseWatch:
         vanished = {trend.has_vanished for trend in self._history.trends.values()} == {True}
         if dead_end is not None and dead_end.input_size is not None and vanished:
             dead_end = None  # the data is one sample, and the model has learned it
-        if dead_end is not None and (self.dead_end is None or not _is_the_same(dead_end, self._first_seen[1])):
-            self._first_seen = now, dead_end
+        loss = sum(trend.median for trend in self._history.trends.values())
+        _, first, loss_then = self._first_seen
+        learning = loss < loss_then - _STILL_LEARNING * abs(
+            loss_then
+        )  # a model may first have to find its targets' mean
+        if dead_end is not None and (self.dead_end is None or learning or not _is_the_same(dead_end, first)):
+            self._first_seen = now, dead_end, loss
         self.dead_end, self.dead_for = dead_end, 0 if dead_end is None else now - self._first_seen[0]
         self.jumped = self.jumped or any(map(LossTrend.has_jumped, self._history.trends.values()))
-        if self.early_loss == -math.inf and self._history.age >= LONG_TRIAL_STEPS:
-            self.early_loss = max((trend.median for trend in self._history.trends.values()), default=-math.inf)
         vitals = worst(self.vitals)
         self.faded_before, self.fading = self.fading, vitals.fading
         if vitals.tensors:
@@ -172,7 +174,7 @@ class CollapseWatch:
         """The weights are back at where they were well."""
         self.stop_probe()
         self.dead_end, self.dead_for, self.fading, self.faded_before = None, 0, 0.0, 0.0
-        self.early_loss, self.jumped, self._unwell_at = -math.inf, False, self._history.clock
+        self.jumped, self._unwell_at = False, self._history.clock
         for vitals in self.vitals.values():
             vitals.share, vitals.zeros = vitals.best_share, min(vitals.zeros, vitals.best_zeros)
 

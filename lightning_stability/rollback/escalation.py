@@ -15,6 +15,7 @@ KNOWN_CALM_WITHIN = 50  # the rest of a block, and the whole of the next
 _FIRST_LOOK = 64  # until a lowered learning rate is tried higher; each wait is four times the last
 _FIRST_LOOK_IF_OWED = 16  # sooner, and only doubling, if the trouble may be a passing one
 
+_CLEARLY_WORSE = 0.1  # of a loss's size
 _DECAYED = 0.3
 _LONGEST_WARM_UP = 30  # a configured learning rate further above the present one may only be a factor, as in Noam's
 
@@ -62,6 +63,9 @@ class LRPlan:
         pause: How many steps lay before that look. It grows, so the looks take a vanishing share of a run.
         collapsed: The lowest scale at which the model has collapsed. That may take longer than any trial would show.
         chosen_at: The scheduled learning rate that the scale was chosen for.
+        to_beat: The loss that the run had before the last cut, the step by which the cut is to have paid, and the scale
+            to go back to if it has not.
+        took_back: A cut has been given back for that, and the trouble has returned, so the next one stands.
     """
 
     failed: float | None = None
@@ -72,11 +76,27 @@ class LRPlan:
     pause: int = 0
     collapsed: float | None = None
     chosen_at: float = 0.0
+    to_beat: tuple[float, int, float] | None = None
+    took_back: bool = False
 
     def begin(self, *, returned: bool, proven: bool) -> None:
         """There has been a rollback. A trouble that has not ``returned`` starts with a clean record."""
+        self.to_beat = None
         if not returned:
-            self.proven, self.tested, self.pause = proven, False, 0
+            self.proven, self.tested, self.pause, self.took_back = proven, False, 0, False
+
+    def expect(self, loss: float, scale: float, now: int, steps_lost: int) -> None:
+        """A cut from ``scale`` must do no worse than ``loss``, in twice the steps that the run took to get there."""
+        self.to_beat = None if self.took_back else (loss, now + max(_FIRST_LOOK, 2 * steps_lost), scale)
+
+    def unpaid(self, loss: float, size: float) -> float | None:
+        """Once that time is up: the scale to go back to, if the ``loss`` is clearly worse for a loss of that size."""
+        assert self.to_beat is not None
+        (before, _, scale), self.to_beat = self.to_beat, None
+        self.took_back = loss > before + _CLEARLY_WORSE * size
+        if self.took_back:
+            self.collapsed = None
+        return scale if self.took_back else None
 
     def suspect(self, scale: float, trouble: Trouble) -> None:
         """The rollback casts doubt on ``scale``."""

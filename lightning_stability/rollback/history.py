@@ -45,18 +45,14 @@ _STEPS_SHOWN = 6  # in a message, of those before a rollback
 
 @dataclass
 class Extras:
-    """What goes with a snapshot. The step after it was made at ``scale`` times the ``scheduled`` learning rates."""
+    """What goes with a snapshot. The step after it was made at ``lrs``, in place of the ``scheduled`` ones."""
 
     trends: dict[int, dict[str, Any]]
     guards: SavedState
     patience: list[SavedPatience]
     age: int
     scheduled: list[float] = field(default_factory=list)
-    scale: float = 1.0
-
-    @property
-    def lrs(self) -> list[float]:
-        return [lr * self.scale for lr in self.scheduled]
+    lrs: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -74,6 +70,7 @@ class Suspicion:
         leapt: The loss has leapt within one step, as an outlier makes it.
         fading: The gradients show the signs of a collapse.
         dead: And the output does not depend on the input.
+        reckless: Each step has moved a weight by most of its size.
     """
 
     what: str
@@ -87,6 +84,7 @@ class Suspicion:
     leapt: bool
     fading: bool = False
     dead: bool = False
+    reckless: bool = False
 
 
 class History:
@@ -146,6 +144,15 @@ class History:
         self._block_began, self._leap_at, self._undone = carried["block_began"], carried["leap_at"], carried["undone"]
         self._reference = replace(self._reference, sizes=carried["sizes"])
 
+    def go_on_from(self, earlier: Snapshot, present: Snapshot) -> None:
+        """After a resume. The ``present`` is kept only in place of a snapshot that the killed run had taken since.
+
+        Otherwise it would soon count as good, and the growth of the weights up to it would be forgotten.
+        """
+        taken, since = divmod(self.age - earlier.extras.age, self._snapshot_every)
+        self.snapshots.keep([earlier, present] if taken > 0 else [earlier])
+        self._snapshot_left = self._snapshot_every - since
+
     def begin_from(self, scan: Scan) -> None:
         self._reference = scan
         self._last_good = self._calm_until = self._block_began = self.clock
@@ -158,12 +165,9 @@ class History:
         self.updates += 1
         self.block_left -= 1
         self._snapshot_left -= 1
-        if self._awaiting_lr is not None:
-            self._awaiting_lr.scheduled, self._awaiting_lr.scale, self._awaiting_lr = (
-                self._lrs.scheduled(),
-                self._lrs.scale,
-                None,
-            )
+        if (extras := self._awaiting_lr) is not None:
+            extras.scheduled, self._awaiting_lr = self._lrs.scheduled(), None
+            extras.lrs = self._lrs.lowered(extras.scheduled)
         new_concern = False
         for reading in readings:
             if reading.loss is not None:
@@ -262,7 +266,8 @@ class History:
         in_full, name = largest_growth(target.scan.sizes, scan.sizes)
         what = f"In {steps} steps, {name} grew {in_full:.3g}x and the loss {sign}."
         level = worst.level or 0.0
-        return Suspicion(what, worst.median, level, growth, brisk, fast and bool(bump), fast and stalled, up, leapt)
+        signs = brisk, fast and bool(bump), fast and stalled, up, leapt
+        return Suspicion(what, worst.median, level, growth, *signs, reckless=fast and is_reckless(steps, growth))
 
     def latest(self) -> dict[int, list[Reading]]:
         """The last few finite readings of each optimizer that has gradients."""
@@ -307,8 +312,8 @@ class History:
         """Whether the run has been calm for a while, at about the present learning rate or a higher one."""
         if (target := self._target()) is None or self._calm_until < _PROVING:
             return False
-        pairs = zip(self._lrs.scheduled(), target.extras.lrs, strict=False)
-        return self._ranks.all(all(now * self._lrs.scale <= _PROVEN_RISE * then for now, then in pairs))
+        pairs = zip(self._lrs.lowered(self._lrs.scheduled()), target.extras.lrs, strict=False)
+        return self._ranks.all(all(now <= _PROVEN_RISE * then for now, then in pairs))
 
     def coming_lrs(self) -> list[float]:
         """The scheduled learning rates that a new scale must suit."""

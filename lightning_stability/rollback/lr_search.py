@@ -5,23 +5,26 @@ Each loss is taken before its batch is trained on, so a trial needs no separate 
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH
-from lightning_stability.rollback.vitals import FADED, FADING, GONE, DeadEnd
+from lightning_stability.rollback.vitals import FADED, FADING, DeadEnd
 
 TRIAL_STEPS = 8
 LONG_TRIAL_STEPS = 32  # where short ones cannot tell: a high learning rate takes the lead, and then falls behind
+REPEATED_STEPS = 4  # whose batches a long trial may go over and over
 NOTCH = 10**-0.5  # the ratio between one learning rate that is tried and the one before
 _MOST_STEPS = 64  # in one descent
+_EXCEPTIONS = 3  # of a long trial's last 16 batches may go against it: by chance, once in a hundred times
+_MOST_PARTS = 4  # of the parameter groups, each of which costs a search
 _NEARLY = 0.7  # of the fading that rules a trial out: a collapse is near
 _EDGE_GROWTH = 2.0  # a trial in which a weight doubles is at the edge of what a long run can bear
 
 # In standard deviations of the untrained losses.
 _TIE = 0.25  # scores this close are the same
 _CLEARLY = 0.5
-_SURELY = 4.0  # standard errors of the difference between two runs on the same batches
 
 # As shares of the loss's size.
 _SOME_GAIN = 0.02  # less is no learning at all
@@ -102,6 +105,13 @@ class Baseline:
         """How much lower a complete trial's losses are, as a share of their size."""
         return (self.score - trial.score) / (self.size or 1.0)
 
+    def learned(self, trial: Trial) -> bool:
+        return self.gain(trial) >= _SOME_GAIN
+
+    def is_no_worse(self, trial: Trial) -> bool:
+        """Untrained losses hardly vary near chance, so they alone would pass only a trial that hardly moves."""
+        return trial.score <= self.score + max(self.tolerance, _SOME_GAIN * self.size)
+
     def is_beaten_by(self, trial: Trial) -> bool:
         return trial.complete and not self.rules_out(trial) and trial.score < self.score - self.noise
 
@@ -115,6 +125,18 @@ class Choice:
     """The scale to go on with, and the best trial."""
 
     scale: float
+    best: Trial
+
+
+Factors = Mapping[str, float]
+"""On the scheduled learning rate of each group, by its key."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The factors to go on with, and the best trial."""
+
+    factors: Factors
     best: Trial
 
 
@@ -139,6 +161,37 @@ def search(run: Run, baseline: Baseline, top: float, *, may_keep_top: bool) -> C
     return choice
 
 
+def search_groups(
+    run: Callable[[Callable[[Trial], bool], Factors], Trial],
+    baseline: Baseline,
+    present: Factors,
+    together: Cut,
+    parts: Sequence[Sequence[str]],
+) -> Cut:
+    """Find which ``parts`` of the groups are at fault, given the best cut of them all ``together``.
+
+    Each part in turn is searched from its ``present`` factors down, with the others held at their best so far. It keeps
+    them if no lower ones do better.
+    """
+    found = together
+    for part in parts:
+
+        def factors(scale: float, part: Sequence[str] = part, others: Factors = found.factors) -> Factors:
+            return {key: scale * present[key] if key in part else other for key, other in others.items()}
+
+        choice = search(lambda until, scale: run(until, factors(scale)), baseline, 1.0, may_keep_top=True)
+        if choice is not None and factors(choice.scale)[part[0]] > found.factors[part[0]]:
+            found = Cut(factors(choice.scale), min(found.best, choice.best, key=attrgetter("score")))
+    return together if found.factors == present else found
+
+
+def parts_by_rate(lrs: Mapping[str, float]) -> list[list[str]]:
+    """Groups that have one learning rate were configured as one. Of many, neighbours go together, lowest first."""
+    rates = sorted(set(lrs.values()))
+    part_of = {lr: rank * min(_MOST_PARTS, len(rates)) // len(rates) for rank, lr in enumerate(rates)}
+    return [[key for key, lr in lrs.items() if part_of[lr] == part] for part in sorted(set(part_of.values()))]
+
+
 def _descend(
     run: Run, baseline: Baseline, is_out: Callable[[Trial], bool], top: float, may_keep_top: bool
 ) -> Choice | None:
@@ -148,7 +201,7 @@ def _descend(
     while steps + TRIAL_STEPS <= _MOST_STEPS:
         trial = run(is_out, top * NOTCH**notches)
         steps += max(1, len(trial.losses))
-        usable = trial.complete and not is_out(trial) and trial.score <= baseline.score + baseline.tolerance
+        usable = trial.complete and not is_out(trial) and baseline.is_no_worse(trial)
         at_the_edge = best is not None and best[1].growth >= _EDGE_GROWTH  # so a tie goes to the lower scale
         lead = -baseline.tolerance if at_the_edge else max(baseline.tolerance, _SOME_GAIN / 2 * baseline.size)
         if usable and (best is None or trial.score < best[1].score - lead):
@@ -170,23 +223,30 @@ def is_wasted(reached: Trial, best: Trial, baseline: Baseline) -> bool:
         return False
     behind, gain = reached.score - best.score, baseline.score - best.score
     on_every_batch = all(loss > other for loss, other in zip(reached.late, best.late, strict=True))
-    share = _BEHIND if baseline.gain(best) >= _SOME_GAIN else _BEHIND_IF_NO_GAIN
+    share = _BEHIND if baseline.learned(best) else _BEHIND_IF_NO_GAIN
     return on_every_batch and behind > max(_WASTED * gain, _CLEARLY * baseline.noise, share * baseline.size)
 
 
-def is_overtaken(run: Trial, long: Trial, baseline: Baseline, fading: float) -> bool:
-    """Whether a long trial ends ahead of the run, on the same batches. Given the run's ``fading``, a draw will do."""
-    behind = [loss - other for loss, other in zip(run.late, long.late, strict=True)]
-    error, gain = statistics.stdev(behind) / math.sqrt(len(behind)), baseline.score - long.score
-    margin = max(_SURELY * error, _OVERTAKEN * gain)
-    if fading >= FADING > long.fading:
-        margin = -_OVERTAKEN * gain if fading >= GONE else 0.0
-    return gain > max(baseline.noise, _SOME_GAIN * baseline.size) and statistics.fmean(behind) > margin
+def is_overtaken(run: Trial, long: Trial, baseline: Baseline) -> bool:
+    """Whether a long trial has learned, and ends clearly ahead of the run on the same batches.
+
+    The lead is measured against the trial's gain, or against the loss that is left if that is less: the first fall of
+    a loss such as CTC's is large, and comes at any learning rate.
+    """
+    if not (run.complete and long.complete):
+        return False
+    behind = sorted(loss - other for loss, other in zip(run.late, long.late, strict=True))
+    gain = baseline.score - long.score
+    margin = _OVERTAKEN * min(gain, max(abs(long.score), _OVERTAKEN * gain))
+    if run.dead_end is not None:  # no model that ignores its input does better, so any real lead tells
+        margin = min(margin, _SOME_GAIN / 2 * abs(run.score))
+    clearly = behind[_EXCEPTIONS] > 0 and statistics.fmean(behind) > margin
+    return clearly and gain > max(baseline.noise, _SOME_GAIN * baseline.size)
 
 
 def data_is_shifting(level: float, best: Trial, baseline: Baseline) -> bool:
     """Whether no scale learns from these batches, although the run has got from the same weights down to ``level``."""
-    return baseline.gain(best) < _SOME_GAIN and level < baseline.score - max(_BEHIND * baseline.size, baseline.noise)
+    return not baseline.learned(best) and level < baseline.score - max(_BEHIND * baseline.size, baseline.noise)
 
 
 def has_recovered(reached: Trial, best: Trial, baseline: Baseline) -> bool:

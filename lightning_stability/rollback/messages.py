@@ -7,7 +7,7 @@ from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.incidents.sinks import say
 from lightning_stability.rollback.escalation import Trouble
-from lightning_stability.rollback.lr_search import TRIAL_STEPS
+from lightning_stability.rollback.lr_search import TRIAL_STEPS, Factors
 from lightning_stability.rollback.quiet_divergence import Finding
 from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.snapshots import Snapshot
@@ -40,7 +40,7 @@ class Breakdown:
 class Messages:
     def __init__(self, reporter: Reporter, lrs: LearningRates) -> None:
         self._reporter, self._lrs = reporter, lrs
-        self._configured = lrs.configured()
+        self._configured = dict(zip(lrs.factors(), lrs.configured(), strict=True))
 
     def rolled_back(
         self, why: Breakdown, snapshot: Snapshot, before: str | None, given_up: list[str], *sentences: str | None
@@ -48,9 +48,9 @@ class Messages:
         scale, advice = self._lrs.scale, why.advice or _ADVICE[why.trouble]
         details: dict[str, Detail] = {"restored_step": snapshot.global_step}
         if why.finding is not None:
-            details["trial_steps"], before, advice = why.finding.trial_steps, None, self._advice(scale)
+            details["trial_steps"], before, advice = why.finding.trial_steps, None, self._advice(self._lrs.factors())
         if scale != 1 and not self._lrs.paused:
-            details |= self._details(scale)
+            details |= self._details(self._lrs.factors())
         headline = " ".join(filter(None, [f"rolled back to step {snapshot.global_step}.", why.what, *sentences]))
         reset = ", ".join(first(snapshot.weights.attributes_restored, _MOST_LISTED))
         message = compose(headline, before=before, reset=reset, stale=_stale(given_up), try_=advice)
@@ -63,19 +63,25 @@ class Messages:
         if scale == 1:
             message = f"the learning rate is back at the scheduled one. {why}"
         else:
-            advice = "it is raised again if the trouble passes. If not: " * passing + self._advice(scale)
-            message = compose(f"the learning rate is now {scale:.3g}x the scheduled one. {why}", try_=advice)
-            details |= self._details(scale)
+            advice = "it is raised again if the trouble passes. If not: " * passing + self._advice(self._lrs.factors())
+            message = compose(f"the {self.factors()}. {why}", try_=advice)
+            details |= self._details(self._lrs.factors())
         self._reporter.report("learning_rate", "rescale", message, details)
         self.log_scale()
+
+    def factors(self) -> str:
+        if not self._lrs.spared:
+            return f"learning rate is now {self._lrs.scale:.3g}x the scheduled one"
+        cut = [f"{factor:.3g} in {self._name(key)}" for key, factor in self._lrs.factors().items() if factor != 1]
+        return f"learning rate is now the scheduled one times {', '.join(first(cut, _MOST_LISTED))}"
 
     def log_scale(self) -> None:
         self._reporter.log_metrics({"lr_scale": self._lrs.scale})
 
     def left_too_high(self, finding: Finding) -> None:
         what = f"the learning rate is too high, and lower_lr=False leaves it so. {finding.what}"
-        details = {"trial_steps": finding.trial_steps, **self._details(finding.scale)}
-        self._reporter.report(finding.kind, "alert", compose(what, try_=self._advice(finding.scale)), details)
+        details = {"trial_steps": finding.trial_steps, **self._details(finding.factors)}
+        self._reporter.report(finding.kind, "alert", compose(what, try_=self._advice(finding.factors)), details)
 
     def stopped_learning(self, what: str, submodule: str, *, given_back: bool) -> None:
         back = " Lowering the learning rate did not help, and is undone." * given_back
@@ -155,16 +161,28 @@ class Messages:
         )
         self._reporter.report("snapshot_missing", "alert", message, {"trusted_step": step})
 
-    def _advice(self, scale: float) -> str:
-        if len(self._configured) == 1:
-            (lr,) = self._configured
-            return f"next time, configure a learning rate of {lr * scale:.3g} in place of {lr:.3g}."
-        factor = f"multiply the learning rate by {scale:.3g}"
-        lrs = ", ".join(f"{lr * scale:.3g}" for lr in self._configured[:_MOST_LISTED])
-        return f"next time, {factor} in every group, to {lrs}{' and so on' * (len(self._configured) > _MOST_LISTED)}."
+    def _advice(self, factors: Factors) -> str:
+        lrs, scales = self._configured, set(factors.values())
+        changes = {
+            key: f"{lr * factors[key]:.3g} in place of {lr:.3g}" for key, lr in lrs.items() if factors.get(key, 1) != 1
+        }
+        if len(lrs) > 1 and len(scales) == 1:
+            listed = ", ".join(first([f"{lr * min(scales):.3g}" for lr in lrs.values()], _MOST_LISTED))
+            return f"next time, multiply the learning rate by {min(scales):.3g} in every group, to {listed}."
+        each = [change + f" for {self._name(key)}" * (len(lrs) > 1) for key, change in changes.items()]
+        return f"next time, configure a learning rate of {', '.join(first(each, _MOST_LISTED))}."
 
-    def _details(self, scale: float) -> dict[str, Detail]:
-        return {"suggested_lr": self._configured[0] * scale} if self._configured else {}
+    def _details(self, factors: Factors) -> dict[str, Detail]:
+        lrs = [lr * factors.get(key, 1.0) for key, lr in self._configured.items()]
+        several: dict[str, Detail] = {"suggested_lrs": ", ".join(f"{lr:.3g}" for lr in lrs)} if len(lrs) > 1 else {}
+        return {"suggested_lr": lrs[0], **several} if lrs else {}
+
+    def _name(self, key: str) -> str:
+        groups = dict(self._lrs.groups())
+        optimizer, index = key.split(".")
+        name = f" ({groups[key]['name']!r})" if "name" in groups[key] else ""
+        several = any(not other.startswith("0.") for other in groups)
+        return f"parameter group {index}{name}" + f" of optimizer {optimizer}" * several
 
 
 def _stale(checkpoints: list[str]) -> str | None:

@@ -4,7 +4,6 @@ Cheap signs raise a suspicion. Training goes on while a few batches are gathered
 they clear goes on bit for bit as it would have.
 """
 
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +15,9 @@ from lightning_stability.rollback.divergence import BRISK_GROWTH, SLIGHT_GROWTH
 from lightning_stability.rollback.history import History, Suspicion
 from lightning_stability.rollback.lr_search import (
     NOTCH,
+    REPEATED_STEPS,
     Baseline,
+    Factors,
     Trial,
     data_is_shifting,
     has_recovered,
@@ -36,9 +37,7 @@ _RESTS = {"spiked": 8, "stalled": 100, "fading": 24, "dead": 100}  # steps, and 
 _CLEARLY_WORSE, _GROWN_AGAIN = 0.25, 2.0  # a rise of the loss by this share, or this much more growth, ends the rest
 _AMPLE_GAIN = 0.6  # of the loss, spares a run the search; merely learning how common each class is can gain nearly that
 _MOST_CUTS = 2  # for a model that collapses each time: the fault is then elsewhere
-_SETTLED, _YOUNG = 24, 128  # steps: the first losses say too little for a long trial; and so many are soon made up for
-_AS_FAST = "A trial at a lower learning rate learns as fast, and its gradients do not fade."
-_ALIVE = "In a trial at a lower learning rate, the output does depend on the input."
+_SETTLED = 24  # steps: the first losses say too little for a long trial
 
 
 @dataclass
@@ -59,10 +58,14 @@ class _Rest:
 
 @dataclass(frozen=True)
 class Finding:
-    """The run must go back, and on at this ``scale`` of the learning rate. ``kind`` becomes the incident's."""
+    """The run must go back, and on at these ``factors``, from a ``loss`` that they are to beat.
+
+    ``kind`` becomes the incident's.
+    """
 
     what: str
-    scale: float
+    factors: Factors
+    loss: float
     trial_steps: int
     kind: str = "divergence"
 
@@ -106,8 +109,9 @@ class QuietDivergence:
         """Once the batches are gathered."""
         self._steps_before = self._trials.steps
         outcome = self._attempt(suspicion, partial(self._examine, suspicion, may_keep_lr))
-        too_early = isinstance(outcome, CloseCall) and self._history.age < _SETTLED  # it gets a second look
-        return None if too_early else outcome
+        too_early = isinstance(outcome, CloseCall) and self._history.age < _SETTLED
+        # It gets a second look, unless its signs are those of the first few steps, and will have passed by then.
+        return None if too_early and not suspicion.reckless else outcome
 
     def _attempt(self, suspicion: Suspicion, experiment: Callable[[Snapshot], T]) -> T | None:
         failures = self._trials.failures
@@ -126,59 +130,69 @@ class QuietDivergence:
         if self._history.stood_out(product(self._history.trends, baseline.losses), start):
             return None
         # Weights from early in a warm-up need not bear the learning rate of its end.
-        lrs = [min(then, now * scale) for then, now in zip(start.extras.lrs, self._lrs.scheduled(), strict=False)]
-        repeats = suspicion.spiked and baseline.condemns(trials.train(start, lrs, baseline.condemns, 1.0))
+        lrs = list(map(min, start.extras.lrs, self._lrs.lowered(self._lrs.scheduled())))
+        repeats = suspicion.spiked and baseline.condemns(trials.train(start, lrs, baseline.condemns))
         fading = suspicion.fading and not suspicion.leapt  # an outlier kills some units at any learning rate
         if not (repeats or suspicion.stalled or fading or dead):
             return None
         reached = trials.own_losses()
-        if not reached.complete or (not (repeats or dead) and baseline.gain(reached) > _AMPLE_GAIN):
+        if not reached.complete or (
+            not (repeats or dead or suspicion.reckless) and baseline.gain(reached) > _AMPLE_GAIN
+        ):
             return None
         keep = may_keep_lr and not (repeats or dead or suspicion.fading)
-        choice = trials.search(start, baseline, scale if keep else scale * NOTCH, may_keep_top=keep)
-        if choice is None or choice.scale == scale:
+        cut = trials.search(start, baseline, scale if keep else scale * NOTCH, may_keep_top=keep)
+        if cut is None or cut.factors == self._lrs.factors():
             return None
-        if not dead and data_is_shifting(suspicion.level, choice.best, baseline):
+        if not dead and data_is_shifting(suspicion.level, cut.best, baseline):
             return None
-        if dead and trials.train_on_all(start, choice.scale).dead_end is not None:
-            return None  # no learning rate mends it
-        ahead = has_recovered(reached, choice.best, baseline)
         brisk = suspicion.growth >= (SLIGHT_GROWTH if dead else BRISK_GROWTH)
+        repeated = trials.train_long(start, cut.factors, repeating=True) if dead else None
+        if repeated is not None and repeated.dead_end is not None:
+            return None  # no learning rate mends it
         # The present weights have just been trained on these batches, which flatters them. They must be behind even so.
-        if is_wasted(reached, choice.best, baseline) and is_wasted(trials.losses_at(present), choice.best, baseline):
-            return self._finding(suspicion, choice.scale, _behind(reached, choice.best))
+        if is_wasted(reached, cut.best, baseline) and is_wasted(trials.losses_at(present), cut.best, baseline):
+            return self._finding(suspicion, cut.factors, reached, cut.best)
         dead &= self._watch.fading >= FADING  # or it may be slow to start, and a lower learning rate would be slower
-        if dead and brisk and not ahead:
-            return self._finding(suspicion, choice.scale, _ALIVE)
-        if repeats and not ahead:
-            proof = "A trial at the same learning rate spiked again, and one at a lower one did not."
-            return self._finding(suspicion, choice.scale, proof)
+        if (
+            dead
+            and brisk
+            and repeated
+            and (found := self._outlearns(suspicion, baseline, cut.factors, repeated, present))
+        ):
+            return found
+        ahead = has_recovered(reached, cut.best, baseline)
         if not brisk or (ahead and not (dead or suspicion.fading or suspicion.loss > suspicion.level)):
             return None  # to be ahead of a few steps says little for a run that is losing ground
-        return CloseCall(partial(self._attempt, suspicion, partial(self._settle, suspicion, baseline, choice.scale)))
+        return CloseCall(partial(self._attempt, suspicion, partial(self._settle, suspicion, baseline, cut.factors)))
 
-    def _settle(self, suspicion: Suspicion, baseline: Baseline, scale: float, present: Snapshot) -> Finding | None:
+    def _settle(self, suspicion: Suspicion, baseline: Baseline, factors: Factors, present: Snapshot) -> Finding | None:
         if (start := self._history.hold_target()) is None:
             return None
-        own, long, watch = self._trials.own_losses(), self._trials.train_on_all(start, scale), self._watch
-        if not long.complete or long.dead_end is not None:
+        own, long = self._trials.own_losses(), self._trials.train_long(start, factors)
+        if long.dead_end is None and is_overtaken(own, long, baseline):
+            return self._finding(suspicion, factors, own, long)
+        if self._watch.fading < FADING:
             return None
-        if is_overtaken(own, long, baseline, watch.fading):
-            return self._finding(suspicion, scale, _behind(own, long))
-        # The run has had more steps than the trial, so while little is lost it is held to its loss at the same age.
-        young = not start.extras.age and self._history.age <= _YOUNG
-        if young and watch.fading >= FADING > long.fading and statistics.median(long.late) <= watch.early_loss:
-            return self._finding(suspicion, scale, _AS_FAST)
-        dead = watch.dead_end is not None and watch.fading >= FADING
-        return self._finding(suspicion, scale, _ALIVE) if dead and not has_recovered(own, long, baseline) else None
+        repeated = self._trials.train_long(start, factors, repeating=True)
+        return self._outlearns(suspicion, baseline, factors, repeated, present)
 
-    def _finding(self, suspicion: Suspicion, scale: float, proof: str) -> Finding:
+    def _outlearns(
+        self, suspicion: Suspicion, baseline: Baseline, factors: Factors, repeated: Trial, present: Snapshot
+    ) -> Finding | None:
+        """A model that has collapsed has the loss of a plateau, which a sound one may take long to leave.
+
+        But only a sound one can fit a few batches that are ``repeated``. The run, with its head start, gets the same.
+        """
+        own = self._trials.train_long(present, self._lrs.factors(), repeating=True)
+        if repeated.dead_end is not None or not is_overtaken(own, repeated, baseline):
+            return None
+        return self._finding(suspicion, factors, own, repeated, f" on {REPEATED_STEPS} repeated batches")
+
+    def _finding(self, suspicion: Suspicion, factors: Factors, run: Trial, trial: Trial, on: str = "") -> Finding:
+        what = (
+            f"{suspicion.what} A trial of {trial.length} steps from earlier weights, at a lower learning rate, reached "
+            f"a loss of {trial.score:.3g}{on} where the run had {run.score:.3g}."
+        )
         kind = "collapse" if suspicion.dead or suspicion.fading else "divergence"
-        return Finding(f"{suspicion.what} {proof}", scale, self._trials.steps - self._steps_before, kind)
-
-
-def _behind(run: Trial, trial: Trial) -> str:
-    return (
-        f"A trial of {trial.length} steps from earlier weights, at a lower learning rate, reached a loss of "
-        f"{trial.score:.3g} where the run had {run.score:.3g}."
-    )
+        return Finding(what, factors, self._trials.own_losses().score, self._trials.steps - self._steps_before, kind)

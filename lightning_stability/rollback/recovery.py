@@ -20,7 +20,7 @@ from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.divergence import SLIGHT_GROWTH, SUSPICIOUS_GROWTH
 from lightning_stability.rollback.escalation import BLIND_CUT, LRPlan, Probation, Trouble
 from lightning_stability.rollback.history import History, Suspicion
-from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS
+from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS, Factors
 from lightning_stability.rollback.messages import Breakdown, Messages
 from lightning_stability.rollback.patience import Patience
 from lightning_stability.rollback.quiet_divergence import CloseCall, Finding, QuietDivergence
@@ -30,7 +30,7 @@ from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.util.budget import Budget
 
-_Chosen = tuple[float, str] | None  # a scale, and the reason for it
+_Chosen = tuple[Factors, str] | None  # with the reason for them
 
 _LONGEST_WAIT = 100  # steps to wait for a bad stretch of data to pass
 _BOLD_RAISE = 10.0  # a lowered learning rate is searched anew only if this many times as much still learns
@@ -151,7 +151,7 @@ class Recovery:
         assert watch.dead_end is not None
         if cuts := watch.cuts:
             self._plan.collapsed = None
-            self._settle_on(cuts[0])
+            self._settle_on(self._lrs.factors(cuts[0]))
         self._messages.stopped_learning(watch.describe(), watch.dead_end.submodule, given_back=bool(cuts))
         watch.given_up, watch.cuts = True, []
 
@@ -160,6 +160,8 @@ class Recovery:
     def accepted(self, step: Step) -> Verdict | None:
         verdict = None
         match self.phase:
+            case Phase.TRAINING if self._plan.to_beat and self._history.clock >= self._plan.to_beat[1]:
+                self._see_whether_the_cut_paid()
             case Phase.TRAINING if self._lrs.scale < 1 and self._lower_lr and self._history.clock >= self._plan.due:
                 self._look_again(Phase.RAISING)
             case Phase.RESUMED:
@@ -178,15 +180,27 @@ class Recovery:
         if self._lrs.paused:
             self._messages.ended_paused()
 
+    def _see_whether_the_cut_paid(self) -> None:
+        trends, plan = list(self._history.trends.values()), self._plan
+        assert plan.to_beat is not None
+        before = plan.to_beat[0]
+        loss = trends[0].previous_median if len(trends) == 1 else None  # rivals' losses need never fall
+        if loss is None or not self._lower_lr:
+            plan.to_beat = None
+        elif (scale := plan.unpaid(loss, trends[0].scale)) is not None and scale > self._lrs.scale:
+            self._watch.cuts = []
+            why = f"The cut did not pay: the loss is {loss:.3g}, and was {before:.3g} before it."
+            self._rescale(self._lrs.factors(scale), why)
+
     def _look_again(self, gathering: Phase) -> None:
         plan = self._plan
         idle = plan.failed is None and plan.owed is None and self._runner.ranks.any(plan.has_decayed(self._top_lr()))
         if not idle and self.trials.possible():
             self._enter(gathering)
         elif self._plan.failed is not None:
-            self._rescale(self._plan.failed * BLIND_CUT, "No trial could be made.")
+            self._rescale(self._lrs.factors(self._plan.failed * BLIND_CUT), "No trial could be made.")
         elif self._plan.owed is not None:
-            self._rescale(self._plan.owed, "The trouble has not come back.")
+            self._rescale(self._lrs.factors(self._plan.owed), "The trouble has not come back.")
         else:
             self._plan.wait(self._history.clock)
 
@@ -229,49 +243,50 @@ class Recovery:
             self._rescale(*found, trial_steps=self.trials.steps - before)
         elif plan.failed is not None:
             plan.doubt()
-            self._rescale(plan.failed * BLIND_CUT, "Trials could not tell which learning rate is best.")
+            self._rescale(
+                self._lrs.factors(plan.failed * BLIND_CUT), "Trials could not tell which learning rate is best."
+            )
         else:
             plan.wait(self._history.clock)
             self._enter(Phase.TRAINING)
 
     def _find_scale(self, start: Snapshot) -> _Chosen:
-        plan, trials, scale = self._plan, self.trials, self._lrs.scale
-        baseline, choice = trials.baseline(start), None
+        plan, trials, lrs = self._plan, self.trials, self._lrs
+        baseline, cut = trials.baseline(start), None
         if plan.owed is not None and not plan.tested:
-            trial = trials.train(start, self._lrs.scheduled(), baseline.breaks, plan.owed)
+            trial = trials.train(start, lrs.lowered(lrs.scheduled(), lrs.factors(plan.owed)), baseline.breaks)
             if trial.complete and not baseline.breaks(trial):
-                return plan.owed, "The learning rate from before the trouble did no harm in a trial."
+                return lrs.factors(plan.owed), "The learning rate from before the trouble did no harm in a trial."
         if plan.failed is not None:
             ruled_out = plan.tested or plan.owed is not None
-            choice = trials.search(
-                start, baseline, plan.failed * (NOTCH if ruled_out else 1), may_keep_top=not ruled_out
-            )
+            cut = trials.search(start, baseline, plan.failed * (NOTCH if ruled_out else 1), may_keep_top=not ruled_out)
         elif plan.owed is None:
             top = 1.0 if plan.collapsed is None else plan.collapsed * NOTCH
-            bold = trials.train(start, self._history.coming_lrs(), baseline.rules_out, min(top, _BOLD_RAISE * scale))
+            bold = trials.train_at(start, baseline.rules_out, lrs.factors(min(top, _BOLD_RAISE * lrs.scale)))
             if baseline.is_beaten_by(bold):
-                choice = trials.search(start, baseline, top, may_keep_top=plan.collapsed is None)
-            choice = choice if choice is not None and choice.scale > _WORTHWHILE_RAISE * scale else None
-        if choice is None:
+                cut = trials.search(start, baseline, top, may_keep_top=plan.collapsed is None)
+            cut = cut if cut is not None and min(cut.factors.values()) > _WORTHWHILE_RAISE * lrs.scale else None
+        if cut is None:
             return None
-        if choice.best.score > baseline.score - baseline.tolerance:
+        if cut.best.score > baseline.score - baseline.tolerance or not baseline.learned(cut.best):
             plan.doubt()
-        outcome = f"from {baseline.score:.3g} to {choice.best.score:.3g}"
-        return choice.scale, f"The best of several {TRIAL_STEPS}-step trials took the loss {outcome}."
+            return cut.factors, "No trial learned anything, so this is the least cut that keeps the loss from rising."
+        outcome = f"from {baseline.score:.3g} to {cut.best.score:.3g}"
+        return cut.factors, f"The best of several {TRIAL_STEPS}-step trials took the loss {outcome}."
 
     # Any phase -> TRAINING
 
-    def _settle_on(self, scale: float) -> None:
-        self._plan.settle(scale, self._history.clock)
+    def _settle_on(self, factors: Factors) -> None:
+        self._lrs.set_factors(factors)
+        self._plan.settle(self._lrs.scale, self._history.clock)
         self._plan.chosen_at = self._top_lr()
         self._enter(Phase.TRAINING)
-        self._lrs.rescale(scale)
 
     def _top_lr(self) -> float:
         return max(self._lrs.scheduled(), default=0.0)
 
-    def _rescale(self, scale: float, why: str, *, trial_steps: int = 0) -> None:
-        self._settle_on(scale)
+    def _rescale(self, factors: Factors, why: str, *, trial_steps: int = 0) -> None:
+        self._settle_on(factors)
         self._messages.rescaled(why, trial_steps, passing=self._plan.owed is not None)
 
     # Any phase -> PAUSED or TRAINING, or a stop
@@ -316,6 +331,8 @@ class Recovery:
             self._lrs.rescale(1.0)
             return stop
         self._plan.begin(returned=returned, proven=proven)
+        if why.finding is not None:
+            self._plan.expect(why.finding.loss, self._lrs.scale, now, now - snapshot.clock)
         change = self._reconsider_lr(why, forgotten.cut, returned=returned, proven=proven)
         self._messages.rolled_back(why, snapshot, before, given_up, forgotten.describe(), change)
         return RolledBack()
@@ -328,8 +345,9 @@ class Recovery:
             if why.kind == "collapse":
                 plan.rule_out(lrs.scale)
                 self._watch.cuts.append(lrs.scale)
-            self._settle_on(why.finding.scale * min(self._runner.ranks.gather(undone_cut)))  # it was measured on top
-            return f"The learning rate is now {lrs.scale:.3g}x the scheduled one."
+            undone_cut = min(self._runner.ranks.gather(undone_cut))  # the factors were measured on top of it
+            self._settle_on({key: factor * undone_cut for key, factor in why.finding.factors.items()})
+            return f"The {self._messages.factors()}."
         measurable = self._lower_lr and self.trials.possible()
         untried = measurable and why.trouble is Trouble.DIVERGENCE and not proven
         if not (self._lower_lr and (returned or untried or plan.failed is not None)):
@@ -337,8 +355,8 @@ class Recovery:
             return None
         plan.suspect(lrs.scale, why.trouble)
         if not measurable:
-            self._settle_on((plan.failed or lrs.scale) * BLIND_CUT)
-            return f"The trouble has returned, so the learning rate is now {lrs.scale:.3g}x the scheduled one."
+            self._settle_on(lrs.factors((plan.failed or lrs.scale) * BLIND_CUT))
+            return f"The trouble has returned, so the {self._messages.factors()}."
         self._enter(Phase.PAUSED)
         return (
             f"Training idles for {TRIAL_STEPS} ordinary batches, with no updates, to measure a learning rate on them."

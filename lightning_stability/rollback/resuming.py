@@ -143,6 +143,7 @@ class Resuming:
             problem = self._add_to_the_snapshots(stored)
         if problem is None:
             self._history.take_up(note["history"])
+            self._history.go_on_from(*self._history.snapshots.kept)
             self._recovery.take_up(note["suspicion"])
         else:
             self._messages.cannot_go_back(note["step"], note["why"], problem)
@@ -189,7 +190,7 @@ def _plain(extras: Extras) -> dict[str, Any]:
         "patience": [(type(saved.watcher).__name__, saved.values) for saved in extras.patience],
         "age": extras.age,
         "scheduled": list(map(float, extras.scheduled)),
-        "scale": extras.scale,
+        "lrs": list(map(float, extras.lrs)),
     }
 
 
@@ -203,4 +204,5 @@ def _revived(notes: dict[str, Any], present: Extras) -> Extras:
     for saved, (name, values) in zip(present.patience, notes["patience"], strict=False):
         if name == type(saved.watcher).__name__:  # what has not changed stays the same object, and counts as unmoved
             saved.values |= {key: value for key, value in values.items() if float(value) != float(saved.values[key])}
-    return Extras(notes["trends"], guards, present.patience, notes["age"], notes["scheduled"], notes["scale"])
+    lrs = notes["lrs"] if "lrs" in notes else [lr * notes["scale"] for lr in notes["scheduled"]]
+    return Extras(notes["trends"], guards, present.patience, notes["age"], notes["scheduled"], lrs)

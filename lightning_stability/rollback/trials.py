@@ -23,7 +23,18 @@ from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.divergence import largest_growth
 from lightning_stability.rollback.history import History
-from lightning_stability.rollback.lr_search import LONG_TRIAL_STEPS, TRIAL_STEPS, Baseline, Choice, Trial, search
+from lightning_stability.rollback.lr_search import (
+    LONG_TRIAL_STEPS,
+    REPEATED_STEPS,
+    TRIAL_STEPS,
+    Baseline,
+    Cut,
+    Factors,
+    Trial,
+    parts_by_rate,
+    search,
+    search_groups,
+)
 from lightning_stability.rollback.probe import Probe
 from lightning_stability.rollback.vitals import Vitals
 from lightning_stability.state.attributes import holds_an_iterator, save_attributes
@@ -50,7 +61,7 @@ class Trials:
 
     def __init__(self, runner: Runner, health: Health, history: History, watch: CollapseWatch) -> None:
         self._runner, self._ranks, self._health, self._history = runner, runner.ranks, health, history
-        self._watch = watch
+        self._watch, self._lrs = watch, runner.lrs
         self._gathered: list[list[Batch]] = []
         self._losses: list[float] = []  # the run's own, on those batches
         self._wanted = TRIAL_STEPS
@@ -131,47 +142,61 @@ class Trials:
         return Baseline(untrained)
 
     def losses_at(self, state: Snapshot) -> Trial:
-        return self._run(state, None, lambda _: False)
+        return self._run(state, None, self._gathered[:TRIAL_STEPS])
 
-    def train(self, start: Snapshot, lrs: Sequence[float], until: Callable[[Trial], bool], scale: float) -> Trial:
-        """Train from ``start`` at ``scale`` times these learning rates, and stop early if ``until`` says."""
-        return self._run(start, partial(self._runner.lrs.write, [lr * scale for lr in lrs]), until)
+    def train(self, start: Snapshot, lrs: Sequence[float], until: Callable[[Trial], bool]) -> Trial:
+        """Train from ``start`` at these learning rates, and stop early if ``until`` says."""
+        return self._run(start, lrs, self._gathered[:TRIAL_STEPS], until)
 
-    def train_on_all(self, start: Snapshot, scale: float) -> Trial:
-        """On every batch that is gathered, with a probe of the last."""
-        set_lrs = partial(self._runner.lrs.write, [lr * scale for lr in self._history.coming_lrs()])
-        return self._run(start, set_lrs, lambda _: False, probed=True)
+    def train_at(self, start: Snapshot, until: Callable[[Trial], bool], factors: Factors) -> Trial:
+        """Likewise, at these factors on the learning rates that are coming."""
+        return self.train(start, self._lrs.lowered(self._history.coming_lrs(), factors), until)
+
+    def train_long(self, start: Snapshot, factors: Factors, *, repeating: bool = False) -> Trial:
+        """On every batch that is gathered, or on the last few over and over; with a probe of the last step."""
+        steps = self._gathered[-REPEATED_STEPS:] * (LONG_TRIAL_STEPS // REPEATED_STEPS) if repeating else self._gathered
+        return self._run(start, self._lrs.lowered(self._history.coming_lrs(), factors), steps, probed=True)
 
     def own_losses(self) -> Trial:
         """What the run itself had on them."""
         return Trial(self._losses, length=len(self._losses))
 
-    def search(self, start: Snapshot, baseline: Baseline, top: float, *, may_keep_top: bool) -> Choice | None:
-        choice = search(
-            partial(self.train, start, self._history.coming_lrs()), baseline, top, may_keep_top=may_keep_top
-        )
-        if choice is not None:
-            self._best = self._history.clock, choice.best.score
-        return choice
+    def search(self, start: Snapshot, baseline: Baseline, top: float, *, may_keep_top: bool) -> Cut | None:
+        """From the scale ``top`` down. If that comes to a cut, it is one of only those groups that need it."""
+        lrs, run = self._lrs, partial(self.train_at, start)
+        choice = search(lambda until, scale: run(until, lrs.factors(scale)), baseline, top, may_keep_top=may_keep_top)
+        if choice is None:
+            return None
+        found, present = Cut(lrs.factors(choice.scale), choice.best), lrs.factors()
+        if choice.scale < lrs.scale:
+            parts = self._ranks.gather(parts_by_rate(dict(zip(present, lrs.configured(), strict=True))))[0]
+            found = search_groups(run, baseline, present, found, parts) if len(parts) > 1 else found
+        self._best = self._history.clock, found.best.score
+        return found
 
     def could_beat(self, loss: float) -> bool:
         """False if a recent search did not get that low."""
         return self._history.clock - self._best[0] > _FRESH or self._best[1] < loss
 
     def _run(
-        self, start: Snapshot, set_lrs: Callable[[], None] | None, until: Callable[[Trial], bool], probed: bool = False
+        self,
+        start: Snapshot,
+        lrs: Sequence[float] | None,
+        steps: list[list[Batch]],
+        until: Callable[[Trial], bool] = lambda _: False,
+        probed: bool = False,
     ) -> Trial:
-        steps = self._gathered if probed else self._gathered[:TRIAL_STEPS]
+        set_lrs = None if lrs is None else partial(self._lrs.write, lrs)
         runner, trial, vitals = self._runner, Trial([], length=len(steps)), Vitals()
         norms: deque[Sequence[float]] = deque(maxlen=_STEADY)
         sizes = self._history.ordinary(start.scan.sizes)
         runner.signals.hold()
         start.restore()
         with runner.training(set_lrs) as training, ExitStack() as stack:
-            for batches in steps:
+            for made, batches in enumerate(steps, start=1):
                 if self._ranks.sum([runner.signals.overdue])[0]:
                     raise CannotRerun
-                probe = stack.enter_context(closing(Probe(runner.trainer))) if probed and batches is steps[-1] else None
+                probe = stack.enter_context(closing(Probe(runner.trainer))) if probed and made == len(steps) else None
                 trial = replace(trial, losses=[*trial.losses, loss := training.train_on(batches)])
                 self.steps += 1
                 if set_lrs is not None and math.isnan(loss) and len(trial.losses) == 1:

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 _ZEROS_A_UNIT = 0.3
 FADING = 1.0  # healthy runs stay below this, with few exceptions
 FADED = 1.6  # worth an alert, where no trial can look into it
-GONE = 2.5  # a run need not be behind a trial to be given up
 
 NO_SHARE = 1e-7  # of the norm: rounding error, as for a bias ahead of BatchNorm
 _STARVING, _STARVED = 30.0, 0.1  # after such a fall of the share, a layer with so little of the best has no gradient

@@ -58,5 +58,5 @@ class WithoutTrials:
         return None
 
     def _cut(self, kind: str, signs: Suspicion) -> Breakdown:
-        finding = Finding(signs.what, self._lrs.scale * BLIND_CUT, 0, kind)
+        finding = Finding(signs.what, self._lrs.factors(self._lrs.scale * BLIND_CUT), signs.loss, 0, kind)
         return Breakdown(kind, signs.what, Trouble.DIVERGENCE, finding=finding)

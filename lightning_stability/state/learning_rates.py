@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import methodcaller, mul
 from typing import Any, TypeGuard
@@ -49,16 +49,16 @@ class LearningRates:
     def factor(self, key: str) -> float:
         return self.spared.get(key, self.scale)
 
-    def factors(self, scale: float | None = None, spare: Container[str] = ()) -> dict[str, float]:
-        """Of each group; or what they would be at ``scale``, if those to ``spare`` stayed as they are."""
-        scale, present = scale or self.scale, {key: self.factor(key) for key, _ in self.groups()}
-        return {key: now if key in spare else min(1.0, scale * (now / self.scale)) for key, now in present.items()}
+    def factors(self, scale: float | None = None) -> dict[str, float]:
+        """Of each group; or what they would be if the lowest were ``scale``, and all moved in step up to 1."""
+        scale = scale or self.scale
+        return {key: min(1.0, scale * (self.factor(key) / self.scale)) for key, _ in self.groups()}
 
-    def rescale(self, scale: float, spare: Container[str] = ()) -> None:
-        self.set_factors(self.factors(scale, spare), otherwise=scale)
+    def rescale(self, scale: float) -> None:
+        self.set_factors(self.factors(scale) or {"": scale})
 
-    def set_factors(self, factors: Mapping[str, float], *, otherwise: float = 1.0) -> None:
-        self.scale = min(factors.values(), default=otherwise)
+    def set_factors(self, factors: Mapping[str, float]) -> None:
+        self.scale = min(factors.values())
         self.spared = {key: factor for key, factor in factors.items() if factor != self.scale}
         self.pause(self.paused)
 
@@ -74,10 +74,9 @@ class LearningRates:
         pairs = zip(self.groups(), self.scheduled(), strict=True)
         return [float(group.get("max_lr") or group.get("initial_lr") or lr) for (_, group), lr in pairs]
 
-    def times_factors(
-        self, lrs: Sequence[float], scale: float | None = None, spare: Container[str] = ()
-    ) -> list[float]:
-        return list(map(mul, lrs, self.factors(scale, spare).values()))
+    def lowered(self, lrs: Sequence[float], factors: Mapping[str, float] | None = None) -> list[float]:
+        """These scheduled ones times the factors: by default the present ones."""
+        return list(map(mul, lrs, (factors or self.factors()).values()))
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:

@@ -63,6 +63,7 @@ def cut(scales, spare=()):
     callback = NaNRollback(lower_lr=False)
 
     def rescale(trainer, module):
-        callback._driven.services.lrs.rescale(scales[trainer.global_step], spare)
+        lrs = callback._driven.services.lrs
+        lrs.set_factors(lrs.factors(scales[trainer.global_step]) | dict.fromkeys(spare, 1.0))
 
     return callback, After(scales, rescale)
