@@ -224,7 +224,10 @@ class RollbackGuard(Guard):
         why = self._damaged(scan := self._health.scan(optimizers=history.check_due, also=also))
         if why is None and history.concerned:
             growth, name = history.growth(scan)
-            if growth >= SUSPICIOUS_GROWTH and (trouble := self._trouble(scan)):
+            trouble = self._trouble(scan) if growth >= SUSPICIOUS_GROWTH else None
+            # At a learning rate that has worked, one high loss may pass by itself. The next step shows whether it does.
+            may_pass = trouble is Trouble.DIVERGENCE and growth < TELLING_GROWTH and history.streak == 1
+            if trouble and not (may_pass and history.lr_is_proven()):
                 why = Breakdown("divergence", f"{history.describe_climb()}, and {name} grew {growth:.3g}x.", trouble)
         if why is not None or not history.check_due:
             return self._roll_back(why, scan)

@@ -187,6 +187,11 @@ class History:
         """The updates that the present weights have had."""
         return self.updates - self._undone
 
+    @property
+    def streak(self) -> int:
+        """For how many steps some loss has been high."""
+        return max(map(attrgetter("streak"), self.trends.values()), default=0)
+
     def move_on(self, scan: Scan, *, well: bool) -> None:
         """With a state in which ``scan`` found nothing broken. Unless it is ``well``, an earlier one is kept too."""
         if self.updates == 1 and self._ranks.any(bool(scan.norms.keys() - self._reference.norms.keys())):
@@ -361,7 +366,7 @@ class History:
         return self.last_good(before_the_climb=True)
 
     def _note_concern(self) -> None:
-        self.concerned = any(map(attrgetter("streak"), self.trends.values()))
+        self.concerned = self.streak > 0
 
     def _trends(self) -> dict[int, dict[str, Any]]:
         return {index: trend.state_dict() for index, trend in self.trends.items()}

@@ -8,19 +8,20 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH
 from lightning_stability.rollback.vitals import FADED, FADING, DeadEnd
 
 TRIAL_STEPS = 8
 LONG_TRIAL_STEPS = 32  # where short ones cannot tell: a high learning rate takes the lead, and then falls behind
-REPEATED_STEPS = 4  # whose batches a long trial may go over and over
 NOTCH = 10**-0.5  # the ratio between one learning rate that is tried and the one before
 _MOST_STEPS = 64  # in one descent
-_EXCEPTIONS = 3  # of a long trial's last 16 batches may go against it: by chance, once in a hundred times
+_EXCEPTIONS = 0.2  # of a long trial's late batches may go against it: by chance, once in a hundred times
 _MOST_PARTS = 4  # of the parameter groups, each of which costs a search
 _NEARLY = 0.7  # of the fading that rules a trial out: a collapse is near
 _EDGE_GROWTH = 2.0  # a trial in which a weight doubles is at the edge of what a long run can bear
+_SAME_GROWTH = 1.25  # times that of another trial
 
 # In standard deviations of the untrained losses.
 _TIE = 0.25  # scores this close are the same
@@ -37,6 +38,18 @@ _MUCH_SLOWER = 0.2  # a notch that loses this much is too large a margin
 _WASTED = 0.25  # a run that is this far behind the best trial
 _OVERTAKEN = 0.08  # or behind a long one, which has had fewer steps still
 _RECOVERED = 0.5  # one that is this far ahead
+
+
+class Passes(NamedTuple):
+    """A long trial goes so many ``times`` over the ``batches`` of so many steps."""
+
+    batches: int
+    times: int
+
+
+ONCE, TWICE = Passes(LONG_TRIAL_STEPS, 1), Passes(LONG_TRIAL_STEPS, 2)
+# A collapsed model has the loss of a plateau, which a sound one may take long to leave. It soon fits a few batches.
+BY_HEART, SLOWLY_BY_HEART = Passes(4, 8), Passes(4, 16)
 
 
 @dataclass(frozen=True)
@@ -161,28 +174,37 @@ def search(run: Run, baseline: Baseline, top: float, *, may_keep_top: bool) -> C
     return choice
 
 
-def search_groups(
+def spare_groups(
     run: Callable[[Callable[[Trial], bool], Factors], Trial],
     baseline: Baseline,
     present: Factors,
     together: Cut,
     parts: Sequence[Sequence[str]],
 ) -> Cut:
-    """Find which ``parts`` of the groups are at fault, given the best cut of them all ``together``.
+    """Give back what each of these ``parts`` of the groups does not need of a cut of them all ``together``.
 
-    Each part in turn is searched from its ``present`` factors down, with the others held at their best so far. It keeps
-    them if no lower ones do better.
+    A part keeps its ``present`` factors if a trial does as well with them. Otherwise it goes a notch below the highest
+    that do. If no one part is at fault, they all are.
     """
-    found = together
-    for part in parts:
+    factors, best, held = together.factors, together.best, run(lambda _: False, together.factors)
 
-        def factors(scale: float, part: Sequence[str] = part, others: Factors = found.factors) -> Factors:
-            return {key: scale * present[key] if key in part else other for key, other in others.items()}
+    def is_out(trial: Trial) -> bool:
+        grew = trial.growth >= max(_EDGE_GROWTH, _SAME_GROWTH * held.growth)
+        return grew or baseline.spiked(trial) or (trial.complete and trial.fading >= FADING)
 
-        choice = search(lambda until, scale: run(until, factors(scale)), baseline, 1.0, may_keep_top=True)
-        if choice is not None and factors(choice.scale)[part[0]] > found.factors[part[0]]:
-            found = Cut(factors(choice.scale), min(found.best, choice.best, key=attrgetter("score")))
-    return together if found.factors == present else found
+    def does_as_well(part: Sequence[str], scale: float) -> Trial | None:
+        trial = run(is_out, {**factors, **{key: scale * present[key] for key in part}})
+        tie = max(baseline.tolerance, _SOME_GAIN * baseline.size)
+        return trial if trial.complete and not is_out(trial) and trial.score <= held.score + tie else None
+
+    for part in parts if held.complete else ():
+        notches = math.ceil(math.log(factors[part[0]] / present[part[0]], NOTCH) - 0.25)  # of the cut, rounded up
+        for tried, kept in [(0, 0), *((notch, notch + 1) for notch in range(1, notches - 1))]:
+            if (trial := does_as_well(part, NOTCH**tried)) is not None:
+                factors = {**factors, **{key: NOTCH**kept * present[key] for key in part}}
+                best = min(best, trial, key=attrgetter("score"))
+                break
+    return together if factors == present else Cut(factors, best)
 
 
 def parts_by_rate(lrs: Mapping[str, float]) -> list[list[str]]:
@@ -240,7 +262,7 @@ def is_overtaken(run: Trial, long: Trial, baseline: Baseline) -> bool:
     margin = _OVERTAKEN * min(gain, max(abs(long.score), _OVERTAKEN * gain))
     if run.dead_end is not None:  # no model that ignores its input does better, so any real lead tells
         margin = min(margin, _SOME_GAIN / 2 * abs(run.score))
-    clearly = behind[_EXCEPTIONS] > 0 and statistics.fmean(behind) > margin
+    clearly = behind[int(_EXCEPTIONS * len(behind))] > 0 and statistics.fmean(behind) > margin
     return clearly and gain > max(baseline.noise, _SOME_GAIN * baseline.size)
 
 

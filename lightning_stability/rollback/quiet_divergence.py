@@ -14,10 +14,15 @@ from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.divergence import BRISK_GROWTH, SLIGHT_GROWTH
 from lightning_stability.rollback.history import History, Suspicion
 from lightning_stability.rollback.lr_search import (
+    BY_HEART,
     NOTCH,
-    REPEATED_STEPS,
+    ONCE,
+    SLOWLY_BY_HEART,
+    TRIAL_STEPS,
+    TWICE,
     Baseline,
     Factors,
+    Passes,
     Trial,
     data_is_shifting,
     has_recovered,
@@ -147,19 +152,12 @@ class QuietDivergence:
         if not dead and data_is_shifting(suspicion.level, cut.best, baseline):
             return None
         brisk = suspicion.growth >= (SLIGHT_GROWTH if dead else BRISK_GROWTH)
-        repeated = trials.train_long(start, cut.factors, repeating=True) if dead else None
-        if repeated is not None and repeated.dead_end is not None:
-            return None  # no learning rate mends it
         # The present weights have just been trained on these batches, which flatters them. They must be behind even so.
         if is_wasted(reached, cut.best, baseline) and is_wasted(trials.losses_at(present), cut.best, baseline):
-            return self._finding(suspicion, cut.factors, reached, cut.best)
+            mends = not dead or trials.train_long(start, cut.factors, Passes(TRIAL_STEPS, 1)).dead_end is None
+            return self._finding(suspicion, cut.factors, reached, cut.best) if mends else None
         dead &= self._watch.fading >= FADING  # or it may be slow to start, and a lower learning rate would be slower
-        if (
-            dead
-            and brisk
-            and repeated
-            and (found := self._outlearns(suspicion, baseline, cut.factors, repeated, present))
-        ):
+        if dead and brisk and (found := self._race(suspicion, baseline, cut.factors, start, present, BY_HEART)):
             return found
         ahead = has_recovered(reached, cut.best, baseline)
         if not brisk or (ahead and not (dead or suspicion.fading or suspicion.loss > suspicion.level)):
@@ -169,25 +167,31 @@ class QuietDivergence:
     def _settle(self, suspicion: Suspicion, baseline: Baseline, factors: Factors, present: Snapshot) -> Finding | None:
         if (start := self._history.hold_target()) is None:
             return None
-        own, long = self._trials.own_losses(), self._trials.train_long(start, factors)
+        own, long = self._trials.own_losses(), self._trials.train_long(start, factors, ONCE)
         if long.dead_end is None and is_overtaken(own, long, baseline):
             return self._finding(suspicion, factors, own, long)
         if self._watch.fading < FADING:
             return None
-        repeated = self._trials.train_long(start, factors, repeating=True)
-        return self._outlearns(suspicion, baseline, factors, repeated, present)
+        passes = TWICE if self._watch.dead_end is None else SLOWLY_BY_HEART
+        return self._race(suspicion, baseline, factors, start, present, passes)
 
-    def _outlearns(
-        self, suspicion: Suspicion, baseline: Baseline, factors: Factors, repeated: Trial, present: Snapshot
+    def _race(
+        self,
+        suspicion: Suspicion,
+        baseline: Baseline,
+        factors: Factors,
+        start: Snapshot,
+        present: Snapshot,
+        passes: Passes,
     ) -> Finding | None:
-        """A model that has collapsed has the loss of a plateau, which a sound one may take long to leave.
-
-        But only a sound one can fit a few batches that are ``repeated``. The run, with its head start, gets the same.
-        """
-        own = self._trials.train_long(present, self._lrs.factors(), repeating=True)
-        if repeated.dead_end is not None or not is_overtaken(own, repeated, baseline):
+        """Batches that come again flatter a trial. So the run, with its head start, makes the same passes."""
+        lowered = self._trials.train_long(start, factors, passes)
+        if not lowered.complete or lowered.dead_end is not None:
+            return None  # no learning rate mends it
+        own = self._trials.train_long(present, self._lrs.factors(), passes)
+        if not is_overtaken(own, lowered, baseline):
             return None
-        return self._finding(suspicion, factors, own, repeated, f" on {REPEATED_STEPS} repeated batches")
+        return self._finding(suspicion, factors, own, lowered, f" on {passes.batches} repeated batches")
 
     def _finding(self, suspicion: Suspicion, factors: Factors, run: Trial, trial: Trial, on: str = "") -> Finding:
         what = (

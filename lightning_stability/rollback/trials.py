@@ -25,15 +25,15 @@ from lightning_stability.rollback.divergence import largest_growth
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.lr_search import (
     LONG_TRIAL_STEPS,
-    REPEATED_STEPS,
     TRIAL_STEPS,
     Baseline,
     Cut,
     Factors,
+    Passes,
     Trial,
     parts_by_rate,
     search,
-    search_groups,
+    spare_groups,
 )
 from lightning_stability.rollback.probe import Probe
 from lightning_stability.rollback.vitals import Vitals
@@ -152,9 +152,9 @@ class Trials:
         """Likewise, at these factors on the learning rates that are coming."""
         return self.train(start, self._lrs.lowered(self._history.coming_lrs(), factors), until)
 
-    def train_long(self, start: Snapshot, factors: Factors, *, repeating: bool = False) -> Trial:
-        """On every batch that is gathered, or on the last few over and over; with a probe of the last step."""
-        steps = self._gathered[-REPEATED_STEPS:] * (LONG_TRIAL_STEPS // REPEATED_STEPS) if repeating else self._gathered
+    def train_long(self, start: Snapshot, factors: Factors, plan: Passes) -> Trial:
+        """With a probe of the last step."""
+        steps = self._gathered[-plan.batches :] * plan.times
         return self._run(start, self._lrs.lowered(self._history.coming_lrs(), factors), steps, probed=True)
 
     def own_losses(self) -> Trial:
@@ -170,7 +170,7 @@ class Trials:
         found, present = Cut(lrs.factors(choice.scale), choice.best), lrs.factors()
         if choice.scale < lrs.scale:
             parts = self._ranks.gather(parts_by_rate(dict(zip(present, lrs.configured(), strict=True))))[0]
-            found = search_groups(run, baseline, present, found, parts) if len(parts) > 1 else found
+            found = spare_groups(run, baseline, present, found, parts) if len(parts) > 1 else found
         self._best = self._history.clock, found.best.score
         return found
 

@@ -269,13 +269,21 @@ def test_small_first_weights_are_not_held_against_the_rate_without_trials(lr, st
     assert_identical(guarded, plain)
 
 
-@pytest.mark.parametrize(("lr", "depth"), [(0.3, 2), (0.1, 3), (0.1, 5)])
-def test_trials_from_small_first_weights_choose_a_rate_that_learns(lr, depth):
-    (callback, incidents), module = guard(), SmallAtFirst(lr, 0.005, depth)
+def test_trials_from_small_first_weights_choose_a_rate_that_learns():
+    (callback, incidents), module = guard(), SmallAtFirst(0.3, 0.005)
     [unseen] = batches(1, 99, size=1024)
     first = module.training_step(unseen, 0)
     fit(module, DATA[:150], callback)
     assert "rollback" in actions(incidents) and module.training_step(unseen, 0) < 0.1 * first
+
+
+@pytest.mark.parametrize("depth", [3, 5])
+def test_rough_start_from_small_first_weights_is_left_alone_if_no_trial_does_better(depth):
+    (callback, incidents), [unseen] = guard(), batches(1, 99, size=1024)
+    guarded, plain = (fit(SmallAtFirst(0.1, 0.005, depth), DATA[:150], *callbacks) for callbacks in ([callback], []))
+    assert_identical(outcome(guarded), outcome(plain))
+    first = SmallAtFirst(0.1, 0.005, depth).training_step(unseen, 0)
+    assert not incidents and plain.lightning_module.training_step(unseen, 0) < 0.15 * first
 
 
 def test_leap_that_kills_many_units_is_undone_without_trials():

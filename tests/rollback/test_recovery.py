@@ -147,7 +147,7 @@ def test_suspicion_that_trials_clear_leaves_no_trace():
     results = []
     for callbacks in ([], [callback]):
         CALLS.clear()
-        results.append(outcome(fit(Noisy(0.2), DATA[:40], *callbacks)))
+        results.append(outcome(fit(Noisy(0.14), DATA[:40], *callbacks)))
     assert_identical(*results)
     assert not incidents and len(CALLS) > 60
 

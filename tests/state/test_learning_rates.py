@@ -37,15 +37,17 @@ class Steep(Callback):
 
 
 def assert_cut(make_module, trouble=Steep, others=list, epochs=4, rel=1e-6):
-    """From the last incident on, the learning rates are those of an unguarded run times the scale that it names."""
+    """From the last incident on, the learning rates are those of an unguarded run times each group's factor."""
     plain, lowered = Used(), Used()
     callback, incidents = guard()
     fit(make_module(), batches(15), plain, *others(), max_epochs=epochs)
     fit(make_module(), batches(15), callback, lowered, trouble(), *others(), max_epochs=epochs)
     scale, positions = incidents[-1].details["lr_scale"], list(lowered.rates)
+    spared = callback.state_dict()["rates"]["spared"]
     assert scale <= 0.1
     for position in positions[len(positions) // 2 :] if len(positions) > 10 else positions[-1:]:
-        assert lowered.rates[position] == pytest.approx([rate * scale for rate in plain.rates[position]], rel=rel)
+        expected = [rate * spared.get(f"0.{index}", scale) for index, rate in enumerate(plain.rates[position])]
+        assert lowered.rates[position] == pytest.approx(expected, rel=rel)
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
