@@ -17,6 +17,7 @@ pytest.register_assert_rewrite(
     "tests.helpers",
     "tests.incidents.report.support",
     "tests.memory.support",
+    "tests.privacy.support",
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

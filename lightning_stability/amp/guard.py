@@ -10,7 +10,7 @@ from lightning_stability.amp.loss_scale import ClimbBack, Fallback, SkipShare
 from lightning_stability.amp.precision import doubtful_setting, faint_share, impossible_setting, lost_share
 from lightning_stability.amp.rounding import RoundedUpdates
 from lightning_stability.compat.precision import loss_scale_of, scaler_of
-from lightning_stability.diagnosis.faults import Fault, NumericalError, quote
+from lightning_stability.diagnosis.faults import Fault, NumericalError
 from lightning_stability.engine.bad_batches import BadBatches
 from lightning_stability.engine.guard import Guard, Stop, Verdict
 from lightning_stability.engine.skips import SkipBudget
@@ -22,6 +22,7 @@ from lightning_stability.replay.runner import Runner
 from lightning_stability.state.health import Health
 from lightning_stability.state.saved import OnRestore, Saved
 from lightning_stability.tensors.reading import Reading
+from lightning_stability.util.quoting import quote
 
 _UNDERFLOW_SHARE = 0.2  # of the gradients; a few tensors that underflow are usual, and harmless
 _UNDERFLOW_EVERY, _UNDERFLOW_FIRST = 100, 10  # steps; by the first look, the scaler has found its scale

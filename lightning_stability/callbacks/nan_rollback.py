@@ -75,7 +75,8 @@ class NaNRollback(GuardCallback):
         replay: Whether ``training_step`` and ``validation_step`` may be run again on a batch, to find a cause or to
             try a learning rate. Turn it off if a step has effects outside the module. ``False`` here or on
             ``AMPOverflowGuard`` turns all replays off.
-        save_batches: Whether to save the first few bad batches, with the weights, under ``stability/faults``.
+        save_batches: What to write under ``stability/faults`` for the first few bad batches. By default their indices,
+            shapes and random state; with ``True``, the batches themselves and the weights; with ``False``, nothing.
         salvage: Whether to leave out only a step's bad samples, and make its update from the rest: ``"always"``
             or ``True``, ``"never"`` or ``False``, or ``"auto"`` for once a tenth of the steps have had one.
             ``"never"`` also lets errors in loading raise, and leaves nothing out of validation.
@@ -99,7 +100,7 @@ class NaNRollback(GuardCallback):
         snapshot_storage: Literal["auto", "host", "disk"] = "auto",
         snapshot_dir: str | Path | None = None,
         replay: bool = True,
-        save_batches: bool = True,
+        save_batches: bool | None = None,
         salvage: bool | Literal["auto", "always", "never"] = "auto",
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
@@ -115,7 +116,7 @@ class NaNRollback(GuardCallback):
             skip_exceptions=options.exception_types("skip_exceptions", skip_exceptions),
             max_skips=options.count("max_skips", max_skips, 0),
             budget_window=budget_window,
-            save_batches=options.flag("save_batches", save_batches),
+            save_batches=None if save_batches is None else options.flag("save_batches", save_batches),
         )
         self._options = RollbackOptions(
             max_rollbacks=options.count("max_rollbacks", max_rollbacks, 0),

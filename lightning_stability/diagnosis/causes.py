@@ -42,18 +42,23 @@ def _at(place: str) -> str:
     return place and f" at {place}"
 
 
+def _roughly(value: float) -> str:
+    """To one digit, since it may be a sample's own."""
+    return f"{float(f'{value:.1g}'):g}"
+
+
 def _negative(origin: Origin) -> tuple[str, str] | None:
     name, (kind, lowest) = origin.operation, origin.operand
     if kind not in ("negative", "rounded") or name not in (*ROOTS, *LOGS, "pow"):
         return None
     what, part = ("a fractional power", "the base") if name == "pow" else (name, "its argument")
     if kind == "rounded":
-        remedy = f"{part} is negative by so little ({lowest:.2g}) that it may be rounding. Use x.clamp_min(1e-8)."
+        remedy = f"{part} is negative by so little ({_roughly(lowest)}) that it may be rounding. Use x.clamp_min(1e-8)."
         remedy += _widen(origin)
     else:
         remedy = (
-            f"{part} is negative, as low as {lowest:.3g}. Find out why; if it is learned, keep it positive with exp "
-            "or softplus, and if either sign is meant, use x.abs()."
+            f"{part} is negative, as low as {_roughly(lowest)}. Find out why; if it is learned, keep it positive with "
+            "exp or softplus, and if either sign is meant, use x.abs()."
         )
     return f"{what} of a negative number", remedy
 
@@ -117,7 +122,7 @@ def _general_remedy(origin: Origin) -> str | None:
         return "an infinity that is meant as a mask took part in arithmetic. Mask after it, or with a finite number."
     if origin.operand.kind == "large":
         return (
-            f"it was given values as large as {origin.operand.extreme:.3g}. Find where they grow; if they come from "
-            "the data, normalise the inputs and targets."
+            f"it was given values as large as {_roughly(origin.operand.extreme)}. Find where they grow; if they come "
+            "from the data, normalise the inputs and targets."
         )
     return None

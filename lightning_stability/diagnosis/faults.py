@@ -10,7 +10,6 @@ from lightning_stability.tensors.batches import name_indices, row_count, row_lab
 from lightning_stability.tensors.tree import as_container
 
 _MOST_ROWS = 8  # that a message lists
-_LONGEST_QUOTE = 300  # characters of an exception's text
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Samples:
 
     Attributes:
         indices: In the dataset, as far as they are known: one for each of the rows.
-        labels: Words for the strings that those rows hold, which are often file names.
+        labels: Words for the paths and identifiers that those rows hold.
         certain: No ``collate_fn`` of the user's own can have moved the rows.
     """
 
@@ -52,12 +51,27 @@ class Samples:
 
 
 @dataclass(frozen=True)
+class FaultFile:
+    """What was saved of a bad batch."""
+
+    path: str
+    has_data: bool
+    has_indices: bool
+
+    def describe(self) -> str:
+        if self.has_data:
+            return self.path
+        load = "load its dataset_indices from your dataset, or " * self.has_indices
+        return f"{self.path}, without the data. To get the batch, {load}run with NaNRollback(save_batches=True)."
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """What could be established.
 
     Attributes:
         cause: One line that is the same each time this cause strikes.
-        saved: The path of the file that reproduces it.
+        saved: The file that reproduces it.
         presumed: If it was not looked into, and is the last cause found for its kind: its number among those.
         input: The part of the batch whose non-finite values it is about.
         batch: The index of the batch in which it was found.
@@ -66,7 +80,7 @@ class Diagnosis:
     cause: str
     samples: Samples = Samples()
     remedy: str | None = None
-    saved: str | None = None
+    saved: FaultFile | None = None
     presumed: int = 0
     input: str | None = None
     batch: int | None = None
@@ -162,8 +176,3 @@ class NoSamples(Fault):
 
     def describe(self) -> str:
         return "Nothing was left to train on."
-
-
-def quote(error: Exception, longest: int = _LONGEST_QUOTE) -> str:
-    words = " ".join(str(error).split())[:longest].rstrip(".")
-    return f"{type(error).__name__}{': ' if words else ''}{words}"

@@ -18,6 +18,7 @@ from lightning_stability.diagnosis.causes import MASK_FIRST, explain, explain_la
 from lightning_stability.diagnosis.faults import (
     Diagnosis,
     Fault,
+    FaultFile,
     ListedError,
     NonFiniteGradient,
     NonFiniteLoss,
@@ -45,7 +46,7 @@ _HUGE = 1e15  # the squares of a few such numbers are near the end of single pre
 
 
 class Investigator:
-    def __init__(self, runner: Runner, save: Callable[[Batch], str | None] = lambda batch: None) -> None:
+    def __init__(self, runner: Runner, save: Callable[[Batch], FaultFile | None] = lambda batch: None) -> None:
         self._runner = runner
         self._save = save
         self._counts: Counter[tuple[str, bool]] = Counter()

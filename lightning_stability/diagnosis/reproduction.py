@@ -1,8 +1,13 @@
 """Saving what it takes to see a fault again.
 
 A file holds ``format``, ``batch``, ``batch_idx``, ``dataset_indices``, ``global_step``, ``precision``, ``rng_state``,
-``device_rng_state`` and ``state_dict``. That has the whole model if it fits; else the trainable parameters and as many
-buffers as fit, as for LoRA; else, or for a sharded model, it is ``None``. In the batch, tensors are on the CPU, arrays
+``device_rng_state`` and ``state_dict``.
+
+In format 2, ``batch`` and ``state_dict`` are ``None``, and ``shapes`` has those of the batch's tensors by their paths.
+``dataset_indices`` is ``None`` where they are unknown, or may be the samples themselves.
+
+Format 1 has the data. Its ``state_dict`` is the whole model if that fits; else the trainable parameters and as many
+buffers as fit, as for LoRA; else, or for a sharded model, ``None``. In the batch, tensors are on the CPU, arrays
 become tensors, a named tuple becomes a tuple, and objects that cannot be opened become their ``repr``.
 """
 
@@ -16,16 +21,19 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from lightning_stability.diagnosis.faults import FaultFile
 from lightning_stability.incidents.lines import unused
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import Batch
+from lightning_stability.tensors.batches import shapes
 from lightning_stability.tensors.tree import ATOMS, as_container, contents, is_container
 from lightning_stability.tensors.values import plain_tensor, stored_values
+from lightning_stability.util.names import is_index
 
 MAX_BYTES = 256 * 2**20
 """For the whole folder. When it is full, nothing more is saved: the first occurrences are the telling ones."""
 
-_FORMAT = 1
+_WITH_DATA, _WITHOUT_DATA = 1, 2  # the formats
 _ENTRY_BYTES = 512  # what the file spends on a tensor, beyond its values and its name
 _MOST_OBJECTS = 100_000  # other than numbers and strings. A batch with more refers to its data set
 
@@ -34,11 +42,13 @@ class _TooLarge(Exception):
     pass
 
 
-def save_fault(trainer: Trainer, reporter: Reporter, batch: Batch, *, with_weights: bool) -> str | None:
-    """Return the file's path; or say why there is none, and go on."""
+def save_fault(
+    trainer: Trainer, reporter: Reporter, batch: Batch, *, with_data: bool, with_weights: bool
+) -> FaultFile | None:
+    """If there is no file, say why, and go on."""
     with reporter.surviving("save a bad batch"):  # a full disk, or a batch that cannot be saved
-        if path := _write(trainer, batch, reporter.directory, with_weights):
-            return path
+        if path := _write(trainer, batch, reporter.directory, with_data, with_data and with_weights):
+            return FaultFile(path, with_data, has_indices=_indices(batch) is not None)
         reporter.mention(
             "faults are at their cap",
             f"A bad batch was not saved: it would take {reporter.directory}/faults past its cap of "
@@ -47,12 +57,12 @@ def save_fault(trainer: Trainer, reporter: Reporter, batch: Batch, *, with_weigh
     return None
 
 
-def _write(trainer: Trainer, batch: Batch, directory: str, with_weights: bool) -> str | None:
+def _write(trainer: Trainer, batch: Batch, directory: str, with_data: bool, with_weights: bool) -> str | None:
     """Write one file if it fits, with those weights that fit too, and return its path. No file is replaced."""
     folder = posixpath.join(directory, "faults")
     filesystem, bare = fsspec.url_to_fs(folder)
     room = MAX_BYTES - (filesystem.du(bare) if filesystem.exists(bare) else 0)
-    if (record := _record(trainer, batch, room, with_weights)) is None:
+    if (record := _record(trainer, batch, room, with_data, with_weights)) is None:
         return None
     rank = f"-rank{trainer.global_rank}" if trainer.world_size > 1 else ""
     path = unused(posixpath.join(folder, f"step{batch.global_step}-batch{batch.index}{rank}.pt"))
@@ -69,19 +79,20 @@ def _write(trainer: Trainer, batch: Batch, directory: str, with_weights: bool) -
     return path if kept else None
 
 
-def _record(trainer: Trainer, batch: Batch, room: int, with_weights: bool) -> dict[str, Any] | None:
+def _record(trainer: Trainer, batch: Batch, room: int, with_data: bool, with_weights: bool) -> dict[str, Any] | None:
     data, plain = as_container(batch.data), _PlainCopier(room)
     try:
         record = {
-            "format": _FORMAT,
-            "batch": plain.copy(data),
+            "format": _WITH_DATA if with_data else _WITHOUT_DATA,
+            "batch": plain.copy(data) if with_data else None,
             "batch_idx": batch.index,
-            "dataset_indices": plain.copy(batch.indices),
+            "dataset_indices": plain.copy(batch.indices if with_data else _indices(batch)),
             "global_step": batch.global_step,
             "precision": str(trainer.precision),
             "rng_state": batch.random_state.host,
             "device_rng_state": batch.random_state.on_device,
             "state_dict": None,
+            **({} if with_data else {"shapes": dict(shapes(data).found)}),
         }
     except _TooLarge:
         return None
@@ -91,6 +102,11 @@ def _record(trainer: Trainer, batch: Batch, room: int, with_weights: bool) -> di
     if with_weights and (weights := _weights_that_fit(trainer.lightning_module, room - counter.written)):
         record["state_dict"] = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
     return record
+
+
+def _indices(batch: Batch) -> object:
+    indices = batch.indices
+    return indices if all(map(is_index, indices if isinstance(indices, list) else [indices])) else None
 
 
 def _weights_that_fit(module: nn.Module, room: int) -> dict[str, Tensor]:

@@ -25,7 +25,6 @@ from lightning_stability.diagnosis.faults import (
     NonFiniteLoss,
     NoSamples,
     NumericalError,
-    quote,
 )
 from lightning_stability.diagnosis.last_operations import LastOperations
 from lightning_stability.engine.batch_reports import BatchReports
@@ -40,6 +39,7 @@ from lightning_stability.state.health import Health
 from lightning_stability.tensors.batches import leaves, nonfinite_input
 from lightning_stability.tensors.reading import Reading
 from lightning_stability.tensors.values import as_floating
+from lightning_stability.util.quoting import quote
 
 # Good batches are looked at to learn whether they hold non-finite values too: the first ones, and then a sample.
 _ALL_PROBED_UNTIL, _PROBE_EVERY = 32, 25
@@ -50,7 +50,7 @@ class BadBatchOptions:
     skip_exceptions: tuple[type[Exception], ...] = ()
     max_skips: int = default_max_skips(BUDGET_WINDOW)
     budget_window: int = BUDGET_WINDOW
-    save_batches: bool = False
+    save_batches: bool | None = False  # with None, a fault's file holds no data
 
 
 class BadBatches(Guard):

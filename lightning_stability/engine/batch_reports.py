@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from lightning_stability.diagnosis.faults import Diagnosis, Fault, NonFiniteLoss
+from lightning_stability.diagnosis.faults import Diagnosis, Fault, FaultFile, NonFiniteLoss
 from lightning_stability.diagnosis.investigator import Investigator
 from lightning_stability.engine.guard import Skip
 from lightning_stability.engine.step import Step
@@ -20,7 +20,7 @@ _NOT_KEPT = "not looked into, since that batch was too large to keep. If it happ
 class BatchReports:
     """On all ranks together."""
 
-    def __init__(self, runner: Runner, reporter: Reporter, save: Callable[[Batch], str | None]) -> None:
+    def __init__(self, runner: Runner, reporter: Reporter, save: Callable[[Batch], FaultFile | None]) -> None:
         self._runner, self._ranks, self._batches, self._reporter = runner, runner.ranks, runner.batches, reporter
         # Harmless faults use up neither the investigations of the others, nor the room for their files.
         self._of_skips, self._of_alerts = Investigator(runner, save), Investigator(runner)
@@ -92,8 +92,9 @@ class BatchReports:
         if missed := missed and not found.cause:
             self._batches.expect_a_return()
         cause = _NOT_KEPT if missed else found.describe()
-        known = {"first_batch": step.first_batch, "rank": origin, "cause": found.cause or None, "saved": found.saved}
-        lines = {"cause": cause, "batch": batch, "saved": found.saved, "try_": found.remedy}
+        path, saved = (found.saved.path, found.saved.describe()) if found.saved else (None, None)
+        known = {"first_batch": step.first_batch, "rank": origin, "cause": found.cause or None, "saved": path}
+        lines = {"cause": cause, "batch": batch, "saved": saved, "try_": found.remedy}
         return Skip(fault, lines, {key: value for key, value in known.items() if isinstance(value, int | str)})
 
     def _describe(self, step: Step, suspects: list[int], *, briefly: bool) -> str | None:

@@ -21,6 +21,7 @@ from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.sinks import say
 from lightning_stability.replay.batch import StepBatches
 from lightning_stability.tensors.batches import name_indices
+from lightning_stability.util.quoting import quote
 from lightning_stability.util.text import first
 
 _AFTER_AN_ASSERT = (
@@ -41,10 +42,10 @@ def stop_for_lost_device(services: Services, error: BaseException) -> None:
     on_rank = services.ranks.naming(services.ranks.rank)
     with services.ranks.solo():
         path, saved = _save(services)
-    words = str(error).strip().partition("\n")[0].rstrip(".")
+    words = quote(error, first_line=True)
     message = compose(
         f"stopped training. The device failed{on_rank}, and takes no more work from this process.",
-        cause=f"{type(error).__name__}: {words}",
+        cause=words,
         batch=_whereabouts(services.trainer, services.undo.step, services.batches),
         saved=saved,
         try_=_AFTER_AN_ASSERT if "assert" in words or "CUBLAS" in words else _OTHERWISE,
@@ -65,7 +66,7 @@ def _save(services: Services) -> tuple[str | None, str]:
             return None, "nothing, since only NaNRollback keeps the state in host memory."
         trainer.strategy.checkpoint_io.save_checkpoint(found[0], path := services.stopper.path("last_good.ckpt"))
     except Exception as failure:
-        return None, f"nothing: {failure!r}."
+        return None, f"nothing: {quote(failure)}."
     return path, f"{found[1]}; resume in a new process with ckpt_path={path!r}"
 
 

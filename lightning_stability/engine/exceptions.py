@@ -14,12 +14,13 @@ from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.precision import scaler_of
 from lightning_stability.diagnosis.constraints import explain_broken_constraint
 from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local, release_frames
-from lightning_stability.diagnosis.faults import Fault, Unexplained, quote
+from lightning_stability.diagnosis.faults import Fault, Unexplained
 from lightning_stability.engine.services import Services
 from lightning_stability.engine.step import Step
 from lightning_stability.replay.batch import Batch
 from lightning_stability.tensors.batches import describe, name_indices
 from lightning_stability.tensors.norms import gradient_norm
+from lightning_stability.util.quoting import add_note, quote
 from lightning_stability.util.text import printable
 
 
@@ -120,7 +121,7 @@ class Exceptions:
                 if not (missing_outputs or missing_gradients or (could_be_numerical(error) and nonfinite_local(error))):
                     raise
                 if not agreed and self._shield.code_has_collectives:
-                    error.add_note("This rank's step raised, and the others may be waiting in this hook's collective.")
+                    add_note(error, "This rank's step raised, and the others may be waiting in this hook's collective.")
                     raise
             if agreed and self._undo.enabled:
                 self._undo.restore_records()
@@ -152,8 +153,8 @@ class Exceptions:
     def _add_notes(self, step: Step, error: Exception) -> None:
         batch = self._batches.current
         contents = [] if batch is None else [name_indices(batch.indices), describe(batch.data)]
-        error.add_note(printable(f"Raised in {step.where()}: {'; '.join(filter(None, contents))}".removesuffix(": ")))
+        add_note(error, printable(f"Raised in {step.where()}: {'; '.join(filter(None, contents))}".removesuffix(": ")))
         if self._ranks.several:
-            error.add_note(self._shield.explain(by_choice=self._is_a_bug))
+            add_note(error, self._shield.explain(by_choice=self._is_a_bug))
         if note := explain_broken_constraint(error, self._trainer.lightning_module):
-            error.add_note(note)
+            add_note(error, note)

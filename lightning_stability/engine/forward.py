@@ -7,7 +7,6 @@ of the fault when they next agree.
 
 import inspect
 import operator
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -23,12 +22,14 @@ from lightning_stability.compat.precision import precision_may_communicate
 from lightning_stability.compat.pytorch import collectives_made
 from lightning_stability.diagnosis.exceptions import release_frames
 from lightning_stability.diagnosis.faults import Fault, Unexplained
+from lightning_stability.diagnosis.sites import chain
 from lightning_stability.distributed.hotline import Hotline
 from lightning_stability.distributed.passes import LeftWaiting, Others, Passes
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.engine.stand_in import StandIn
 from lightning_stability.incidents.sinks import say
+from lightning_stability.util.quoting import quote_traceback
 
 _TRACEBACKS_SHOWN = 3
 _WARY_STEPS = 1000  # after a forward pass that made a collective; it may do so only now and then
@@ -126,7 +127,7 @@ class ForwardShield:
 
     def _survive(self, judge: Judge, error: Exception) -> Tensor | None:
         """The loss to go on with, if there is a way."""
-        communicated, shown = self._end_pass(None, raised=True), traceback.format_exc()
+        communicated, shown = self._end_pass(None, raised=True), quote_traceback(chain(error))
         try:
             if self._mode.manual and not self._alone:
                 raise LeftWaiting("under manual optimization the other ranks' backward passes cannot be matched")

@@ -6,7 +6,6 @@ killed, the incident may name another, whose collective has failed for that reas
 """
 
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,13 +15,14 @@ from lightning.pytorch import Trainer
 from lightning_stability.compat.callbacks import tolerate_broken_collectives
 from lightning_stability.compat.collectives import collective_counts
 from lightning_stability.compat.loop import raise_after_teardown
-from lightning_stability.diagnosis.faults import quote
+from lightning_stability.diagnosis.sites import chain
 from lightning_stability.distributed.hotline import Hotline, Status
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.incidents.sinks import say
+from lightning_stability.util.quoting import our_notes, quote, quote_traceback
 from lightning_stability.util.text import printable
 
 _SAME_ERROR_SECONDS = 10.0  # for the others to raise by themselves, as all do for a bug that is in every batch
@@ -91,8 +91,8 @@ class RankFailure:
             "rank": self._ranks.rank,
             "step": self._reporter.step,
             "cause": printable(quote(error)),
-            "notes": printable(" ".join(map(str, getattr(error, "__notes__", ())))),
-            "traceback": "".join(traceback.format_exception(error, limit=-_FRAMES_TOLD)),
+            "notes": printable(" ".join(our_notes(error))),
+            "traceback": quote_traceback(chain(error), -_FRAMES_TOLD),
         }
 
     def _report(self, ending: Status, *, alone: bool = False) -> str:

@@ -83,6 +83,7 @@ class Services:
         )
         self.bad_batches: BadBatches | None = None
         if (options := settings.skips_bad_batches) is not None:
-            save = partial(save_fault, trainer, self.reporter, with_weights=not sharded)
-            reports = BatchReports(self.runner, self.reporter, save if options.save_batches else lambda batch: None)
+            wanted = options.save_batches
+            save = partial(save_fault, trainer, self.reporter, with_data=bool(wanted), with_weights=not sharded)
+            reports = BatchReports(self.runner, self.reporter, (lambda batch: None) if wanted is False else save)
             self.bad_batches = BadBatches(self.runner, self.undo, self.health, self.hooks, reports, options)

@@ -13,6 +13,7 @@ from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.lines import unused
 from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.util.quoting import quote
 
 
 class Stopper:
@@ -45,7 +46,7 @@ class Stopper:
             try:
                 stage()
             except Exception as error:
-                failure = repr(error)
+                failure = quote(error)
             if problem := self._ranks.first_text(failure):
                 return None, f"nothing: {problem}. The module still holds {what}."
         return path, f"{what}; resume with ckpt_path={path!r}"

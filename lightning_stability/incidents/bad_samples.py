@@ -8,7 +8,7 @@ from lightning_stability.incidents.causes import counted
 from lightning_stability.util.text import one_line
 
 MOST_SAMPLES = 10_000  # more than anyone looks through, and a file of a few MB
-MOST_CHARACTERS = 300  # of a name or a cause, either of which may be a whole document
+MOST_CHARACTERS = 300  # of a name or a cause
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class BadSample:
     Attributes:
         split: ``"train"`` or ``"val"``, with the loader's number if there are several: ``"val/1"``.
         index: In the dataset, if that is known.
-        name: A string that the sample holds, which is often a file name.
+        name: A path or an identifier that the sample holds.
         certain: Nothing can have moved the batch's rows, so ``index`` is sure to be this sample's.
     """
 

@@ -15,6 +15,7 @@ from lightning_stability.incidents.incident import Detail, Incident
 from lightning_stability.incidents.sample_file import SampleFile
 from lightning_stability.incidents.sinks import Console, IncidentFile, say
 from lightning_stability.incidents.summary import summarise, summarise_samples
+from lightning_stability.util.quoting import quote
 
 
 class Reporter:
@@ -141,7 +142,7 @@ class Reporter:
 
     def mention_failure(self, task: str, error: Exception) -> None:
         with suppress(Exception):
-            self.mention(task, f"Could not {task}: {error!r}.")
+            self.mention(task, f"Could not {task}: {quote(error)}.")
 
     def mention(self, topic: str, text: str) -> None:
         """Tell the console, once for each topic, of something that concerns our own files and not the training."""

@@ -20,11 +20,11 @@ from lightning_stability.compat.pytorch import MODULE_TABLES, holds_hooks, tenso
 from lightning_stability.memory.cause import Holding
 from lightning_stability.memory.tensors import NODE_BYTES, TENSOR_BYTES, Block, Graphs, block_of, graph_of
 from lightning_stability.tensors.tree import attributes
+from lightning_stability.util.names import key_in_words
 
 _MOST_OBJECTS = 60_000
 _SAMPLE = 24  # items; a longer container is sampled
 _NAMED = 1000  # but this many attributes, submodules or string keys are each looked at
-_LONGEST_KEY = 200  # characters; a longer one is no name for a message
 _OBJECT_BYTES = 64  # a guess, since an object's own `__sizeof__` is the user's code
 _LEAVES = (str, bytes, bytearray, int, float, complex, type(None))
 _NOT_STATE = (type, types.ModuleType, types.CodeType, types.FrameType, types.GeneratorType)
@@ -128,8 +128,8 @@ class _Walk:
         keyed = base is dict and length <= _NAMED and all(type(key) is str for key in dict.keys(value))
         if visit.named and visit.role != "hooks" and (keyed or length <= _SAMPLE):
             items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
-            for key, item in list(items):
-                self._add_child(visit, None if base in (set, frozenset) else _subscript(key), item)
+            for position, (key, item) in enumerate(list(items)):
+                self._add_child(visit, None if base in (set, frozenset) else _subscript(key, position), item)
             return length, False
         if base in (list, tuple):
             count = min(length, _SAMPLE)
@@ -205,7 +205,5 @@ def _referents(value: object) -> list[_Child]:
     return [(None, referent) for referent in gc.get_referents(value)[:_SAMPLE]]
 
 
-def _subscript(key: object) -> str | None:
-    if type(key) is str:
-        return f'["{key}"]' if len(key) <= _LONGEST_KEY else None
-    return f"[{key}]" if type(key) is int else None
+def _subscript(key: object, position: int) -> str | None:
+    return f"[{key_in_words(key, position)}]".replace("'", '"') if type(key) is str or type(key) is int else None

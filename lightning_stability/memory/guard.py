@@ -27,6 +27,7 @@ from lightning_stability.memory.search import state_bytes, take_census
 from lightning_stability.replay.batch import Batch
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.util.limits import shared_memory
+from lightning_stability.util.quoting import quote
 
 _MOST_FAILURES = 10  # a reading may well fail for a moment when memory is short
 _MOST_SHAPES = 512  # more than any kernel cache is taken to hold
@@ -140,8 +141,8 @@ class MemoryGuard(Guard):
         except Exception as error:
             self._failures += 1
             if self._failures == _MOST_FAILURES:
-                message = compose("stopped watching memory, which cannot be read. Training goes on.", cause=repr(error))
-                self._reporter.report_own("memory_unreadable", "alert", message, {})
+                headline = "stopped watching memory, which cannot be read. Training goes on."
+                self._reporter.report_own("memory_unreadable", "alert", compose(headline, cause=quote(error)), {})
 
     def _check_shared_memory(self) -> list[Finding]:
         matters = self._pools.workers.count and not self._told_of_shared_memory

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_stability.diagnosis.faults import Raised, quote
+from lightning_stability.diagnosis.faults import Raised
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.engine.guard import Skip, Stop, Verdict
 from lightning_stability.engine.step import Step
@@ -15,9 +15,9 @@ from lightning_stability.memory.pools import Pools
 from lightning_stability.replay.batch import Batch
 from lightning_stability.tensors.batches import describe
 from lightning_stability.util.budget import Budget
+from lightning_stability.util.quoting import quote
 
 _BUDGET_WINDOW = 100  # steps
-_LONGEST_QUOTE = 400  # characters; CUDA's figures come late in its message
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class OutOfMemorySkips:
             details |= {f"{name}_bytes": size for name, size in self._pools.figures().items()}
         if self.why_whole is not None:
             lines["note"], self.why_whole = f"it could not be run in pieces, since {self.why_whole}", None
-        return OutOfMemory(quote(error, _LONGEST_QUOTE), lines, details, step.interrupted, error=error)
+        return OutOfMemory(quote(error), lines, details, step.interrupted, error=error)
 
     def verdict(self, step: Step, fault: OutOfMemory, growth: str | None) -> Verdict:
         """``growth`` is what was seen growing before."""

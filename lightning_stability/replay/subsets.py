@@ -15,6 +15,7 @@ from lightning_stability.state.saved import save_random_streams
 from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.rows import CannotCut, Cutter, tell_the_same
 from lightning_stability.tensors.tree import Tree, as_container
+from lightning_stability.util.names import as_index
 
 
 class Subsets:
@@ -119,10 +120,6 @@ def samples_of(data: object, draw: Draw | None, rows: Iterable[int], split: str,
     known = indices if isinstance(indices, list) and count is not None else ()
     found = [BadSample(split, as_index(known[row]) if known else None, names.get(row), cause, certain) for row in rows]
     return [sample for sample in found if sample.index is not None or sample.name is not None]
-
-
-def as_index(key: object) -> int | str:
-    return key if isinstance(key, int | str) else str(key)
 
 
 @contextmanager

@@ -16,13 +16,14 @@ from torch.utils.data import DistributedSampler, Subset
 from lightning_stability.compat.loaders import LoaderInternals
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.samples import Draw, SampleLog, dataset_indices
-from lightning_stability.replay.subsets import as_index, check_cutter, samples_of
+from lightning_stability.replay.subsets import check_cutter, samples_of
 from lightning_stability.salvage.failures import Failures
 from lightning_stability.salvage.fetching import Shortened, fetch_again
 from lightning_stability.salvage.loading import Feed
 from lightning_stability.salvage.policy import LEAST_KEPT, Costs
 from lightning_stability.tensors.batches import row_count
 from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
+from lightning_stability.util.names import as_index
 
 
 @dataclass

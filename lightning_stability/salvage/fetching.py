@@ -25,7 +25,7 @@ from torch.utils.data import get_worker_info
 from lightning_stability.compat.loaders import LoaderInternals, WorkerError, fetcher, pin_memory
 from lightning_stability.salvage.collating import largest_group
 from lightning_stability.tensors.tree import Tree
-from lightning_stability.util.origin import in_words
+from lightning_stability.util.quoting import in_words
 
 _PROBES = 40  # samples that tell a few bad files from a data set that is mostly unreadable
 _TRIES = 5  # to read again a sample that has just been read, from a drive that fails now and then

@@ -24,7 +24,6 @@ from lightning_stability.diagnosis.faults import (
     NonFiniteGradient,
     NonFiniteLoss,
     NumericalError,
-    quote,
 )
 from lightning_stability.engine.bad_batches import BadBatches
 from lightning_stability.engine.guard import Guard, RanAgain, Skip, Stop
@@ -34,7 +33,7 @@ from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.runner import Runner
-from lightning_stability.replay.subsets import as_index, samples_of
+from lightning_stability.replay.subsets import samples_of
 from lightning_stability.salvage.arrivals import Arrival, Arrivals
 from lightning_stability.salvage.listing import Listing
 from lightning_stability.salvage.messages import (
@@ -52,6 +51,8 @@ from lightning_stability.salvage.search import Findings, Search, left_out_whole
 from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.rows import Cutter, nonfinite_fields
 from lightning_stability.tensors.tree import as_container
+from lightning_stability.util.names import as_index
+from lightning_stability.util.quoting import quote
 
 _NEEDS_TWO_ROWS = "Expected more than 1 value per channel"  # BatchNorm's words
 

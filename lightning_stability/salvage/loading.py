@@ -28,6 +28,7 @@ from lightning_stability.salvage.fetching import Shortened, TolerantFetcher, typ
 from lightning_stability.tensors.batches import name_indices
 from lightning_stability.tensors.tree import survey
 from lightning_stability.tensors.values import regular_tensor, stored_values
+from lightning_stability.util.quoting import add_note
 
 _ENOUGH_TO_JUDGE = 40, 4  # unreadable samples, and batches that are mostly of them
 
@@ -125,10 +126,10 @@ class Feed:
             raise data.error if isinstance(data.error, Exception) else data.error.reraise()
         except Exception as error:
             if indices := dataset_indices(self._loader.dataset, [key for key, _ in data.unreadable]):
-                error.add_note(f"Raised while loading {name_indices(indices)}.")
+                add_note(error, f"Raised while loading {name_indices(indices)}.")
             if not alike:
-                error.add_note(
-                    "Nothing was left out, since the ranks that share this batch might then get different ones."
+                add_note(
+                    error, "Nothing was left out, since the ranks that share this batch might then get different ones."
                 )
             raise
 

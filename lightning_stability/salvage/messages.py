@@ -12,7 +12,7 @@ from lightning_stability.tensors.batches import name_indices
 from lightning_stability.util.text import first
 
 _MOST_NAMED = 8  # samples or batches in a message
-_LONGEST_NAME = 80  # characters; a longer string is the sample's text
+_LONGEST_NAME = 80  # characters
 _FIX = "fix or drop the samples that bad_samples.jsonl lists."
 
 FIXED_SIZE = Diagnosis(

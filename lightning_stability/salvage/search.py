@@ -11,11 +11,12 @@ from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import Change
 from lightning_stability.replay.runner import Runner
-from lightning_stability.replay.subsets import Subsets, as_index, samples_of, whole_batch
+from lightning_stability.replay.subsets import Subsets, samples_of, whole_batch
 from lightning_stability.salvage.policy import find_bad_rows
 from lightning_stability.tensors.batches import row_count
 from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
 from lightning_stability.tensors.tree import as_container
+from lightning_stability.util.names import as_index
 
 
 @dataclass

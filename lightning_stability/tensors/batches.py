@@ -1,7 +1,9 @@
 """Looking inside a batch, or any other nest of containers. None of the user's code runs, and the time is bounded."""
 
 import re
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from lightning_stability.tensors.tree import Survey, contents, is_container, survey
 from lightning_stability.tensors.values import is_floating, nonfinite_in, regular_tensor
+from lightning_stability.util.names import as_index, is_name
 from lightning_stability.util.text import first
 
 _LONGEST_STRING = 80
@@ -33,23 +36,33 @@ def nonfinite_input(batch: object) -> str | None:
 
 
 def describe(batch: object) -> str:
-    """What a person needs to find the batch again: its strings, which are often file names, and its shapes."""
-    strings, tensors = _strings(batch), survey(batch, "batch", lambda kind: issubclass(kind, Tensor))
+    """What a person needs to find the batch again: its paths and identifiers, and its shapes."""
+    strings, tensors = _strings(batch), shapes(batch)
     labels = [_label(path, text) for path, text in strings.found]
-    shapes = [
-        f"{path}: {tuple(plain.shape)}" for path, leaf in tensors.found if (plain := regular_tensor(leaf)) is not None
-    ]
-    parts = [*first(labels, 32, complete=strings.complete), *first(shapes, 6, complete=tensors.complete)]
+    sizes = [f"{path}: {shape}" for path, shape in tensors.found]
+    parts = [*first(labels, 32, complete=strings.complete), *first(sizes, 6, complete=tensors.complete)]
     return ", ".join(parts) or type(batch).__name__
 
 
+def shapes(batch: object) -> Survey:
+    tensors = survey(batch, "batch", lambda kind: issubclass(kind, Tensor))
+    found = [(path, tuple(plain.shape)) for path, leaf in tensors.found if (plain := regular_tensor(leaf)) is not None]
+    return replace(tensors, found=found)
+
+
 def _strings(batch: object) -> Survey:
-    return survey(batch, "batch", lambda kind: issubclass(kind, str))
+    """Those that are names. In a list of mostly other strings, what looks like a name is a token or a label."""
+    strings = survey(batch, "batch", lambda kind: issubclass(kind, str))
+    found = [(re.sub(r"\[\d+\]$", "[i]", path), path, str.__str__(text)) for path, text in strings.found]
+    names = set(filter(is_name, {text for _, _, text in found}))
+    lead: Counter[str] = Counter()  # of names over other strings, by list
+    for field, _, text in found:
+        lead[field] += 1 if text in names else -1
+    return replace(strings, found=[(path, text) for field, path, text in found if text in names and lead[field] >= 0])
 
 
 def _label(path: str, text: str) -> str:
-    end = str.__getitem__(text, slice(-_LONGEST_STRING, None))
-    return f"{path}={'...' if str.__len__(text) > _LONGEST_STRING else ''}{str.__repr__(end)}"
+    return f"{path}={'...' if len(text) > _LONGEST_STRING else ''}{text[-_LONGEST_STRING:]!r}"
 
 
 def row_count(batch: object, indices: object) -> int | None:
@@ -146,16 +159,16 @@ def nonfinite_rows(values: Tensor, count: int | None) -> tuple[int, ...]:
 
 
 def row_labels(batch: object, rows: Container[int], count: int | None) -> list[str]:
-    """Words for the strings that belong to these rows, of ``count`` in all. They are often file names."""
+    """Words for the paths and identifiers that belong to these rows, of ``count`` in all."""
     strings = _strings(batch)
     labels = [_label(path, text) for row, path, text in _row_strings(strings, count) if row in rows]
     return first(labels, 8, complete=strings.complete)
 
 
 def row_names(batch: object, count: int | None) -> dict[int, str]:
-    """By row, the string that is most likely its name: one that looks like a file's, or else the first."""
+    """By row, its name: one that looks like a file's, or else the first."""
     found = sorted(_row_strings(_strings(batch), count), key=lambda entry: not _FILE_NAME.search(entry[2]))
-    return {row: str.__str__(text) for row, _, text in reversed(found)}
+    return {row: text for row, _, text in reversed(found)}
 
 
 def _row_strings(strings: Survey, count: int | None) -> Iterator[tuple[int, str, str]]:
@@ -166,5 +179,6 @@ def _row_strings(strings: Survey, count: int | None) -> Iterator[tuple[int, str,
 
 def name_indices(indices: object) -> str:
     if not isinstance(indices, list):
-        return "" if indices is None else f"dataset item {indices}"
-    return f"dataset {'index' if len(indices) == 1 else 'indices'} {', '.join(first([str(i) for i in indices], 32))}"
+        return "" if indices is None else f"dataset item {as_index(indices)}"
+    named = first([str(as_index(index)) for index in indices], 32)
+    return f"dataset {'index' if len(indices) == 1 else 'indices'} {', '.join(named)}"

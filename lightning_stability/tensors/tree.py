@@ -23,6 +23,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_stability.util.names import key_in_words
+
 T = TypeVar("T")
 ATOMS = frozenset({type(None), bool, int, float, str})
 
@@ -77,7 +79,8 @@ def survey(value: object, path: str, wanted: Callable[[type], bool]) -> Survey:
         complete = complete and len(items) == inside.size and len(chosen) <= visits
         for position, (key, item) in chosen[:visits]:
             visits -= 1
-            child = (*place, position), path + (f".{key}" if inside.are_attributes else f"[{_word(key)}]"), item
+            step = f".{key}" if inside.are_attributes else f"[{_word(key, position)}]"
+            child = (*place, position), path + step, item
             if not nests[type(item)]:
                 found.append(child)
             elif len(place) + 1 >= _DEEPEST:
@@ -170,8 +173,8 @@ def rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
 def children(container: object, path: str) -> Iterator[tuple[Any, str, Any]]:
     """The key, the path and the value of each thing in it."""
     inside = contents(container if (table := table_of(container)) is None else table)
-    for key, item in zip(inside.keys, inside.items(), strict=True):
-        yield key, path + (f".{key}" if inside.are_attributes else f"[{_word(key)}]"), item
+    for position, (key, item) in enumerate(zip(inside.keys, inside.items(), strict=True)):
+        yield key, path + (f".{key}" if inside.are_attributes else f"[{_word(key, position)}]"), item
 
 
 def is_container(kind: type) -> bool:
@@ -243,16 +246,17 @@ def _field_names(kind: type) -> Iterable[str] | None:
     return getattr(kind, "__dataclass_fields__", None)
 
 
-def _word(key: Any) -> str:
+def _word(key: Any, position: int) -> str:
     kind = type(key)
-    if kind is int or kind is str or kind is bool or key is None:
+    if kind is int or kind is str:
+        return repr(key) if key == position else key_in_words(key, position)
+    if kind is bool or key is None:
         return repr(key)
     if issubclass(kind, Enum):
         return Enum.__str__(key)
     if kind is tuple:
-        return f"({', '.join('...' if type(part) is tuple else _word(part) for part in key)})"
-    base: Any = next((base for base in (str, int, float, bytes) if issubclass(kind, base)), object)
-    return str(base.__repr__(key))
+        return f"({', '.join('...' if type(part) is tuple else _word(part, position) for part in key)})"
+    return key_in_words(str.__str__(key) if issubclass(kind, str) else None, position)
 
 
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:

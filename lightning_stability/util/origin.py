@@ -2,7 +2,6 @@
 
 import os
 import sysconfig
-import traceback
 from types import FrameType
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -13,13 +12,6 @@ _LOOP = (*_LIGHTNING, "lightning_stability")
 
 def is_users(path: str) -> bool:
     return not path.startswith((OURS, *_LIBRARIES))
-
-
-def in_words(error: Exception) -> str:
-    """With the user's line, by which a mistake in the code can be told from a bad file."""
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    own = [f" (at {os.path.basename(path)}:{line})" for path, line in lines if is_users(path) and path[:1] != "<"]
-    return " ".join(f"{type(error).__name__}: {error}".split()) + "".join(own[-1:])
 
 
 def in_lightning(frame: FrameType) -> bool:

@@ -1,6 +1,7 @@
 """Modules and datasets to plant a fault in, and the incident that it causes."""
 
 import math
+from pathlib import Path
 
 import torch
 from lightning.pytorch import LightningModule
@@ -9,6 +10,7 @@ from torch.utils.data import Dataset
 
 from tests.helpers import Net, adamw, fit, guard
 
+RECIPE = (Path(__file__).parents[2] / "docs/nan-loss.md").read_text().split("```python\n")[1].split("```")[0]
 MASK = torch.ones(4, 4).triu(1).bool()
 
 
@@ -37,8 +39,8 @@ def with_term(function):
     return Module()
 
 
-def only_incident(module, data, **options):
-    callback, incidents = guard()
+def only_incident(module, data, *, save_batches=None, **options):
+    callback, incidents = guard(save_batches=save_batches)
     fit(module, data, callback, **options)
     [incident] = incidents
     return incident

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, default_collate
 
 from lightning_stability.diagnosis import reproduction
-from tests.diagnosis.support import AnyBatch, Samples, only_incident, with_term
+from tests.diagnosis.support import RECIPE, AnyBatch, Samples, only_incident, with_term
 from tests.helpers import After, Net, actions, batches, fit, guard, poison_weight, sgd, spoiled
 from tests.models import Counting, Rooted
 
@@ -218,16 +218,19 @@ def test_replay_that_fails_ends_nothing():
     assert incident.action == "skip" and "cause" not in incident.details
 
 
-def test_documented_lines_reproduce_the_fault_in_a_fresh_process():
-    incident = only_incident(Rooted(), spoiled(batches(9), [7], 0.0, part=1))
+@pytest.mark.parametrize("save_batches", [None, True])
+def test_documented_lines_reproduce_the_fault_in_a_fresh_process(save_batches):
+    incident = only_incident(Rooted(), spoiled(batches(9), [7], 0.0, part=1), save_batches=save_batches)
     root = Path(__file__).parents[2]
-    lines = (root / "docs/nan-loss.md").read_text().split("```python\n")[1].split("```")[0]
     prelude = f"import sys; sys.path.insert(0, {str(root)!r}); from tests.models import Rooted\n"
-    script = f"{prelude}module, path = Rooted(seed=5), {incident.details['saved']!r}\n{lines}"
+    if not save_batches:
+        prelude += "from tests.helpers import *; loader = loader(dataset := spoiled(batches(9), [7], 0.0, part=1))\n"
+    script = f"{prelude}module, path = Rooted(seed=5), {incident.details['saved']!r}\n{RECIPE}"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "Function 'PowBackward0' returned nan" in run.stderr or "Function 'SqrtBackward0' returned nan" in run.stderr
     saved = torch.load(incident.details["saved"], weights_only=True)
-    assert saved["batch_idx"] == 7 and saved["state_dict"]["net.1.num_batches_tracked"] == 7
+    assert saved["batch_idx"] == 7
+    assert saved["state_dict"]["net.1.num_batches_tracked"] == 7 if save_batches else saved["state_dict"] is None
 
 
 def test_saved_batches_stay_within_their_cap():
@@ -236,7 +239,7 @@ def test_saved_batches_stay_within_their_cap():
         file.truncate(reproduction.MAX_BYTES - 130_000)
     module = Net()
     module.wide = nn.Linear(500, 500)
-    callback, incidents = guard()
+    callback, incidents = guard(save_batches=True)
     fit(module, spoiled(batches(6, size=2000), [1, 2, 3]), callback)
     assert ["saved" in incident.details for incident in incidents] == [True, False, False]
     assert torch.load(incidents[0].details["saved"], weights_only=True)["state_dict"] is None

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_stability.diagnosis.reproduction import MAX_BYTES
-from tests.diagnosis.support import AnyBatch, Samples, only_incident
+from tests.diagnosis.support import RECIPE, AnyBatch, Samples, only_incident
 from tests.helpers import NAN, Net, batches, fit, guard, spoiled
 from tests.models import Rooted
 
@@ -31,7 +31,7 @@ def test_tokens_ahead_of_a_bad_tensor(token):
         return {"tokens": [token] * 2000, "features": torch.stack([s["features"] for s in samples]).repeat(1, 1000)}
 
     leave_room(300_000)  # for two batches of 128 kB
-    callback, incidents = guard()
+    callback, incidents = guard(save_batches=True)
     fit(
         AnyBatch(lambda batch: batch["features"][:, :8]),
         DataLoader(Samples([5, 9, 13]), 4, collate_fn=collate),
@@ -72,7 +72,7 @@ def test_batch_that_refers_to_itself_is_saved():
         batch["links"][0].append(batch["links"])
         return batch
 
-    incident = only_incident(Wrapping(wrap), spoiled(batches(3), [1]))
+    incident = only_incident(Wrapping(wrap), spoiled(batches(3), [1]), save_batches=True)
     saved = torch.load(incident.details["saved"], weights_only=True)["batch"]
     inner = saved["links"][1]["back"]
     assert inner["links"][1]["back"] is inner and inner["pair"][0].isnan().any()
@@ -85,7 +85,8 @@ def test_batch_that_refers_to_itself_is_saved():
 )
 def test_batch_that_refers_to_its_data_set_is_named_and_not_saved(data_set):
     leave_room(10**6)
-    incident = only_incident(Wrapping(lambda batch: {"all": data_set(), **batch}), spoiled(batches(3), [1], NAN))
+    module = Wrapping(lambda batch: {"all": data_set(), **batch})
+    incident = only_incident(module, spoiled(batches(3), [1], NAN), save_batches=True)
     assert incident.details["cause"] == "batch['pair'][0] held non-finite values"
     assert "saved" not in incident.details and len(list(FOLDER.iterdir())) == 1
 
@@ -103,10 +104,9 @@ def test_model_that_does_not_fit(frozen):
 
     leave_room(200_000)
     trained, fresh = build(0), build(5)
-    path = only_incident(trained, spoiled(batches(3), [2], 0.0, part=1)).details["saved"]
-    lines = (Path(__file__).parents[2] / "docs/nan-loss.md").read_text().split("```python\n")[1].split("```")[0]
+    path = only_incident(trained, spoiled(batches(3), [2], 0.0, part=1), save_batches=True).details["saved"]
     with pytest.raises(RuntimeError, match="returned nan"):
-        exec(lines, {"module": fresh, "path": path})
+        exec(RECIPE, {"module": fresh, "path": path})
     saved = torch.load(path, weights_only=True)
     assert saved["format"] == 1 and used() <= MAX_BYTES
     if frozen:
@@ -114,3 +114,56 @@ def test_model_that_does_not_fit(frozen):
         assert torch.equal(fresh.net[0].weight, trained.net[0].weight)
     else:
         assert saved["state_dict"] is None
+
+
+class Dropping(Rooted):
+    """Whether a row meets the root of zero depends on the random state, and on a transfer hook."""
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0], batch[1] - 1
+
+    def loss(self, prediction, target):
+        return super().loss(prediction, torch.where(torch.rand(len(target)) < 0.1, target, 1.0))
+
+
+@pytest.mark.filterwarnings(
+    "ignore:Error detected in", "ignore:Anomaly Detection", "ignore:You are trying to `self.log"
+)
+@pytest.mark.parametrize("save_batches", [None, True])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_recipe_for_a_shuffled_subset(save_batches, workers):
+    [(x, y)] = batches(1, size=400)
+    y[::8] = 1.0
+    dataset = TensorDataset(x, y)
+    loader = DataLoader(Subset(dataset, range(100, 400)), 16, shuffle=True, num_workers=workers)
+    callback, incidents = guard(save_batches=save_batches)
+    fit(Dropping(), loader, callback, max_epochs=2)
+    paths = [incident.details["saved"] for incident in incidents if "saved" in incident.details]
+    assert len(paths) >= 3
+    for path in paths:
+        with pytest.raises(RuntimeError, match="returned nan"):
+            exec(RECIPE, {"module": Dropping(), "path": path, "dataset": dataset, "loader": loader})
+
+
+def test_default_file_has_no_data_and_no_weights():
+    incident = only_incident(AnyBatch(lambda batch: batch["features"]), DataLoader(Samples([5]), 4))
+    saved = torch.load(incident.details["saved"], weights_only=True)
+    assert saved.pop("rng_state").shape == torch.get_rng_state().shape
+    assert saved == {
+        "format": 2,
+        "batch": None,
+        "state_dict": None,
+        "shapes": {"batch['features']": (4, 8)},
+        "dataset_indices": [4, 5, 6, 7],
+        "batch_idx": 1,
+        "global_step": 1,
+        "precision": "32-true",
+        "device_rng_state": None,
+    }
+    assert "load its dataset_indices from your dataset, or run with NaNRollback(save_batches=True)" in incident.message
+
+
+def test_batch_without_indices_can_only_be_saved():
+    incident = only_incident(Net(), iter(spoiled(batches(3), [1])))
+    assert torch.load(incident.details["saved"], weights_only=True)["dataset_indices"] is None
+    assert "To get the batch, run with NaNRollback(save_batches=True)" in incident.message

@@ -160,7 +160,7 @@ def test_constant_loss_from_broken_weights_is_a_rollback():
 
 
 @pytest.mark.parametrize(
-    ("text", "shown"), [("Bad values:\ntensor([nan,\n        1.])\n", ": Bad values: tensor([nan, 1.])."), ("", ".")]
+    ("text", "shown"), [("Bad values:\ntensor([nan,\n        1.])\n", ": Bad values: <hidden>."), ("", ".")]
 )
 def test_text_of_an_exception_stays_on_the_first_line(text, shown):
     def check(prediction, target):

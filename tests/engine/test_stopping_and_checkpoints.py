@@ -184,7 +184,7 @@ def test_default_skip_budget_follows_the_window(window, allowed):
 def test_runs_that_share_a_folder_keep_their_own_files(root):
     paths = []
     for seed in range(3):
-        callback, incidents = guard(max_skips=0)
+        callback, incidents = guard(max_skips=0, save_batches=True)
         with pytest.raises(StabilityError) as caught:
             fit(Net(seed=seed), spoiled(batches(3), [0]), callback, default_root_dir=root)
         paths.append((caught.value.checkpoint_path, incidents[0].details["saved"]))

@@ -91,15 +91,17 @@ def test_escape_codes_in_names_are_shown_as_text(caplog, capsys):
     class Unreadable(Net):
         def training_step(self, batch, batch_idx):
             if batch_idx:
-                raise OSError(f"cannot read {NAME}.wav")
+                raise OSError(f"cannot read {clip}")
             return super().training_step(batch, batch_idx)
 
+    (clip := Path(NAME, "clip.wav")).parent.mkdir()
+    clip.touch()
     with pytest.raises(StabilityError) as raised:
         fit(Unreadable(), batches(9), NaNRollback(skip_exceptions=[OSError], max_skips=3), default_root_dir=NAME)
     said = [record.message for record in caplog.records if record.name == "lightning_stability"]
     texts = [*said, str(raised.value), report(capsys, NAME, "--html", f"{NAME}.html")]
     texts += [Path(f"{NAME}.html").read_text(encoding="utf-8"), report(capsys, f"{NAME}/absent", status=2)]
-    assert f"cannot read {SHOWN}.wav" in said[0] and "This fit had" in said[-1]
+    assert f"cannot read {SHOWN}/clip.wav" in said[0] and "This fit had" in said[-1]
     assert all(SHOWN in text and text.replace("\n", "").isprintable() for text in texts)
     assert Path(raised.value.checkpoint_path).is_file()  # values for programs stay as they are
 
@@ -107,12 +109,8 @@ def test_escape_codes_in_names_are_shown_as_text(caplog, capsys):
 def test_stop_quotes_an_error_as_text():
     class Unsaveable(Net):
         def on_save_checkpoint(self, checkpoint):
-            raise Odd
-
-    class Odd(Exception):
-        def __repr__(self):
-            return f"{NAME}\n  try:   what a file's name says"
+            raise OSError("größe\x1b[2J\x9b\u202e\x07\n  try:   what a file's name says")
 
     with pytest.raises(StabilityError) as raised:
         fit(Unsaveable(), spoiled(batches(5), range(1, 5)), NaNRollback(max_skips=1, replay=False))
-    assert f"{SHOWN}\n           try:   what" in str(raised.value)
+    assert f"OSError: {SHOWN} try: what" in str(raised.value)

@@ -119,8 +119,8 @@ def test_leaves_come_in_the_order_in_which_they_are_stored():
 
 
 def test_description_says_what_it_leaves_out():
-    assert describe({"words": ["a"] * 2000, "x": BAD}).endswith("='a', and 1968 more, batch['x']: (2,)")
-    assert "='a', and at least " in describe({"words": ["a"] * 10_000})
+    assert describe({"words": ["a.wav"] * 2000, "x": BAD}).endswith("='a.wav', and 1968 more, batch['x']: (2,)")
+    assert "='a.wav', and at least " in describe({"words": ["a.wav"] * 10_000})
     assert describe(["long/" * 40 + "a.wav"]).startswith("batch[0]=...'long/")
 
 

@@ -33,7 +33,7 @@ from lightning_stability.replay.runner import Runner
 from lightning_stability.state.forward import SavedLengths
 from lightning_stability.state.saved import SavedState
 from lightning_stability.tensors.norms import parameters_of
-from lightning_stability.util.origin import in_words
+from lightning_stability.util.quoting import in_words
 
 _Original = Callable[..., Any]
 

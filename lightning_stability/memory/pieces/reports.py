@@ -7,7 +7,6 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_stability.compat.pytorch import BATCH_NORMS
-from lightning_stability.diagnosis.faults import quote
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.incidents.causes import counted
@@ -20,6 +19,7 @@ from lightning_stability.memory.pieces.shortage import Shortage
 from lightning_stability.memory.pieces.sizes import Sizes, to_configure
 from lightning_stability.memory.pieces.splitter import Combined, Splitter
 from lightning_stability.tensors.batches import describe, name_indices
+from lightning_stability.util.quoting import quote
 from lightning_stability.util.text import first
 
 _TOO_LARGE = "it does not fit in memory, even alone"

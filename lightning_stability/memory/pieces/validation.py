@@ -32,7 +32,7 @@ from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import SavedState
 from lightning_stability.tensors.rows import Cutter
 from lightning_stability.tensors.tree import Tree
-from lightning_stability.util.origin import in_words
+from lightning_stability.util.quoting import add_note, in_words
 
 
 class _Place(NamedTuple):
@@ -116,7 +116,7 @@ class ValidationPieces:
                 return self._in_pieces(step, place, tree, rows, sizes.pieces(size, rows.count), error)
             except Exception as failure:
                 why = str(failure) if isinstance(failure, CannotSplit) else f"a piece raised {in_words(failure)}"
-                error.add_note(f"Validation batch {place.number} could not be run in pieces, since {why}.")
+                add_note(error, f"Validation batch {place.number} could not be run in pieces, since {why}.")
             raise
         self._communicates |= self._several and collectives_made() > collectives
         self._may_communicate = False

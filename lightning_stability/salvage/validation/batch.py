@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.samples import Draw, dataset_indices
-from lightning_stability.replay.subsets import as_index, samples_of
+from lightning_stability.replay.subsets import samples_of
 from lightning_stability.salvage.fetching import fetch_again
 from lightning_stability.salvage.loading import Incomplete
 from lightning_stability.salvage.validation.watch import finite, total
@@ -16,6 +16,7 @@ from lightning_stability.tensors.batches import leaves, row_count
 from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
 from lightning_stability.tensors.tree import as_container
 from lightning_stability.tensors.values import as_floating
+from lightning_stability.util.names import as_index
 
 
 @dataclass

@@ -33,6 +33,7 @@ from lightning_stability.salvage.validation.trials import Bench, Run
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs
 from lightning_stability.state.saved import SavedState, save_random_streams
 from lightning_stability.tensors.rows import Cutter
+from lightning_stability.util.quoting import add_note
 
 Original = Callable[..., Any]
 
@@ -123,7 +124,7 @@ class ValidationGuard:
                 left_out, asked = self._ledger.tally.left_out, isinstance(error, _Again)
                 if not (asked or (not self._concluded and self._passes.again_after(error, lost=bool(left_out)))):
                     if left_out:
-                        error.add_note(note_on(left_out[::-1]))
+                        add_note(error, note_on(left_out[::-1]))
                     raise
                 self._passes.undo(begun=not returned)
                 raise _Again from None
@@ -217,7 +218,7 @@ class ValidationGuard:
                 if not isinstance(error, _NoOutput):
                     if batch.fields:
                         place = Finding(index, batch.split, "", batch.rows, batch.suspects).place
-                        error.add_note(f"In validation {place}, {batch.cause}.")
+                        add_note(error, f"In validation {place}, {batch.cause}.")
                     self._ledger.tally.left_out += [about_the_lost(batch)] if batch.lost else []
                     raise
                 loop.abandon_batch()
