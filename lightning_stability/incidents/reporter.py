@@ -11,6 +11,7 @@ from lightning_stability.compat.logs import logger_step
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.incidents.bad_samples import BadSample, BadSamples
 from lightning_stability.incidents.causes import Causes
+from lightning_stability.incidents.folder import run_directory
 from lightning_stability.incidents.incident import Detail, Incident
 from lightning_stability.incidents.sample_file import SampleFile
 from lightning_stability.incidents.sinks import Console, IncidentFile, say
@@ -29,7 +30,7 @@ class Reporter:
         self._ranks = ranks
         ranks.subscribers["incident"] = self._receive
         self._trainer = trainer
-        self.directory = posixpath.join(_log_directory(trainer), "stability")
+        self.directory = posixpath.join(run_directory(trainer, ranks), "stability")
         self.handlers = list(handlers)
         self.counts: dict[str, int] = {}  # by action
         self.totals: dict[str, str] = {}  # lines for the summary, on what is counted and not reported
@@ -149,11 +150,3 @@ class Reporter:
         if topic not in self._mentioned:
             self._mentioned.add(topic)
             say(f"[stability] {text} Training goes on; this is said only once.")
-
-
-def _log_directory(trainer: Trainer) -> str:
-    """To be read once: ``log_dir`` is a collective when there are several ranks."""
-    directory = trainer.log_dir
-    # For MLflow that is the root of its store, where it takes any folder for an experiment, and warns of a broken one.
-    is_store = any(cls.__name__ == "MLFlowLogger" for cls in type(trainer.logger).__mro__)
-    return str(directory if directory and not is_store else trainer.default_root_dir)

@@ -155,7 +155,7 @@ def test_nothing_is_put_among_the_experiments_of_mlflow():
 
     trainer = fit(Net(), spoiled(batches(3), [1]), NaNRollback(), logger=MLFlowLogger(), default_root_dir="root")
     assert trainer.log_dir == "mlruns" and not Path("mlruns").exists()
-    assert len(read_incidents("root")) == 1
+    assert len(read_incidents("root/1/run")) == 1
 
 
 def incident(message="text", **details):

@@ -38,7 +38,7 @@ def locate(given: str) -> str:
     for relative in ("stability", ""):
         if _holds_a_run(filesystem, posixpath.join(path, relative)):
             return posixpath.join(given, relative) if relative else given
-    runs = [posixpath.join(given, posixpath.relpath(found, path)) for found in _runs_below(filesystem, path)]
+    runs = runs_below(given)
     if len(runs) == 1:
         return posixpath.join(runs[0], "stability")
     if not runs:
@@ -57,13 +57,14 @@ def _holds_a_run(filesystem: Any, folder: str) -> bool:
     return any(filesystem.exists(posixpath.join(folder, name)) for name in _FILES)
 
 
-def _runs_below(filesystem: Any, root: str) -> list[str]:
-    """Log directories, the latest first."""
+def runs_below(given: str) -> list[str]:
+    """The log directories under that folder, the latest first."""
+    filesystem, root = fsspec.url_to_fs(given)
     found: list[tuple[float, str]] = []
     queue = [(root, 0)]
     for folder, depth in islice(queue, _MOST_FOLDERS):
         try:
-            if _holds_a_run(filesystem, stability := posixpath.join(folder, "stability")):
+            if depth and _holds_a_run(filesystem, stability := posixpath.join(folder, "stability")):
                 times = (entry.get("mtime") for entry in filesystem.ls(stability, detail=True))
                 found.append((max((time for time in times if isinstance(time, float)), default=0.0), folder))
             elif depth < _DEPTH:
@@ -71,4 +72,4 @@ def _runs_below(filesystem: Any, root: str) -> list[str]:
                 queue.extend((name, depth + 1) for name in names if not posixpath.basename(name).startswith("."))
         except OSError:  # someone else's folder
             continue
-    return [folder for _, folder in sorted(found, reverse=True)]
+    return [posixpath.join(given, posixpath.relpath(folder, root)) for _, folder in sorted(found, reverse=True)]

@@ -12,8 +12,9 @@ from lightning_stability.incidents import incident, lines, sample_file, trace
 from lightning_stability.incidents.bad_samples import BadSamples
 from lightning_stability.incidents.causes import Cause, Causes, all_actions, count_actions, counted
 from lightning_stability.incidents.incident import Incident
-from lightning_stability.incidents.report.locating import ReportError, locate
+from lightning_stability.incidents.report.locating import ReportError, locate, runs_below
 from lightning_stability.incidents.sinks import IncidentFile
+from lightning_stability.incidents.summary import report_command
 
 _MOST_CAUSES = 200
 _STEPS_LISTED = 12
@@ -82,6 +83,8 @@ def read_run(given: str) -> Run:
     # A smaller old file is still gathering lines, as it does on a filesystem that cannot append.
     if is_folder and lines.size_of(posixpath.join(source, IncidentFile.OLD_NAME)) > IncidentFile.MAX_BYTES / 2:
         notes.append("The incident file has reached its cap at least once, so the earliest incidents may be gone.")
+    if source == posixpath.join(given, "stability") and (others := runs_below(given)):
+        notes.append(f"{given} also holds {counted(len(others), 'other run')}. The latest: {report_command(others[0])}")
     if superseded:
         notes.append("A resume or another fit in this folder ran some steps again. The incidents of all are counted.")
     return Run(source, ranked, [steps[id(cause)] for cause in ranked], blocks, superseded, samples, notes)

@@ -1,0 +1,124 @@
+"""Each run has a folder of its own, whatever its logger."""
+
+from pathlib import Path
+
+import fsspec
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, Logger
+from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_stability import NaNRollback
+from tests.distributed.launch import on_ranks
+from tests.distributed.support import fit_ddp
+from tests.helpers import Net, batches, fit, loader, make_trainer, read_incidents, spoiled
+from tests.incidents.report.support import report, write_incident
+
+
+class Tracker(Logger):
+    """As W&B's, Comet's and Neptune's: one `save_dir` for all runs, and a version that only the first rank knows."""
+
+    name, save_dir = "project", None
+    log_hyperparams = log_metrics = lambda *_, **__: None
+
+    def __init__(self, run, save_dir="."):
+        super().__init__()
+        self.run, self.save_dir = run, save_dir
+
+    @property
+    @rank_zero_only
+    def version(self):
+        return self.run
+
+
+def troubled(*callbacks, **options):
+    return fit(Net(), spoiled(batches(3), [1]), NaNRollback(), *callbacks, **options)
+
+
+def runs():
+    return sorted(path.parents[1].as_posix() for path in Path().rglob("trace.jsonl"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [Tracker, lambda run: Tracker(run, None), lambda run: [Tracker(run), CSVLogger("csv")]],
+    ids=["local", "remote", "several"],
+)
+def test_healthy_run_does_not_show_another_run_s_trouble(capsys, make):
+    troubled(logger=make("first"))
+    fit(Net(), batches(3), NaNRollback(), logger=make("second"))
+    assert runs() == ["project/first", "project/second"]
+    assert "1 skip" in report(capsys, "project/first") and "No incidents" in report(capsys, "project/second")
+    assert "holds 2 runs" in report(capsys, ".", status=2)
+
+
+def test_resumed_run_keeps_its_folder_beside_its_checkpoints(capsys, caplog):
+    troubled(saver := ModelCheckpoint(), logger=Tracker(3, "logs"), enable_checkpointing=True)
+    troubled(logger=Tracker(3, "logs"), ckpt_path=saver.best_model_path, max_epochs=2)
+    assert runs() == ["logs/project/version_3"] and Path(saver.dirpath).samefile("logs/project/version_3/checkpoints")
+    assert "2 skips" in report(capsys, "logs") and "lightning-stability report logs/project/version_3" in caplog.text
+
+
+def test_logger_without_a_version_gives_each_fit_a_folder():
+    for _ in range(2):
+        troubled(logger=Tracker(None))
+    assert [len(read_incidents(run)) for run in runs()] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "folder"),
+    [
+        (lambda: False, "."),
+        (lambda: CSVLogger("csv"), "csv/lightning_logs/version_0"),
+        (lambda: CSVLogger("csv", name="", version=""), "csv"),
+        (lambda: [CSVLogger("csv"), Tracker("run")], "csv/lightning_logs/version_0"),
+        (lambda: [Tracker(None), Tracker("run")], "project/run"),
+        (lambda: Tracker("run", "own/run"), "own/run"),
+    ],
+)
+def test_folder(make, folder):
+    troubled(logger=make())
+    assert runs() == [folder]
+
+
+def test_logger_that_cannot_tell_its_run_ends_nothing():
+    class Offline(Tracker):
+        @property
+        def name(self):
+            raise ConnectionError
+
+    troubled(logger=Offline("run"))
+    assert len(read_incidents()) == 1
+
+
+def test_tuner_leaves_no_run():
+    module, trainer = Net(), make_trainer(NaNRollback(), logger=Tracker("run"), limit_val_batches=0)
+    module.lr = 0.01
+    Tuner(trainer).lr_find(module, loader(batches(20)), num_training=20)
+    trainer.fit(module, loader(spoiled(batches(3), [1])))
+    assert runs() == ["project/run"] and len(read_incidents("project/run")) == 1
+
+
+def test_remote_filesystem(capsys):
+    troubled(logger=Tracker("run", "memory://tracked"))
+    assert fsspec.filesystem("memory").exists("/tracked/project/run/stability/incidents.jsonl")
+    assert "1 skip" in report(capsys, "memory://tracked")
+
+
+def fit_on_rank(rank, run):
+    fit_ddp(Net(), spoiled(batches(3), [1] * rank), NaNRollback(), logger=Tracker(run))
+
+
+@pytest.mark.parametrize("run", ["run", None])
+def test_ranks_share_the_folder(run):
+    on_ranks(fit_on_rank, run)
+    [folder] = runs()
+    assert [path.name for path in Path(folder, "stability/faults").iterdir()] == ["step1-batch1-rank1.pt"]
+
+
+def test_report_of_a_shared_folder_tells_of_the_runs_below(capsys):
+    write_incident(5)
+    troubled(logger=Tracker("run"))
+    assert "Note: . also holds 1 other run. The latest: lightning-stability report ./project/run" in report(capsys, ".")
+    assert "Note" not in report(capsys, "stability")
