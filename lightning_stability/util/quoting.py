@@ -87,14 +87,14 @@ def _without_values(text: str, error: BaseException) -> str:
     places = list(_places(error.__traceback__))
     from_python = not places or places[-1][0].co_code[places[-1][1] :].startswith(_RAISE)
     if from_python or isinstance(error, KeyError) or getattr(error, "errno", None):  # those two have a fixed wording
-        wording = sorted(
-            {literal for literal in _literals(error, places) if _is_wording(literal, f" {text} ")}, key=len
-        )
-        parts = ["", *re.split(f"({'|'.join(map(re.escape, reversed(wording))) or '(?!)'})", f" {text} "), ""]
+        text = f" {text} "  # a literal may begin or end with a space
+        wording = {literal for literal in _literals(error, places) if _is_wording(literal, text)}
+        longest_first = "|".join(map(re.escape, sorted(wording, key=len, reverse=True)))
+        parts = ["", *(re.split(f"({longest_first})", text) if wording else [text]), ""]
     else:
         parts = (_IN_A_RUNTIME_ERROR if isinstance(error, RuntimeError) else _IN_ANOTHER).split(text)
     names = {name for code, _ in places for name in (*code.co_names, *code.co_varnames)}
-    parts[1::2] = [_shown(value, names) for value in parts[1::2]]
+    parts[1::2] = [_shown(value, names) for value in parts[1::2]]  # either way, the odd parts are the values
     # A lone word between two values may be a word of one and the same.
     return re.sub(rf"{HIDDEN}(?:[^\w<]*(?:\w[^\s<]*[^\w<]*)?{HIDDEN})+", HIDDEN, "".join(parts)).strip()
 
