@@ -37,7 +37,8 @@ class Rise:
     """A floor that has gone up steadily.
 
     Attributes:
-        amount: Bytes gained in the stretch that was looked at.
+        began: The step at which the stretch that was looked at begins.
+        amount: Bytes gained in that stretch.
         rate: Bytes a step, leaving out the start of that stretch.
         span: The steps that the rate was measured over.
         wait: The steps that it takes to see whether the rise goes on.
@@ -45,6 +46,7 @@ class Rise:
         tentative: It rests on a single jump, and may well be a one-off.
     """
 
+    began: int
     amount: float
     rate: float
     span: int
@@ -155,7 +157,7 @@ class _Cycles:
                 span = max(1, floors[-1].step - base.step)
                 rate = (floors[-1].value - base.value) / span
                 wait = cycle if cycle >= START_UP else _SHORT_CYCLE_WAIT * cycle
-                return Rise(amount, rate, span, wait, period=cycle if jumps else 0, tentative=count == 2)
+                return Rise(floors[0].step, amount, rate, span, wait, period=cycle * jumps, tentative=count == 2)
         return None
 
 
@@ -168,7 +170,7 @@ def _steady_rise(floors: deque[_Floor], room: float) -> Rise | None:
     rate = (last.value - floors[2].value) / span
     large = amount >= _SHARE_OF_ROOM * room
     if (large or amount >= NOTABLE) if steps >= LONG else (large and room <= SOON * rate):
-        return Rise(amount, rate, span, wait=max(1, int(_WAIT_SHARE * steps)))
+        return Rise(first.step, amount, rate, span, wait=max(1, int(_WAIT_SHARE * steps)))
     return None
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from lightning_stability.memory.jumps import Jumps
 from lightning_stability.memory.trend import NOISE, SOON, Rise, Trend
 
 USUAL_STRIDE = 8  # steps between readings; every second step cost over 1% of a 10 ms step
@@ -14,6 +15,7 @@ _LEAD = 16  # steps; the limit is near when it is this close, whatever the margi
 _LEAD_PERIODS = 1.25  # or when the next jump, with some to spare, would not fit
 
 _CONFIRMING_SHARE = 0.5  # of the rate that was suspected: with less, the rise is levelling off
+_ONE_OFF_SHARE = 0.25  # of what a wait has gained: with more from jumps that have not recurred, it proves nothing
 _EPOCH_WAIT = 1.5  # a wait may grow this much to become whole epochs: some things are emptied every epoch
 _WAIT_SHARE_OF_ROOM = 0.25  # the most that a wait may use up, so that the alert is still early
 _SHORTEST_WAIT = 4  # steps; two readings at the short stride
@@ -35,7 +37,7 @@ class Growth:
 
     Attributes:
         rate: Bytes a step.
-        total: Bytes gained in all.
+        total: Bytes gained in all, but for jumps that have not recurred.
         recent: Bytes gained since the event before this one.
         steps: Steps since that event.
         period: The steps between jumps, or 0 if it rises on every step.
@@ -69,7 +71,7 @@ class Watch:
         self.stride = _SHORT_STRIDE  # the steps until it wants its next reading
         self.inquiry: _Inquiry | None = None  # the rise that waits to be confirmed
         self._used = 0.0
-        self._trend = Trend()
+        self._trend, self._jumps = Trend(), Jumps()
         self._epoch_began = self._epoch_length = self._step = 0
         self._top = self._bar = -math.inf  # the highest level yet, and the level below which nothing is news
         self._dismissed = self._rest_until = 0
@@ -92,6 +94,7 @@ class Watch:
         self._step, self._used, self.stride = step, used, _SHORT_STRIDE if hurry else USUAL_STRIDE
         rise = self._trend.observe(step, used, room)
         level = self._trend.level
+        self._jumps.observe(step, level - self._top)
         self._top = max(self._top, level)
         if rise is not None:
             self._prolong_episode(rise)
@@ -131,6 +134,12 @@ class Watch:
                 self.growth, self._told_near = Growth(rise.rate, inquiry.total, 0, steps, rise.period), True
                 return Event.NEAR  # the jump that would confirm it would not fit
             return None
+        if self._used - level > max(gained, NOISE) and self._trend.level_step <= inquiry.due:
+            return None  # a jump that the level does not show yet
+        one_offs = self._jumps.one_offs(rise, room)
+        if sum(size for step, size in one_offs if step > inquiry.step) > _ONE_OFF_SHARE * max(gained, NOISE):
+            self._inquire(rise, room, inquiry.total + gained)  # the next wait shows whether they recur
+            return Event.SUSPECTED
         if not rise.period:  # readings are not evenly spaced, so the level may lag more at one end
             gained *= steps / max(1, self._trend.level_step - inquiry.level_step)
         if gained < _CONFIRMING_SHARE * rise.rate * steps:
@@ -139,9 +148,10 @@ class Watch:
             self._dismissed = min(self._dismissed + 1, _MOST_DOUBLINGS)
             return None
         rate = gained / steps if rise.tentative else (rise.rate * rise.span + gained) / (rise.span + steps)
-        self.growth = Growth(rate, inquiry.total + gained, gained, steps, rise.period)
+        total = max(gained, inquiry.total + gained - sum(size for _, size in one_offs))
+        self.growth = Growth(rate, total, gained, steps, rise.period)
         self._prolong_episode(rise)
-        self._inquire(replace(rise, rate=rate, span=steps, tentative=False), room, self.growth.total)
+        self._inquire(replace(rise, rate=rate, span=steps, tentative=False), room, inquiry.total + gained)
         return Event.CONFIRMED
 
     def _prolong_episode(self, rise: Rise) -> None:

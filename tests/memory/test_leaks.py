@@ -1,5 +1,6 @@
 """Real leaks, and healthy runs that resemble them."""
 
+import math
 import mmap
 import random
 
@@ -186,6 +187,31 @@ def test_start_up_and_one_off_jumps_are_no_leak():
             module.kept.append(mebibytes(2 if module.global_step < 100 else 200))
 
     assert not watch(Tiny(warm_up), 100, max_epochs=8)
+
+
+@pytest.mark.parametrize("jumps", [{250}, {300}, {130, 470, 520}], ids=str)
+@isolated
+def test_steps_up_while_memory_settles_are_no_leak(jumps):
+    def settle(module, loss):
+        step = module.global_step
+        ELSEWHERE.append(mebibytes(0.67 * math.exp(-step / 150)))
+        if step in jumps:
+            module.kept.append(mebibytes(150))
+
+    assert not watch(Tiny(settle), 50, max_epochs=14)
+
+
+@isolated
+def test_steps_up_after_two_epochs_in_a_row_are_no_leak():
+    module = Tiny(at_epoch_end=lambda module: module.current_epoch in (1, 2) and module.kept.append(mebibytes(150)))
+    assert not watch(module, 100, max_epochs=6, options={"host_limit": above_present_use(1200)})
+
+
+@isolated
+def test_stairs_that_follow_no_epoch_are_a_leak():
+    module = Tiny(lambda module, _: module.global_step % 50 == 49 and module.kept.append(mebibytes(40)))
+    incident = only(watch(module, 500))
+    assert incident.kind == "memory_growth" and incident.details["bytes_per_step"] == pytest.approx(0.8 * MIB, rel=0.2)
 
 
 @isolated

@@ -68,6 +68,13 @@ def test_growth_once_an_epoch_is_reported_within_a_few(epoch, jump):
     assert alerts[0][2].rate * epoch == pytest.approx(jump * MIB, rel=0.2)
 
 
+@given(st.integers(20, 500), st.integers(40, 300), st.integers(1, 4))
+def test_stairs_are_reported_before_the_limit(epoch, jump, every):
+    period = every * epoch
+    alerts = follow(lambda step: GIB + step // period * jump * MIB, 10 * period, epoch, limit=GIB + 10 * jump * MIB)
+    assert Event.CONFIRMED in [event for _, event, _, _ in alerts]
+
+
 def test_a_run_that_would_die_in_its_fourth_epoch_hears_of_it_in_the_third():
     alerts = follow(lambda step: 2 * GIB + step // 1000 * 5 * GIB, 2050, 1000, limit=16 * GIB)
     assert [event for _, event, _, _ in alerts] == [Event.CONFIRMED, Event.NEAR]
@@ -85,6 +92,18 @@ def test_a_sawtooth_is_quiet_after_its_first_epoch(epoch, seed, height):
 def test_start_up_a_jump_and_noise_are_quiet(epoch, seed, ramp, jump_at, size):
     jitter = noise(seed, 30 * MIB)
     assert not follow(lambda step: size * MIB * (min(1, step / ramp) + (step > jump_at + 400)) + jitter(), 2000, epoch)
+
+
+@settings(max_examples=200)
+@given(epochs, seeds, st.lists(st.tuples(st.integers(20, 700), st.integers(80, 300)), min_size=1, max_size=2))
+def test_steps_up_on_a_slight_slope_are_no_growth(epoch, seed, jumps):
+    jitter = noise(seed, 4 * MIB)
+
+    def trace(step):
+        return GIB + MIB * (step / 8 + sum(size for at, size in jumps if step >= at)) + jitter()
+
+    for step, _, growth, _ in follow(trace, 900, epoch, limit=4 * GIB):
+        assert growth.total < (step / 8 + 16) * MIB
 
 
 def test_a_leak_that_begins_late_or_again_is_reported():
