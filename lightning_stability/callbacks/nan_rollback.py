@@ -46,9 +46,10 @@ class NaNRollback(GuardCallback):
 
     Limits of a lowered learning rate:
 
-    - Hooks see the lowered value. One that sets or multiplies ``group["lr"]`` keeps its schedule. One that subtracts
-      from it or puts a floor under it does not, except in ``optimizer_step``; compute such a learning rate from
-      ``global_step``.
+    - Hooks, schedulers and ``LearningRateMonitor`` see the scheduled value. Only the optimizer's ``step``, and hooks
+      on that, see the lowered one.
+    - A run that resumes without our callbacks goes on at the lowered one only if its schedule is made from what the
+      optimizer and torch's schedulers keep.
     - Short trials favour high learning rates where a model is slow to start, so the choice can still be too high.
     - Data that is sorted by class can pass for a divergence, and a long stretch of bad data in the first 25 steps can
       lower the learning rate for good.
@@ -65,7 +66,8 @@ class NaNRollback(GuardCallback):
         max_rollbacks: Stop when more rollbacks than this are needed within ``budget_window`` steps, or for one trouble
             that keeps returning.
         budget_window: The number of recent steps that the two budgets apply to.
-        lower_lr: Whether a learning rate that diverges may be replaced by one that is measured in short trials.
+        lower_lr: Whether a learning rate that diverges may be replaced by one that is measured in short trials. By
+            default it may, except in a sweep of Optuna, Ray Tune or W&B.
         snapshot_every: Steps between snapshots.
         max_snapshots: How many snapshots are kept: at least 2, or 3 if they are under 50 steps apart. With 0, broken
             state stops the run, and a divergence that stays finite goes unnoticed.
@@ -94,7 +96,7 @@ class NaNRollback(GuardCallback):
         max_skips: int | None = None,
         max_rollbacks: int = 8,
         budget_window: int = BUDGET_WINDOW,
-        lower_lr: bool = True,
+        lower_lr: bool | None = None,
         snapshot_every: int = 50,
         max_snapshots: int = 3,
         snapshot_storage: Literal["auto", "host", "disk"] = "auto",
@@ -121,7 +123,7 @@ class NaNRollback(GuardCallback):
         self._options = RollbackOptions(
             max_rollbacks=options.count("max_rollbacks", max_rollbacks, 0),
             budget_window=budget_window,
-            lower_lr=options.flag("lower_lr", lower_lr),
+            lower_lr=None if lower_lr is None else options.flag("lower_lr", lower_lr),
             snapshot_every=options.count("snapshot_every", snapshot_every, 1),
             max_snapshots=options.count("max_snapshots", max_snapshots, 0),
             snapshot_storage=snapshot_storage,

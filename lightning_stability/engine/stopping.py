@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_stability.compat.loop import dump_checkpoint
+from lightning_stability.compat.sweeps import error_for_a_hopeless_run
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.engine.guard import Stop, Verdict
 from lightning_stability.errors import StabilityError
@@ -68,7 +69,9 @@ class Stopper:
         message = compose(f"stopped training. {stop.why}", cause=stop.cause, saved=saved, try_=stop.advice)
         incident = self._reporter.report(stop.kind, "stop", message, {"checkpoint": path}, step=step)
         self._ranks.gather(None)  # a launcher kills all ranks when one exits, so wait until the incident is written
-        raise StabilityError(incident.message, path) from stop.error
+        hopeless = stop.kind in ("skip_budget", "rollback_budget")
+        error = error_for_a_hopeless_run(self._trainer) if hopeless else StabilityError
+        raise error(incident.message, path) from stop.error
 
 
 def stop_for_lr(problem: str, *, save: bool) -> Stop:

@@ -32,7 +32,8 @@ class Incident:
     - ``nonfinite_state``, ``interrupted_update``, ``divergence``, ``collapse`` (rollback, or stop if none can help):
       ``restored_step``. The last two may be alerts, and a collapse may name a ``submodule``.
     - ``learning_rate`` (rescale, or alert if the fit ended first). It and the four above may have ``lr_scale``, the
-      factor on the schedule from now on; ``suggested_lr``, for the first parameter group; and ``trial_steps``.
+      factor on the schedule from now on, or the lowest if parameter groups differ; ``suggested_lr``, for the first
+      group; ``suggested_lrs``, as text, if there are several; and ``trial_steps``.
     - ``loss_after_resume`` (alert): ``loss_before``, ``loss_after``.
     - ``snapshot_failed``, ``snapshot_missing`` (alert): the second has the missing snapshot's ``trusted_step``.
     - ``gradient_spike`` (clip, or alert if the method let it through): ``norm``, ``usual_norm``, ``norm_after``, and

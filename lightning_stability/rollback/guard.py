@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_stability.compat.sweeps import sweep_of
 from lightning_stability.diagnosis.faults import Fault, NonFiniteBuffer, NonFiniteGradient
 from lightning_stability.engine.bad_batches import BadBatches
 from lightning_stability.engine.guard import Guard, Stop, Verdict
@@ -40,7 +41,7 @@ _AFTER_A_DRIFT = "fix the cause that the skips name. Pass a learned value that m
 class RollbackOptions:
     max_rollbacks: int
     budget_window: int
-    lower_lr: bool
+    lower_lr: bool | None
     snapshot_every: int
     max_snapshots: int
     snapshot_storage: Place
@@ -79,10 +80,12 @@ class RollbackGuard(Guard):
         )
         budget = Budget(options.max_rollbacks, options.budget_window)
         watch = self._watch = CollapseWatch(trainer, runner.ranks, history, figures)
-        messages = self._messages = Messages(reporter, lrs)
+        self._sweep = None if options.lower_lr else runner.ranks.first_text(sweep_of(trainer))
+        lower_lr = self._sweep is None and options.lower_lr is not False
+        messages = self._messages = Messages(reporter, lrs, self._sweep)
         checkpoints = self._checkpoints = Checkpoints(trainer, lambda: history.clock)
         recovery = self._recovery = Recovery(
-            runner, undo, health, history, watch, patience, messages, budget, checkpoints, lower_lr=options.lower_lr
+            runner, undo, health, history, watch, patience, messages, budget, checkpoints, lower_lr=lower_lr
         )
         self._resuming = Resuming(runner, health, history, watch, recovery, messages, checkpoints, self._keeping.token)
         self._resumed_loss: ResumedLoss | None = None
@@ -98,6 +101,7 @@ class RollbackGuard(Guard):
         )
 
     def start(self, state: dict[str, Any] | None) -> Stop | None:
+        self._lrs.at_first = dict(zip(self._lrs.factors(), self._lrs.configured(), strict=True))
         doubt = None if state is None else state.get("doubt")
         if state is not None:
             self._history.load_state_dict(state["history"])
@@ -157,14 +161,14 @@ class RollbackGuard(Guard):
         self._bad_in_a_row += 1
         scan = self._health.scan()
         why = self._damaged(scan, fault) or self._behind(step, fault, scan)
-        return self._roll_back(why, scan)
+        return self._roll_back(self._unless_swept(why, scan), scan)
 
     def damage(self, scan: Scan) -> str | None:
         return self._history.runaway(scan)
 
     def settle(self) -> Verdict | None:
         scan = self._resuming.scan = self._health.scan()
-        verdict = self._roll_back(self._damaged(scan), scan)
+        verdict = self._roll_back(self._unless_swept(self._damaged(scan), scan), scan)
         self._patience.put_back()
         if self._scalars is not None:  # callbacks are about to note a score
             self._scalars_due = 0
@@ -209,6 +213,18 @@ class RollbackGuard(Guard):
                 self._watch.new_data_at = self._history.clock
                 self._messages.higher_after_resume(*rise)
 
+    def _unless_swept(self, why: Breakdown | None, scan: Scan) -> Breakdown | None:
+        """A sweep is to see what its learning rate gives, so a divergence runs its course while the state is finite."""
+        if self._sweep is None or why is None or why.trouble is not Trouble.DIVERGENCE:
+            return why
+        if scan.broken or self._history.grew_alone(scan):
+            return why
+        if not self._watch.blamed_the_lr:
+            self._messages.left_unproven(why.kind, why.what)
+        self._watch.blamed_the_lr = True
+        self._recovery.trials.give_up()
+        return None
+
     def _roll_back(self, why: Breakdown | None, scan: Scan) -> Verdict | None:
         if why is None:
             return None
@@ -229,7 +245,7 @@ class RollbackGuard(Guard):
             may_pass = trouble is Trouble.DIVERGENCE and growth < TELLING_GROWTH and history.streak == 1
             if trouble and not (may_pass and history.lr_is_proven()):
                 why = Breakdown("divergence", f"{history.describe_climb()}, and {name} grew {growth:.3g}x.", trouble)
-        if why is not None or not history.check_due:
+        if (why := self._unless_swept(why, scan)) is not None or not history.check_due:
             return self._roll_back(why, scan)
         if vitals_due:
             watch.review(scan)

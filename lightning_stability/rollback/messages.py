@@ -38,9 +38,8 @@ class Breakdown:
 
 
 class Messages:
-    def __init__(self, reporter: Reporter, lrs: LearningRates) -> None:
-        self._reporter, self._lrs = reporter, lrs
-        self._configured = dict(zip(lrs.factors(), lrs.configured(), strict=True))
+    def __init__(self, reporter: Reporter, lrs: LearningRates, sweep: str | None) -> None:
+        self._reporter, self._lrs, self._sweep = reporter, lrs, sweep
 
     def rolled_back(
         self, why: Breakdown, snapshot: Snapshot, before: str | None, given_up: list[str], *sentences: str | None
@@ -79,7 +78,8 @@ class Messages:
         self._reporter.log_metrics({"lr_scale": self._lrs.scale})
 
     def left_too_high(self, finding: Finding) -> None:
-        what = f"the learning rate is too high, and lower_lr=False leaves it so. {finding.what}"
+        why = "lower_lr=False leaves it so" if self._sweep is None else f"is left so for the {self._sweep} sweep to see"
+        what = f"the learning rate is too high, and {why}. {finding.what}"
         details = {"trial_steps": finding.trial_steps, **self._details(finding.factors)}
         self._reporter.report(finding.kind, "alert", compose(what, try_=self._advice(finding.factors)), details)
 
@@ -94,8 +94,9 @@ class Messages:
 
     def left_unproven(self, kind: str, what: str) -> None:
         """Signs that are too weak to act on without a trial, or that ``lower_lr=False`` forbids acting on."""
+        left = "" if self._sweep is None else f", and is left so for the {self._sweep} sweep to see"
         message = compose(
-            f"the learning rate may be too high. {what}", try_="configure a lower one, or a longer warm-up."
+            f"the learning rate may be too high{left}. {what}", try_="configure a lower one, or a longer warm-up."
         )
         self._reporter.report(kind, "alert", message, {})
 
@@ -162,7 +163,7 @@ class Messages:
         self._reporter.report("snapshot_missing", "alert", message, {"trusted_step": step})
 
     def _advice(self, factors: Factors) -> str:
-        lrs, scales = self._configured, set(factors.values())
+        lrs, scales = self._lrs.at_first, set(factors.values())
         changes = {
             key: f"{lr * factors[key]:.3g} in place of {lr:.3g}" for key, lr in lrs.items() if factors.get(key, 1) != 1
         }
@@ -173,7 +174,7 @@ class Messages:
         return f"next time, configure a learning rate of {', '.join(first(each, _MOST_LISTED))}."
 
     def _details(self, factors: Factors) -> dict[str, Detail]:
-        lrs = [lr * factors.get(key, 1.0) for key, lr in self._configured.items()]
+        lrs = [lr * factors.get(key, 1.0) for key, lr in self._lrs.at_first.items()]
         several: dict[str, Detail] = {"suggested_lrs": ", ".join(f"{lr:.3g}" for lr in lrs)} if len(lrs) > 1 else {}
         return {"suggested_lr": lrs[0], **several} if lrs else {}
 

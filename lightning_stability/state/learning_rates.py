@@ -36,12 +36,14 @@ class LearningRates:
         spared: The factors of the other groups, by their key.
         paused: Updates are made at next to no learning rate.
         altered: By a scale or a pause. If not, nothing need be lowered or lifted.
+        at_first: Each group's configured learning rate as the fit began, for advice.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.scale, self.spared = 1.0, dict[str, float]()
         self.paused = self.altered = self.any_on_device = False
+        self.at_first: dict[str, float] = {}
         self._possible: dict[Optimizer, list[Any]] = {}
         self._lowered: list[tuple[Group, Any, Any, float]] = []  # with the scheduled value, the lowered one, the factor
         self._probed: list[tuple[int, int]] | None = None  # those on the device, as last known to be possible

@@ -112,6 +112,7 @@ class StoredRates:
         if taken_over:
             left = {key: lrs.factor(key) / ratio for key, ratio in taken_over.items()}
             lrs.set_factors(lrs.factors() | {key: 1.0 if each > _ROUNDED else each for key, each in left.items()})
+            lrs.at_first = {key: lr * taken_over.get(key, 1.0) for key, lr in lrs.at_first.items()}
             outcome = "is dropped" if lrs.scale == 1 else f"is now {lrs.scale:.3g}"
             message = f"the learning rate is configured lower than it was, so the factor on it {outcome}."
             self._reporter.report("learning_rate", "rescale", message, {"lr_scale": lrs.scale})

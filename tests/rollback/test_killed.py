@@ -15,7 +15,19 @@ from lightning_stability import StabilityError
 from tests.distributed.launch import on_ranks
 from tests.distributed.sharding import fit_on, shards
 from tests.distributed.support import fit_ddp
-from tests.helpers import After, History, Net, actions, assert_identical, batches, fit, guard, poison_weight, spoiled
+from tests.helpers import (
+    After,
+    History,
+    Net,
+    actions,
+    adamw,
+    assert_identical,
+    batches,
+    fit,
+    guard,
+    poison_weight,
+    spoiled,
+)
 from tests.rollback.collapsing import Model, dead_units, perceptron
 from tests.rollback.support import DATA, Classifier, accuracy, inflate, stabilizer
 from tests.versions import saving_on_exception
@@ -330,3 +342,38 @@ def test_broken_state_leaves_a_link_to_the_last_good_checkpoint():
     with pytest.raises(StabilityError):
         fit(Net(), batches(20), guard(max_snapshots=0)[0], After([10], poison_weight), saver, enable_checkpointing=True)
     assert torch.load("saved/last.ckpt")["global_step"] == 5 and saver.save_last == "link"
+
+
+class Transcribing(Net):
+    """An LSTM under CTC, whose loss falls by most of its size in a few steps at any learning rate."""
+
+    def __init__(self, lr):
+        super().__init__(adamw(lr))
+        torch.manual_seed(0)
+        self.net, self.head = torch.nn.LSTM(8, 48, bidirectional=True), torch.nn.Linear(96, 9)
+
+    def training_step(self, batch, batch_idx):
+        x = batch[0].view(4, -1, 8)
+        scores = self.head(self.net(x.repeat_interleave(4, 0))[0]).log_softmax(2)
+        return torch.nn.functional.ctc_loss(scores, 1 + x.argmax(2).T, [16] * x.shape[1], [4] * x.shape[1])
+
+
+def test_killed_in_the_first_steps_of_a_loss_that_falls_at_any_rate():
+    def loss(trainer):
+        return trainer.lightning_module.training_step(batches(1, 99, size=1024)[0], 0).item()
+
+    data, (callback, incidents) = batches(150, size=64), stabilizer()
+    whole, plain = loss(fit(Transcribing(0.3), data, callback, Saves([2, 4, 8]))), loss(fit(Transcribing(0.3), data))
+    assert whole < plain / 2 and len(rollbacks(incidents)) == 1
+    for step in (2, 4, 8):
+        trainer, incidents = resume(Transcribing(0.3), f"at{step}/last.ckpt", data=data, steps=150)
+        assert loss(trainer) < 1.2 * whole and [each.details["restored_step"] for each in rollbacks(incidents)] == [0]
+
+
+def test_resumed_weights_are_not_taken_for_a_good_snapshot_any_sooner():
+    def restored(incidents):
+        return [each.details["restored_step"] for each in rollbacks(incidents)]
+
+    (callback, incidents), ruin = stabilizer(), partial(After, [30], poison_weight)
+    fit(Classifier(0.03), DATA[:40], callback, Saves([4]), ruin())
+    assert restored(incidents) == restored(resume(Classifier(0.03), "at4/last.ckpt", ruin(), steps=40)[1]) == [0]

@@ -1,0 +1,88 @@
+"""A learning rate is cut only where a trial shows that it pays, and only in the groups that need it."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_stability.rollback.lr_search import parts_by_rate
+from tests.helpers import After, Net, actions, adamw, assert_identical, batches, fit, guard, outcome
+from tests.rollback.support import DATA, Classifier, accuracy
+from tests.state.rates import Used
+
+
+class Offset(Net):
+    """Its units saturate to reach the targets' mean, and only later tell the inputs apart."""
+
+    def __init__(self, seed):
+        super().__init__(adamw(0.02, weight_decay=0))
+        torch.manual_seed(seed)
+        self.net = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
+
+    def training_step(self, batch, batch_idx):
+        return (self.net(batch[0]).squeeze(1) - 50 * batch[1] - 500).square().mean()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_model_that_must_first_find_its_targets_mean_is_left_alone(seed):
+    (callback, incidents), data = guard(), batches(250, seed, size=4)
+    assert_identical(outcome(fit(Offset(seed), data, callback)), outcome(fit(Offset(seed), data)))
+    assert not incidents
+
+
+class Grouped(Classifier):
+    """Each layer has a group, and the head's bias another at the head's rate."""
+
+    def __init__(self, body, head):
+        super().__init__(body, activation=nn.ReLU)
+        self.lrs = body, body, head, head
+
+    def configure_optimizers(self):
+        parts = self.net[0].parameters(), self.net[2].parameters(), [self.net[4].weight], [self.net[4].bias]
+        return torch.optim.AdamW([{"params": part, "lr": lr} for part, lr in zip(parts, self.lrs, strict=True)])
+
+
+@pytest.mark.parametrize(
+    ("body", "head", "at_fault"),
+    [(0.005, 5.0, [2, 3]), (0.005, 50.0, [2, 3]), (2.0, 0.005, [0, 1]), (2.0, 5.0, [0, 1, 2, 3])],
+)
+def test_only_the_groups_at_fault_are_cut(body, head, at_fault, caplog):
+    (callback, incidents), module, used = guard(), Grouped(body, head), Used()
+    assert accuracy(fit(module, DATA, callback, used)) > max(0.8, accuracy(fit(Grouped(body, head), DATA)))
+    last = list(used.rates.values())[-1]
+    assert [group for group, lr in enumerate(module.lrs) if last[group] != lr] == at_fault
+    assert last[0] == last[1] and last[2] == last[3] and all(1e-3 < lr < 0.6 for lr in last)
+    assert incidents[-1].details["suggested_lrs"] == (advised := ", ".join(f"{lr:.3g}" for lr in last))
+    assert f"next time: {advised}, by parameter group" in caplog.text
+    if len(at_fault) == 2:
+        assert f"for parameter group {at_fault[0]}" in incidents[-1].message
+        assert f"group {2 - at_fault[0]}" not in incidents[-1].message
+
+
+def test_many_rates_are_searched_in_a_few_parts_of_neighbours():
+    lrs = {f"0.{group}": 0.8 ** (group // 2) for group in range(48)}
+    parts = parts_by_rate(lrs)
+    assert len(parts) == 4 and sorted(key for part in parts for key in part) == sorted(lrs)
+    assert all(max(map(lrs.get, low)) < min(map(lrs.get, high)) for low, high in pairwise(parts))
+
+
+def test_cut_that_does_not_pay_is_given_back():
+    """Without trials, the saturated units pass for a collapse."""
+    (callback, incidents), data = guard(replay=False), batches(400, size=4)
+    fit(Offset(0), data, callback)
+    [back] = [incident for incident in incidents if "did not pay" in incident.message]
+    assert actions(incidents)[0] == "rollback" and incidents[0].details["lr_scale"] == 0.1
+    assert back.details["lr_scale"] == 1
+
+
+@pytest.mark.parametrize(("high", "rollbacks"), [([80], []), (range(80, 100), [81])], ids=["once", "lasting"])
+def test_one_high_loss_that_passes_costs_no_rollback_at_a_rate_that_has_worked(high, rollbacks):
+    """The weights for an input that is mostly zero have grown."""
+    data, (callback, incidents) = batches(100), guard()
+    for index, (x, y) in enumerate(data):
+        y -= x[:, 4] / 7 * (index not in high)
+        x[:, 4] *= index in high
+    grow = After([79], lambda _, module: module.net[0].weight[:, 4].fill_(10))
+    fit(Net(norm=False), data, callback, grow)
+    assert [incident.step for incident in incidents] == rollbacks
