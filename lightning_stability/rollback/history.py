@@ -70,7 +70,7 @@ class Suspicion:
         leapt: The loss has leapt within one step, as an outlier makes it.
         fading: The gradients show the signs of a collapse.
         dead: And the output does not depend on the input.
-        reckless: Each step has moved a weight by most of its size.
+        reckless: Each step has moved a weight by most of an ordinary size.
     """
 
     what: str
@@ -271,8 +271,9 @@ class History:
         in_full, name = largest_growth(target.scan.sizes, scan.sizes)
         what = f"In {steps} steps, {name} grew {in_full:.3g}x and the loss {sign}."
         level = worst.level or 0.0
+        reckless = fast and is_reckless(steps, largest_growth(self.ordinary(before), scan.sizes)[0])
         signs = brisk, fast and bool(bump), fast and stalled, up, leapt
-        return Suspicion(what, worst.median, level, growth, *signs, reckless=fast and is_reckless(steps, growth))
+        return Suspicion(what, worst.median, level, growth, *signs, reckless=reckless)
 
     def latest(self) -> dict[int, list[Reading]]:
         """The last few finite readings of each optimizer that has gradients."""

@@ -160,8 +160,10 @@ class QuietDivergence:
         if dead and brisk and (found := self._race(suspicion, baseline, cut.factors, start, present, BY_HEART)):
             return found
         ahead = has_recovered(reached, cut.best, baseline)
-        if not brisk or (ahead and not (dead or suspicion.fading or suspicion.loss > suspicion.level)):
-            return None  # to be ahead of a few steps says little for a run that is losing ground
+        # To be ahead of a few steps says little for a run that is losing ground, or that got there by leaps.
+        telling = not (dead or suspicion.fading or suspicion.reckless or suspicion.loss > suspicion.level)
+        if not brisk or (ahead and telling):
+            return None
         return CloseCall(partial(self._attempt, suspicion, partial(self._settle, suspicion, baseline, cut.factors)))
 
     def _settle(self, suspicion: Suspicion, baseline: Baseline, factors: Factors, present: Snapshot) -> Finding | None:

@@ -76,13 +76,13 @@ def test_cut_that_does_not_pay_is_given_back():
     assert back.details["lr_scale"] == 1
 
 
-@pytest.mark.parametrize(("high", "rollbacks"), [([80], []), (range(80, 100), [81])], ids=["once", "lasting"])
+@pytest.mark.parametrize(("high", "rollbacks"), [([170], []), (range(170, 200), [171])], ids=["once", "lasting"])
 def test_one_high_loss_that_passes_costs_no_rollback_at_a_rate_that_has_worked(high, rollbacks):
     """The weights for an input that is mostly zero have grown."""
-    data, (callback, incidents) = batches(100), guard()
+    data, (callback, incidents) = batches(200), guard()
     for index, (x, y) in enumerate(data):
         y -= x[:, 4] / 7 * (index not in high)
         x[:, 4] *= index in high
-    grow = After([79], lambda _, module: module.net[0].weight[:, 4].fill_(10))
+    grow = After([169], lambda _, module: module.net[0].weight[:, 4].copy_(4 * module.net[3].weight[0].sign()))
     fit(Net(norm=False), data, callback, grow)
     assert [incident.step for incident in incidents] == rollbacks

@@ -362,7 +362,7 @@ def test_killed_in_the_first_steps_of_a_loss_that_falls_at_any_rate():
     def loss(trainer):
         return trainer.lightning_module.training_step(batches(1, 99, size=1024)[0], 0).item()
 
-    data, (callback, incidents) = batches(150, size=64), stabilizer()
+    data, (callback, incidents) = batches(150, 3, size=64), stabilizer()
     whole, plain = loss(fit(Transcribing(0.3), data, callback, Saves([2, 4, 8]))), loss(fit(Transcribing(0.3), data))
     assert whole < plain / 2 and len(rollbacks(incidents)) == 1
     for step in (2, 4, 8):
