@@ -105,12 +105,17 @@ _word, _sound, _sound_and_flag = (partial(_reader, outputs) for outputs in (1, P
 AWKWARD = {
     # Rare classes.
     "wake-word": Awkward(data.wake_word, _convolutions, detection(), _ADAMW, 1e-3, 590),
-    "wake-word-weighted": Awkward(data.wake_word, _convolutions, detection(62), _ADAMW, 1e-3, 590),
+    "wake-word-weighted": Awkward(data.wake_word, _convolutions, detection(62, recall=True), _ADAMW, 1e-3, 590),
     "wake-word-late": Awkward(data.late_wake_word, _one, detection(), ADAM, 1e-3, 780),
     "one-in-100": Awkward(data.rare_ending, _word, detection(), ADAM, 3e-3, 1600),
     "one-in-100-weighted": Awkward(data.rare_ending, _word, detection(800), ADAM, 1e-3, 1600),
     "one-in-100-sgd": Awkward(
-        partial(data.wake_word, digit=6, positives=5, batch_size=4), _one, detection(20), _PLAIN_SGD, 3e-3, 1400
+        partial(data.wake_word, digit=6, positives=5, batch_size=4),
+        _one,
+        detection(20, recall=True),
+        _PLAIN_SGD,
+        3e-3,
+        1400,
     ),
     "platelets": Awkward(data.rare_platelets, _spotter, detection(10), WARM_ADAM, 1e-2, 1000),
     "long-tail": Awkward(data.long_tail, _ten, CLASSES, WARM_SGD, 0.02, 800),

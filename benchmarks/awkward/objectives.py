@@ -42,10 +42,18 @@ def _explained(outputs: Tensor, targets: Tensor) -> Tensor:
     return 1 - mse_loss(outputs, targets) / targets.var()
 
 
-def detection(positive_weight: float = 1.0) -> Objective:
+def _recalls(logits: Tensor, labels: Tensor) -> Tensor:
+    return ((logits[labels == 1] > 0).float().mean() + (logits[labels == 0] <= 0).float().mean()) / 2
+
+
+def detection(positive_weight: float = 1.0, *, recall: bool = False) -> Objective:
+    """The score is of the ranking, or else the mean ``recall`` of both classes, which a lost weight would lower."""
+
     def loss(logits: Tensor, labels: Tensor, step: int) -> Tensor:
         return binary_cross_entropy_with_logits(logits, labels, pos_weight=torch.tensor(positive_weight))
 
+    if recall:
+        return Objective(loss, "mean recall", _recalls)
     return Objective(loss, "average precision", lambda logits, labels: binary_average_precision(logits, labels.long()))
 
 
