@@ -122,6 +122,7 @@ AWKWARD = {
     # Heavy-tailed, zero-inflated and unnormalised targets.
     "band-power": Awkward(data.band_power, _one, SQUARES, WARM_ADAM, 3e-3, 900),
     "claims": Awkward(data.claims, _tabular, SQUARES, WARM_ADAM, 5e-3, 1000),
+    "rare-claims": Awkward(partial(data.claims, batch_size=2), _tabular, SQUARES, WARM_ADAM, 5e-3, 2000),
     "counts": Awkward(data.counts, _tabular, POISSON, WARM_ADAM, 1e-2, 1000),
     "offset-targets": Awkward(data.offset_targets, _tanh, SQUARES, ADAM, 0.02, 2000),
     "hertz": Awkward(data.centroid, _one, SQUARES, ADAM, 1e-2, 800),
@@ -130,6 +131,9 @@ AWKWARD = {
     "batch-of-2": Awkward(partial(data.vowels, batch_size=2), _sound, CLASSES, WARM_ADAM, 5e-3, 1200),
     # A rare task among several, tiny objects and sparse rewards.
     "rare-task": Awkward(data.vowel_and_length, _sound_and_flag, with_rare_question(PHONEMES, 3), ADAM, 3e-3, 1200),
+    "faint-task": Awkward(
+        partial(data.vowel_and_length, one_in=800), _sound_and_flag, with_rare_question(PHONEMES, 1), ADAM, 3e-3, 1200
+    ),
     "rare-task-sgd": Awkward(data.digit_and_parity, _twelve, with_rare_question(10, 3), WARM_SGD, 3e-3, 1000),
     "tiny-objects": Awkward(data.platelet_masks, _segmenter, MASKS, WARM_ADAM, 1e-2, 800),
     "sparse-reward": Awkward(data.digits, _ten, POLICY, ADAM, 1e-3, 1000),

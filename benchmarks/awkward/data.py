@@ -82,7 +82,7 @@ def long_tail(root: Path | None) -> Pairs:
 
 
 def band_power(root: Path | None) -> Pairs:
-    """The cube of a clip's level in its upper bands, which a few hissing clips dominate."""
+    """A clip's level in its upper bands, taken off the log scale, so that a few hissing clips dominate."""
 
     def powers(inputs: Tensor) -> Samples:
         return inputs, (3 * inputs[:, :, 16:]).exp().mean((1, 2))
@@ -98,14 +98,14 @@ def centroid(root: Path | None) -> Pairs:
     return Stages(train, test=test, batch_size=16)
 
 
-def claims(root: Path | None) -> Pairs:
+def claims(root: Path | None, batch_size: int = 16) -> Pairs:
     """One policy in 40 has a claim, of a log-normal size. The test targets are the expected claims."""
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(20_000, FEATURES, generator=generator)
     chance, size = (1.5 * inputs[:, 0] - 4.6).sigmoid(), (0.3 * inputs[:, 1] + 2).exp()
     spread = (0.5 * torch.randn(len(inputs), generator=generator) - 0.125).exp()
     paid = torch.bernoulli(chance, generator=generator) * size * spread
-    return Stages((inputs[2000:], paid[2000:]), test=(inputs[:2000], (chance * size)[:2000]), batch_size=16)
+    return Stages((inputs[2000:], paid[2000:]), test=(inputs[:2000], (chance * size)[:2000]), batch_size=batch_size)
 
 
 def counts(root: Path | None) -> Pairs:
@@ -124,9 +124,9 @@ def offset_targets(root: Path | None) -> Pairs:
     return Pairs(inputs, 100 * inputs @ weights + 500, batch_size=4)
 
 
-def vowel_and_length(root: Path) -> Pairs:
-    """Every word has its first vowel for a label, and one in 200 also whether it has more than seven letters."""
-    return _with_rare_label(_vowels(root), lambda words, _: (words[:, 7] > 0).long(), 200, batch_size=16)
+def vowel_and_length(root: Path, one_in: int = 200) -> Pairs:
+    """Every word has its first vowel for a label, and a few also whether it has more than seven letters."""
+    return _with_rare_label(_vowels(root), lambda words, _: (words[:, 7] > 0).long(), one_in, batch_size=16)
 
 
 def digit_and_parity(root: Path | None) -> Pairs:
