@@ -1,20 +1,20 @@
-"""Compares eight ways to clip gradients on three examples, with no other guard.
+"""Compares nine ways to clip gradients on three examples, with no other guard.
 
 The arms are no clipping, gradient_clip_val=1.0, the callback of the zclip package (1.0.0, whose defaults include a cap
-of 1.0), and the five methods of AdaptiveGradientClipping with their defaults. Speech trains for 400 steps with Adam,
+of 1.0), and the six methods of AdaptiveGradientClipping with their defaults. Speech trains for 400 steps with Adam,
 detection for 200 with SGD and momentum, and sequence for 600 with Adam. Each example's learning rate, and the
 detector's width, were chosen on its test score.
 
 "good" is that learning rate, and "high" is 15 times as much. "outliers" corrupts 4% of the training batches, the same
 ones in every arm: speech is left at 16-bit scale (26,000 times the median gradient norm), boxes are not resized (7
 times), and phonemes are off by one (4.5 times). The last two are the most harmful of three faults that were tried on
-seed 10. The default rule was chosen on seeds 10 to 13.
+seed 10. The default rule was chosen on seeds 10 to 15.
 
 Seed noise is two standard errors of the difference between two means, a rough measure with three seeds. A step counts
 as clipped if its gradient norm is lower at the optimizer than after the backward pass. A run dies if it raises or
 leaves a weight that is not finite.
 
-All 216 runs take about 40 minutes. Each is appended to the CSV file, and those that it already holds are skipped.
+All 243 runs take about 45 minutes. Each is appended to the CSV file, and those that it already holds are skipped.
 """
 
 import itertools
@@ -30,8 +30,8 @@ from benchmarks.tables import Row, append, read, table
 from benchmarks.tasks import TASKS, Outcome, command_line, quieten, train, zclip_callback
 from lightning_stability import AdaptiveGradientClipping
 
-DEFAULT = "median"
-ARMS = ("none", "fixed-1.0", "zclip-package", DEFAULT, "autoclip", "zclip", "agc", "adagc")
+DEFAULT = "precedent"
+ARMS = ("none", "fixed-1.0", "zclip-package", DEFAULT, "median", "autoclip", "zclip", "agc", "adagc")
 CONDITIONS: dict[str, dict[str, Any]] = {"good": {}, "high": {"lr_factor": 15}, "outliers": {"outlier_share": 0.04}}
 KEY = ("task", "condition", "arm", "seed")
 COLUMNS = (*KEY, "score", "final_loss", "clipped_share", "failure")

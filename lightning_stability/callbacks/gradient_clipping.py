@@ -8,13 +8,15 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_stability.callbacks.base import GuardCallback
-from lightning_stability.clipping import AGC, AdaGC, AutoClip, ClippingRule, MedianClip, ZClip
+from lightning_stability.clipping import AGC, AdaGC, AutoClip, ClippingRule, MedianClip, PrecedentClip, ZClip
 from lightning_stability.clipping.guard import ClippingGuard
 from lightning_stability.engine.services import Services
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.util import options
 
+_Name = Literal["precedent", "median", "autoclip", "zclip", "agc", "adagc"]
 _METHODS: dict[str, Callable[[], ClippingRule | AGC | AdaGC]] = {
+    "precedent": PrecedentClip,
     "median": MedianClip,
     "autoclip": AutoClip,
     "zclip": ZClip,
@@ -34,8 +36,9 @@ class AdaptiveGradientClipping(GuardCallback):
 
     It clips once for each optimizer step, free of any loss scale, and ahead of ``gradient_clip_val``. Non-finite
     gradients are left as they are, with an alert; ``NaNRollback`` skips them. When an optimizer gains trainable
-    parameters, the default method starts afresh, and the others keep their history. Only ``max_norm``, AGC and AdaGC
-    limit a step that has no history.
+    parameters, ``"precedent"`` and ``"median"`` accept the leap in its norms, and the others keep their history. Only
+    ``max_norm``, AGC and AdaGC limit a step that has no history. Whatever the method, there is one alert if clipping
+    has for long been removing most of the gradient.
 
     Example::
 
@@ -55,7 +58,7 @@ class AdaptiveGradientClipping(GuardCallback):
     def __init__(
         self,
         *,
-        method: Literal["median", "autoclip", "zclip", "agc", "adagc"] | ClippingRule | AGC | AdaGC = "median",
+        method: _Name | ClippingRule | AGC | AdaGC = "precedent",
         max_norm: float | None = None,
         on_incident: Callable[[Incident], object] | None = None,
     ) -> None:

@@ -9,14 +9,14 @@ import copy
 import math
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lightning_stability.clipping.history import ClippingMethod
 from lightning_stability.util import options
 from lightning_stability.util.quantiles import QuantileSketch, Recent
 
-__all__ = ["AGC", "AdaGC", "AutoClip", "ClippingRule", "MedianClip", "ZClip"]
+__all__ = ["AGC", "AdaGC", "AutoClip", "ClippingRule", "MedianClip", "PrecedentClip", "ZClip"]
 
 
 class ClippingRule(ClippingMethod, ABC):
@@ -35,6 +35,81 @@ class ClippingRule(ClippingMethod, ABC):
 
     def learn(self, norm: float) -> None:
         """Take in the norm, before clipping, of a step that was really made."""
+
+
+class PrecedentClip(ClippingRule):
+    """Clips a norm that is well above any that the run has kept training on. The default.
+
+    The limit is ``headroom`` times the *peak*: the highest that the upper quartile of 32 steps has been. So a batch of
+    a rare class is left alone, however small the other norms have become.
+
+    Larger norms that recur, and make up much of the gradient, are what the run learns from: a weighted class, a sparse
+    reward, a heavy tail. While that limit would remove over a tenth of the gradient, the limit is ``headroom`` times
+    the highest norm that has recurred. A norm alone cannot tell these from corrupt batches, which then pass too. Only
+    one 3,000 times any peak is taken to be corrupt. It is cut to an ordinary step's, and sets no precedent.
+
+    A precedent that no norm reaches any more fades over some 2,000 steps.
+
+    Args:
+        headroom: How far above its precedent a norm may be. More than 1.
+    """
+
+    _HISTORY = ("recent", "usual", "precedent", "peak", "highest_peak", "highest", "recurring", "total", "excess")
+    _WINDOW = 32
+    _RANK = 8  # so many of those steps make a norm usual: more than a chance cluster of bad batches
+    _FEWEST = 5  # the fewest norms whose median two outliers cannot set
+    _SPARED = 0.1  # of the gradient: the most that clipping may go on removing, and so the most that it can bias a run
+    _LEAP = 12.0  # times the limit: the most that a step counts for, so that a few huge spikes are not enough
+    _CORRUPT = 3000.0  # times the peak: a class weighted for one batch in 100 reaches 1,000, unscaled audio 5,000
+    _DECAY = 0.9995  # each step: a rare class is remembered between its batches, and the limit follows a long run
+
+    def __init__(self, *, headroom: float = 2.5) -> None:
+        self.headroom = options.number("headroom", headroom, above=1)
+        self._recent = Recent((), self._WINDOW)
+        self._usual = self._precedent = math.inf  # worked out once a step, from the others
+        self._peak = self._highest_peak = 0.0  # the second never fades
+        self._highest = self._recurring = 0.0  # the highest norm, and the highest that has recurred
+        self._total = self._excess = 0.0  # the sums of the norms, and of their parts above the peak's limit
+
+    def threshold(self, norm: float) -> float:
+        return self._usual if self._is_corrupt(norm) else self.headroom * self._precedent
+
+    def learn(self, norm: float) -> None:
+        if norm == 0:  # a limit of zero could never rise again
+            return
+        if not self._is_corrupt(norm):
+            self._count(norm)
+        self._recent.append(norm)
+        ordered = self._recent.ordered
+        self._usual = ordered[-min(self._RANK, len(ordered) // 2 + 1)]  # the median while norms are few
+        if len(ordered) >= self._FEWEST:
+            self._peak = max(self._DECAY * self._peak, self._usual)
+            self._highest_peak = max(self._highest_peak, self._peak)
+        large_norms_matter = self._excess > self._SPARED * self._total
+        self._precedent = max(self._usual, self._peak, self._recurring if large_norms_matter else 0.0)
+
+    def on_unfreezing(self) -> None:
+        self._recent, self._usual, self._precedent = Recent((), self._WINDOW), math.inf, math.inf
+
+    def catch_up(self, norms: Iterable[float], peak: float) -> None:
+        """Join a run of which only the last ``norms`` are known, and a ``peak`` from before them."""
+        self._peak = self._highest_peak = peak
+        for norm in norms:
+            self.learn(norm)
+
+    def _is_corrupt(self, norm: float) -> bool:
+        return norm > self._CORRUPT * self._precedent and norm > self._CORRUPT * self._highest_peak
+
+    def _count(self, norm: float) -> None:
+        """A norm counts only as far as an earlier one has reached, so one spike, however large, excuses no other."""
+        counted = min(norm, self._highest, self._LEAP * self.headroom * self._precedent)
+        self._highest = max(self._DECAY * self._highest, norm)
+        self._recurring = max(self._DECAY * self._recurring, counted)
+        self._total = self._DECAY * self._total + counted
+        self._excess *= self._DECAY
+        if counted > self._peak:
+            self._excess += max(0.0, counted - self.headroom * max(self._peak, self._usual))
+            self._peak = min(counted, self._highest_peak)  # it fades only while no norm reaches it
 
 
 class MedianClip(ClippingRule):
@@ -77,6 +152,9 @@ class MedianClip(ClippingRule):
         if norm > 0:  # a limit of zero could never rise again
             self._recent.append(min(norm, self.threshold(norm)))
             self._unclipped.append(norm)
+
+    def on_unfreezing(self) -> None:
+        self._recent, self._unclipped = Recent((), self.window), Recent((), self.window)
 
 
 class AutoClip(ClippingRule):

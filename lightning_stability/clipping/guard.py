@@ -3,12 +3,15 @@
 import copy
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_stability.clipping import AGC, AdaGC, ClippingRule, MedianClip
+from lightning_stability.clipping import AGC, AdaGC, ClippingRule, MedianClip, PrecedentClip
+from lightning_stability.clipping.history import ClippingMethod
+from lightning_stability.clipping.removal import RemovalWatch
 from lightning_stability.clipping.spikes import SpikeWatch
 from lightning_stability.clipping.units import clip_units, exclusions
 from lightning_stability.distributed.sharding import Sharding
@@ -45,14 +48,17 @@ class ClippingGuard(Guard):
         self._trainer, self._reporter, self._prototype, self._max_norm = trainer, reporter, method, max_norm
         self._methods: defaultdict[int, Any] = defaultdict(lambda: copy.deepcopy(method))
         self._watches: defaultdict[int, SpikeWatch] = defaultdict(SpikeWatch)
+        self._removals: defaultdict[int, RemovalWatch] = defaultdict(RemovalWatch)
         self._most_gradients: defaultdict[int, int] = defaultdict(int)
-        self._most_trainable: dict[int, int] = {}  # all four by optimizer
+        self._most_trainable: dict[int, int] = {}  # all five by optimizer
         self._by_parts = isinstance(method, _BY_PARTS)
         self._names = ParameterNames(trainer)
         self._is_excluded = (
             exclusions(trainer.lightning_module, method, self._names) if isinstance(method, AGC) else bool
         )
         self._was_finite = True
+        self._told_of_removal = False
+        self._median_history: dict[int, Any] = {}  # from a checkpoint, until the first step takes it over
 
     def start(self, state: dict[str, Any] | None) -> None:
         if state is not None:
@@ -63,27 +69,36 @@ class ClippingGuard(Guard):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "method": type(self._prototype).__name__,
-            "history": {index: method.state_dict() for index, method in self._methods.items()},
-            "watches": {index: watch.state_dict() for index, watch in self._watches.items()},
+            "method": (MedianClip if self._median_history else type(self._prototype)).__name__,
+            "history": copy.deepcopy(self._median_history) or _states(self._methods),
+            "watches": _states(self._watches),
+            "removals": _states(self._removals),
+            "told_of_removal": self._told_of_removal,
             "trainable": dict(self._most_trainable),
         }
 
     def _load(self, state: dict[str, Any]) -> None:
-        self._methods.clear()
-        self._watches.clear()
+        _restore(self._watches, state["watches"])
         self._most_gradients.clear()
         self._most_trainable = dict(state.get("trainable", {}))
-        if state["method"] == type(self._prototype).__name__:  # another method's history would mean nothing
-            for index, history in state["history"].items():
-                self._methods[index].load_state_dict(history)
-        for index, watch in state["watches"].items():
-            self._watches[index].load_state_dict(watch)
+        same = state["method"] == type(self._prototype).__name__  # another method's history would mean nothing
+        _restore(self._methods, state["history"] if same else {})
+        _restore(self._removals, state.get("removals", {}) if same else {})
+        self._told_of_removal |= same and state.get("told_of_removal", False)  # a rollback does not unsay it
+        from_median = state["method"] == MedianClip.__name__ and isinstance(self._prototype, PrecedentClip)
+        self._median_history = state["history"] if from_median else {}
+
+    def _take_over_from_median(self) -> None:
+        for index, history in self._median_history.items():
+            self._methods[index].catch_up(history["unclipped"], self._watches[index].highest_usual)
+        self._median_history = {}
 
     def adjust(self, reading: Reading) -> None:
         # A factor worked out from one NaN would spread it to every gradient.
         if not reading.finite or not reading.parameters:
             return
+        if self._median_history:
+            self._take_over_from_median()
         if len(reading.parameters) > self._most_gradients[reading.optimizer]:
             self._most_gradients[reading.optimizer] = len(reading.parameters)
             self._start_afresh_if_unfrozen(reading.optimizer)
@@ -117,8 +132,7 @@ class ClippingGuard(Guard):
         if trainable > self._most_trainable.setdefault(index, trainable):
             self._most_trainable[index] = trainable
             self._watches.pop(index, None)
-            if isinstance(self._prototype, MedianClip):  # the others keep to their papers, or are the user's
-                self._methods.pop(index, None)
+            self._methods[index].on_unfreezing()
 
     def _clip_parts(self, method: AGC | AdaGC, reading: Reading) -> tuple[float, float]:
         """Clip tensor by tensor or unit by unit; return the norm of all the limits, and of the gradients now."""
@@ -138,8 +152,13 @@ class ClippingGuard(Guard):
         elif isinstance(method, AdaGC):
             method.learn(self._by_name(reading))
         clipped = reading.clipped_norm < reading.norm * (1 - _ROUNDING)
-        if (usual := watch.observe(reading.norm, clipped)) is not None:
+        usual = watch.observe(reading.norm, clipped)
+        # What the default mostly lets through has a precedent: it is the run's signal, and no spike.
+        if usual is not None and not (isinstance(method, PrecedentClip) and reading.clipped_norm > reading.norm / 2):
             self._report_spike(step, reading, usual, clipped=clipped)
+        removed = self._removals[reading.optimizer].observe(reading.norm, reading.clipped_norm)
+        if removed is not None and not self._told_of_removal:
+            self._report_removal(*removed)
         if step.logged:
             metrics = {
                 "grad_norm": reading.norm,
@@ -153,13 +172,38 @@ class ClippingGuard(Guard):
     def _report_spike(self, step: Step, reading: Reading, usual: float, *, clipped: bool) -> None:
         norm, (name, largest) = reading.norm, max(self._by_name(reading).items(), key=itemgetter(1))
         outcome = f"It was clipped to {reading.clipped_norm:.3g}." if clipped else "The method let it through."
+        advice = "if spikes keep coming, look at those batches and at that layer's inputs."
+        if isinstance(self._prototype, PrecedentClip):
+            advice += ' Spikes that recur may pass unreported, as a rare class must; method="median" cuts them all.'
         message = compose(
             f"the gradient norm spiked to {norm:.3g} in {step.where()}, {norm / usual:.0f}x the usual. {outcome}",
             cause=f"{name} makes up {(largest / norm) ** 2:.0%} of the squared norm",
-            try_="if spikes keep coming, look at those batches and at that layer's inputs.",
+            try_=advice,
         )
         details: dict[str, Detail] = {"norm": norm, "usual_norm": usual, "norm_after": reading.clipped_norm}
         self._reporter.report("gradient_spike", "clip" if clipped else "alert", message, {**details, "parameter": name})
 
+    def _report_removal(self, share: float, steps: int) -> None:
+        self._told_of_removal = True
+        method = type(self._prototype).__name__
+        ceiling = f" with max_norm={self._max_norm:g}" if self._max_norm < math.inf else ""
+        message = compose(
+            f"clipping has removed {share:.0%} of the gradient over the last {steps} steps. This is said only once.",
+            cause=f"{method}{ceiling} keeps cutting the steps that most of the gradient comes from",
+            try_="look at the batches with the largest norms. If they are corrupt, mend them. If they hold a rare "
+            "class or reward, the model may not be learning it: compare with a run without clipping.",
+        )
+        self._reporter.report("heavy_clipping", "alert", message, {"share": share, "steps": steps, "method": method})
+
     def _by_name(self, reading: Reading) -> dict[str, float]:
         return dict(zip(map(self._names.of, reading.parameters), reading.norms, strict=True))
+
+
+def _states(parts: Mapping[int, ClippingMethod]) -> dict[int, Any]:
+    return {index: part.state_dict() for index, part in parts.items()}
+
+
+def _restore(parts: defaultdict[int, Any], states: Mapping[int, Any]) -> None:
+    parts.clear()
+    for index, state in states.items():
+        parts[index].load_state_dict(state)

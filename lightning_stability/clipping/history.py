@@ -18,6 +18,9 @@ class ClippingMethod:
 
     _HISTORY: ClassVar[tuple[str, ...]] = ()  # private attributes that are stored without their underscore
 
+    def on_unfreezing(self) -> None:
+        """The optimizer has gained trainable parameters, so its norms may leap. By default the history stays."""
+
     def state_dict(self) -> dict[str, Any]:
         """Every attribute that is not named after an argument of ``__init__``, as plain values."""
         arguments = _arguments(type(self).__init__)

@@ -37,6 +37,7 @@ class Incident:
     - ``snapshot_failed``, ``snapshot_missing`` (alert): the second has the missing snapshot's ``trusted_step``.
     - ``gradient_spike`` (clip, or alert if the method let it through): ``norm``, ``usual_norm``, ``norm_after``, and
       the ``parameter`` with the largest norm.
+    - ``heavy_clipping`` (alert): the ``share`` of the gradient that this ``method`` removed over so many ``steps``.
     - ``forward_overflow`` (skip, fallback), ``fp16_retry`` (switchback): the ``precision`` now in use.
     - ``frequent_overflows``, ``gradient_underflow``, ``update_underflow`` (alert): the ``share``, from 0 to 1, of
       steps, gradients or updates that are lost.

@@ -38,7 +38,7 @@ def test_outliers_change_the_gradients_and_leave_the_data_as_it_was(name):
     assert spoiled.norms != before.norms == after.norms
 
 
-@pytest.mark.parametrize("arm", ["fixed-1.0", "zclip-package", "median"])
+@pytest.mark.parametrize("arm", ["fixed-1.0", "zclip-package", "precedent", "median"])
 def test_clipping_is_seen_whoever_does_it(arm):
     outcome = train(TASKS["speech"], None, 0, steps=4, outlier_share=0.25, **clipping.trainer_options(arm))
     assert outcome.clipped_share == 0.25 and max(outcome.applied_norms) < 1.001 < max(outcome.norms)
@@ -50,11 +50,11 @@ def test_run_that_dies_is_a_failure():
 
 
 def test_runner_skips_what_is_done(capsys):
-    command = "--stand-in --results out.csv --steps 2 --tasks sequence --conditions good --arms median --seeds 0"
+    command = "--stand-in --results out.csv --steps 2 --tasks sequence --conditions good --arms precedent --seeds 0"
     clipping.main(command.split())
     clipping.main([*command.split(), "1"])
     assert [row["seed"] for row in clipping.read(Path("out.csv"))] == ["0", "1"]
-    assert "| sequence, good | median |" in capsys.readouterr().out
+    assert "| sequence, good | precedent |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_runner_skips_what_is_done(capsys):
     [((4, 5, 6), "1.0000 | 1.6330 | yes"), ((3, 4, 5), "2.0000 | 1.6330 | **no**"), ((9, 9, math.nan), "it died")],
 )
 def test_default_is_judged_against_the_best_arm_that_never_died(scores, verdict):
-    text = clipping.report(rows("none", 20, 20, math.nan) + rows("agc", 5, 6, 7) + rows("median", *scores))
+    text = clipping.report(rows("none", 20, 20, math.nan) + rows("agc", 5, 6, 7) + rows("precedent", *scores))
     assert "1 of 3 died (rest 20.000)" in text and "**6.000 ± 1.000**" in text and verdict in text
 
 

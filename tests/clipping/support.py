@@ -1,19 +1,35 @@
-"""The clipping methods, batches with outliers, and a record of gradient norms."""
+"""The clipping methods, made-up norms, batches with outliers, and a record of gradient norms."""
 
 import math
+import random
 
 from lightning.pytorch import Callback
 
-from lightning_stability.clipping import AGC, AdaGC, AutoClip, MedianClip, ZClip
+from lightning_stability.clipping import AGC, AdaGC, AutoClip, MedianClip, PrecedentClip, ZClip
 from tests.helpers import batches
 
 METHODS = {
+    "precedent": PrecedentClip,
     "median": MedianClip,
     "autoclip": AutoClip,
     "zclip": lambda: ZClip(warmup_steps=5),
     "agc": AGC,
     "adagc": lambda: AdaGC(warmup_steps=5),
 }
+
+
+def run(rule, norms):
+    """The norms after clipping."""
+    kept = []
+    for norm in norms:
+        kept.append(min(norm, rule.threshold(norm)))
+        rule.learn(norm)
+    return kept
+
+
+def noisy(count, sigma=0.3, seed=0):
+    generator = random.Random(seed)
+    return [generator.lognormvariate(0, sigma) for _ in range(count)]
 
 
 def total_norm(parameters):

@@ -11,7 +11,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from lightning_stability import AdaptiveGradientClipping
-from lightning_stability.clipping import AGC, AutoClip, ClippingRule, ZClip
+from lightning_stability.clipping import AGC, AutoClip, ClippingRule, PrecedentClip, ZClip
 from tests.clipping.support import Norms, total_norm
 from tests.helpers import (
     Net,
@@ -118,11 +118,12 @@ def rule_with_an_object():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: AdaptiveGradientClipping(method="best"), "`method` must be one of 'median'"),
+        (lambda: AdaptiveGradientClipping(method="best"), "`method` must be one of 'precedent', 'median'"),
         (lambda: AdaptiveGradientClipping(method=ZClip), "`method` must be"),
         (lambda: AdaptiveGradientClipping(max_norm=0), "`max_norm`"),
         (lambda: AdaptiveGradientClipping(max_norm=math.nan), "`max_norm`"),
         (lambda: AutoClip(percentile=101), "`percentile`"),
+        (lambda: PrecedentClip(headroom=1), "`headroom`"),
         (lambda: AGC(exclude="head"), "`exclude`"),
         (rule_with_an_object, "ShareOfLargest.lock"),
     ],

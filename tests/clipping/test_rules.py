@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import random
 import statistics
 
 import numpy as np
@@ -10,34 +9,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_stability.clipping import AdaGC, AutoClip, MedianClip, ZClip
+from lightning_stability.clipping import AdaGC, AutoClip, MedianClip, PrecedentClip, ZClip
 from lightning_stability.clipping.spikes import SpikeWatch
+from tests.clipping.support import noisy, run
 
 norm_lists = st.lists(st.floats(1e-6, 1e6), min_size=1, max_size=150)
 
 
-def run(rule, norms):
-    """The norms after clipping."""
-    kept = []
-    for norm in norms:
-        kept.append(min(norm, rule.threshold(norm)))
-        rule.learn(norm)
-    return kept
-
-
-def noisy(count, sigma=0.3, seed=0):
-    generator = random.Random(seed)
-    return [generator.lognormvariate(0, sigma) for _ in range(count)]
-
-
 @given(norm_lists, st.sampled_from([1e-4, 1e4]))
-def test_default_acts_the_same_at_any_loss_scale(norms, scale):
+def test_median_acts_the_same_at_any_loss_scale(norms, scale):
     scaled = run(MedianClip(), [norm * scale for norm in norms])
     assert scaled == pytest.approx([norm * scale for norm in run(MedianClip(), norms)], rel=1e-9, abs=0)
 
 
 @given(st.integers(1, 200), st.integers(0, 100))
-def test_default_cuts_a_spike_from_the_second_step_on(position, seed):
+def test_median_cuts_a_spike_from_the_second_step_on(position, seed):
     norms = noisy(position, seed=seed)
     assert run(MedianClip(), [*norms, 1000.0])[-1] <= 4 * statistics.median(norms[-64:])
 
@@ -47,44 +33,44 @@ def test_spike_on_the_very_first_step_does_not_excuse_the_next():
 
 
 @pytest.mark.parametrize("sigma", [0.01, 0.1, 0.3, 0.5, 0.7])
-def test_default_leaves_ordinary_steps_alone(sigma):
+def test_median_leaves_ordinary_steps_alone(sigma):
     norms = noisy(3000, sigma)
     assert sum(kept < norm for kept, norm in zip(run(MedianClip(), norms), norms, strict=True)) < 0.04 * len(norms)
 
 
 @pytest.mark.parametrize("sigma", [0.0, 0.3, 0.7])
 @pytest.mark.parametrize("change", [100, 0.01])
-def test_default_follows_a_lasting_change_within_300_steps(change, sigma):
+def test_median_follows_a_lasting_change_within_300_steps(change, sigma):
     rule = MedianClip()
     run(rule, noisy(500, sigma) + [norm * change for norm in noisy(300, sigma, seed=1)])
     assert 1.5 * change < rule.threshold(change) < 6 * change
 
 
-def test_default_cuts_a_spike_down_to_a_usual_step():
+def test_median_cuts_a_spike_down_to_a_usual_step():
     assert run(MedianClip(), [1.0] * 50 + [1.9, 2.1, 1000.0])[-3:] == [1.9, 1.0, 1.0]
 
 
-def test_default_is_not_dragged_along_by_a_run_that_blows_up():
+def test_median_is_not_dragged_along_by_a_run_that_blows_up():
     climb = [norm * 1.05**step for step, norm in enumerate(noisy(150, seed=1))]
     assert max(run(MedianClip(), noisy(300) + climb)) < 4
 
 
-def test_default_does_not_lock_onto_unluckily_small_first_norms():
+def test_median_does_not_lock_onto_unluckily_small_first_norms():
     for seed in range(60):
         norms = noisy(200, 0.7, seed)
         assert sum(kept < norm for kept, norm in zip(run(MedianClip(), norms), norms, strict=True)) < 0.1 * len(norms)
 
 
-def test_default_soon_accepts_a_rise_after_tiny_first_gradients():
+def test_median_soon_accepts_a_rise_after_tiny_first_gradients():
     assert run(MedianClip(), [1e-6] * 2 + [1.0] * 10)[-1] == 1.0
 
 
-def test_default_is_not_swayed_by_frequent_outliers():
+def test_median_is_not_swayed_by_frequent_outliers():
     norms = [norm * (1000 if index % 5 == 4 else 1) for index, norm in enumerate(noisy(1000))]
     assert max(run(MedianClip(), norms)) < 6
 
 
-@pytest.mark.parametrize("rule", [MedianClip, AutoClip, ZClip])
+@pytest.mark.parametrize("rule", [PrecedentClip, MedianClip, AutoClip, ZClip])
 def test_zero_gradients_do_not_freeze_a_run(rule):
     assert run(rule(), [0.0] * 200 + [1.0] * 3)[-3:] == [1.0] * 3
 
@@ -127,7 +113,7 @@ def test_adagc_follows_its_published_rule():
     assert rule.thresholds({"a": 3.0, "b": 0.1}) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("rule", [MedianClip, AutoClip, ZClip])
+@pytest.mark.parametrize("rule", [PrecedentClip, MedianClip, AutoClip, ZClip])
 def test_history_is_bounded_and_survives_a_round_trip(rule):
     first, second = rule(), rule()
     for norm in noisy(30_000, sigma=5):
@@ -137,7 +123,7 @@ def test_history_is_bounded_and_survives_a_round_trip(rule):
     assert run(first, noisy(200)) == run(second, noisy(200))
 
 
-@given(norm_lists, st.sampled_from([MedianClip, AutoClip, ZClip]))
+@given(norm_lists, st.sampled_from([PrecedentClip, MedianClip, AutoClip, ZClip]))
 def test_asking_for_a_threshold_changes_nothing(norms, make):
     rule = make()
     run(rule, norms)

@@ -148,10 +148,11 @@ def test_overflowed_steps_teach_nothing():
     assert len(clipping.state_dict()["guard"]["history"][0]["recent"]) == 20 - overflows
 
 
-def test_once_for_each_accumulated_step():
-    norms, clipping = Norms(), AdaptiveGradientClipping()
+@pytest.mark.parametrize(("method", "kept"), [("precedent", "before"), ("median", "after")])
+def test_once_for_each_accumulated_step(method, kept):
+    norms, clipping = Norms(), AdaptiveGradientClipping(method=method)
     fit(Net(adamw(0.001)), with_outliers(40, [29]), clipping, norms, accumulate_grad_batches=4)
-    assert clipping.state_dict()["guard"]["history"][0]["recent"] == pytest.approx(norms.after, rel=1e-5)
+    assert clipping.state_dict()["guard"]["history"][0]["recent"] == pytest.approx(getattr(norms, kept), rel=1e-5)
     assert len(norms.after) == 10 and norms.after[7] < norms.before[7] / 10
 
 

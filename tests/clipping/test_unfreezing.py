@@ -16,6 +16,8 @@ from tests.helpers import (
     sgd,
 )
 
+BY_METHOD = pytest.mark.parametrize(("method", "headroom"), [("precedent", 2.5), ("median", 1)])
+
 
 class Backboned(Net):
     """The first layer's gradient dwarfs the head's."""
@@ -30,8 +32,9 @@ def unfreeze(trainer, module):
     module.requires_grad_()
 
 
+@BY_METHOD
 @pytest.mark.parametrize("adds_a_group", [False, True])
-def test_unfreezing_is_no_spike_and_later_ones_are_cut(adds_a_group):
+def test_unfreezing_is_no_spike_and_later_ones_are_cut(adds_a_group, method, headroom):
     def thaw(trainer, module):
         unfreeze(trainer, module)
         if adds_a_group:
@@ -43,12 +46,13 @@ def test_unfreezing_is_no_spike_and_later_ones_are_cut(adds_a_group):
     fit(
         module,
         with_outliers(40, [35]),
-        AdaptiveGradientClipping(on_incident=incidents.append),
+        AdaptiveGradientClipping(method=method, on_incident=incidents.append),
         norms,
         After([20], thaw),
     )
     assert min(norms.before[20:]) > 10 * max(norms.before[:20])
-    assert norms.after[20:35] == pytest.approx(norms.before[20:35]) and norms.after[35] < max(norms.before[20:35])
+    assert norms.after[20:35] == pytest.approx(norms.before[20:35])
+    assert norms.after[35] < headroom * max(norms.before[20:35])
     assert [incident.step for incident in incidents] == [35]
 
 
@@ -67,7 +71,8 @@ def test_unfreezing_between_a_checkpoint_and_its_resume():
     assert len(norms.after) == 20 and norms.after == pytest.approx(norms.before)
 
 
-def test_spike_in_a_branch_that_was_unused_is_cut():
+@BY_METHOD
+def test_spike_in_a_branch_that_was_unused_is_cut(method, headroom):
     class Branching(Net):
         def __init__(self):
             super().__init__(sgd(1e-5), norm=False)
@@ -76,5 +81,5 @@ def test_spike_in_a_branch_that_was_unused_is_cut():
         def loss(self, prediction, target):
             return super().loss(prediction, target) + (1000 * self.rare if self.global_step == 10 else 0)
 
-    fit(Branching(), batches(12), AdaptiveGradientClipping(), norms := Norms())
-    assert norms.before[10] > 1000 and norms.after[10] < max(norms.before[:10])
+    fit(Branching(), batches(12), AdaptiveGradientClipping(method=method), norms := Norms())
+    assert norms.before[10] > 1000 and norms.after[10] < headroom * max(norms.before[:10])
