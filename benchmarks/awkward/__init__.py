@@ -105,18 +105,24 @@ _word, _sound, _sound_and_flag = (partial(_reader, outputs) for outputs in (1, P
 AWKWARD = {
     # Rare classes.
     "wake-word": Awkward(data.wake_word, _convolutions, detection(), _ADAMW, 1e-3, 590),
-    "wake-word-weighted": Awkward(data.wake_word, _convolutions, detection(62), _ADAMW, 1e-3, 590),
+    "wake-word-weighted": Awkward(data.wake_word, _convolutions, detection(62, recall=True), _ADAMW, 1e-3, 590),
     "wake-word-late": Awkward(data.late_wake_word, _one, detection(), ADAM, 1e-3, 780),
     "one-in-100": Awkward(data.rare_ending, _word, detection(), ADAM, 3e-3, 1600),
     "one-in-100-weighted": Awkward(data.rare_ending, _word, detection(800), ADAM, 1e-3, 1600),
     "one-in-100-sgd": Awkward(
-        partial(data.wake_word, digit=6, positives=5, batch_size=4), _one, detection(20), _PLAIN_SGD, 3e-3, 1400
+        partial(data.wake_word, digit=6, positives=5, batch_size=4),
+        _one,
+        detection(20, recall=True),
+        _PLAIN_SGD,
+        3e-3,
+        1400,
     ),
     "platelets": Awkward(data.rare_platelets, _spotter, detection(10), WARM_ADAM, 1e-2, 1000),
     "long-tail": Awkward(data.long_tail, _ten, CLASSES, WARM_SGD, 0.02, 800),
     # Heavy-tailed, zero-inflated and unnormalised targets.
     "band-power": Awkward(data.band_power, _one, SQUARES, WARM_ADAM, 3e-3, 900),
     "claims": Awkward(data.claims, _tabular, SQUARES, WARM_ADAM, 5e-3, 1000),
+    "rare-claims": Awkward(partial(data.claims, batch_size=2), _tabular, SQUARES, WARM_ADAM, 5e-3, 2000),
     "counts": Awkward(data.counts, _tabular, POISSON, WARM_ADAM, 1e-2, 1000),
     "offset-targets": Awkward(data.offset_targets, _tanh, SQUARES, ADAM, 0.02, 2000),
     "hertz": Awkward(data.centroid, _one, SQUARES, ADAM, 1e-2, 800),
@@ -125,6 +131,9 @@ AWKWARD = {
     "batch-of-2": Awkward(partial(data.vowels, batch_size=2), _sound, CLASSES, WARM_ADAM, 5e-3, 1200),
     # A rare task among several, tiny objects and sparse rewards.
     "rare-task": Awkward(data.vowel_and_length, _sound_and_flag, with_rare_question(PHONEMES, 3), ADAM, 3e-3, 1200),
+    "faint-task": Awkward(
+        partial(data.vowel_and_length, one_in=800), _sound_and_flag, with_rare_question(PHONEMES, 1), ADAM, 3e-3, 1200
+    ),
     "rare-task-sgd": Awkward(data.digit_and_parity, _twelve, with_rare_question(10, 3), WARM_SGD, 3e-3, 1000),
     "tiny-objects": Awkward(data.platelet_masks, _segmenter, MASKS, WARM_ADAM, 1e-2, 800),
     "sparse-reward": Awkward(data.digits, _ten, POLICY, ADAM, 1e-3, 1000),
