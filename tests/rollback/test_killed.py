@@ -364,10 +364,13 @@ def test_killed_in_the_first_steps_of_a_loss_that_falls_at_any_rate():
 
     data, (callback, incidents) = batches(150, 3, size=64), stabilizer()
     whole, plain = loss(fit(Transcribing(0.3), data, callback, Saves([2, 4, 8]))), loss(fit(Transcribing(0.3), data))
-    assert whole < plain / 2 and len(rollbacks(incidents)) == 1
+    [never_killed] = rollbacks(incidents)
+    assert whole < plain / 2
     for step in (2, 4, 8):
         trainer, incidents = resume(Transcribing(0.3), f"at{step}/last.ckpt", data=data, steps=150)
-        assert loss(trainer) < 1.2 * whole and [each.details["restored_step"] for each in rollbacks(incidents)] == [0]
+        [rollback] = rollbacks(incidents)
+        assert rollback.details["restored_step"] == 0 and rollback.step <= never_killed.step + 4
+        assert loss(trainer) < 1.2 * whole
 
 
 def test_resumed_weights_are_not_taken_for_a_good_snapshot_any_sooner():
