@@ -1,5 +1,6 @@
 """What a test may ask of each kind of device. Asking for what a device cannot do skips the test."""
 
+import os
 import warnings
 from contextlib import contextmanager, nullcontext
 
@@ -155,6 +156,10 @@ class StandIn(Device):
 class CUDA(Device):
     type, backend = "cuda", "nccl"
 
+    def __init__(self, rank, ranks):
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":16:8"  # on an H100, each thread would take 32 MiB of a memory cap
+        super().__init__(rank, ranks)
+
     @contextmanager
     def counting_waits(self):
         with warnings.catch_warnings(record=True) as caught:
@@ -167,10 +172,6 @@ class CUDA(Device):
 
     @contextmanager
     def memory_cap(self, size):
-        # On top of cuBLAS's workspaces, one for each of the two threads, which are 32 MiB each on an H100.
-        before = self.allocated()
-        torch.nn.Linear(8, 8, device=self.torch)(torch.ones(8, 8, device=self.torch)).sum().backward()
-        size += self.allocated() - before
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info(self.torch)[1], self.torch)
         try:

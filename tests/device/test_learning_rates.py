@@ -7,20 +7,7 @@ from lightning.pytorch import Callback
 from lightning_stability import StabilityError
 from tests.device.running import on_devices
 from tests.helpers import Net, batches, finite, guard
-
-
-class Descent(torch.optim.Optimizer):
-    """Never reads its learning rate on the host."""
-
-    def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr})
-
-    def step(self, closure):
-        closure()
-        with torch.no_grad():
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    parameter.sub_(group["lr"] * parameter.grad)
+from tests.state.rates import Descent
 
 
 class OnDevice(Net):

@@ -25,6 +25,7 @@ from tests.helpers import (
     read_incidents,
     spoiled,
 )
+from tests.state.rates import Descent, cut
 
 
 class Binary(Net):
@@ -95,6 +96,20 @@ def test_checkpoint_is_written_without_what_only_the_device_had(device):
     with device.asserts(), pytest.raises(StabilityError, match="without the state of Asks") as caught:
         device.fit(module, spoiled(batches(3), [0]), Stabilizer(), Asks())
     assert_identical(dict(torch.load(caught.value.checkpoint_path)["state_dict"]), first)
+
+
+@pytest.mark.parametrize("on_device", [False, True], ids=["a number", "a tensor"])
+@on_devices
+def test_checkpoint_has_the_lowered_learning_rate(device, on_device):
+    def optimizer(parameters):
+        return Descent(parameters, torch.tensor(0.5, device=device.torch) if on_device else 0.5)
+
+    module = Binary(optimizer, lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0))
+    with device.asserts(), pytest.raises(StabilityError) as caught:
+        device.fit(module, spoiled(batches(9), [6]), *cut({2: 0.25}))
+    saved = torch.load(caught.value.checkpoint_path)
+    assert saved["optimizer_states"][0]["param_groups"][0]["lr"] == saved["lr_schedulers"][0]["base_lrs"][0] == 0.125
+    assert saved["callbacks"]["NaNRollback"]["rates"]["lowered"]["0.0"] == [0.5, 0.125]
 
 
 @on_devices

@@ -50,6 +50,20 @@ SCHEDULES = {
 }
 
 
+class Descent(torch.optim.Optimizer):
+    """Never reads its learning rate on the host."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self, closure):
+        closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.sub_(group["lr"] * parameter.grad)
+
+
 class Unscheduled(Net):
     def __init__(self, optimizer=torch.optim.SGD):
         super().__init__(optimizer)

@@ -99,7 +99,9 @@ def test_rate_that_is_lowered_too_little_keeps_the_rest_of_the_factor():
 
 
 @pytest.mark.parametrize(
-    "changes", [{"schedule": lambda step: 1 if step < 30 else SCALE}, {"weight_decay": 0.01 * SCALE}], ids=str
+    "changes",
+    [{"schedule": lambda step: 1 if step < 30 else SCALE}, {"weight_decay": 0.01 * SCALE}],
+    ids=["schedule", "setting"],
 )
 def test_neither_a_step_of_the_schedule_nor_another_setting_is_taken_for_the_advice(changes):
     before = {"schedule": changes["schedule"]} if "schedule" in changes else {}
