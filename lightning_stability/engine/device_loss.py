@@ -20,6 +20,7 @@ from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.sinks import say
 from lightning_stability.replay.batch import StepBatches
+from lightning_stability.state.parts import NothingSaved
 from lightning_stability.tensors.batches import name_indices
 from lightning_stability.util.quoting import quote
 from lightning_stability.util.text import first
@@ -65,6 +66,8 @@ def _save(services: Services) -> tuple[str | None, str]:
         if found is None:
             return None, "nothing, since only NaNRollback keeps the state in host memory."
         trainer.strategy.checkpoint_io.save_checkpoint(found[0], path := services.stopper.path("last_good.ckpt"))
+    except NothingSaved as why:
+        return None, f"nothing: {why!r}."
     except Exception as failure:
         return None, f"nothing: {quote(failure)}."
     return path, f"{found[1]}; resume in a new process with ckpt_path={path!r}"

@@ -28,13 +28,14 @@ _SIZE = r"[\d.]+ (?:[KMGT]i?B|bytes)|torch\.Size\(\[[\d, ]*\]\)"
 _PUNCTUATION = " .,:;!'\"`()[]"
 # A decoder's reason is often a value too. Nothing private can be said in these words alone.
 _STOCK = """
--inf a an and archive argument at audio bad be been broken buffer by byte bytes can cannot character checksum closed
-codec column connection continuation corrupt corrupted could crc data decode decoding denied device directory disk does
-down empty end eof error exist expected failed file finite for format found frame from gone has header image in inf
-infinite input input/output invalid is it large length line load long loss malformed memory missing nan no non-finite
-not of on open opening or out output parse permission processing read reading recognised recognized record refused reset
-sample server shape short size small space start stream such system tensor the timed timeout to too truncated type
-unexpected unknown unreadable unsupported valid value values video was when while with
+-inf a an and archive argument at audio bad be been broken buffer by byte bytes can cannot character checksum chunk
+closed codec column connection continuation corrupt corrupted could crc data decode decoder decoding denied device
+directory disk does down empty end eof error exist expected failed failure file finite flac for format found frame from
+gone has header image in incomplete inf infinite input input/output invalid is it jpeg large length line load long loss
+malformed marker memory missing nan no non-finite not of on open opening or out output parse permission png processing
+read reading recognised recognized record refused reset sample server shape short signature size small space start
+stream such system tensor the timed timeout to too truncated type unexpected unknown unreadable unsupported valid value
+values video was wav when while with
 """
 _STOCK_WORDS = frozenset(_STOCK.split())
 _QUOTED = r"""(?<!\w)b?(?:'(?:\\.|[^\\])*?(?:'(?!\w)|$)|"(?:\\.|[^\\])*?(?:"(?!\w)|$))"""
