@@ -22,4 +22,11 @@ def sweep_of(trainer: Trainer) -> str | None:
 def error_for_a_hopeless_run(trainer: Trainer) -> type[StabilityError]:
     """Any other error than its own would end Optuna's whole study, where a run that gives NaN does not."""
     pruned = getattr(sys.modules.get("optuna"), "TrialPruned", None) if sweep_of(trainer) == "Optuna" else None
-    return StabilityError if pruned is None else type(StabilityError.__name__, (StabilityError, pruned), {})
+    if pruned is None:
+        return StabilityError
+    return type(StabilityError.__name__, (StabilityError, pruned), {"__reduce__": _as_a_plain_error})
+
+
+def _as_a_plain_error(error: StabilityError) -> tuple[object, ...]:
+    """A class that is made on the spot cannot be pickled."""
+    return StabilityError, (str(error), error.checkpoint_path)

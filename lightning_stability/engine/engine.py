@@ -334,7 +334,7 @@ class Engine:
         if final:
             step.interrupted = not self._undoable
         if self._lrs.altered:
-            if self._stored_rates.changed_settings:
+            if final and self._stored_rates.watching:
                 self._stored_rates.before_update()
             self._lrs.lower()
 

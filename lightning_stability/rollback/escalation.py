@@ -63,8 +63,8 @@ class LRPlan:
         pause: How many steps lay before that look. It grows, so the looks take a vanishing share of a run.
         collapsed: The lowest scale at which the model has collapsed. That may take longer than any trial would show.
         chosen_at: The scheduled learning rate that the scale was chosen for.
-        to_beat: The loss that the run had before the last cut, the step by which the cut is to have paid, and the scale
-            to go back to if it has not.
+        to_beat: The loss that the run had before the last cut, the step by which the cut is to have paid, and the
+            factors to go back to if it has not.
         took_back: A cut has been given back for that, and the trouble has returned, so the next one stands.
     """
 
@@ -76,7 +76,7 @@ class LRPlan:
     pause: int = 0
     collapsed: float | None = None
     chosen_at: float = 0.0
-    to_beat: tuple[float, int, float] | None = None
+    to_beat: tuple[float, int, dict[str, float]] | None = None
     took_back: bool = False
 
     def begin(self, *, returned: bool, proven: bool) -> None:
@@ -85,18 +85,18 @@ class LRPlan:
         if not returned:
             self.proven, self.tested, self.pause, self.took_back = proven, False, 0, False
 
-    def expect(self, loss: float, scale: float, now: int, steps_lost: int) -> None:
-        """A cut from ``scale`` must do no worse than ``loss``, in twice the steps that the run took to get there."""
-        self.to_beat = None if self.took_back else (loss, now + max(_FIRST_LOOK, 2 * steps_lost), scale)
+    def expect(self, loss: float, factors: dict[str, float], now: int, steps_lost: int) -> None:
+        """A cut from ``factors`` must do no worse than ``loss``, in twice the steps that the run took to get there."""
+        self.to_beat = None if self.took_back else (loss, now + max(_FIRST_LOOK, 2 * steps_lost), factors)
 
-    def unpaid(self, loss: float, size: float) -> float | None:
-        """Once that time is up: the scale to go back to, if the ``loss`` is clearly worse for a loss of that size."""
+    def unpaid(self, loss: float, size: float) -> dict[str, float] | None:
+        """Once that time is up: the factors to go back to, if the ``loss`` is clearly worse for a loss of that size."""
         assert self.to_beat is not None
-        (before, _, scale), self.to_beat = self.to_beat, None
+        (before, _, factors), self.to_beat = self.to_beat, None
         self.took_back = loss > before + _CLEARLY_WORSE * size
         if self.took_back:
             self.collapsed = None
-        return scale if self.took_back else None
+        return factors if self.took_back else None
 
     def suspect(self, scale: float, trouble: Trouble) -> None:
         """The rollback casts doubt on ``scale``."""

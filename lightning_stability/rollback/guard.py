@@ -101,7 +101,7 @@ class RollbackGuard(Guard):
         )
 
     def start(self, state: dict[str, Any] | None) -> Stop | None:
-        self._lrs.at_first = dict(zip(self._lrs.factors(), self._lrs.configured(), strict=True))
+        self._lrs.as_configured()
         doubt = None if state is None else state.get("doubt")
         if state is not None:
             self._history.load_state_dict(state["history"])

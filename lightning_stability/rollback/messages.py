@@ -163,7 +163,7 @@ class Messages:
         self._reporter.report("snapshot_missing", "alert", message, {"trusted_step": step})
 
     def _advice(self, factors: Factors) -> str:
-        lrs, scales = self._lrs.at_first, set(factors.values())
+        lrs, scales = self._lrs.as_configured(), set(factors.values())
         changes = {
             key: f"{lr * factors[key]:.3g} in place of {lr:.3g}" for key, lr in lrs.items() if factors.get(key, 1) != 1
         }
@@ -174,7 +174,7 @@ class Messages:
         return f"next time, configure a learning rate of {', '.join(first(each, _MOST_LISTED))}."
 
     def _details(self, factors: Factors) -> dict[str, Detail]:
-        lrs = [lr * factors.get(key, 1.0) for key, lr in self._lrs.at_first.items()]
+        lrs = [lr * factors.get(key, 1.0) for key, lr in self._lrs.as_configured().items()]
         several: dict[str, Detail] = {"suggested_lrs": ", ".join(f"{lr:.3g}" for lr in lrs)} if len(lrs) > 1 else {}
         return {"suggested_lr": lrs[0], **several} if lrs else {}
 

@@ -187,10 +187,10 @@ class Recovery:
         loss = trends[0].previous_median if len(trends) == 1 else None  # rivals' losses need never fall
         if loss is None or not self._lower_lr:
             plan.to_beat = None
-        elif (scale := plan.unpaid(loss, trends[0].scale)) is not None and scale > self._lrs.scale:
+        elif (back := plan.unpaid(loss, trends[0].scale)) is not None:
             self._watch.cuts = []
             why = f"The cut did not pay: the loss is {loss:.3g}, and was {before:.3g} before it."
-            self._rescale(self._lrs.factors(scale), why)
+            self._rescale({key: max(now, back.get(key, 1.0)) for key, now in self._lrs.factors().items()}, why)
 
     def _look_again(self, gathering: Phase) -> None:
         plan = self._plan
@@ -280,6 +280,8 @@ class Recovery:
         self._lrs.set_factors(factors)
         self._plan.settle(self._lrs.scale, self._history.clock)
         self._plan.chosen_at = self._top_lr()
+        if self._lrs.scale == 1:
+            self._plan.to_beat = None
         self._enter(Phase.TRAINING)
 
     def _top_lr(self) -> float:
@@ -332,7 +334,7 @@ class Recovery:
             return stop
         self._plan.begin(returned=returned, proven=proven)
         if why.finding is not None:
-            self._plan.expect(why.finding.loss, self._lrs.scale, now, now - snapshot.clock)
+            self._plan.expect(why.finding.loss, self._lrs.factors(), now, now - snapshot.clock)
         change = self._reconsider_lr(why, forgotten.cut, returned=returned, proven=proven)
         self._messages.rolled_back(why, snapshot, before, given_up, forgotten.describe(), change)
         return RolledBack()

@@ -32,36 +32,50 @@ class LearningRates:
     values, and may set, multiply or bound them as they like. With no factor, nothing is ever written.
 
     Attributes:
-        scale: The lowest factor, which is that of every group that is not ``spared``.
-        spared: The factors of the other groups, by their key.
+        scale: The lowest of the groups' factors.
         paused: Updates are made at next to no learning rate.
         altered: By a scale or a pause. If not, nothing need be lowered or lifted.
-        at_first: Each group's configured learning rate as the fit began, for advice.
+        at_first: Each group's configured learning rate as it was first seen.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self.scale, self.spared = 1.0, dict[str, float]()
+        self.scale, self._factors = 1.0, dict[str, float]()
         self.paused = self.altered = self.any_on_device = False
         self.at_first: dict[str, float] = {}
         self._possible: dict[Optimizer, list[Any]] = {}
         self._lowered: list[tuple[Group, Any, Any, float]] = []  # with the scheduled value, the lowered one, the factor
         self._probed: list[tuple[int, int]] | None = None  # those on the device, as last known to be possible
 
+    @property
+    def spared(self) -> dict[str, float]:
+        """The factors that are not the lowest."""
+        return {key: factor for key, factor in self.factors().items() if factor != self.scale}
+
     def factor(self, key: str) -> float:
-        return self.spared.get(key, self.scale)
+        if key not in self._factors and self.scale != 1:
+            self._admit_new_groups()
+        return self._factors.get(key, self.scale)
+
+    def _admit_new_groups(self) -> None:
+        """One that is added after a cut shares it, unless its own rate is as low as those that the others train at."""
+        lrs = dict(zip((key for key, _ in self.groups()), self.scheduled(), strict=True))
+        highest = max((lr * self._factors[key] for key, lr in lrs.items() if key in self._factors), default=0.0)
+        self._factors = {key: 1.0 if 0 < lr <= highest else self.scale for key, lr in lrs.items()} | self._factors
 
     def factors(self, scale: float | None = None) -> dict[str, float]:
         """Of each group; or what they would be if the lowest were ``scale``, and all moved in step up to 1."""
-        scale = scale or self.scale
-        return {key: min(1.0, scale * (self.factor(key) / self.scale)) for key, _ in self.groups()}
+        present = {key: self.factor(key) for key, _ in self.groups()}
+        if scale is None or scale == self.scale:
+            return present
+        return {key: min(1.0, scale * (factor / self.scale)) for key, factor in present.items()}
 
     def rescale(self, scale: float) -> None:
-        self.set_factors(self.factors(scale) or {"": scale})
+        self.set_factors(self.factors(scale))
 
     def set_factors(self, factors: Mapping[str, float]) -> None:
-        self.scale = min(factors.values())
-        self.spared = {key: factor for key, factor in factors.items() if factor != self.scale}
+        self.scale = min(factors.values(), default=1.0)
+        self._factors = dict(factors) if self.scale != 1 else {}
         self.pause(self.paused)
 
     def pause(self, paused: bool) -> None:
@@ -75,6 +89,11 @@ class LearningRates:
         """Those that the user wrote, as far as schedulers keep them."""
         pairs = zip(self.groups(), self.scheduled(), strict=True)
         return [float(group.get("max_lr") or group.get("initial_lr") or lr) for (_, group), lr in pairs]
+
+    def as_configured(self) -> dict[str, float]:
+        """By group, and as they were when it was first asked: a schedule that is written by hand keeps no record."""
+        self.at_first = dict(zip((key for key, _ in self.groups()), self.configured(), strict=True)) | self.at_first
+        return self.at_first
 
     def lowered(self, lrs: Sequence[float], factors: Mapping[str, float] | None = None) -> list[float]:
         """These scheduled ones times the factors: by default the present ones."""

@@ -5,7 +5,7 @@ lower ones, so that it goes on at them without our callbacks too. Ours take the 
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, product
 from operator import setitem
@@ -18,15 +18,14 @@ from lightning_stability.compat.pytorch import scheduler_parts
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.incidents.sinks import say
 from lightning_stability.state.learning_rates import LearningRates, as_floats, host_float, on_device
-from lightning_stability.tensors.tree import own_attributes
 
-# Where torch's schedulers keep learning rates.
+# Where torch's and timm's schedulers keep learning rates.
 _IN_A_GROUP = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
-_FOR_EACH_GROUP = ("base_lrs", "max_lrs", "min_lrs", "_last_lr")
-_FOR_ALL_GROUPS = ("eta_min",)
+_FOR_EACH_GROUP = ("base_lrs", "max_lrs", "min_lrs", "_last_lr", "base_values")
+_FOR_ALL_GROUPS = ("eta_min", "lr_min")
 
 _ROUNDED = 2 / 3  # a factor above this is what is left of rounding the advised learning rate
-_MOST_SETTINGS, _DEEPEST = 64, 3
+_FIRST_UPDATES = 2  # of an epoch: the first has the rate that a scheduler left in the checkpoint
 
 _OnHost = Callable[[Tensor], Tensor | None]
 
@@ -51,71 +50,87 @@ class StoredRates:
     """Saves and restores the factors.
 
     A resumed run may have been configured with a lower learning rate, as advised. Lightning overwrites that with the
-    checkpoint's, so the factor must stay; unless the user's own code writes it, and then the factor must go. It goes
-    if a rate is lowered as training starts, or if one of the user's settings is lower and the schedule falls with it.
+    checkpoint's, so the factor must stay; unless the user's own code writes it, and then the factor must go. So the
+    schedule's first move is watched. Whatever is made of it, the run never goes on above the rate that it was trained
+    at, but for the rounding of the advice.
 
     Attributes:
-        changed_settings: The ratios by which some have fallen since the checkpoint, until the schedule has moved.
+        watching: The schedule has not moved since the resume, and it is not too late for that to tell anything.
     """
 
     def __init__(self, trainer: Trainer, lrs: LearningRates, reporter: Reporter, settings: dict[str, float]) -> None:
         self._trainer, self._lrs, self._reporter, self._settings = trainer, lrs, reporter, settings
         self._folded: dict[str, list[float]] | None = None  # by place: the scheduled value and the lowered one
         self._resumed: dict[str, Any] = {}
-        self._started = False
-        self.changed_settings: list[float] = []
+        self._epochs = self._updates = 0  # begun since the resume, and made in the last of them
+        self.watching = False
 
     def state_dict(self) -> dict[str, Any]:
         lrs = self._lrs
         if lrs.scale == 1:
             return {"scale": 1.0, "lowered": None}
         with self.folded():
-            settings = self._resumed["settings"] if self.changed_settings else self._settings
-            return {"scale": lrs.scale, "spared": dict(lrs.spared), "lowered": self._folded, "settings": settings}
+            settings = self._resumed["settings"] if self.watching else self._settings
+            return {"scale": lrs.scale, "spared": lrs.spared, "lowered": self._folded, "settings": settings}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._resumed or state["scale"] == 1:  # each of our callbacks brings the same
             return
         say(f"[stability] The learning rate resumes at {state['scale']:.3g}x the scheduled one, as a rollback left it.")
-        self._resumed, lrs = {**state, "lowered": state["lowered"] or {}}, self._lrs
-        lrs.scale, lrs.spared = state["scale"], dict(state.get("spared", {}))
-        lrs.pause(lrs.paused)
+        self._resumed, lrs = {"settings": {}, **state, "lowered": state["lowered"] or {}}, self._lrs
+        lrs.set_factors(dict.fromkeys(lrs.factors(), state["scale"]) | state.get("spared", {}))
         for place, now, (scheduled, lowered) in self._known():
             if _same(now, lowered):  # or a hook has set it since
                 place.write(scheduled)
-        pairs = ((self._settings.get(name, then), then) for name, then in state.get("settings", {}).items())
-        self.changed_settings = [now / then for now, then in pairs if now < then]
+        self.watching = True
 
     def before_epoch(self) -> None:
         """No schedule has moved ahead of a resumed run's first, so a rate that has fallen by then was configured.
 
         Its scheduler, if that was left as it was, goes on from the lower rate too.
         """
-        if self._resumed and not self._started:
-            self._started = True
+        self._epochs, self._updates = self._epochs + 1, 0
+        if self.watching and self._epochs == 1:
             fallen = {key: max(ratio, self._lrs.factor(key)) for key, ratio in self._moves().items() if ratio < 1}
             for place, now, (scheduled, _) in self._known():
                 if place.group in fallen and _same(now, scheduled):
                     place.write(scheduled * fallen[place.group])
-            if fallen:
-                self._give_up(fallen)
+            self._give_up(fallen)
 
     def before_update(self) -> None:
-        """While there are ``changed_settings``."""
-        if moves := self._moves():
-            pairs = ((key, each, ratio) for key, ratio in moves.items() for each in sorted(self.changed_settings))
-            self._give_up({key: each for key, each, ratio in pairs if each**1.5 < ratio < each**0.5})
+        """While ``watching``. A schedule that is written by hand is written anew in each step, or in each epoch."""
+        self._updates += 1
+        if self._updates <= _FIRST_UPDATES and (moves := self._moves()):
+            self.watching = False
+            taken_over = {key: self._configured_part(key, ratio) for key, ratio in moves.items()}
+            self._give_up({key: ratio for key, ratio in taken_over.items() if ratio < 1})
+        self.watching &= self._epochs < 2 or self._updates < _FIRST_UPDATES
+
+    def _configured_part(self, key: str, fall: float) -> float:
+        """How much of this ``fall`` of a group's scheduled rate is owed to a new setting."""
+        now, then = self._settings, self._resumed["settings"]
+        of_group, of_module = (now[name] / then[name] if name in now and name in then else 1.0 for name in (key, "lr"))
+        rates = {place.name: value for place, value, _ in self._known() if place.group == key}
+        if any("._last_lr." in name and _same(value, rates[key]) for name, value in rates.items()):
+            # A scheduler is restored whole, but for a function, which may hold a rate that the optimizer was not given.
+            changed = of_module if of_group == 1 else 1.0
+        elif "lr" in then or of_group < 1:
+            changed = min(of_group, of_module)
+        else:  # it is kept where we cannot see it, so all that shows is a fall by just what was advised
+            changed = fall if _ROUNDED < fall / self._lrs.factor(key) < 1 / _ROUNDED else 1.0
+        return max(changed, fall) if changed < 1 and fall < math.sqrt(changed) else 1.0
 
     def _give_up(self, taken_over: dict[str, float]) -> None:
         """So much of each group's factor is now in the user's own rate."""
-        self.changed_settings, lrs = [], self._lrs
-        if taken_over:
-            left = {key: lrs.factor(key) / ratio for key, ratio in taken_over.items()}
-            lrs.set_factors(lrs.factors() | {key: 1.0 if each > _ROUNDED else each for key, each in left.items()})
-            lrs.at_first = {key: lr * taken_over.get(key, 1.0) for key, lr in lrs.at_first.items()}
-            outcome = "is dropped" if lrs.scale == 1 else f"is now {lrs.scale:.3g}"
-            message = f"the learning rate is configured lower than it was, so the factor on it {outcome}."
-            self._reporter.report("learning_rate", "rescale", message, {"lr_scale": lrs.scale})
+        if not taken_over:
+            return
+        self.watching, lrs = False, self._lrs
+        left = {key: lrs.factor(key) / ratio for key, ratio in taken_over.items()}
+        lrs.set_factors(lrs.factors() | {key: 1.0 if each > _ROUNDED else each for key, each in left.items()})
+        lrs.at_first = {key: lr * taken_over.get(key, 1.0) for key, lr in lrs.at_first.items()}
+        outcome = "is dropped" if lrs.scale == 1 else f"is now {lrs.scale:.3g}"
+        message = f"the learning rate is set lower than it was in the checkpoint, so the factor on it {outcome}."
+        self._reporter.report("learning_rate", "rescale", message, {"lr_scale": lrs.scale})
 
     def _moves(self) -> dict[str, float]:
         """By lowered group, the ratio of its scheduled learning rate to the checkpoint's, if they differ."""
@@ -192,19 +207,10 @@ def _same(lr: float, other: float) -> bool:
 
 
 def settings_of(trainer: Trainer) -> dict[str, float]:
-    """The learning rates that ``configure_optimizers`` has given, and the module's own positive numbers."""
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    found = {f"group {i}": host_float(group.get("initial_lr", group.get("lr"))) for i, group in enumerate(groups)}
+    """The learning rates that ``configure_optimizers`` has given, and the module's, where the Tuner looks for it."""
+    found = {key: host_float(group.get("initial_lr", group["lr"])) for key, group in LearningRates(trainer).groups()}
     module = trainer.lightning_module
-    with suppress(Exception):  # a config may compute its values
-        found.update(_floats({**vars(module), "hparams": module.hparams}, "", _DEEPEST))
-    return dict([(name, value) for name, value in found.items() if 0 < value < math.inf][:_MOST_SETTINGS])
-
-
-def _floats(holder: Mapping[Any, Any], path: str, depth: int) -> Iterator[tuple[str, float]]:
-    for key, value in holder.items() if len(holder) <= _MOST_SETTINGS else ():
-        if isinstance(key, str) and not key.startswith("_"):
-            if isinstance(value, float):
-                yield path + key, float(value)
-            elif depth and (inner := value if isinstance(value, Mapping) else own_attributes(value)):
-                yield from _floats(inner, f"{path}{key}.", depth - 1)
+    for holder, name in product((module.hparams, vars(module)), ("learning_rate", "lr")):
+        if isinstance(holder, dict) and isinstance(lr := holder.get(name), float):
+            found["lr"] = float(lr)
+    return {name: lr for name, lr in found.items() if 0 < lr < math.inf}

@@ -86,3 +86,17 @@ def test_one_high_loss_that_passes_costs_no_rollback_at_a_rate_that_has_worked(h
     grow = After([169], lambda _, module: module.net[0].weight[:, 4].copy_(4 * module.net[3].weight[0].sign()))
     fit(Net(norm=False), data, callback, grow)
     assert [incident.step for incident in incidents] == rollbacks
+
+
+def test_advice_names_a_group_that_was_added_later():
+    class Unfreezing(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.net[4].parameters(), 0.01)
+
+    def unfreeze(trainer, module):
+        module.zero_grad()
+        trainer.optimizers[0].add_param_group({"params": list(module.net[:4].parameters()), "lr": 20.0})
+
+    callback, incidents = guard()
+    fit(Unfreezing(0.01, activation=nn.ReLU), DATA, callback, After([3], unfreeze))
+    assert "in place of 20 for parameter group 1." in incidents[-1].message and "group 0" not in incidents[-1].message

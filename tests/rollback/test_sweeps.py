@@ -1,5 +1,6 @@
 """A sweep sees what each learning rate gives."""
 
+import pickle
 import sys
 from types import SimpleNamespace
 
@@ -53,3 +54,4 @@ def test_hopeless_trial_does_not_end_optunas_study(monkeypatch):
         with pytest.raises(StabilityError) as caught:
             fit(Net(sgd(50.0), norm=False), DATA * 3, guard()[0], *others)
         assert isinstance(caught.value, TrialPruned) == pruned
+        assert pickle.loads(pickle.dumps(caught.value)).checkpoint_path == caught.value.checkpoint_path

@@ -141,15 +141,17 @@ def test_hook_sees_its_own_rate_whatever_it_does_with_it(hook, edit, precision):
     assert used == [rate * (0.1 if 5 <= step < 20 else 1) for step, rate in enumerate(plain)]
 
 
-@pytest.mark.parametrize("lr", [lambda first: 1e-4, lambda first: first / 10], ids=["its own", "a tenth"])
-def test_group_that_is_added_after_a_cut_is_never_above_its_rate(lr):
+@pytest.mark.parametrize(
+    ("lr", "factor"), [(lambda first: 1e-4, 1), (lambda first: first / 2, 0.1)], ids=["low already", "derived"]
+)
+def test_group_that_is_added_after_a_cut_is_never_above_its_rate(lr, factor):
     def add_group(trainer, module):
         optimizer = trainer.optimizers[0]
         optimizer.add_param_group({"params": [torch.zeros(1)], "lr": lr(optimizer.param_groups[0]["lr"])})
 
     used = Used()
     fit(Unscheduled(), batches(30), used, After([10], add_group), *cut({5: 0.1, 20: 1.0}))
-    assert [rates[1] for rates in list(used.rates.values())[10:]] == [lr(0.02) * 0.1] * 10 + [lr(0.02)] * 10
+    assert [rates[1] for rates in list(used.rates.values())[10:]] == [lr(0.02) * factor] * 10 + [lr(0.02)] * 10
 
 
 @pytest.mark.parametrize("write", [lambda lr: 0.99 * lr, lambda lr: 0.01], ids=["multiplies", "sets"])

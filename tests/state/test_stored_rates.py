@@ -1,6 +1,6 @@
 """A run that resumes after a cut goes on at the right learning rate, whatever the user has changed meanwhile."""
 
-from types import SimpleNamespace
+from itertools import product
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from lightning.pytorch import Callback
 from torch.optim import lr_scheduler as schedules
 
 from lightning_stability import NaNRollback, Stabilizer
-from tests.helpers import Net, actions, batches, fit, guard
+from tests.helpers import Net, actions, batches, fit, guard, sgd
 from tests.state.rates import SCHEDULES, Used, cut, two_groups
 
 DATA, SCALE = batches(15), 0.0173
@@ -73,9 +73,7 @@ class ByHand(Net):
         if kept == "attribute":
             self.lr = lr
         elif kept == "hparams":
-            self.save_hyperparameters({"optimizer": {"lr": lr}})
-        elif kept == "config":
-            self.config = SimpleNamespace(optimizer=SimpleNamespace(lr=lr))
+            self.save_hyperparameters({"learning_rate": lr})
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), self._first)
@@ -85,8 +83,10 @@ class ByHand(Net):
         optimizer.step(closure)
 
 
-@pytest.mark.parametrize("kept", ["optimizer", "attribute", "hparams", "config"])
-@pytest.mark.parametrize("lr", [1e-5, 3e-4, 0.02 * SCALE, 4e-4])
+@pytest.mark.parametrize(
+    ("kept", "lr"),
+    [*product(["optimizer", "attribute", "hparams"], [1e-5, 0.02 * SCALE, 4e-4]), *product(["unseen"], [3e-4, 4e-4])],
+)
 def test_advised_rate_in_a_schedule_written_by_hand_is_not_cut_again(kept, lr):
     path, (callback, incidents) = saved(ByHand(0.02, kept)), guard(lower_lr=False)
     assert_close(rates(ByHand(lr, kept), callback, ckpt_path=path), rates(ByHand(lr, kept)))
@@ -108,6 +108,53 @@ def test_neither_a_step_of_the_schedule_nor_another_setting_is_taken_for_the_adv
     path, (callback, incidents) = saved(ByHand(0.02, **before)), guard(lower_lr=False)
     assert_close(rates(ByHand(0.02, **changes), callback, ckpt_path=path), SCALE * rates(ByHand(0.02, **changes)))
     assert not incidents
+
+
+def test_advised_rate_holds_where_a_schedule_written_by_hand_steps_down_at_the_resume():
+    def module(lr):
+        return ByHand(lr, "optimizer", lambda step: 1 if step < 30 else 0.1)
+
+    assert_close(rates(module(3e-4), keeping(), ckpt_path=saved(module(0.02))), rates(module(3e-4)))
+
+
+@pytest.mark.parametrize("milestone", [30, 31, 40])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_milestone_after_the_advised_rate_is_configured_never_raises_the_rate(milestone, by_hand):
+    class Stepping(Net):
+        def __init__(self, lr):
+            super().__init__(sgd(lr), lambda o: schedules.MultiStepLR(o, [] if by_hand else [milestone], 0.1))
+            self.lr = lr
+
+        def on_train_batch_start(self, *_):
+            if by_hand and self.global_step == milestone:
+                self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.1
+
+    resumed = rates(Stepping(0.02 * SCALE), keeping(), ckpt_path=saved(Stepping(0.02)))
+    assert resumed.max() <= 0.02 * SCALE * 1.001
+    if not by_hand or milestone == 40:  # or else it cannot be told from a rate that is written anew
+        assert_close(resumed, SCALE * rates(Stepping(0.02)))
+
+
+def test_checkpoint_holds_no_setting_but_learning_rates():
+    module = ByHand(0.02)
+    module.weights = {"a private sentence": 2.0}
+    assert torch.load(saved(module))["callbacks"]["NaNRollback"]["rates"]["settings"] == {"lr": 0.02}
+
+
+def test_checkpoint_under_timms_scheduler_goes_on_as_it_was_trained():
+    cosine = pytest.importorskip("timm.scheduler").CosineLRScheduler
+
+    class Timm(Net):
+        def __init__(self):
+            super().__init__(sgd(), lambda optimizer: cosine(optimizer, 60, lr_min=1e-3))
+
+        def lr_scheduler_step(self, scheduler, metric):
+            scheduler.step(self.global_step)
+
+    def last_rate(**options):
+        return fit(Timm(), DATA, max_epochs=3, **options).optimizers[0].param_groups[0]["lr"]
+
+    assert last_rate(ckpt_path=saved(Timm())) == pytest.approx(SCALE * last_rate())
 
 
 class Scheduled(Net):

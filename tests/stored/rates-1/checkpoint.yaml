@@ -9,7 +9,7 @@ callbacks:
         0.1.initial_lr: [2.0, 0.020000000000000004]
         scheduler 0.base_lrs.1: [2.0, 0.020000000000000004]
         scheduler 0._last_lr.1: [2.0, 0.020000000000000004]
-      settings: {group 0: 0.01, group 1: 2.0, lr: 0.5}
+      settings: {'0.0': 0.01, '0.1': 2.0, lr: 0.5}
     counts: {rollback: 1}
     guard:
       skips: []
@@ -50,7 +50,10 @@ callbacks:
         pause: 64
         collapsed: null
         chosen_at: 2.0
-        to_beat: !!python/tuple [1.9328733012080193, 108, 1.0]
+        to_beat: !!python/tuple
+        - 1.9328733012080193
+        - 108
+        - {'0.0': 1.0, '0.1': 1.0}
         took_back: false
       discounted_checks: []
     by_design: {}
