@@ -54,7 +54,18 @@ class PrecedentClip(ClippingRule):
         headroom: How far above its precedent a norm may be. More than 1.
     """
 
-    _HISTORY = ("recent", "usual", "precedent", "peak", "highest_peak", "highest", "recurring", "total", "excess")
+    _HISTORY = (
+        "recent",
+        "usual",
+        "precedent",
+        "plausible",
+        "peak",
+        "highest_peak",
+        "highest",
+        "recurring",
+        "total",
+        "excess",
+    )
     _WINDOW = 32
     _RANK = 8  # so many of those steps make a norm usual: more than a chance cluster of bad batches
     _FEWEST = 5  # the fewest norms whose median two outliers cannot set
@@ -66,18 +77,18 @@ class PrecedentClip(ClippingRule):
     def __init__(self, *, headroom: float = 2.5) -> None:
         self.headroom = options.number("headroom", headroom, above=1)
         self._recent = Recent((), self._WINDOW)
-        self._usual = self._precedent = math.inf  # worked out once a step, from the others
+        self._usual = self._precedent = self._plausible = math.inf  # worked out once a step, from the others
         self._peak = self._highest_peak = 0.0  # the second never fades
         self._highest = self._recurring = 0.0  # the highest norm, and the highest that has recurred
         self._total = self._excess = 0.0  # the sums of the norms, and of their parts above the peak's limit
 
     def threshold(self, norm: float) -> float:
-        return self._usual if self._is_corrupt(norm) else self.headroom * self._precedent
+        return self._usual if norm > self._plausible else self.headroom * self._precedent
 
     def learn(self, norm: float) -> None:
         if norm == 0:  # a limit of zero could never rise again
             return
-        if not self._is_corrupt(norm):
+        if norm <= self._plausible:
             self._count(norm)
         self._recent.append(norm)
         ordered = self._recent.ordered
@@ -87,18 +98,17 @@ class PrecedentClip(ClippingRule):
             self._highest_peak = max(self._highest_peak, self._peak)
         large_norms_matter = self._excess > self._SPARED * self._total
         self._precedent = max(self._usual, self._peak, self._recurring if large_norms_matter else 0.0)
+        self._plausible = self._CORRUPT * max(self._precedent, self._highest_peak)
 
     def on_unfreezing(self) -> None:
-        self._recent, self._usual, self._precedent = Recent((), self._WINDOW), math.inf, math.inf
+        self._recent = Recent((), self._WINDOW)
+        self._usual = self._precedent = self._plausible = math.inf
 
     def catch_up(self, norms: Iterable[float], peak: float) -> None:
         """Join a run of which only the last ``norms`` are known, and a ``peak`` from before them."""
         self._peak = self._highest_peak = peak
         for norm in norms:
             self.learn(norm)
-
-    def _is_corrupt(self, norm: float) -> bool:
-        return norm > self._CORRUPT * self._precedent and norm > self._CORRUPT * self._highest_peak
 
     def _count(self, norm: float) -> None:
         """A norm counts only as far as an earlier one has reached, so one spike, however large, excuses no other."""

@@ -147,15 +147,14 @@ class ClippingGuard(Guard):
 
     def _learn(self, step: Step, reading: Reading) -> None:
         method, watch = self._methods[reading.optimizer], self._watches[reading.optimizer]
+        clipped = reading.clipped_norm < reading.norm * (1 - _ROUNDING)
+        usual = watch.observe(reading.norm, clipped)
+        if usual is not None and not _has_precedent(method, reading.norm):
+            self._report_spike(step, reading, usual, clipped=clipped)
         if not self._by_parts:
             method.learn(reading.norm)
         elif isinstance(method, AdaGC):
             method.learn(self._by_name(reading))
-        clipped = reading.clipped_norm < reading.norm * (1 - _ROUNDING)
-        usual = watch.observe(reading.norm, clipped)
-        # What the default mostly lets through has a precedent: it is the run's signal, and no spike.
-        if usual is not None and not (isinstance(method, PrecedentClip) and reading.clipped_norm > reading.norm / 2):
-            self._report_spike(step, reading, usual, clipped=clipped)
         removed = self._removals[reading.optimizer].observe(reading.norm, reading.clipped_norm)
         if removed is not None and not self._told_of_removal:
             self._report_removal(*removed)
@@ -197,6 +196,11 @@ class ClippingGuard(Guard):
 
     def _by_name(self, reading: Reading) -> dict[str, float]:
         return dict(zip(map(self._names.of, reading.parameters), reading.norms, strict=True))
+
+
+def _has_precedent(method: ClippingMethod, norm: float) -> bool:
+    """What the default lets through, or most of it, is the run's signal and no spike."""
+    return isinstance(method, PrecedentClip) and method.threshold(norm) > norm / 2
 
 
 def _states(parts: Mapping[int, ClippingMethod]) -> dict[int, Any]:

@@ -13,7 +13,8 @@ class RemovalWatch(ClippingMethod):
     _HEAVY_BLOCKS = 5  # must each have lost most of their gradient, since one large spike can outweigh all the others
 
     def __init__(self) -> None:
-        self.blocks: deque[tuple[float, float]] = deque(maxlen=self._BLOCKS)
+        self.blocks_before: deque[float] = deque(maxlen=self._BLOCKS)
+        self.blocks_after: deque[float] = deque(maxlen=self._BLOCKS)
         self.steps = 0
         self.before = self.after = 0.0
 
@@ -22,9 +23,11 @@ class RemovalWatch(ClippingMethod):
         self.steps, self.before, self.after = self.steps + 1, self.before + norm, self.after + clipped_norm
         if self.steps < self._BLOCK:
             return None
-        self.blocks.append((self.before, self.after))
+        self.blocks_before.append(self.before)
+        self.blocks_after.append(self.after)
         self.steps, self.before, self.after = 0, 0.0, 0.0
-        if sum(after < before / 2 for before, after in self.blocks) < self._HEAVY_BLOCKS:
+        before, after = sum(self.blocks_before), sum(self.blocks_after)
+        if after >= before / 2:
             return None
-        before, after = map(sum, zip(*self.blocks, strict=True))
-        return (1 - after / before, len(self.blocks) * self._BLOCK) if after < before / 2 else None
+        heavy = sum(kept < whole / 2 for whole, kept in zip(self.blocks_before, self.blocks_after, strict=True))
+        return (1 - after / before, len(self.blocks_before) * self._BLOCK) if heavy >= self._HEAVY_BLOCKS else None

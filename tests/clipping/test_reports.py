@@ -75,6 +75,13 @@ def test_zero_gradients_are_no_loss():
     assert not any(watch.observe(0.0, 0.0) for _ in range(1000))
 
 
+def test_ceiling_does_not_make_a_spike_of_each_rare_batch():
+    incidents = []
+    clipping = AdaptiveGradientClipping(max_norm=20.0, on_incident=incidents.append)
+    fit(still(), with_outliers(200, range(10, 200, 20), 300.0), clipping)
+    assert [incident.step for incident in incidents] == [10, 30, 50]
+
+
 def test_rare_signal_is_reported_only_until_it_has_a_precedent():
     incidents, norms = [], Norms()
     clipping = AdaptiveGradientClipping(on_incident=incidents.append)
