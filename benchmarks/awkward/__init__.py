@@ -75,9 +75,8 @@ def _tanh() -> nn.Module:
 
 
 def _spotter() -> nn.Module:
-    first = nn.Conv2d(3, 12, 4, 2, 1), nn.BatchNorm2d(12), nn.ReLU()
-    second = nn.Conv2d(12, 12, 3, padding=1), nn.BatchNorm2d(12), nn.ReLU()
-    return nn.Sequential(*first, *second, nn.AdaptiveMaxPool2d(1), *perceptron(12, 1))
+    layers = nn.Conv2d(3, 12, 4, 2, 1), nn.GELU(), nn.Conv2d(12, 12, 3, padding=1)
+    return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), *perceptron(12, 1))
 
 
 def _segmenter() -> nn.Module:
@@ -117,13 +116,13 @@ AWKWARD = {
         3e-3,
         1400,
     ),
-    "platelets": Awkward(data.rare_platelets, _spotter, detection(10), WARM_ADAM, 1e-2, 1000),
+    "platelets": Awkward(data.rare_platelets, _spotter, detection(30), WARM_ADAM, 5e-3, 1000),
     "long-tail": Awkward(data.long_tail, _ten, CLASSES, WARM_SGD, 0.02, 800),
     # Heavy-tailed, zero-inflated and unnormalised targets.
     "band-power": Awkward(data.band_power, _one, SQUARES, WARM_ADAM, 3e-3, 900),
     "claims": Awkward(data.claims, _tabular, SQUARES, WARM_ADAM, 5e-3, 1000),
     "rare-claims": Awkward(partial(data.claims, batch_size=2), _tabular, SQUARES, WARM_ADAM, 5e-3, 2000),
-    "counts": Awkward(data.counts, _tabular, POISSON, WARM_ADAM, 1e-2, 1000),
+    "counts": Awkward(data.counts, _tabular, POISSON, WARM_ADAM, 1e-2, 1600),
     "offset-targets": Awkward(data.offset_targets, _tanh, SQUARES, ADAM, 0.02, 2000),
     "hertz": Awkward(data.centroid, _one, SQUARES, ADAM, 1e-2, 800),
     # Tiny batches.
