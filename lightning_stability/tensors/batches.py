@@ -53,12 +53,13 @@ def shapes(batch: object) -> Survey:
 def _strings(batch: object) -> Survey:
     """Those that are names. In a list of mostly other strings, what looks like a name is a token or a label."""
     strings = survey(batch, "batch", lambda kind: issubclass(kind, str))
-    found = [(re.sub(r"\[\d+\]$", "[i]", path), path, str.__str__(text)) for path, text in strings.found]
-    names = set(filter(is_name, {text for _, _, text in found}))
+    found = [(re.sub(r"\[\d+\]$", "[0]", path), path, str.__str__(text)) for path, text in strings.found]
+    names = {pair for pair in {(text, field) for field, _, text in found} if is_name(*pair)}
     lead: Counter[str] = Counter()  # of names over other strings, by list
     for field, _, text in found:
-        lead[field] += 1 if text in names else -1
-    return replace(strings, found=[(path, text) for field, path, text in found if text in names and lead[field] >= 0])
+        lead[field] += 1 if (text, field) in names else -1
+    kept = [(path, text) for field, path, text in found if (text, field) in names and lead[field] >= 0]
+    return replace(strings, found=kept)
 
 
 def _label(path: str, text: str) -> str:

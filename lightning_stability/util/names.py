@@ -16,18 +16,24 @@ _EXTENSIONS = (  # any word may follow a full stop, as in a host's or a person's
     "|txt|[ct]sv|jsonl?|xml|ya?ml|pdf|parquet|arrow|tfrecords?|tar|zip|gz|bz2|xz|zst"
 )
 _ROOT = r"(?:(?:~|\.\.?|[a-z]:)?[/\\]|(?:s3|gs|gcs|az|abfs|hdfs|file)://)"  # a web address may hold a token
-_WORD = r"[\w.+=-]+"
+_PART = r"[\w.+=()'-]+(?: [\w.+=()'-]+){0,2}"
+_ROOTED = rf"{_ROOT}(?:{_PART}[/\\]+)+{_PART}"
 # With no root, only scripts that put spaces between words can show that they are not a sentence.
-_FILE = re.compile(rf"[0-9a-z_\u00c0-\u052f.+=/\\-]+\.(?:{_EXTENSIONS})", re.IGNORECASE)
-_ROOTED_FILE = re.compile(
-    rf"{_ROOT}(?:{_WORD}(?: {_WORD}){{0,2}}[/\\]+)+{_WORD}(?: {_WORD}){{0,2}}\.(?:{_EXTENSIONS})", re.IGNORECASE
-)
-# Numbers with one word at most among them, as in `spk3_utt17` and `6_theo_10`; a word and a padded count; a UUID.
-_NUMBER = r"[a-z]*[0-9]+"
-_IDENTIFIER = re.compile(
-    rf"(?=.*[a-z])(?=.*[_-])(?:{_NUMBER}[_-])*(?:[a-z]+[_-])?(?:{_NUMBER}[_-])*{_NUMBER}"
-    r"|[a-z]{1,8}0[0-9]{2,8}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+_FILE = re.compile(rf"(?:[0-9a-z_\u00c0-\u052f.+=/\\-]+|{_ROOTED})\.(?:{_EXTENSIONS})", re.IGNORECASE)
+# A zero-padded counter after a short prefix, as in `img_train_0001` and `1089-134686-0000`; or a UUID.
+_MACHINE_MADE = re.compile(
+    r"(?:(?:[a-z\d]+[_-]){1,3}|[a-z]{1,8}|0)(?=\d{3})0+\d{1,7}|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}",
     re.IGNORECASE | re.ASCII,
+)
+# Written as a phone, social security or card number, or as a date.
+_PERSONAL = re.compile(
+    r"(?<!\d)(?:\d{3}\D\d{2,3}\D\d{4}|\d{4}\D\d{4}\D\d{4}|\d{4}\D\d\d\D\d\d|\d\d\D\d\d\D\d{4})(?!\d)"
+)
+# The end of a place such as `batch['utt_id'][3]`. A `name` may be a person's, and a `class_id` is a label.
+_NAMING_FIELD = re.compile(
+    r"['.](?:(?:sample|example|item|utt|utterance|audio|clip|image|img|video|doc|file)_?(?:id|key|name|path|file)"
+    r"|id|uid|uuid|key|__key__|utt|file|fname|path)s?(?:'\])?(?:\[\d+\])?$",
+    re.IGNORECASE,
 )
 _LONGEST_IDENTIFIER = 48
 _FIELD = re.compile(r"(?![A-Z][a-z]{2})[A-Za-z_]\w*(?:[./]\w+)*", re.ASCII)  # a capitalised word may be a person
@@ -36,15 +42,19 @@ _KEY = re.compile(r"[\w./-]*[0-9][\w./-]*", re.ASCII)
 _MOST_IN_A_KEY = 4  # parts, as in (file, start, length)
 
 
-def is_name(text: str) -> bool:
-    """Whether it is plainly a path or an identifier."""
+def is_name(text: str, place: str = "") -> bool:
+    """Whether it is plainly a path or an identifier, by its form or by its ``place`` in a batch."""
     if len(text) > _LONGEST:
         return False
-    if _FILE.fullmatch(text) or _ROOTED_FILE.fullmatch(text):
-        return True
-    if len(text) <= _LONGEST_IDENTIFIER and _IDENTIFIER.fullmatch(text):
+    identifies = _MACHINE_MADE.fullmatch(text) or (_NAMING_FIELD.search(place) and _KEY.fullmatch(text))
+    if _FILE.fullmatch(text) or (identifies and len(text) <= _LONGEST_IDENTIFIER and not _PERSONAL.search(text)):
         return True
     return re.search(r"\w[/\\.]\w", text) is not None and os.path.lexists(text)
+
+
+def could_be_opened(text: str) -> bool:
+    """Whether it starts from a root or from a folder that exists. That is enough for what was used as a path."""
+    return re.fullmatch(_ROOTED, os.path.abspath(text) if os.path.isdir(text.split("/")[0]) else text, re.I) is not None
 
 
 @lru_cache(maxsize=1024)

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_stability import NaNRollback, Stabilizer
+from lightning_stability.tensors.batches import describe, row_names
 from tests.helpers import fit, guard, read_incidents
 from tests.memory.support import Tiny, isolated, mebibytes, only, watch
 from tests.privacy.support import SENTENCE, TEXTS, Reader, Texts, assert_private, left_behind
@@ -46,6 +47,9 @@ def test_batch_is_written_on_request_and_only_to_its_file(caplog, capsys):
         "utt_0042",
         "LJ001-0001",
         "n01440764",
+        "1089-134686-0000",
+        "2007_000032",
+        "img_train_0001",
         "0f8fad5b-d9cb-469f-a165-70867728950e",
     ],
 )
@@ -54,6 +58,27 @@ def test_path_or_identifier_is_quoted(name):
     callback, incidents = guard()
     fit(Reader(), DataLoader(Texts(name), 4), callback, max_steps=1)
     assert f"batch['text'][1]={name!r}" in incidents[0].message
+
+
+@pytest.mark.parametrize(
+    "text", ["SSN-123-45-6789", "123-45-0789", "DOB_1984-03-02", "555-010-0711", "4111-1111-1111-0111"]
+)
+@pytest.mark.parametrize("field", ["text", "id"])
+def test_personal_number_is_no_identifier(field, text):
+    assert describe({field: [text]}) == "dict"
+
+
+@pytest.mark.parametrize("text", ["covid-19", "type-2", "hiv_1", "jane-1984", "02139", "tel_0612345678"])
+@pytest.mark.parametrize("field", ["text", "label", "class_id", "name", "valid", 2])
+def test_label_is_no_identifier(field, text):
+    assert describe({field: [text]}) == "dict"
+
+
+@pytest.mark.parametrize("field", ["id", "utt_id", "file_name", "keys", "__key__"])
+def test_field_that_names_its_samples(field):
+    samples = [{"label": "covid-19", field: name} for name in ("6_theo_10", "spk3_utt17", SENTENCE)]
+    names = {0: "6_theo_10", 1: "spk3_utt17"}
+    assert row_names(default_collate(samples), 3) == row_names([samples], 3) == names
 
 
 def test_token_that_looks_like_a_name(caplog, capsys):
