@@ -1,48 +1,55 @@
 """Putting an exception into words that hold no sample.
 
 Its text is the program's wording with values filled in, and any value may be a sample's. So the wording is kept, and a
-value only if it is a name, a size or a stock phrase. The wording of an exception that Python code raised is the string
-literals that it has just used. Compiled code shows none, so there it is what stands outside quotes, and is no number.
+value only if it is a name, a count or a shape. Python code's wording is the string constants of the functions that
+raised the exception. Compiled code shows none, so there it is what stands outside quotes, and is no number.
 """
 
-import dis
+import linecache
 import os
 import re
+import time
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from itertools import takewhile
-from types import CodeType, TracebackType
+from opcode import opname
+from types import CodeType
 
-from lightning_stability.util.names import is_name
+from lightning_stability.util.names import could_be_opened, is_name
 from lightning_stability.util.origin import is_users
 
 HIDDEN = "<hidden>"
 
-_LONGEST_QUOTE = 400  # characters; CUDA's figures come late in its message
-_LONGEST_READ = 2000
-_RAISE = bytes([dis.opmap["RAISE_VARARGS"]])
+_LONGEST_QUOTE, _LONGEST_READ = 400, 2000  # characters; CUDA's figures come late in its message
+_FRAMES = 4  # a message may be handed down to a helper that raises it
+_FEW = 4  # words in a value
+_IMPORTED_AT = time.time()
+_RAISES = ("RAISE_VARARGS", "RERAISE", "YIELD_VALUE", "RETURN_GENERATOR")  # an error may be thrown into a generator
+_WORKERS_FRAME = re.compile(r'^  File "(.+)", line \d+, in (.+)\n((?:    .*\n)*)', re.MULTILINE)
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%[-#\d.]*[a-z]")
-_SIZE = r"[\d.]+ (?:[KMGT]i?B|bytes)|torch\.Size\(\[[\d, ]*\]\)"
-_PUNCTUATION = " .,:;!'\"`()[]"
-# A decoder's reason is often a value too. Nothing private can be said in these words alone.
-_STOCK = """
--inf a an and archive argument at audio bad be been broken buffer by byte bytes can cannot character checksum chunk
-closed codec column connection continuation corrupt corrupted could crc data decode decoder decoding denied device
-directory disk does down empty end eof error exist expected failed failure file finite flac for format found frame from
-gone has header image in incomplete inf infinite input input/output invalid is it jpeg large length line load long loss
-malformed marker memory missing nan no non-finite not of on open opening or out output parse permission png processing
-read reading recognised recognized record refused reset sample server shape short signature size small space start
-stream such system tensor the timed timeout to too truncated type unexpected unknown unreadable unsupported valid value
-values video was wav when while with
-"""
-_STOCK_WORDS = frozenset(_STOCK.split())
+_UNIT = r" (?:[KMGT]i?B|bytes)\b"
+_DIMENSIONS = r"-?\d{1,9}(?:, ?-?\d{1,9}){0,5},?"
+_SHAPE = rf"torch\.Size\(\[[\d, ]*\]\)|\({_DIMENSIONS}\)(?! ?\d)|\[{_DIMENSIONS}\]"
 _QUOTED = r"""(?<!\w)b?(?:'(?:\\.|[^\\])*?(?:'(?!\w)|$)|"(?:\\.|[^\\])*?(?:"(?!\w)|$))"""
-_NUMBER = r"(?<![\w.])(?![01](?![\w.]*\w))-?\d(?:[\w.+-]*\w)?"  # 0 and 1 are bounds, as a rule
-_VALUE = rf"{_SIZE}|{_QUOTED}|{_NUMBER}"
-# A RuntimeError is torch's, which is given no text. Other compiled code may put that after a colon, or in a repr.
-_IN_A_RUNTIME_ERROR, _IN_ANOTHER = re.compile(f"({_VALUE})"), re.compile(rf"({_VALUE}|(?<=: ).+|\w*[(\[<{{].*)")
+_ESCAPE = re.compile(r"""['"].*(?<!\\)\\[nrtxu]""")  # in a repr, this is no Windows path
+_NUMBER = rf"(?<![\w.])-?\d(?:[.+/:-]*\w|(?:, ?|[ ()-]+)\d)*(?:{_UNIT})?"  # all the groups of a phone number
+_TOKEN = rf"{_SHAPE}|{_QUOTED}|{_NUMBER}"
+_FIGURE = re.compile(rf"{_SHAPE}|-?\d{{1,6}}(?:x\d{{1,6}}){{0,5}}|[\d.]+{_UNIT}")
+_TERM = re.compile(  # devices, types and the like
+    r"(?:cpu|cuda|mps|xla)(?::\d+)?|(?:torch|numpy)\.[\w.]+|(?:b?float|u?int|complex)\d*|bool|str|bytes|list|tuple|dict"
+    r"|NoneType|None|Tensor|utf-8|ascii|-?inf|nan|and|[=!<>]=?|"
+)
+_REASON = re.compile(  # a decoder's reason often arrives as a value
+    r"(?:bad|broken|corrupt|data|disk|empty|end|error|failed|file|finite|format|gone|header|image|invalid|is|memory"
+    r"|missing|no|not|of|out|read|such|timed|truncated|unexpected|unknown|unsupported|values?)[.:]?",
+    re.IGNORECASE,
+)
+# A RuntimeError is torch's, which is given little text. Other compiled code may put that after a colon, or in a repr.
+_IN_A_RUNTIME_ERROR = re.compile(rf"(\btensor\(.*|(?<=string: ).+|{_TOKEN})")
+_IN_ANOTHER = re.compile(rf"((?<=: ).+|{_TOKEN}|[\w.]+\((?!s?\)).*|[\[<{{].*)")
+# A lone word beside a hidden value may be a word of it, and so may a number beyond that word.
+_ONE_VALUE = re.compile(rf"(?:\b\d+ \w+ )?['\"]?{HIDDEN}(?:[^\w<]*(?:\w[^\s<]*[^\w<]*)?{HIDDEN})*['\"]?(?: \w+ \d+\b)?")
 
 
 class _Note(str):
@@ -57,9 +64,7 @@ def quote(error: BaseException, *, first_line: bool = False) -> str:
     """Such as ``ValueError: cannot parse <hidden> in 'a.txt'``."""
     words = ""
     with suppress(Exception):  # its `__str__` is the user's code
-        text = str(error).strip()[:_LONGEST_READ]
-        text = text.partition("\n")[0] if first_line else text
-        words = _without_values(" ".join(text.split()), error)[:_LONGEST_QUOTE].rstrip(". ")
+        words = _without_values(error, first_line)[:_LONGEST_QUOTE].rstrip(". ")
     return f"{type(error).__name__}{': ' if words else ''}{words}"
 
 
@@ -84,66 +89,91 @@ def quote_traceback(errors: Iterable[BaseException], limit: int | None = None) -
     return "\n\nThat led to this:\n\n".join(reversed(shown))
 
 
-def _without_values(text: str, error: BaseException) -> str:
-    places = list(_places(error.__traceback__))
-    from_python = not places or places[-1][0].co_code[places[-1][1] :].startswith(_RAISE)
-    if from_python or isinstance(error, KeyError) or getattr(error, "errno", None):  # those two have a fixed wording
-        text = f" {text} "  # a literal may begin or end with a space
-        wording = {literal for literal in _literals(error, places) if _is_wording(literal, text)}
-        longest_first = "|".join(map(re.escape, sorted(wording, key=len, reverse=True)))
-        parts = ["", *(re.split(f"({longest_first})", text) if wording else [text]), ""]
-    else:
+def _without_values(error: BaseException, first_line: bool = False) -> str:
+    text, codes, constants, compiled = _from_a_worker(str(error), type(error)) or _from_here(error)
+    text = " ".join((text.strip().partition("\n")[0] if first_line else text)[:_LONGEST_READ].split())
+    constants += [each for code in codes for each in _constants(code) if isinstance(each, str)]
+    known = {name for code in codes for name in (*code.co_names, *code.co_varnames)}
+    reason = error.reason if isinstance(error, UnicodeDecodeError) else getattr(error, "error_string", "")  # soundfile
+    known.add(str(reason).rstrip("."))
+    if isinstance(error, OSError) and (number := re.match(r"\[Errno (\d+)\] ", text)):
+        constants, compiled = [*constants, number[0] + os.strerror(int(number[1]))], False
+        known |= {path for path in re.findall(r"""(?<= ['"]).+?(?=['"](?: -> |$))""", text) if could_be_opened(path)}
+    elif isinstance(error, KeyError):  # a key that the code spells out is a field's
+        known, compiled = known | set(filter(str.isidentifier, constants)), False
+    elif compiled and isinstance(error, TypeError | AttributeError):  # the names of classes and arguments
+        known |= set(re.findall(r"\w+(?=' object)|(?:(?<=argument ')|(?<=argument: ')|(?<=arguments: '))\w+", text))
+    cause = error.__cause__ or error.__context__
+    repeated = " ".join(str(cause or "").split())
+    if compiled:
         parts = (_IN_A_RUNTIME_ERROR if isinstance(error, RuntimeError) else _IN_ANOTHER).split(text)
-    names = {name for code, _ in places for name in (*code.co_names, *code.co_varnames)}
-    parts[1::2] = [_shown(value, names) for value in parts[1::2]]  # either way, the odd parts are the values
-    # A lone word between two values may be a word of one and the same.
-    return re.sub(rf"{HIDDEN}(?:[^\w<]*(?:\w[^\s<]*[^\w<]*)?{HIDDEN})+", HIDDEN, "".join(parts)).strip()
+    else:
+        parts = ["", *re.split(_wording(constants, text, repeated), f" {text} "), ""]
+    of_shapes = re.search("shape|size", text, re.I) is not None
+    for at in range(1, len(parts), 2):  # either way, the odd parts are the values
+        parts[at] = _shown(parts[at - 1], parts[at], parts[at + 1], known, of_shapes=of_shapes)
+    shown = "".join(_without_values(cause) if cause and " " in part and part == repeated else part for part in parts)
+    return _ONE_VALUE.sub(HIDDEN, shown).strip()
 
 
-def _places(entry: TracebackType | None) -> Iterator[tuple[CodeType, int]]:
-    while entry is not None:
-        yield entry.tb_frame.f_code, entry.tb_lasti
-        entry = entry.tb_next
+def _from_here(error: BaseException) -> tuple[str, list[CodeType], list[str], bool]:
+    """Its text, the code that raised it, the module constants that this code names, and whether compiled code did."""
+    frames, last = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-_FRAMES:], error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    named = [(name, frame.f_globals.get(name)) for frame in frames for name in frame.f_code.co_names]
+    given = type(error) is RuntimeError and any("_assert_async" in name for name, _ in named)
+    compiled = last is not None and opname[last.tb_frame.f_code.co_code[last.tb_lasti]] not in _RAISES and not given
+    methods = [getattr(getattr(type(error), name), "__code__", None) for name in ("__init__", "__str__")]
+    codes = [*(frame.f_code for frame in frames if frame.f_code.co_name != "<module>"), *filter(None, methods)]
+    return str(error), codes, [value for name, value in named if name.isupper() and type(value) is str], compiled
 
 
-def _literals(error: BaseException, places: list[tuple[CodeType, int]]) -> Iterator[str]:
-    if isinstance(error, OSError) and isinstance(error.errno, int):
-        yield from (f"[Errno {error.errno}] ", f"{os.strerror(error.errno)}: ", os.strerror(error.errno))
-    constants = [constant for place in places for constant in _just_loaded(*place)]
-    constants += [getattr(getattr(type(error), name), "__code__", None) for name in ("__init__", "__str__")]
-    for constant in constants:
-        if isinstance(constant, CodeType):
-            constants.extend(constant.co_consts)
-        elif isinstance(constant, str):
-            yield from _PLACEHOLDER.split(re.sub(r"\s+", " ", constant))
+def _from_a_worker(text: str, kind: type) -> tuple[str, list[CodeType], list[str], bool] | None:
+    """The same for one that torch raises again, whose text is a traceback. Its files may have changed since."""
+    if not re.match(r"Caught \w+ in .*\nOriginal ", text) or not (frames := list(_WORKERS_FRAME.finditer(text))):
+        return None
+    codes: list[CodeType] = []
+    for path, function, _ in (frame.groups() for frame in frames[-_FRAMES:]):
+        module = compile("".join(linecache.getlines(path)), path, "exec")
+        codes += [each for each in _constants(module) if isinstance(each, CodeType) and each.co_name == function]
+    path, function, line = frames[-1].groups()
+    name, _, said = text[frames[-1].end() :].partition("\n")[0].partition(": ")  # notes may follow
+    raised = re.search("raise|assert|yield|def |genexpr", name + function + line, re.I) or "_assert_async" in text
+    as_it_was = bool(line) and name.endswith(kind.__name__) and os.path.getmtime(path) < _IMPORTED_AT
+    return said, codes, [], as_it_was and not raised
 
 
-@lru_cache(maxsize=256)
-def _just_loaded(code: CodeType, offset: int) -> list[object]:
-    """The constants of the call or the statement at that offset. A ``raise`` may get them from the statement before."""
-    instructions = (each for each in dis.get_instructions(code) if each.offset <= offset)
-    done = [((each.positions and each.positions.lineno) or 0, each) for each in instructions]
-    loaded = [(line, each.argval) for line, each in done if each.opname == "LOAD_CONST"]
-    start = done[-1][0] if done else 0
-    if code.co_code[offset:].startswith(_RAISE) and not any(line >= start and isinstance(x, str) for line, x in loaded):
-        start = next((line for line, each in reversed(done) if each.opname.startswith("STORE_")), start)
-    return [constant for line, constant in loaded if line >= start]
+def _constants(code: CodeType) -> Iterator[object]:
+    for constant in code.co_consts:
+        yield from (constant, *_constants(constant)) if isinstance(constant, CodeType) else [constant]
 
 
-def _is_wording(literal: str, text: str) -> bool:
-    """A lone word is more likely a key or a label, and punctuation is found inside values too."""
-    if literal not in text or not any(map(str.isalpha, literal)):
-        return False
-    return literal == text.strip() or " " in literal or "=" in literal
+def _wording(constants: list[str], text: str, repeated: str) -> str:
+    """A pattern for the constants. One that is a lone word, or goes on from another word, was filled in as a value."""
+    pieces = {piece for each in constants for piece in _PLACEHOLDER.split(re.sub(r"\s+", " ", each))}
+    found = [each for each in pieces if each in f" {text} " and re.search(r"[^\W\d]", each)]
+    phrases = sorted((each for each in found if each == text or " " in each or "=" in each), key=len, reverse=True)
+    patterns = [re.sub(r"^(?=\w)", r"(?<!\\w )(?<![^\\W\\d])", re.escape(each)) for each in phrases]
+    return f"({'|'.join([re.escape(repeated) if ' ' in repeated else '(?!)', *patterns])})"
 
 
-def _shown(value: str, names: set[str]) -> str:
-    """Its first clauses, as far as they are made of names, sizes and stock words."""
+def _shown(before: str, value: str, after: str, known: set[str], *, of_shapes: bool) -> str:
+    """Its first clauses, as far as they are names, counts and shapes. A list of numbers may be a sample's tokens."""
+
+    def is_plain(token: str) -> bool:
+        if _FIGURE.fullmatch(figure := token.strip("'") if "[" in token else token):
+            return of_shapes or not re.search(r"^\[|\d{7}[,)]", figure)
+        word = token.strip(" .,:;'\"`()")
+        return word in known or bool(_TERM.fullmatch(word)) or (is_name(word) and not _ESCAPE.search(token))
 
     def is_harmless(clause: str) -> bool:
-        words = filter(None, (word.strip(_PUNCTUATION) for word in re.sub(_SIZE, "", clause).split()))
-        whole = is_name(clause.strip(_PUNCTUATION)) or re.fullmatch(r"\w+\(\)", clause, re.ASCII) is not None
-        return whole or all(word in names or word.lower() in _STOCK_WORDS or is_name(word) for word in words)
+        if is_plain(clause) or re.fullmatch(r"\w+\(\)", clause, re.ASCII):
+            return True
+        others = [token for token in re.findall(rf"{_TOKEN}|\S+", clause) if not _REASON.fullmatch(token)]
+        return len(others) <= _FEW and all(map(is_plain, others))
 
-    shown = list(takewhile(is_harmless, clauses := value.split(": ")))
-    return ": ".join(shown + [HIDDEN] * (shown != clauses))
+    if re.fullmatch(r"[\d.]+", value) and (before.endswith(("size ", "Process ")) or re.match(_UNIT, after)):
+        return value
+    shown = list(takewhile(is_harmless, clauses := re.split("(?<=: )", value)))
+    return "".join(shown + [HIDDEN] * (shown != clauses))

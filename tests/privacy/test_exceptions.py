@@ -114,7 +114,7 @@ def test_running_out_of_memory(caplog, capsys):
     loader = DataLoader(Unreadable(len), 4)
     fit(Reader(check), loader, Stabilizer(), val=loader)
     assert_private(left := left_behind(caplog, capsys))
-    assert "OutOfMemoryError: Tried to allocate <hidden> MiB for <hidden>" in left
+    assert "OutOfMemoryError: Tried to allocate 20.00 MiB for <hidden>" in left
 
 
 def test_real_error_is_raised_with_its_own_text():
