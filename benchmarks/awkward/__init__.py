@@ -13,6 +13,7 @@ from benchmarks.awkward.data import FEATURES
 from benchmarks.awkward.objectives import (
     CLASSES,
     GROWING_WEIGHT,
+    LEVER,
     MASKS,
     POISSON,
     POLICY,
@@ -72,6 +73,14 @@ def _tabular() -> nn.Module:
 
 def _tanh() -> nn.Module:
     return nn.Sequential(nn.Linear(FEATURES, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
+
+
+def _uniform_policy() -> nn.Module:
+    """Over 200 actions, with the small head that is usual in PPO."""
+    head = nn.Linear(32, 200)
+    nn.init.orthogonal_(head.weight, 0.01)
+    nn.init.zeros_(head.bias)
+    return nn.Sequential(nn.Linear(FEATURES, 32), nn.Tanh(), head)
 
 
 def _spotter() -> nn.Module:
@@ -136,6 +145,7 @@ AWKWARD = {
     "rare-task-sgd": Awkward(data.digit_and_parity, _twelve, with_rare_question(10, 3), WARM_SGD, 3e-3, 1000),
     "tiny-objects": Awkward(data.platelet_masks, _segmenter, MASKS, WARM_ADAM, 1e-2, 800),
     "sparse-reward": Awkward(data.digits, _ten, POLICY, ADAM, 1e-3, 1000),
+    "one-lever": Awkward(partial(data.claims, batch_size=4), _uniform_policy, LEVER, ADAM, 1e-2, 800),
     "sparse-values": Awkward(data.digits, _ten, VALUES, WARM_ADAM, 1e-3, 1200),
     # Groups with very different rates.
     "fast-head": Awkward(data.digits, _pooled, CLASSES, _FAST_HEAD, 2e-3, 590),

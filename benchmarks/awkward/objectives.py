@@ -77,6 +77,14 @@ def _policy_gradient(logits: Tensor, labels: Tensor, step: int) -> Tensor:
     return loss
 
 
+def _one_lever(logits: Tensor, labels: Tensor, step: int) -> Tensor:
+    """Likewise, but the first action always pays. The bonus gives a policy that is still uniform no gradient."""
+    policy = Categorical(logits=logits)
+    actions = policy.sample()
+    loss: Tensor = -((actions == 0) * policy.log_prob(actions) + 0.01 * policy.entropy()).mean()
+    return loss
+
+
 def _action_values(values: Tensor, labels: Tensor, step: int) -> Tensor:
     """Regression on the rewards of random actions. The right one pays 10, one time in five."""
     actions = torch.randint_like(labels, values.shape[1])
@@ -104,6 +112,7 @@ POISSON = Objective(
 )
 MASKS = Objective(detection(5).loss, "Dice", lambda logits, masks: binary_f1_score(logits > 0, masks))
 POLICY = Objective(_policy_gradient, "share of right actions", _accuracy)
+LEVER = Objective(_one_lever, "chance of the right action", lambda logits, _: logits.softmax(1)[:, 0].mean())
 VALUES = Objective(_action_values, "share of right actions", _accuracy)
 SECOND_TERM = Objective(_second_term, "accuracy", lambda logits, labels: _accuracy(logits[:, :10], labels))
 GROWING_WEIGHT = Objective(_growing_weight, "accuracy", _accuracy)

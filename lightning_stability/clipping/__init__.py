@@ -45,8 +45,11 @@ class PrecedentClip(ClippingRule):
 
     Larger norms that recur, and make up much of the gradient, are what the run learns from: a weighted class, a sparse
     reward, a heavy tail. While that limit would remove over a tenth of the gradient, the limit is ``headroom`` times
-    the highest norm that has recurred. A norm alone cannot tell these from corrupt batches, which then pass too. Only
-    one 3,000 times any peak is taken to be corrupt. It is cut to an ordinary step's, and sets no precedent.
+    the highest norm that has recurred. A norm alone cannot tell these from corrupt batches, which then pass too.
+
+    Only a norm 3,000 times any peak is taken to be corrupt. It is cut to an ordinary step's, and sets no precedent. But
+    if it is under 90, it is the other steps that have next to no gradient, as before a policy's first reward, and it
+    passes. Nothing else is clipped in the first five steps, where norms often rise steeply.
 
     A precedent that no norm reaches any more fades over some 2,000 steps.
 
@@ -72,6 +75,7 @@ class PrecedentClip(ClippingRule):
     _SPARED = 0.1  # of the gradient: the most that clipping may go on removing, and so the most that it can bias a run
     _LEAP = 12.0  # times the limit: the most that a step counts for, so that a few huge spikes are not enough
     _CORRUPT = 3000.0  # times the peak: a class weighted for one batch in 100 reaches 1,000, unscaled audio 5,000
+    _IDLE = 0.03  # the least that an ordinary step counts as there; the speech example's are about this
     _DECAY = 0.9995  # each step: a rare class is remembered between its batches, and the limit follows a long run
 
     def __init__(self, *, headroom: float = 2.5) -> None:
@@ -83,7 +87,10 @@ class PrecedentClip(ClippingRule):
         self._total = self._excess = 0.0  # the sums of the norms, and of their parts above the peak's limit
 
     def threshold(self, norm: float) -> float:
-        return self._usual if norm > self._plausible else self.headroom * self._precedent
+        if norm > self._plausible:
+            return max(self._usual, self._IDLE)
+        from_idle = norm > self._CORRUPT * max(self._usual, self._highest_peak) and norm <= self._CORRUPT * self._IDLE
+        return math.inf if from_idle or len(self._recent.ordered) < self._FEWEST else self.headroom * self._precedent
 
     def learn(self, norm: float) -> None:
         if norm == 0:  # a limit of zero could never rise again
@@ -98,7 +105,7 @@ class PrecedentClip(ClippingRule):
             self._highest_peak = max(self._highest_peak, self._peak)
         large_norms_matter = self._excess > self._SPARED * self._total
         self._precedent = max(self._usual, self._peak, self._recurring if large_norms_matter else 0.0)
-        self._plausible = self._CORRUPT * max(self._precedent, self._highest_peak)
+        self._plausible = self._CORRUPT * max(self._precedent, self._highest_peak, self._IDLE)
 
     def on_unfreezing(self) -> None:
         self._recent = Recent((), self._WINDOW)

@@ -12,7 +12,7 @@ from benchmarks.awkward.__main__ import OURS, PLAIN, within_noise
 from benchmarks.tables import read
 
 # Each task's steps, and a score that only a run which learns can reach.
-SHORT = {"wake-word": (360, 0.5), "wake-word-weighted": (240, 0.55), "claims": (400, 0.4)}
+SHORT = {"wake-word": (360, 0.5), "wake-word-weighted": (240, 0.55), "claims": (400, 0.4), "one-lever": (500, 0.5)}
 
 
 @pytest.fixture(autouse=True)

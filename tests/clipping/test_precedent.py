@@ -22,8 +22,8 @@ def with_norm(norms, steps, value):
     return [value if step in steps else norm for step, norm in enumerate(norms)]
 
 
-@given(st.lists(st.floats(1e-6, 1e6), min_size=1, max_size=150), st.sampled_from([2.0**-14, 2.0**14]))
-def test_acts_the_same_at_any_loss_scale(norms, scale):
+@given(st.lists(st.floats(0.03, 1e10), min_size=1, max_size=150), st.sampled_from([2.0**7, 2.0**14]))
+def test_acts_the_same_at_any_loss_scale_at_which_no_step_is_idle(norms, scale):
     kept = run(PrecedentClip(), norms)
     assert run(PrecedentClip(), [norm * scale for norm in norms]) == [norm * scale for norm in kept]
     assert min(kept) > 0
@@ -35,12 +35,16 @@ def test_ordinary_steps_are_left_alone(sigma):
 
 
 @given(st.integers(1, 200), st.sampled_from([30.0, 1e3, 1e30]), seeds)
-def test_spike_is_cut_from_the_second_step_on(position, size, seed):
-    norms = noisy(position, seed=seed)
+def test_spike_is_cut_from_the_sixth_step_on_and_a_corrupt_norm_from_the_second(position, size, seed):
+    norms = noisy(position + 4 * (size < 1e30), seed=seed)
     assert run(PrecedentClip(), [*norms, size])[-1] <= 2.5 * max(norms)
 
 
-@given(st.integers(0, 20), st.integers(2, 200), st.sampled_from([30.0, 1e3, 1e30]))
+def test_steep_rise_in_the_first_steps_is_left_alone():
+    assert not clipped_steps([0.69, 23, 33, 20, 19, 8.3, 4.4, 3.6])
+
+
+@given(st.integers(0, 20), st.integers(5, 200), st.sampled_from([30.0, 1e3, 1e30]))
 def test_one_spike_does_not_excuse_the_next(first, gap, size):
     assert run(PrecedentClip(), with_norm([1.0] * (first + gap + 1), [first, first + gap], size))[-1] <= 2.5
 
@@ -56,6 +60,14 @@ def test_corrupt_norms_set_no_precedent_and_are_cut_to_an_ordinary_step():
     norms = with_norm(noisy(5000), range(7, 5000, 25), 26_000)
     kept = run(PrecedentClip(), norms)
     assert max(kept[7::25]) < 2 * statistics.median(norms)
+
+
+@pytest.mark.parametrize("idle", [1e-12, 1e-6, 1e-4])
+@pytest.mark.parametrize("reward", [1e-2, 1.0, 50.0, 1e4])
+def test_rewards_outweigh_steps_that_have_next_to_no_gradient(idle, reward):
+    kept = run(PrecedentClip(), with_norm([idle * norm for norm in noisy(1000)], range(40, 1000, 50), reward))
+    assert min(kept[490::50]) >= min(reward, 0.03)
+    assert kept[40::50] == [reward] * 20 or not 3000 * 3 * idle < reward < 90
 
 
 @pytest.mark.parametrize("first", [2, 300])

@@ -53,7 +53,7 @@ def warm_up(optimizer):
         (lambda: Classifier(0.4, activation=nn.ReLU), dict),
         (lambda: Classifier(2.0), dict),
         (lambda: Classifier(2.0, warm_up, nn.ReLU), dict),
-        (lambda: Classifier(2.0, lambda o: schedules.OneCycleLR(o, 2.0, total_steps=121)), dict),
+        (lambda: Classifier(4.0, lambda o: schedules.OneCycleLR(o, 4.0, total_steps=121)), dict),
         (lambda: Classifier(2.0), lambda: {"accumulate_grad_batches": 2}),
         (lambda: Classifier(2.0), lambda: {"plugins": fp16(init_scale=256.0)}),
         (lambda: Classifier(2.0, optimizer=lambda lr: adamw(lr, fused=True)), dict),
