@@ -49,7 +49,7 @@ class PrecedentClip(ClippingRule):
 
     Only a norm 3,000 times any peak is taken to be corrupt. It is cut to an ordinary step's, and sets no precedent. But
     if it is under 90, it is the other steps that have next to no gradient, as before a policy's first reward, and it
-    passes. Nothing else is clipped in the first five steps, where norms often rise steeply.
+    passes and sets one. In the first five steps norms often rise steeply, and up to 100 times the usual one passes.
 
     A precedent that no norm reaches any more fades over some 2,000 steps.
 
@@ -72,6 +72,7 @@ class PrecedentClip(ClippingRule):
     _WINDOW = 32
     _RANK = 8  # so many of those steps make a norm usual: more than a chance cluster of bad batches
     _FEWEST = 5  # the fewest norms whose median two outliers cannot set
+    _FIRST_RISE = 100.0  # times the usual norm passes until then: a healthy second step can have 50 times the first's
     _SPARED = 0.1  # of the gradient: the most that clipping may go on removing, and so the most that it can bias a run
     _LEAP = 12.0  # times the limit: the most that a step counts for, so that a few huge spikes are not enough
     _CORRUPT = 3000.0  # times the peak: a class weighted for one batch in 100 reaches 1,000, unscaled audio 5,000
@@ -89,8 +90,11 @@ class PrecedentClip(ClippingRule):
     def threshold(self, norm: float) -> float:
         if norm > self._plausible:
             return max(self._usual, self._IDLE)
-        from_idle = norm > self._CORRUPT * max(self._usual, self._highest_peak) and norm <= self._CORRUPT * self._IDLE
-        return math.inf if from_idle or len(self._recent.ordered) < self._FEWEST else self.headroom * self._precedent
+        rising_at_first = len(self._recent.ordered) < self._FEWEST and norm <= self._FIRST_RISE * self._usual
+        return math.inf if rising_at_first or self._ends_idling(norm) else self.headroom * self._precedent
+
+    def _ends_idling(self, norm: float) -> bool:
+        return self._CORRUPT * max(self._usual, self._highest_peak) < norm <= self._CORRUPT * self._IDLE
 
     def learn(self, norm: float) -> None:
         if norm == 0:  # a limit of zero could never rise again
@@ -119,7 +123,8 @@ class PrecedentClip(ClippingRule):
 
     def _count(self, norm: float) -> None:
         """A norm counts only as far as an earlier one has reached, so one spike, however large, excuses no other."""
-        counted = min(norm, self._highest, self._LEAP * self.headroom * self._precedent)
+        most = min(self._highest, self._LEAP * self.headroom * self._precedent)
+        counted = norm if self._ends_idling(norm) else min(norm, most)
         self._highest = max(self._DECAY * self._highest, norm)
         self._recurring = max(self._DECAY * self._recurring, counted)
         self._total = self._DECAY * self._total + counted

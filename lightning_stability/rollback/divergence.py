@@ -24,6 +24,7 @@ _UP, _UP_BESIDE_A_RIVAL = 0.25, _HIGH  # one that is this far above a level has 
 _IMPROVED = 0.5  # below the level: weights that grew for so much gain were right to
 _BUMP, _BUMP_NORM = 0.5, 3.0  # with that many times the usual gradient norm, it is a bump
 _LOOKED_INTO = (1, 2, 3, 8)  # steps into a spike; later, only if it has doubled, since each look is a replay
+_REMEMBERED = 0.95  # of a spike that has passed, in each calm block
 _VANISHED = 1e-3  # of the first loss: no model gets so far without fitting its data
 
 # The growth of a weight tensor's size.
@@ -51,6 +52,9 @@ class LossTrend:
 
     A bump is a smaller rise of the loss that comes with a leap of the unclipped gradient norm: under clipping, it may
     be all that shows of a divergence.
+
+    Spikes that have come and gone show what this loss does in health, which its level may not: a policy's is zero
+    until a reward comes, and rises as it learns. ``passed`` has the two highest.
     """
 
     first: float | None = None
@@ -63,6 +67,7 @@ class LossTrend:
     norms: list[float] = field(default_factory=list)
     usual_norm: float = 0.0
     bump: list[float] = field(default_factory=list)  # the block's largest: its loss, and its norm over the usual one
+    passed: list[float] = field(default_factory=list)
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: list(value) if type(value) is list else value for name, value in vars(self).items()}
@@ -86,6 +91,8 @@ class LossTrend:
             self.bump = max(self.bump, [loss, norm / self.usual_norm])
         # A spike is over only once the loss is back down: a network that it killed stays a little above its level.
         if excess <= (_WORSE if self.streak else _HIGH) * self.scale:
+            if self.streak:
+                self.passed = sorted([*self.passed, self.peak])[-2:]
             self.streak, self.peak = 0, 0.0
             return False
         self.streak += 1
@@ -93,6 +100,11 @@ class LossTrend:
             return False  # already looked into, and no worse since
         self.peak = max(self.peak, excess)
         return True
+
+    def is_precedented(self, times: int) -> bool:
+        """Whether the present rise would be no spike, were the loss as large as spikes that have passed so often."""
+        rise = max(self.peak, self.median - (self.level or 0.0))
+        return len(self.passed) >= times and rise <= _HIGH * self.passed[-times]
 
     def restarted(self) -> "LossTrend":
         """The trend to go back to the first weights with."""
@@ -173,6 +185,7 @@ class LossTrend:
             return False
         self.level, self.scale = median, max(abs(median), ordered[3 * len(ordered) // 4] - median)
         self.usual_norm = statistics.median_low(norms or [0.0])
+        self.passed = [_REMEMBERED * peak for peak in self.passed]
         self.streak, self.peak = 0, 0.0
         return True
 

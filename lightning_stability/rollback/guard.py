@@ -241,9 +241,7 @@ class RollbackGuard(Guard):
         if why is None and history.concerned:
             growth, name = history.growth(scan)
             trouble = self._trouble(scan) if growth >= SUSPICIOUS_GROWTH else None
-            # At a learning rate that has worked, one high loss may pass by itself. The next step shows whether it does.
-            may_pass = trouble is Trouble.DIVERGENCE and growth < TELLING_GROWTH and history.streak == 1
-            if trouble and not (may_pass and history.lr_is_proven()):
+            if trouble and not (trouble is Trouble.DIVERGENCE and growth < TELLING_GROWTH and self._may_pass()):
                 why = Breakdown("divergence", f"{history.describe_climb()}, and {name} grew {growth:.3g}x.", trouble)
         if (why := self._unless_swept(why, scan)) is not None or not history.check_due:
             return self._roll_back(why, scan)
@@ -252,6 +250,11 @@ class RollbackGuard(Guard):
         if (verdict := self._recovery.suspect(scan)) is None:
             history.move_on(scan, well=watch.well)
         return verdict
+
+    def _may_pass(self) -> bool:
+        """Whether a high loss may well go by itself. At a rate that has worked, one step is too few to tell."""
+        history = self._history
+        return history.rise_is_precedented(1) or (history.streak == 1 and history.lr_is_proven())
 
     def _damaged(self, scan: Scan, fault: Fault | None = None) -> Breakdown | None:
         """What is plainly wrong with the state, whatever the loss says."""

@@ -192,6 +192,10 @@ class History:
         """For how many steps some loss has been high."""
         return max(map(attrgetter("streak"), self.trends.values()), default=0)
 
+    def rise_is_precedented(self, times: int) -> bool:
+        """Of the loss that has been high for longest, or else of them all."""
+        return all(trend.is_precedented(times) for trend in self.trends.values() if trend.streak == self.streak)
+
     def move_on(self, scan: Scan, *, well: bool) -> None:
         """With a state in which ``scan`` found nothing broken. Unless it is ``well``, an earlier one is kept too."""
         if self.updates == 1 and self._ranks.any(bool(scan.norms.keys() - self._reference.norms.keys())):

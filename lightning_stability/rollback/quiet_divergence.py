@@ -152,8 +152,11 @@ class QuietDivergence:
         if not dead and data_is_shifting(suspicion.level, cut.best, baseline):
             return None
         brisk = suspicion.growth >= (SLIGHT_GROWTH if dead else BRISK_GROWTH)
+        # To stand still is no better than the run if its loss rises as it learns, as a policy's does.
+        shown = baseline.learned(cut.best) or repeats or dead
         # The present weights have just been trained on these batches, which flatters them. They must be behind even so.
-        if is_wasted(reached, cut.best, baseline) and is_wasted(trials.losses_at(present), cut.best, baseline):
+        wasted = shown and is_wasted(reached, cut.best, baseline)
+        if wasted and is_wasted(trials.losses_at(present), cut.best, baseline):
             mends = not dead or trials.train_long(start, cut.factors, Passes(TRIAL_STEPS, 1)).dead_end is None
             return self._finding(suspicion, cut.factors, reached, cut.best) if mends else None
         dead &= self._watch.fading >= FADING  # or it may be slow to start, and a lower learning rate would be slower

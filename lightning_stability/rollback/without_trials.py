@@ -26,6 +26,8 @@ class WithoutTrials:
         watch, fading = self._watch, min(self._watch.fading, self._watch.faded_before)
         if self._history.good_until(before_the_climb=True) < watch.new_data_at:
             return None
+        if self._history.rise_is_precedented(2) and not signs.dead:  # one spike that passed may be what ruined it
+            return None
         # Fading under brisk growth, or the loss of what was learned, tells a collapse from a model that never worked.
         collapsed = signs.dead and ((signs.brisk and fading >= FADING) or (watch.dead_for > 0 and signs.blocks_up == 2))
         young = self._history.age <= _SOON

@@ -35,8 +35,8 @@ def test_ordinary_steps_are_left_alone(sigma):
 
 
 @given(st.integers(1, 200), st.sampled_from([30.0, 1e3, 1e30]), seeds)
-def test_spike_is_cut_from_the_sixth_step_on_and_a_corrupt_norm_from_the_second(position, size, seed):
-    norms = noisy(position + 4 * (size < 1e30), seed=seed)
+def test_spike_is_cut_from_the_sixth_step_on_and_a_large_one_from_the_second(position, size, seed):
+    norms = noisy(position + 4 * (size < 1e3), seed=seed)
     assert run(PrecedentClip(), [*norms, size])[-1] <= 2.5 * max(norms)
 
 
@@ -105,11 +105,12 @@ def test_limit_follows_a_long_run_down():
 @pytest.mark.parametrize("before", [1, 2, 10, 1000])
 def test_lasting_rise_is_accepted_within_eight_steps(before, rise):
     norms = noisy(before, 0.1) + [rise * norm for norm in noisy(100, 0.1)]
-    assert max(clipped_steps(norms)) < before + 8
+    assert max(clipped_steps(norms), default=0) < before + 8
 
 
 def test_frequent_rewards_pass_however_small_the_rest():
-    assert max(clipped_steps(with_norm([1e-9] * 500, range(3, 500, 4), 1.0))) < 32
+    assert not clipped_steps(with_norm([1e-9] * 500, range(3, 500, 4), 1.0))
+    assert max(clipped_steps(with_norm([1e-9] * 500, range(3, 500, 4), 1e3))) < 32
 
 
 @pytest.mark.parametrize(("size", "every"), [(4, 5), (6, 25), (10, 50), (10, 100), (20, 100), (20, 200), (100, 100)])

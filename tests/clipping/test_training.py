@@ -45,7 +45,7 @@ def test_spike_is_cut_reported_and_logged():
     assert incident.details["parameter"] in incident.message
     assert logged(logger, "grad_norm") == pytest.approx(norms.before, rel=1e-5)
     assert logged(logger, "grad_norm_clipped") == pytest.approx(norms.after, rel=1e-5)
-    assert logged(logger, "grad_threshold")[39] == pytest.approx(norms.after[40], rel=1e-5)  # step 0 has none
+    assert logged(logger, "grad_threshold")[35] == pytest.approx(norms.after[40], rel=1e-5)  # 5 steps have none
     assert logged(logger, "clipped_share")[-1] == pytest.approx(1 / 60)
 
 

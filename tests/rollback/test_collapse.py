@@ -105,7 +105,7 @@ def test_fault_that_comes_later_leaves_the_rate_as_it_was(replay):
 def test_cut_that_worked_outlasts_a_later_fault():
     module, (callback, incidents) = ClosingGate(140), stabilizer()
     module.make_optimizer = adamw(0.2)
-    trainer = fit(module, batches(230, size=32), callback)
+    trainer = fit(module, batches(250, size=32), callback)
     assert actions(incidents) == ["rollback", "alert"] and rate(trainer) < 0.05
 
 

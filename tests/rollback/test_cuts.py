@@ -100,3 +100,28 @@ def test_advice_names_a_group_that_was_added_later():
     callback, incidents = guard()
     fit(Unfreezing(0.01, activation=nn.ReLU), DATA, callback, After([3], unfreeze))
     assert "in place of 20 for parameter group 1." in incidents[-1].message and "group 0" not in incidents[-1].message
+
+
+class Policy(Net):
+    """REINFORCE on 200 actions, of which one pays. Its loss is about zero until then, and rises as it learns."""
+
+    def __init__(self, bonus, seed):
+        super().__init__(adamw(0.01, weight_decay=0))
+        torch.manual_seed(seed)
+        self.net, self.bonus = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 200)), bonus
+        nn.init.orthogonal_(self.net[2].weight, 0.01)
+        nn.init.zeros_(self.net[2].bias)
+
+    def training_step(self, batch, batch_idx):
+        policy = torch.distributions.Categorical(logits=self.net(batch[0]))
+        actions = policy.sample()
+        return -((actions == 0) * policy.log_prob(actions) + self.bonus * policy.entropy()).mean()
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("bonus", "size"), [(0, 4), (1e-3, 16), (1e-2, 4)])
+def test_loss_that_rises_as_a_policy_learns_is_no_divergence(bonus, size, seed):
+    (callback, incidents), data = guard(), batches(350, size=size)
+    guarded, plain = fit(Policy(bonus, seed), data, callback), fit(Policy(bonus, seed), data)
+    assert_identical(outcome(guarded), outcome(plain))
+    assert not incidents and plain.lightning_module.net(data[0][0]).softmax(1)[:, 0].mean() > 0.5
