@@ -241,7 +241,7 @@ class RollbackGuard(Guard):
         if why is None and history.concerned:
             growth, name = history.growth(scan)
             trouble = self._trouble(scan) if growth >= SUSPICIOUS_GROWTH else None
-            if trouble and not (trouble is Trouble.DIVERGENCE and growth < TELLING_GROWTH and self._may_pass()):
+            if trouble and not (growth < TELLING_GROWTH and self._may_pass(trouble)):
                 why = Breakdown("divergence", f"{history.describe_climb()}, and {name} grew {growth:.3g}x.", trouble)
         if (why := self._unless_swept(why, scan)) is not None or not history.check_due:
             return self._roll_back(why, scan)
@@ -251,9 +251,11 @@ class RollbackGuard(Guard):
             history.move_on(scan, well=watch.well)
         return verdict
 
-    def _may_pass(self) -> bool:
+    def _may_pass(self, trouble: Trouble) -> bool:
         """Whether a high loss may well go by itself. At a rate that has worked, one step is too few to tell."""
         history = self._history
+        if trouble is Trouble.ACCIDENT:  # one outlier that did no harm says little of the next
+            return history.rise_is_precedented(2)
         return history.rise_is_precedented(1) or (history.streak == 1 and history.lr_is_proven())
 
     def _damaged(self, scan: Scan, fault: Fault | None = None) -> Breakdown | None:
