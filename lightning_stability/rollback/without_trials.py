@@ -40,8 +40,10 @@ class WithoutTrials:
         leapt = behind and self._history.age <= _AT_ONCE and (signs.spiked or (up and signs.blocks_up > 0))
         # A leap that kills many units leaves the rest to learn slowly, so the loss does come down again.
         maimed = behind and up and fading >= FADING and signs.growth >= SUSPICIOUS_GROWTH and young
+        # A tenth of a rate that has ruined the run may be too high still, and then it soon begins to do the same.
+        again = returned and self._lrs.scale < 1 and fading >= FADING and signs.growth >= SUSPICIOUS_GROWTH and young
         if self._lower_lr:
-            if collapsed or maimed:
+            if collapsed or maimed or (again and behind):
                 return self._cut("collapse", signs)
             if (stayed_up or leapt) and signs.growth >= SUSPICIOUS_GROWTH and not self._history.lr_is_proven():
                 return self._cut("divergence", signs)
