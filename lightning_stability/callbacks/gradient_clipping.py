@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_stability.callbacks.base import GuardCallback
 from lightning_stability.clipping import AGC, AdaGC, AutoClip, ClippingRule, MedianClip, PrecedentClip, ZClip
 from lightning_stability.clipping.guard import ClippingGuard
+from lightning_stability.clipping.inputs import InputRange
 from lightning_stability.engine.services import Services
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.util import options
@@ -82,4 +83,5 @@ class AdaptiveGradientClipping(GuardCallback):
             )
 
     def _make_guard(self, services: Services) -> ClippingGuard:
-        return ClippingGuard(services.trainer, services.reporter, services.sharding, self._method, self._max_norm)
+        needed = services.trainer, services.reporter, services.sharding, InputRange(services.batches, services.ranks)
+        return ClippingGuard(*needed, self._method, self._max_norm)

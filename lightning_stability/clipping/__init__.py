@@ -47,9 +47,9 @@ class PrecedentClip(ClippingRule):
     reward, a heavy tail. While that limit would remove over a tenth of the gradient, the limit is ``headroom`` times
     the highest norm that has recurred. A norm alone cannot tell these from corrupt batches, which then pass too.
 
-    Only a norm 3,000 times any peak is taken to be corrupt. It is cut to an ordinary step's, and sets no precedent. But
-    if it is under 90, it is the other steps that have next to no gradient, as before a policy's first reward, and it
-    passes and sets one. In the first five steps norms often rise steeply, and up to 100 times the usual one passes.
+    A norm 3,000 times any peak is cut to an ordinary step's. If the batch's input is far out of range too, it is
+    corrupt and sets no precedent. But if it is under 90, it is the other steps that have next to no gradient, as before
+    a policy's first reward, and it passes. In the first five steps, up to 100 times the usual norm passes.
 
     A precedent that no norm reaches any more fades over some 2,000 steps.
 
@@ -61,7 +61,6 @@ class PrecedentClip(ClippingRule):
         "recent",
         "usual",
         "precedent",
-        "plausible",
         "peak",
         "highest_peak",
         "highest",
@@ -75,31 +74,32 @@ class PrecedentClip(ClippingRule):
     _FIRST_RISE = 100.0  # times the usual norm passes until then: a healthy second step can have 50 times the first's
     _SPARED = 0.1  # of the gradient: the most that clipping may go on removing, and so the most that it can bias a run
     _LEAP = 12.0  # times the limit: the most that a step counts for, so that a few huge spikes are not enough
-    _CORRUPT = 3000.0  # times the peak: a class weighted for one batch in 100 reaches 1,000, unscaled audio 5,000
+    _HUGE = 3000.0  # times the peak: a class weighted for one batch in 100 reaches 1,000, unscaled audio 10,000
     _IDLE = 0.03  # the least that an ordinary step counts as there; the speech example's are about this
     _DECAY = 0.9995  # each step: a rare class is remembered between its batches, and the limit follows a long run
 
     def __init__(self, *, headroom: float = 2.5) -> None:
         self.headroom = options.number("headroom", headroom, above=1)
         self._recent = Recent((), self._WINDOW)
-        self._usual = self._precedent = self._plausible = math.inf  # worked out once a step, from the others
+        self._usual = self._precedent = self.huge = math.inf  # worked out once a step, from the others
         self._peak = self._highest_peak = 0.0  # the second never fades
         self._highest = self._recurring = 0.0  # the highest norm, and the highest that has recurred
         self._total = self._excess = 0.0  # the sums of the norms, and of their parts above the peak's limit
 
     def threshold(self, norm: float) -> float:
-        if norm > self._plausible:
+        if norm > self.huge:
             return max(self._usual, self._IDLE)
+        limit = self.headroom * self._precedent
         rising_at_first = len(self._recent.ordered) < self._FEWEST and norm <= self._FIRST_RISE * self._usual
-        return math.inf if rising_at_first or self._ends_idling(norm) else self.headroom * self._precedent
+        return math.inf if rising_at_first or (norm > limit and self._ends_idling(norm)) else limit
 
     def _ends_idling(self, norm: float) -> bool:
-        return self._CORRUPT * max(self._usual, self._highest_peak) < norm <= self._CORRUPT * self._IDLE
+        return self._HUGE * max(self._usual, self._highest_peak) < norm <= self._HUGE * self._IDLE
 
-    def learn(self, norm: float) -> None:
+    def learn(self, norm: float, *, corrupt: bool = False) -> None:
         if norm == 0:  # a limit of zero could never rise again
             return
-        if norm <= self._plausible:
+        if not corrupt:
             self._count(norm)
         self._recent.append(norm)
         ordered = self._recent.ordered
@@ -109,11 +109,11 @@ class PrecedentClip(ClippingRule):
             self._highest_peak = max(self._highest_peak, self._peak)
         large_norms_matter = self._excess > self._SPARED * self._total
         self._precedent = max(self._usual, self._peak, self._recurring if large_norms_matter else 0.0)
-        self._plausible = self._CORRUPT * max(self._precedent, self._highest_peak, self._IDLE)
+        self.huge = self._HUGE * max(self._precedent, self._highest_peak, self._IDLE)
 
     def on_unfreezing(self) -> None:
         self._recent = Recent((), self._WINDOW)
-        self._usual = self._precedent = self._plausible = math.inf
+        self._usual = self._precedent = self.huge = math.inf
 
     def catch_up(self, norms: Iterable[float], peak: float) -> None:
         """Join a run of which only the last ``norms`` are known, and a ``peak`` from before them."""
@@ -123,8 +123,9 @@ class PrecedentClip(ClippingRule):
 
     def _count(self, norm: float) -> None:
         """A norm counts only as far as an earlier one has reached, so one spike, however large, excuses no other."""
-        most = min(self._highest, self._LEAP * self.headroom * self._precedent)
-        counted = norm if self._ends_idling(norm) else min(norm, most)
+        counted = min(norm, self._highest, self._LEAP * self.headroom * self._precedent)
+        if counted < norm and self._ends_idling(norm):
+            counted = norm
         self._highest = max(self._DECAY * self._highest, norm)
         self._recurring = max(self._DECAY * self._recurring, counted)
         self._total = self._DECAY * self._total + counted

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 
 from lightning_stability.clipping import AGC, AdaGC, ClippingRule, MedianClip, PrecedentClip
 from lightning_stability.clipping.history import ClippingMethod
+from lightning_stability.clipping.inputs import InputRange
 from lightning_stability.clipping.removal import RemovalWatch
 from lightning_stability.clipping.spikes import SpikeWatch
 from lightning_stability.clipping.units import clip_units, exclusions
@@ -38,6 +39,7 @@ class ClippingGuard(Guard):
         trainer: Trainer,
         reporter: Reporter,
         sharding: Sharding,
+        inputs: InputRange,
         method: ClippingRule | AGC | AdaGC,
         max_norm: float,
     ) -> None:
@@ -56,7 +58,7 @@ class ClippingGuard(Guard):
         self._is_excluded = (
             exclusions(trainer.lightning_module, method, self._names) if isinstance(method, AGC) else bool
         )
-        self._was_finite = True
+        self._was_finite, self._inputs = True, inputs
         self._told_of_removal = False
         self._median_history: dict[int, Any] = {}  # from a checkpoint, until the first step takes it over
 
@@ -74,12 +76,14 @@ class ClippingGuard(Guard):
             "watches": _states(self._watches),
             "removals": _states(self._removals),
             "told_of_removal": self._told_of_removal,
+            "inputs": [self._inputs.ordinary, self._inputs.due],
             "trainable": dict(self._most_trainable),
         }
 
     def _load(self, state: dict[str, Any]) -> None:
         _restore(self._watches, state["watches"])
         self._most_gradients.clear()
+        self._inputs.ordinary, self._inputs.due = state.get("inputs", (None, False))
         self._most_trainable = dict(state.get("trainable", {}))
         same = state["method"] == type(self._prototype).__name__  # another method's history would mean nothing
         _restore(self._methods, state["history"] if same else {})
@@ -151,7 +155,9 @@ class ClippingGuard(Guard):
         usual = watch.observe(reading.norm, clipped)
         if usual is not None and not _has_precedent(method, reading.norm):
             self._report_spike(step, reading, usual, clipped=clipped)
-        if not self._by_parts:
+        if isinstance(method, PrecedentClip) and ((huge := reading.norm > method.huge) or self._inputs.due):
+            method.learn(reading.norm, corrupt=self._inputs.is_corrupt(huge=huge))
+        elif not self._by_parts:
             method.learn(reading.norm)
         elif isinstance(method, AdaGC):
             method.learn(self._by_name(reading))

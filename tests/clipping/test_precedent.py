@@ -56,9 +56,17 @@ def test_occasional_spikes_are_cut_for_good(size, every):
     assert max(kept) < 3
 
 
+@pytest.mark.parametrize("size", [5e3, 1e6])
+def test_huge_norms_that_recur_with_ordinary_inputs_soon_pass(size):
+    assert len(clipped_steps(with_norm(noisy(2000, 0.1), range(7, 2000, 25), size))) <= 6
+
+
 def test_corrupt_norms_set_no_precedent_and_are_cut_to_an_ordinary_step():
     norms = with_norm(noisy(5000), range(7, 5000, 25), 26_000)
-    kept = run(PrecedentClip(), norms)
+    rule, kept = PrecedentClip(), []
+    for norm in norms:
+        kept.append(min(norm, rule.threshold(norm)))
+        rule.learn(norm, corrupt=norm > rule.huge)
     assert max(kept[7::25]) < 2 * statistics.median(norms)
 
 
