@@ -3,7 +3,8 @@
 A file holds ``format``, ``batch``, ``batch_idx``, ``dataset_indices``, ``global_step``, ``precision``, ``rng_state``,
 ``device_rng_state`` and ``state_dict``.
 
-In format 2, ``batch`` and ``state_dict`` are ``None``, and ``shapes`` has those of the batch's tensors by their paths.
+In format 2, ``batch`` and ``state_dict`` are ``None``, and ``shapes`` lists those of the batch's tensors, without their
+keys, which may be a sample's words.
 ``dataset_indices`` is ``None`` where they are unknown, or may be the samples themselves.
 
 Format 1 has the data. Its ``state_dict`` is the whole model if that fits; else the trainable parameters and as many
@@ -92,7 +93,7 @@ def _record(trainer: Trainer, batch: Batch, room: int, with_data: bool, with_wei
             "rng_state": batch.random_state.host,
             "device_rng_state": batch.random_state.on_device,
             "state_dict": None,
-            **({} if with_data else {"shapes": dict(shapes(data).found)}),
+            **({} if with_data else {"shapes": [shape for _, shape in shapes(data).found]}),
         }
     except _TooLarge:
         return None

@@ -153,7 +153,7 @@ def test_default_file_has_no_data_and_no_weights():
         "format": 2,
         "batch": None,
         "state_dict": None,
-        "shapes": {"batch['features']": (4, 8)},
+        "shapes": [(4, 8)],
         "dataset_indices": [4, 5, 6, 7],
         "batch_idx": 1,
         "global_step": 1,

@@ -7,8 +7,8 @@ precision: 32-true
 device_rng_state: null
 state_dict: null
 shapes:
-  batch['x']: !!python/tuple [8, 4]
-  batch['y']: !!python/tuple [8]
+- !!python/tuple [8, 4]
+- !!python/tuple [8]
 rng_state: !tensor
   values: [0, 0, 0, 0, 0, 0, 0, 0, 62, 2, 0, 0, 1, 0, 0, 0, 51, 0, 0, 0, 0, 0, 0, 0, 18, 13, 161, 145, 0, 0, 0, 0,
     3, 236, 46, 65, 0, 0, 0, 0, 84, 37, 247, 111, 0, 0, 0, 0, 122, 145, 125, 161, 0, 0, 0, 0, 12, 224, 174, 65, 0,
