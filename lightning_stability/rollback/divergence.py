@@ -24,6 +24,8 @@ _UP, _UP_BESIDE_A_RIVAL = 0.25, _HIGH  # one that is this far above a level has 
 _IMPROVED = 0.5  # below the level: weights that grew for so much gain were right to
 _BUMP, _BUMP_NORM = 0.5, 3.0  # with that many times the usual gradient norm, it is a bump
 _LOOKED_INTO = (1, 2, 3, 8)  # steps into a spike; later, only if it has doubled, since each look is a replay
+_OUTGROWN = 0.5  # of the first loss, above it
+_GRADUAL_BLOCKS = 2  # so the whole of one has passed
 _REMEMBERED = 0.95  # of a spike that has passed, in each calm block
 _VANISHED = 1e-3  # of the first loss: no model gets so far without fitting its data
 
@@ -55,6 +57,10 @@ class LossTrend:
 
     Spikes that have come and gone show what this loss does in health, which its level may not: a policy's is zero
     until a reward comes, and rises as it learns. ``passed`` has the two highest.
+
+    An explosion is sudden. A loss that only climbs, block by block, may well be following a target that moves, as a
+    value function's does. Earlier weights then have the lower loss and are no better. ``gradual`` counts the blocks
+    since a loss was last far above those just before it.
     """
 
     first: float | None = None
@@ -68,6 +74,7 @@ class LossTrend:
     usual_norm: float = 0.0
     bump: list[float] = field(default_factory=list)  # the block's largest: its loss, and its norm over the usual one
     passed: list[float] = field(default_factory=list)
+    gradual: int = 0
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: list(value) if type(value) is list else value for name, value in vars(self).items()}
@@ -87,6 +94,10 @@ class LossTrend:
         if self.level is None:
             self.first, self.level, self.scale = loss, loss, abs(loss)
         excess = loss - self.level
+        if excess > _HIGH * self.scale:
+            recent = self.level if self.previous_median is None else self.previous_median
+            recent = max(recent, statistics.median_low(self.block[:-1] or [recent]))
+            self.gradual *= loss - recent <= _HIGH * max(self.scale, abs(recent))
         if excess > _BUMP * self.scale and math.inf > norm > _BUMP_NORM * self.usual_norm:
             self.bump = max(self.bump, [loss, norm / self.usual_norm])
         # A spike is over only once the loss is back down: a network that it killed stays a little above its level.
@@ -100,6 +111,17 @@ class LossTrend:
             return False  # already looked into, and no worse since
         self.peak = max(self.peak, excess)
         return True
+
+    @property
+    def has_only_climbed(self) -> bool:
+        return self.gradual >= _GRADUAL_BLOCKS
+
+    @property
+    def has_outgrown_its_start(self) -> bool:
+        """Whether it has climbed far above the first loss, to which a slow ruin only takes it back."""
+        return (
+            self.has_only_climbed and self.first is not None and self.median > self.first + _OUTGROWN * abs(self.first)
+        )
 
     def is_precedented(self, times: int) -> bool:
         """Whether the present rise would be no spike, were the loss as large as spikes that have passed so often."""
@@ -179,7 +201,7 @@ class LossTrend:
         before = self.level if self.previous_median is None else self.previous_median
         rising = median > before + _RISING * max(self.scale, abs(before))
         ends_in_a_jump = 0 < self.streak < len(ordered)
-        norms = self.norms
+        norms, self.gradual = self.norms, self.gradual + 1
         self.block, self.norms, self.bump, self.previous_median = [], [], [], median
         if rising or ends_in_a_jump:
             return False

@@ -22,6 +22,7 @@ from lightning_stability.rollback.history import History
 from lightning_stability.rollback.keeping import Keeping
 from lightning_stability.rollback.messages import Breakdown, Messages
 from lightning_stability.rollback.patience import Patience
+from lightning_stability.rollback.pull import Pull
 from lightning_stability.rollback.recovery import Phase, Recovery
 from lightning_stability.rollback.resumed_loss import ResumedLoss
 from lightning_stability.rollback.resuming import Resuming
@@ -88,6 +89,7 @@ class RollbackGuard(Guard):
             runner, undo, health, history, watch, patience, messages, budget, checkpoints, lower_lr=lower_lr
         )
         self._resuming = Resuming(runner, health, history, watch, recovery, messages, checkpoints, self._keeping.token)
+        self._pull = Pull(runner.ranks)
         self._resumed_loss: ResumedLoss | None = None
         self._skips = bad_batches.skips
         self._skips.clock = lambda: history.clock
@@ -148,6 +150,8 @@ class RollbackGuard(Guard):
     def accepted(self, step: Step) -> Verdict | None:
         self._bad_in_a_row = 0
         new_concern = self._history.observe(step.readings)
+        if self._history.concerned and self._history.has_only_climbed:
+            self._pull.observe(step.readings, self._history.clock)
         if self._resumed_loss is not None:
             self._compare_with_the_checkpoint(self._resumed_loss, step)
         verdict = self._check() if new_concern or self._history.check_due else None
@@ -238,7 +242,7 @@ class RollbackGuard(Guard):
         vitals_due = history.block_left <= 0 or history.updates == 1
         also = watch.measurements() if vitals_due else Also()
         why = self._damaged(scan := self._health.scan(optimizers=history.check_due, also=also))
-        if why is None and history.concerned:
+        if why is None and history.concerned and (not history.has_only_climbed or self._pull.is_steady(history.clock)):
             growth, name = history.growth(scan)
             trouble = self._trouble(scan) if growth >= SUSPICIOUS_GROWTH else None
             if trouble and not (growth < TELLING_GROWTH and self._may_pass(trouble)):

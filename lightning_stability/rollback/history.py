@@ -192,9 +192,18 @@ class History:
         """For how many steps some loss has been high."""
         return max(map(attrgetter("streak"), self.trends.values()), default=0)
 
+    @property
+    def rising(self) -> list[LossTrend]:
+        """The loss that has been high for longest, or else them all."""
+        return [trend for trend in self.trends.values() if trend.streak == self.streak]
+
     def rise_is_precedented(self, times: int) -> bool:
-        """Of the loss that has been high for longest, or else of them all."""
-        return all(trend.is_precedented(times) for trend in self.trends.values() if trend.streak == self.streak)
+        return all(trend.is_precedented(times) for trend in self.rising)
+
+    @property
+    def has_only_climbed(self) -> bool:
+        """Whether some loss is high, and none that is got there suddenly."""
+        return self.concerned and all(trend.has_only_climbed for trend in self.rising)
 
     def move_on(self, scan: Scan, *, well: bool) -> None:
         """With a state in which ``scan`` found nothing broken. Unless it is ``well``, an earlier one is kept too."""

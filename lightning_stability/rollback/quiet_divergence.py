@@ -90,10 +90,17 @@ class QuietDivergence:
 
     def signs(self, scan: Scan, *, untried: bool = False) -> Suspicion | None:
         """Gradients fade in healthy runs too, so that counts only if weights grow briskly or the loss is up."""
-        watch = self._watch
-        if (signs := self._history.suspicion(scan, in_any_case=not watch.well, untried=untried)) is None or watch.well:
+        watch, trends = self._watch, self._history.trends.values()
+        if (signs := self._history.suspicion(scan, in_any_case=not watch.well, untried=untried)) is None:
+            return None
+        dead = not watch.well and watch.dead_end is not None
+        climbs = any(
+            t.has_outgrown_its_start or (untried and t.has_only_climbed and t.is_high(t.median)) for t in trends
+        )
+        if climbs and not (dead or signs.reckless):
+            return None
+        if watch.well:
             return signs
-        dead = watch.dead_end is not None
         # One tensor that grows alone upsets the shares too, and no learning rate is behind that.
         if not (dead or signs.brisk or (signs.blocks_up and not self._history.one_outgrew_the_rest(scan))):
             return signs

@@ -1,5 +1,6 @@
 """A learning rate is cut only where a trial shows that it pays, and only in the groups that need it."""
 
+import copy
 from itertools import pairwise
 
 import pytest
@@ -125,3 +126,31 @@ def test_loss_that_rises_as_a_policy_learns_is_no_divergence(bonus, size, seed):
     guarded, plain = fit(Policy(bonus, seed), data, callback), fit(Policy(bonus, seed), data)
     assert_identical(outcome(guarded), outcome(plain))
     assert not incidents and plain.lightning_module.net(data[0][0]).softmax(1)[:, 0].mean() > 0.5
+
+
+class Values(Net):
+    """Regression on a reward plus its own earlier estimate, so the targets and the loss grow as it learns."""
+
+    def __init__(self, seed):
+        super().__init__(adamw(0.01, weight_decay=0))
+        torch.manual_seed(seed)
+        self.net = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
+        self.target = copy.deepcopy(self.net).requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        goes_on = y.abs() < 3
+        return (self.net(x)[:, 0] - 10 - 0.99 * goes_on * self.target(x.roll(1, 0))[:, 0]).square().mean()
+
+    def on_train_batch_end(self, *_):
+        if self.global_step % 5 == 0:
+            self.target.load_state_dict(self.net.state_dict())
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("seed", range(2))
+def test_loss_that_climbs_after_a_moving_target_is_no_divergence(seed, replay):
+    (callback, incidents), data = guard(replay=replay), batches(300, seed, size=64)
+    guarded, plain = fit(Values(seed), data, callback), fit(Values(seed), data)
+    assert_identical(outcome(guarded), outcome(plain))
+    assert not incidents and plain.lightning_module.training_step(data[0], 0) > 300
