@@ -45,6 +45,9 @@ def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
         yield
 
 
+LAST_LRS = "_last_lr"  # a scheduler's attribute: the rates that it has set last, one for each group
+
+
 def scheduler_parts(scheduler: Any) -> list[Any]:
     """A scheduler, and all those that it chains or runs in sequence."""
     return [scheduler, *(part for inner in getattr(scheduler, "_schedulers", ()) for part in scheduler_parts(inner))]

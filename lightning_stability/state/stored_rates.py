@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stability.compat.pytorch import scheduler_parts
+from lightning_stability.compat.pytorch import LAST_LRS, scheduler_parts
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.incidents.sinks import say
 from lightning_stability.state.learning_rates import LearningRates, as_floats, host_float, on_device
 
 # Where torch's and timm's schedulers keep learning rates.
 _IN_A_GROUP = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
-_FOR_EACH_GROUP = ("base_lrs", "max_lrs", "min_lrs", "_last_lr", "base_values")
+_FOR_EACH_GROUP = ("base_lrs", "max_lrs", "min_lrs", LAST_LRS, "base_values")
 _FOR_ALL_GROUPS = ("eta_min", "lr_min")
 
 _ROUNDED = 2 / 3  # a factor above this is what is left of rounding the advised learning rate
@@ -111,7 +111,7 @@ class StoredRates:
         now, then = self._settings, self._resumed["settings"]
         of_group, of_module = (now[name] / then[name] if name in now and name in then else 1.0 for name in (key, "lr"))
         rates = {place.name: value for place, value, _ in self._known() if place.group == key}
-        if any("._last_lr." in name and _same(value, rates[key]) for name, value in rates.items()):
+        if any(f".{LAST_LRS}." in name and _same(value, rates[key]) for name, value in rates.items()):
             # A scheduler is restored whole, but for a function, which may hold a rate that the optimizer was not given.
             changed = of_module if of_group == 1 else 1.0
         elif "lr" in then or of_group < 1:

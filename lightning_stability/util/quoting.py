@@ -122,7 +122,7 @@ def _from_here(error: BaseException) -> tuple[str, list[CodeType], list[str], bo
     while last and last.tb_next:
         last = last.tb_next
     named = [(name, frame.f_globals.get(name)) for frame in frames for name in frame.f_code.co_names]
-    given = type(error) is RuntimeError and any("_assert_async" in name for name, _ in named)
+    given = type(error) is RuntimeError and any("assert" in name for name, _ in named)  # those raise the caller's text
     compiled = last is not None and opname[last.tb_frame.f_code.co_code[last.tb_lasti]] not in _RAISES and not given
     methods = [getattr(getattr(type(error), name), "__code__", None) for name in ("__init__", "__str__")]
     codes = [*(frame.f_code for frame in frames if frame.f_code.co_name != "<module>"), *filter(None, methods)]
@@ -139,7 +139,7 @@ def _from_a_worker(text: str, kind: type) -> tuple[str, list[CodeType], list[str
         codes += [each for each in _constants(module) if isinstance(each, CodeType) and each.co_name == function]
     path, function, line = frames[-1].groups()
     name, _, said = text[frames[-1].end() :].partition("\n")[0].partition(": ")  # notes may follow
-    raised = re.search("raise|assert|yield|def |genexpr", name + function + line, re.I) or "_assert_async" in text
+    raised = re.search("raise|assert|yield|def |genexpr", name + function + line, re.I) or "assert" in text
     as_it_was = bool(line) and name.endswith(kind.__name__) and os.path.getmtime(path) < _IMPORTED_AT
     return said, codes, [], as_it_was and not raised
 
