@@ -59,6 +59,13 @@ class LoaderInternals:
         """Load a batch in this process."""
         return fetcher(self.dataset, self.batches, self.collate_fn)(draw)
 
+    def samples(self, keys: list[Any]) -> list[Any]:
+        """Load them in this process."""
+        found = fetcher(self.dataset, True, lambda samples: samples)(keys)
+        if type(found) is not list or len(found) != len(keys):
+            raise TypeError("the dataset's __getitems__ makes whole batches")
+        return found
+
     def intercept(self, receive: Callable[[Callable[[], Any]], Any]) -> None:
         """From now on the iterator gives what ``receive`` returns, when it is handed the way to get the next batch."""
         iterator = self._iterator

@@ -61,6 +61,11 @@ fused_copy = torch._foreach_copy_
 fused_multiply = torch._foreach_mul_
 
 
+def is_view_of_a_parameter(value: object) -> bool:
+    """As FSDP1 leaves among a module's attributes, in place of the parameters that it has flattened."""
+    return isinstance(value, Tensor) and isinstance(value._base, nn.Parameter)
+
+
 def version_of(tensor: Tensor) -> int:
     """How often it has been written to in place. Writes through ``.data`` are missed."""
     return 0 if tensor.is_inference() else tensor._version

@@ -23,6 +23,7 @@ from lightning_stability.replay.batch import StepBatches
 from lightning_stability.replay.runner import LOWEST_LOSS_SCALE, Runner
 from lightning_stability.replay.shards import UntrainedShards
 from lightning_stability.replay.signals import HeldSignals
+from lightning_stability.replay.subsets import Source
 from lightning_stability.state.health import Design, Health
 from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.stored_rates import StoredRates
@@ -67,7 +68,7 @@ class Services:
         self.lrs = LearningRates(trainer)
         self.stored_rates = StoredRates(trainer, self.lrs, self.reporter, settings.of_the_user)
         self.signals = HeldSignals(trainer)
-        self.batches = StepBatches(ranks.device)
+        self.batches = StepBatches(ranks.device, Source(trainer))
         self.undo = Undo(trainer, mode, sharded=sharded, enabled=settings.skips_steps)
         self.hotline = Hotline(ranks)
         shield = self.shield = ForwardShield(trainer, mode, self.sharding, ranks, self.hotline)

@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_stability.compat.graphs import sizes_and_versions
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.replay.samples import Draw, SampleLog
+from lightning_stability.replay.subsets import Source
 from lightning_stability.state.saved import SavedTorchRandom
 from lightning_stability.tensors.tree import ATOMS, Tree, deep_copy, survey
 from lightning_stability.tensors.values import plain_tensor
@@ -122,8 +123,8 @@ class StepBatches:
         replayable: Whether the latest one could be run again.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, source: Source) -> None:
+        self._device, self.source = device, source
         self.samples: SampleLog | None = None
         self._earlier: list[Batch] = []
         self._kept_bytes = 0.0
@@ -139,6 +140,8 @@ class StepBatches:
         if self.samples is not None:
             self.samples.detach()
         self.samples = SampleLog.attach(loader_iterator)
+        if self.samples is not None:
+            self.samples.hooked = self.source.hooked
 
     def begin(self, arguments: Mapping[str, Any], index: int, global_step: int) -> Batch:
         draw = None if self.samples is None else self.samples.current()

@@ -16,6 +16,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stability.compat.batch_hooks import call_hook, without_backward_hooks
 from lightning_stability.compat.graphs import is_reentrant
 from lightning_stability.compat.logs import SyncedLogs
 from lightning_stability.compat.loop import call_training_step
@@ -120,6 +121,7 @@ class Rerun:
         losses: Of the last ``run``, after the index of their batch.
         outputs: What ``on_train_batch_end`` would be given for its last batch.
         synced_logs: Those that it has held back, since they are collectives.
+        callbacks: If it is made for an update, those that hear of each batch's backward pass, as the module does.
         kept: What it has done is to stay.
     """
 
@@ -142,11 +144,16 @@ class Rerun:
         self.synced_logs = SyncedLogs(trainer)
         self.in_pieces: InPieces | None = None
         self.company: Company | None = None
+        self.callbacks: list[Any] | None = None
         self.kept = False
 
     def keep(self) -> None:
         """Its gradients join those that were there, and its buffers, metrics and logged values stay."""
         self.kept = True
+
+    def call_hook(self, name: str, *args: Any) -> None:
+        if self.callbacks is not None:
+            call_hook(self._trainer, self.callbacks, name, *args)
 
     def run(self, batches: Sequence[Batch], accumulate: float = 1) -> Outcome:
         """Make one step of these batches, each with its own random state and with its loss over ``accumulate``."""
@@ -197,7 +204,8 @@ class Rerun:
         self._inspect([loss])
         self._loss, self._unfinished = add_loss(self._loss, loss), False
         if self._trainer.world_size == 1 or self.sharded:  # the GradScaler is about to multiply by its own scale
-            return self._real_backward(loss * ((self._scale or 1.0) / (self._real_scale or 1.0)), *args, **kwargs)
+            with nullcontext() if self.callbacks is None else without_backward_hooks(self._trainer):
+                return self._real_backward(loss * ((self._scale or 1.0) / (self._real_scale or 1.0)), *args, **kwargs)
         if is_reentrant(loss):  # DDP's hooks then run, but it expects no backward pass and only takes notes
             (loss * (self._scale or 1.0)).backward(retain_graph=self._mode.manual)
             return loss.detach()
@@ -253,7 +261,10 @@ class Rerun:
                 with self._at(batch) as arguments:
                     output = call_training_step(self._trainer, arguments, self.synced_logs, call or operator.call)
                     if (loss := output.get("loss") if isinstance(output, Mapping) else output) is not None:
-                        self.backward(loss := loss / accumulate if accumulate != 1 else loss, optimizer)
+                        self.call_hook("on_before_backward", loss := loss / accumulate if accumulate != 1 else loss)
+                        self.backward(loss, optimizer)
+                        if batch is not batches[-1]:  # the last one's gradients are first averaged over the ranks
+                            self.call_hook("on_after_backward")
                         self.losses.append((batch.index, add_loss(None, loss := loss.detach())))
                     self.outputs, output = {**(output if isinstance(output, Mapping) else {}), "loss": loss}, None
             return loss

@@ -16,10 +16,11 @@ from typing import TypeVar
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.pytorch import takes_step_hooks, without_step_hooks
-from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.distributed.ranks import Ranks, average_gradients
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.replay.batch import Batch, StepBatches, in_common
 from lightning_stability.replay.rerun import CannotRerun, Change, Company, InPieces, Outcome, Rerun
@@ -43,6 +44,7 @@ from lightning_stability.state.optimizers import SavedGradients, SavedScheduler,
 from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import SavedState, save_random_streams
 from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.norms import parameters_of
 
 R = TypeVar("R", bound=Rerun)
 
@@ -183,6 +185,25 @@ class Runner:
             outcome, batch = self.replay_step(Change()), self.batches.current
             self._unchanged = None if outcome is None or batch is None else (weakref.ref(batch), outcome)
         return self._unchanged and self._unchanged[1]
+
+    def run_for_update(
+        self, batches: Sequence[Batch], accumulate: float, *, lockstep: bool, in_pieces: InPieces | None = None
+    ) -> Rerun | None:
+        """On all ranks together. If it succeeds on all, its gradients stay, and have been through the usual hooks."""
+        rerun, ranks, failures = Rerun(self.trainer, self.mode, Change()), self.ranks, list[bool]()
+        rerun.callbacks = callbacks_of(self.trainer)
+        with self.running(rerun, together=ranks if lockstep else None):
+            rerun.in_pieces = in_pieces or rerun.in_pieces
+            with _noting(failures):
+                failures += [False] * (rerun.run(batches, accumulate).error is not None)
+            rerun.in_pieces = None
+            if not self._none_of(ranks, failures):
+                return None
+            if ranks.several and not rerun.sharded:
+                average_gradients(ranks, parameters_of(*self.trainer.optimizers))
+            rerun.call_hook("on_after_backward")
+            rerun.keep()
+        return rerun
 
     @contextmanager
     def running(self, rerun: R, *, together: Ranks | None = None) -> Iterator[R]:

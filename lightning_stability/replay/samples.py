@@ -24,16 +24,16 @@ from lightning_stability.compat.loaders import LoaderInternals
 
 
 class Collated(list[Any]):
-    """Indices that went through the user's own ``collate_fn``, which may have sorted or dropped samples."""
+    """Indices that went through the user's own ``collate_fn`` or hooks, which may have sorted or dropped samples."""
 
 
 class Draw:
     """What a sampler gave for one batch. It is made sense of only when there is something to report."""
 
-    __slots__ = ("_position", "_value", "loader")
+    __slots__ = ("_hooked", "_position", "_value", "loader")
 
-    def __init__(self, loader: LoaderInternals, position: int, value: Any) -> None:
-        self.loader, self._position, self._value = loader, position, value
+    def __init__(self, loader: LoaderInternals, position: int, value: Any, hooked: bool = False) -> None:
+        self.loader, self._position, self._value, self._hooked = loader, position, value, hooked
 
     def keys(self) -> Any:
         """What the dataset was asked for: a list, or one key where the loader does no batching; or ``None``."""
@@ -44,11 +44,14 @@ class Draw:
         keys = self.keys()
         if not isinstance(keys, list) or (indices := dataset_indices(self.loader.dataset, keys)) is None:
             return None if isinstance(keys, list) else keys
-        return indices if self.loader.collate_fn in (default_collate, default_convert) else Collated(indices)
+        in_order = self.loader.collate_fn in (default_collate, default_convert) and not self._hooked
+        return indices if in_order else Collated(indices)
 
     def of_rows(self, rows: Sequence[int]) -> "Draw":
         keys = self.keys()
-        return Draw(self.loader, -1, [keys[row] for row in rows] if self.loader.batches and keys else keys)
+        return Draw(
+            self.loader, -1, [keys[row] for row in rows] if self.loader.batches and keys else keys, self._hooked
+        )
 
     def _asked_again(self) -> Any:
         """It was drawn before the log began. A sampler that gives the same order each time can be asked again."""
@@ -89,6 +92,7 @@ class SampleLog(Iterator[Any]):
 
     Attributes:
         edit: May change a draw before it is loaded.
+        hooked: The user's hooks may move the rows of a batch.
     """
 
     _loader: LoaderInternals
@@ -97,6 +101,7 @@ class SampleLog(Iterator[Any]):
         self._source, self._drawn = source, drawn
         self._recent: deque[Any] = deque(maxlen=most_ahead + 2)
         self.edit: Callable[[int, Any], Any] | None = None  # takes its position too
+        self.hooked = False
 
     @classmethod
     def attach(cls, iterator: object) -> "SampleLog | None":
@@ -122,7 +127,7 @@ class SampleLog(Iterator[Any]):
         """That of the batch that the loader gave last; or, one ``ahead``, of the one that it is about to give."""
         position = self._loader.batches_given - 1 + ahead
         noted = 0 < self._drawn - position <= len(self._recent)
-        return Draw(self._loader, position, self._recent[position - self._drawn] if noted else None)
+        return Draw(self._loader, position, self._recent[position - self._drawn] if noted else None, self.hooked)
 
     def amend(self, keys: Any) -> None:
         """The batch that the loader is about to give is made of these instead."""

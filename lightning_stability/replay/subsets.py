@@ -1,104 +1,178 @@
-"""A batch with only some of its rows: cut from it, or else collated anew from their samples."""
+"""The one way to make a smaller batch, and what proves it right.
 
-from collections.abc import Iterable, Iterator, Sequence
+In order of trust: the module says how; torch's default collate function made the batch, and no hook has touched it;
+its samples are loaded, collated and transferred again. A trial cut comes last, and has no proof until it is measured.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch.utils.data import default_collate
+from torch import Tensor
 
-from lightning_stability.compat.loaders import LoaderInternals
+from lightning_stability.compat.batch_hooks import has_start_hooks, has_transfer_hooks, stacks_by_default
 from lightning_stability.compat.loop import to_device
 from lightning_stability.incidents.bad_samples import MOST_SAMPLES, BadSample
 from lightning_stability.replay.samples import Collated, Draw, dataset_indices
 from lightning_stability.state.saved import save_random_streams
 from lightning_stability.tensors.batches import row_count, row_names
-from lightning_stability.tensors.rows import CannotCut, Cutter, tell_the_same
+from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.rows import (
+    CannotCut,
+    TrialCut,
+    cut_stacked,
+    nonfinite_fields,
+    rows_in,
+    with_own_tensors,
+)
 from lightning_stability.tensors.tree import Tree, as_container
+from lightning_stability.tensors.values import differ
 from lightning_stability.util.names import as_index
+from lightning_stability.util.quoting import in_words
 
 
+@dataclass(frozen=True)
 class Subsets:
-    """Made of the batch as ``training_step`` gets it. It raises ``CannotCut`` if there is no way.
+    """One way to make smaller batches of a batch, as the step gets it.
 
     Attributes:
         count: The batch's rows.
-        collated: They are collated anew, and so are numbered as their samples were drawn.
+        of: Makes the batch of some of them, or raises ``CannotCut``.
+        samples: Takes rows, a split and a cause, and gives the samples that an index or a name tells.
+        data: The batch, if the rows are its own. Otherwise they are its samples, as they were drawn.
+        proven: It is right without a measurement.
+        may_drop: Nothing that stays whole can have been made from the rows, so some may be left out.
     """
 
-    def __init__(self, trainer: Trainer, cutter: Cutter, data: Any, draw: Draw | None, loader_index: int = 0) -> None:
-        self._trainer, self._cutter, self._data, self._draw, self._loader_index = (
-            trainer,
-            cutter,
-            data,
-            draw,
-            loader_index,
-        )
-        self._keys: Any = draw.keys() if draw is not None and draw.loader.batches else None
-        self._samples: list[Any] = []
-        self.count = row_count(data, self._keys) or 0
+    count: int
+    of: Callable[[Sequence[int]], Any]
+    samples: Callable[[Sequence[int], str, str], list[BadSample]]
+    data: Any = None
+    proven: bool = True
+    may_drop: bool = True
+
+    @property
+    def collated(self) -> bool:
+        return self.data is None
+
+    def nonfinite_rows(self, *, masks_too: bool = False) -> list[int]:
+        fields = partial(nonfinite_fields, masks_too=masks_too)
+        if self.collated:
+            return [row for row in range(self.count) if fields(as_container(self.of([row])), None)]
+        return rows_in(fields(as_container(self.data), self.count))
+
+
+class Source:
+    """How the batches of one loader reach the step.
+
+    Args:
+        loader: The number of a validation loader; ``None`` in training.
+
+    Attributes:
+        hooked: The user's code may change a batch between the loader and the step.
+    """
+
+    def __init__(self, trainer: Trainer, loader: int | None = None) -> None:
+        self._trainer, self._loader = trainer, loader
+        self._edited = has_start_hooks(trainer, "train" if loader is None else "validation")
+        self.hooked = self._edited or has_transfer_hooks(trainer)
+
+    @property
+    def stacked(self) -> bool:
+        """Whether the step gets just what torch's default collate function made."""
+        return not self.hooked and stacks_by_default(self._trainer, self._loader)
+
+    def ways(self, data: Any, draw: Draw | None) -> Iterator[Subsets]:
+        """Those that are worth a search for bad rows. A fault of a random augmentation may be in this draw alone."""
+        cut = self.cut(data, draw)
+        if cut is None or not cut.proven:
+            collated = self.collated(data, draw)
+            if collated is not None:
+                yield collated
+                if cut is None or _gives(collated, data):
+                    return
+        if cut is not None and cut.may_drop:
+            yield cut
+
+    def proven(self, data: Any, draw: Draw | None) -> Subsets | None:
+        return way if (way := next(self.ways(data, draw), None)) is not None and way.proven else None
+
+    def cut(self, data: Any, draw: Draw | None) -> Subsets | None:
+        """From the batch itself."""
+        module: Any = self._trainer.lightning_module
+        subsets = partial(Subsets, samples=partial(samples_of, data, draw), data=data)
+        if hasattr(module, "stability_select"):
+            return subsets(module.stability_rows(data), lambda rows: module.stability_select(_copy(data), list(rows)))
+        with suppress(CannotCut):
+            if self.stacked and (tensors := Tree(data).tensors) and tensors[0].ndim:
+                cut_stacked(data, count := len(tensors[0]), [0])
+                return subsets(count, partial(cut_stacked, data, count))
+        with suppress(CannotCut):
+            if count := row_count(data, _keys(draw)) or 0:
+                (cut := TrialCut(data, count))([0])
+                return subsets(count, cut, proven=False, may_drop=not cut.shares)
+        return None
+
+    def collated(self, data: Any, draw: Draw | None) -> Subsets | None:
+        """From its samples. Hooks at the start of a batch cannot be run again, so they must have left it as it was."""
+        if draw is None or not (keys := _keys(draw)):
+            return None
+        trainer, loader = self._trainer, draw.loader
+
+        def of(rows: Sequence[int]) -> Any:
+            with _users_code(trainer):
+                return to_device(trainer, loader.collate_fn([_copy(samples[row]) for row in rows]), self._loader or 0)
+
+        def named(rows: Sequence[int], split: str, cause: str) -> list[BadSample]:
+            indices = dataset_indices(loader.dataset, [keys[row] for row in rows]) or ()
+            names = [row_names([[samples[row]]], 1).get(0) for row in rows]
+            return [BadSample(split, as_index(at), name, cause) for at, name in zip(indices, names, strict=False)]
+
         try:
-            self.collated = False
-            if not self.count:
-                raise CannotCut
-            check_cutter(trainer, cutter, draw)
-            cutter.cut(data, self.count, [0])
+            with _users_code(trainer):  # a dataset may be readable only in its workers
+                samples = loader.samples(keys)
         except CannotCut:
-            if draw is None or not self._keys:
-                raise
-            self.count, self.collated = len(self._keys), True
-            self._samples = self._load(draw.loader)
-
-    def of(self, rows: Sequence[int]) -> Any:
-        if not self.collated or self._draw is None:
-            return self._cutter.cut(self._data, self.count, rows)
-        samples = [Tree(self._samples[row]).build(own_classes=True) for row in rows]  # `collate_fn` may take them apart
-        with _random_streams_kept(self._trainer):
-            return to_device(self._trainer, self._draw.loader.collate_fn(samples), self._loader_index)
-
-    def samples(self, rows: Sequence[int], split: str, cause: str) -> list[BadSample]:
-        """Those that can be told by an index or a name."""
-        if not self.collated:
-            return samples_of(self._data, self._draw, rows, split, cause)
-        names = [row_names([[self._samples[row]]], 1).get(0) for row in rows]
-        indices = self._draw and dataset_indices(self._draw.loader.dataset, [self._keys[row] for row in rows])
-        return [
-            BadSample(split, as_index(index), name, cause) for index, name in zip(indices or (), names, strict=False)
-        ]
-
-    def _load(self, loader: LoaderInternals) -> list[Any]:
-        try:
-            with _random_streams_kept(self._trainer):
-                return [loader.dataset[key] for key in self._keys]
-        except Exception:  # as a dataset may that only its workers can read
-            raise CannotCut from None
+            return None
+        subsets = Subsets(len(keys), of, named)
+        return subsets if not self._edited or _gives(subsets, data) else None
 
 
-def check_cutter(trainer: Trainer, cutter: Cutter, draw: Draw | None) -> None:
-    """Once for each ``collate_fn``, see whether a cut is what it makes of the same samples.
+def _keys(draw: Draw | None) -> Any:
+    return draw.keys() if draw is not None and draw.loader.batches else None
 
-    No look at one batch tells a label from a pointer to another row, or a setting from a number of tokens.
-    """
-    if draw is None or not draw.loader.batches or cutter.collate_fn is (collate := draw.loader.collate_fn):
-        return
-    cutter.collate_fn, cutter.agree = (collate, True) if collate is default_collate else (None, None)
-    if cutter.agree or (count := len(keys := draw.keys() or ())) < 2:
-        return
-    with _random_streams_kept(trainer), suppress(Exception):  # it is tried again with the next batch
-        samples, trial = [draw.loader.dataset[key] for key in keys], Cutter()
 
-        def collated(rows: Sequence[int]) -> Any:
-            return collate([Tree(samples[row]).build(own_classes=True) for row in rows])
+def _copy(value: Any) -> Any:
+    return with_own_tensors(Tree(value).build(own_classes=True))
 
-        whole, halves = collated(range(count)), (range(count // 2), range(count // 2, count))
-        if row_count(whole, keys) is None:
-            return
-        trial.agree = True
-        with suppress(CannotCut):  # its own rules refuse this batch
-            cutter.agree = all(
-                tell_the_same(trial.cut(whole, count, rows), collated(rows), count, len(rows)) for rows in halves
-            )
-        cutter.collate_fn = collate
+
+def _gives(subsets: Subsets, data: Any) -> bool:
+    """Whether all its rows make this very batch."""
+    try:
+        ours, theirs = Tree(subsets.of(range(subsets.count))).tensors, Tree(data).tensors
+    except CannotCut:
+        return False
+    return len(ours) == len(theirs) and not any(map(_differ, ours, theirs))
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    return one.is_nested or other.is_nested or differ(one.to_dense(), other.to_dense())
+
+
+@contextmanager
+def _users_code(trainer: Trainer) -> Iterator[None]:
+    """It leaves the random streams as they were, and its failure only means that this way is closed."""
+    streams = save_random_streams(trainer.strategy.root_device)
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise CannotCut(f"making a smaller batch raised {in_words(error)}") from None
+    finally:
+        streams.restore()
 
 
 def whole_batch(data: object, draw: Draw | None, split: str, cause: str) -> list[BadSample]:
@@ -106,26 +180,17 @@ def whole_batch(data: object, draw: Draw | None, split: str, cause: str) -> list
     indices, cause = None if draw is None else draw.indices(), f"its batch was left out whole: {cause}"
     count = row_count(as_container(data), indices) or 0
     if named := samples_of(data, draw, range(min(count, MOST_SAMPLES)), split, cause):  # the list holds no more
-        return named
+        return named if count == 1 else [replace(sample, certain=False) for sample in named]
     if indices is not None and not isinstance(indices, list):  # a ready-made batch's index is that of no sample
         return [BadSample(split, as_index(indices), None, cause)] * (count < 2)
-    return [BadSample(split, as_index(index), None, cause) for index in indices or ()]
+    return [BadSample(split, as_index(index), None, cause, len(indices or ()) == 1) for index in indices or ()]
 
 
 def samples_of(data: object, draw: Draw | None, rows: Iterable[int], split: str, cause: str) -> list[BadSample]:
     """The samples in these rows of a batch, as far as an index or a name tells them."""
     data, indices = as_container(data), None if draw is None else draw.indices()
     count = row_count(data, indices)
-    names, certain = row_names(data, count), not isinstance(indices, Collated)
+    names, certain = row_names(data, count), count == 1 or not isinstance(indices, Collated)
     known = indices if isinstance(indices, list) and count is not None else ()
     found = [BadSample(split, as_index(known[row]) if known else None, names.get(row), cause, certain) for row in rows]
     return [sample for sample in found if sample.index is not None or sample.name is not None]
-
-
-@contextmanager
-def _random_streams_kept(trainer: Trainer) -> Iterator[None]:
-    saved = save_random_streams(trainer.strategy.root_device)
-    try:
-        yield
-    finally:
-        saved.restore()

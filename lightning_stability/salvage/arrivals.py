@@ -5,7 +5,6 @@ its forward pass. A batch with no good sample is then replaced by other samples.
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
@@ -16,13 +15,13 @@ from torch.utils.data import DistributedSampler, Subset
 from lightning_stability.compat.loaders import LoaderInternals
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.samples import Draw, SampleLog, dataset_indices
-from lightning_stability.replay.subsets import check_cutter, samples_of
+from lightning_stability.replay.subsets import Source, samples_of
 from lightning_stability.salvage.failures import Failures
 from lightning_stability.salvage.fetching import Shortened, fetch_again
 from lightning_stability.salvage.loading import Feed
 from lightning_stability.salvage.policy import LEAST_KEPT, Costs
 from lightning_stability.tensors.batches import row_count
-from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
+from lightning_stability.tensors.rows import CannotCut, cut_stacked, nonfinite_fields
 from lightning_stability.util.names import as_index
 
 
@@ -73,8 +72,8 @@ class Arrivals:
         too_few: The module raises on a short batch of this many rows, so those with no more are filled with repeats.
     """
 
-    def __init__(self, trainer: Trainer, costs: Costs, cutter: Cutter, may_shorten: Callable[[], bool]) -> None:
-        self._trainer, self._costs, self._cutter, self._may_shorten = trainer, costs, cutter, may_shorten
+    def __init__(self, trainer: Trainer, costs: Costs, source: Source, may_shorten: Callable[[], bool]) -> None:
+        self._trainer, self._costs, self._source, self._may_shorten = trainer, costs, source, may_shorten
         self._log: SampleLog | None = None
         self._feed: Feed | None = None
         self._excluded_at: dict[int, tuple[list[Any], int]] = {}  # by the position of a draw; with its size
@@ -160,7 +159,7 @@ class Arrivals:
             data = self._without_unreadable(data, arrival, log)
         if self._costs.salvaging and not arrival.blank:
             data = self._without_known_bad(data, arrival, log)
-        if self._costs.salvaging and not arrival.blank and self.harmful:
+        if self._costs.salvaging and not arrival.blank and self.harmful and self._source.stacked:
             data = self._without_nonfinite(data, arrival, log)
         if arrival.unreadable or arrival.excluded or arrival.rows or arrival.retried:
             arrival.lost = min(1.0, arrival.lost + (len(arrival.unreadable) + len(arrival.excluded)) / arrival.drawn)
@@ -179,9 +178,6 @@ class Arrivals:
             return shortened.data
         filled = self._filled(keys, len(keys) + len(shortened.unreadable))
         log.amend(filled)
-        if not keys and not self._may_shorten():  # the stand-in must be as large as the other ranks' batches
-            with suppress(CannotCut):
-                return self._cutter.cut(shortened.data, 1, [0] * len(shortened.unreadable))
         return shortened.data if len(filled) == len(keys) else fetch_again(loader, filled, shared=shortened.shared)
 
     def _without_known_bad(self, data: Any, arrival: Arrival, log: SampleLog) -> Any:
@@ -210,9 +206,8 @@ class Arrivals:
         if count is None or not 0 < len(bad) <= (1 - LEAST_KEPT) * count:
             return data
         kept = self._filled([row for row in range(count) if row not in bad], count)
-        check_cutter(self._trainer, self._cutter, draw)
         try:
-            cut = self._cutter.cut(data, count, kept)
+            cut = cut_stacked(data, count, kept)
         except CannotCut:
             return data
         arrival.rows, arrival.fields, arrival.lost = tuple(bad), tuple(fields), len(bad) / count

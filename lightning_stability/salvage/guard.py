@@ -1,9 +1,8 @@
 """Making a step's update from its good samples, once skipping it whole has grown costly; and listing the bad ones.
 
-Hooks fire once a batch. ``on_train_batch_end`` gets the kept rows, or ``{"loss": nan}`` for a batch that goes whole.
-Callbacks' ``on_after_backward`` sees the first run's gradients, and what it does to them is lost; the module's own is
-called for each run, except under DDP. ``on_before_optimizer_step`` sees the salvaged gradients. Lists and counters on
-the LightningModule keep what the first run put there.
+``on_before_backward`` and ``on_after_backward`` fire again for the run that the update is made from, since they may
+edit its gradients. Other hooks fire once a batch. ``on_train_batch_end`` gets the kept rows, or ``{"loss": nan}`` for a
+batch that goes whole. Lists and counters on the LightningModule keep what the first run put there.
 
 Not salvaged are a row that only outgrows fp16, an exception in the backward pass, a step whose optimizer calls its
 closure more than once, and the first bad step of a module that writes to its batch.
@@ -49,7 +48,7 @@ from lightning_stability.salvage.policy import LEAST_KEPT, Backoff, Costs, is_ab
 from lightning_stability.salvage.reruns import Reruns
 from lightning_stability.salvage.search import Findings, Search, left_out_whole
 from lightning_stability.tensors.batches import row_count, row_names
-from lightning_stability.tensors.rows import Cutter, nonfinite_fields
+from lightning_stability.tensors.rows import nonfinite_fields
 from lightning_stability.tensors.tree import as_container
 from lightning_stability.util.names import as_index
 from lightning_stability.util.quoting import quote
@@ -80,10 +79,10 @@ class SalvageGuard(Guard):
     ) -> None:
         self._runner, self._ranks, self._batches, self._reporter = runner, runner.ranks, runner.batches, reporter
         self._undo, self._bad_batches, self._spends_budget = undo, bad_batches, spends_budget
-        self._costs, self._backoff, cutter = Costs(forced), Backoff(), Cutter()
-        self._search = Search(runner, cutter, bad_batches.inputs_may_be_nonfinite)
+        self._costs, self._backoff = Costs(forced), Backoff()
+        self._search = Search(runner, bad_batches.inputs_may_be_nonfinite)
         self._reruns = Reruns(runner, self._search)
-        self._arrivals = Arrivals(runner.trainer, self._costs, cutter, may_shorten)
+        self._arrivals = Arrivals(runner.trainer, self._costs, runner.batches.source, may_shorten)
         self._listing = Listing(self._ranks, reporter, self._arrivals)
         self._versions: dict[int, list[int]] = {}  # of the tensors of the step's batches, by batch
         self._originals: dict[int, Batch] | None = None  # copies of those, once the module is known to write to them
@@ -253,7 +252,8 @@ class SalvageGuard(Guard):
         data = as_container(batch.data)
         count = row_count(data, batch.indices)
         if plain and (fields := nonfinite_fields(data, count)):
-            return replace(left_out_whole(batch, nan_is_meant=False), fields=list(fields) if len(fields) == 1 else [])
+            found = left_out_whole(self._batches.source, batch, nan_is_meant=False)
+            return replace(found, fields=list(fields) if len(fields) == 1 else [])
         if searching and self._runner.possible and (isinstance(batch.indices, list) or row_names(data, count)):
             return self._search.examine(batch, self._arrivals.failures.counts, known_to_fail=False)
         if batch.index == suspect and count == 1:

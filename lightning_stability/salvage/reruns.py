@@ -4,14 +4,11 @@ Under DDP those are averaged without the communication hook. In lockstep, an acc
 is left out on all.
 """
 
-from lightning_stability.distributed.ranks import average_gradients
 from lightning_stability.engine.guard import RanAgain
 from lightning_stability.replay.batch import Batch, in_common
-from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
 from lightning_stability.replay.runner import Runner
 from lightning_stability.salvage.search import Search
 from lightning_stability.tensors.batches import row_count
-from lightning_stability.tensors.norms import parameters_of
 from lightning_stability.tensors.tree import as_container
 
 
@@ -53,15 +50,5 @@ class Reruns:
     def _run(self, batches: list[Batch], drawn: int, *, lockstep: bool) -> RanAgain | None:
         runner, ranks = self._runner, self._ranks
         accumulate = runner.trainer.accumulate_grad_batches * sum(ranks.gather(len(batches))) / (ranks.size * drawn)
-        rerun = Rerun(runner.trainer, runner.mode, Change())
-        with runner.running(rerun, together=ranks if lockstep else None):
-            try:
-                ran = rerun.run(batches, accumulate).error is None
-            except CannotRerun:
-                ran = False
-            if not ranks.all(ran):
-                return None
-            if ranks.several and not rerun.sharded:
-                average_gradients(ranks, parameters_of(*runner.trainer.optimizers))
-            rerun.keep()
-        return RanAgain(rerun, batches)
+        rerun = runner.run_for_update(batches, accumulate, lockstep=lockstep)
+        return None if rerun is None else RanAgain(rerun, batches)

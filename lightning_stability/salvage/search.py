@@ -1,20 +1,28 @@
 """Finding out, by running parts of them, which batches of a failed step are bad, and which of their rows."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
 
 import torch
 
+from lightning_stability.compat.precision import loss_scale_of
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.batch import Batch
-from lightning_stability.replay.rerun import Change
+from lightning_stability.replay.parts.attempts import Attempts, training_step_of
+from lightning_stability.replay.parts.gradients import Gradients
+from lightning_stability.replay.parts.measuring import Measured, measure_what_fits
+from lightning_stability.replay.rerun import Change, Rerun
 from lightning_stability.replay.runner import Runner
-from lightning_stability.replay.subsets import Subsets, samples_of, whole_batch
+from lightning_stability.replay.samples import Collated
+from lightning_stability.replay.subsets import Source, Subsets, samples_of, whole_batch
 from lightning_stability.salvage.policy import find_bad_rows
+from lightning_stability.state.forward import Savepoint
 from lightning_stability.tensors.batches import row_count
-from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
+from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.rows import CannotCut, nonfinite_fields, rows_in
 from lightning_stability.tensors.tree import as_container
 from lightning_stability.util.names import as_index
 
@@ -39,21 +47,26 @@ class Findings:
     name: Callable[[str], list[BadSample]] = lambda cause: []
 
 
-def left_out_whole(batch: Batch, *, nan_is_meant: bool) -> Findings:
-    """Without a replay. Rows that arrived non-finite are to blame, unless good batches have such rows too."""
+def left_out_whole(source: Source, batch: Batch, *, nan_is_meant: bool) -> Findings:
+    """Without a replay. Samples that arrived non-finite are to blame, unless good batches have such values too."""
     data = as_container(batch.data)
     fields = {} if nan_is_meant else nonfinite_fields(data, row_count(data, batch.indices))
-    rows = sorted({row for rows in fields.values() for row in rows})
-    if rows and samples_of(data, batch.draw, rows, "train", ""):
-        return Findings(batch, None, rows, 0.0, name=partial(samples_of, data, batch.draw, rows, "train"))
+    rows, name = rows_in(fields), partial(samples_of, data, batch.draw)
+    if fields and isinstance(batch.indices, Collated):
+        with suppress(CannotCut):
+            subsets = source.collated(batch.data, batch.draw)
+            if subsets is not None and (found := subsets.nonfinite_rows()):
+                return Findings(batch, None, found, 0.0, name=partial(subsets.samples, found, "train"))
+    if rows and name(rows, "train", ""):
+        return Findings(batch, None, rows, 0.0, name=partial(name, rows, "train"))
     return Findings(batch, None, share=0.0, name=partial(whole_batch, data, batch.draw, "train"))
 
 
 class Search:
     """For this rank's own batches, inside ``Runner.alone``, and with the step undone."""
 
-    def __init__(self, runner: Runner, cutter: Cutter, nan_is_meant: Callable[[], bool]) -> None:
-        self._runner, self._cutter, self._nan_is_meant = runner, cutter, nan_is_meant
+    def __init__(self, runner: Runner, nan_is_meant: Callable[[], bool]) -> None:
+        self._runner, self._source, self._nan_is_meant = runner, runner.batches.source, nan_is_meant
         # What only fp16 cannot hold is no fault of the sample, and has another remedy.
         self._change = Change(dtype=torch.float32 if runner.trainer.precision == "16-mixed" else None)
 
@@ -63,61 +76,81 @@ class Search:
             outcome = self._runner.replay([batch], self._change)
             if self._runner.in_turns if outcome is None else outcome.is_sound():  # another rank's may be in the way
                 return Findings(batch, batch)
-        try:
-            found = self._examine_rows(batch, suspected)
-        except Exception:  # `CannotCut`, or a failure in the user's `collate_fn`
-            found = None
-        return found or left_out_whole(batch, nan_is_meant=self._nan_is_meant())
+        with _unless_it_cannot_be_cut():
+            for subsets in self._source.ways(batch.fresh_arguments()["batch"], batch.draw):
+                if (found := self._examine_rows(batch, subsets, suspected)) is not None:
+                    return found
+        return left_out_whole(self._source, batch, nan_is_meant=self._nan_is_meant())
 
     def shortened(self, batch: Batch, count: int) -> Batch | None:
         """Its first rows, if it can be cut."""
-        try:
-            subsets = Subsets(self._runner.trainer, self._cutter, batch.fresh_arguments()["batch"], batch.draw)
-            rows = list(range(count))
-            return batch.with_data(subsets.of(rows), batch.draw and batch.draw.of_rows(rows))
-        except Exception:
-            return None
+        with _unless_it_cannot_be_cut():
+            if (subsets := self._source.proven(batch.fresh_arguments()["batch"], batch.draw)) is not None:
+                return _only(batch, subsets, list(range(count)))
+        return None
 
     def is_too_short(self, batch: Batch, drawn: int, error: Exception) -> bool | None:
         """Whether it raises that again as it is, and not when it is filled up; ``None`` if that cannot be tried."""
         runner = self._runner
-        with runner.ranks.solo():
+        with runner.ranks.solo(), _unless_it_cannot_be_cut():
             if (short := runner.replay([batch])) is None:
                 return None
             if short.error is not type(error):
                 return False
-            try:
-                subsets = Subsets(runner.trainer, self._cutter, batch.fresh_arguments()["batch"], batch.draw)
-                filled = subsets.of(list(islice(cycle(range(subsets.count)), drawn)))
-            except CannotCut:
-                return None
-            full = runner.replay([batch.with_data(filled, None)])
-            return None if full is None else full.error is None
+            for subsets in self._source.ways(batch.fresh_arguments()["batch"], batch.draw):
+                full = runner.replay([_only(batch, subsets, list(islice(cycle(range(subsets.count)), drawn)))])
+                return None if full is None else full.error is None
+        return None
 
-    def _examine_rows(self, batch: Batch, suspected: Container[object]) -> Findings | None:
-        data = batch.fresh_arguments()["batch"]
-        subsets = Subsets(self._runner.trainer, self._cutter, data, batch.draw)
-
-        def only(rows: list[int]) -> Batch:
-            return batch.with_data(subsets.of(rows), batch.draw and batch.draw.of_rows(rows))
+    def _examine_rows(self, batch: Batch, subsets: Subsets, suspected: Container[object]) -> Findings | None:
+        runner = self._runner
 
         def is_sound(rows: list[int]) -> bool:
             """In lockstep they are repeated to fill the batch, since the ranks may exchange a tensor of its size."""
-            tried = only(list(islice(cycle(rows), subsets.count)) if self._runner.in_turns else rows)
-            outcome = self._runner.replay([tried], self._change)
-            if outcome is None and self._runner.in_turns:
+            tried = _only(batch, subsets, list(islice(cycle(rows), subsets.count)) if runner.in_turns else rows)
+            outcome = runner.replay([tried], self._change)
+            if outcome is None and runner.in_turns:
                 raise CannotCut  # nothing can be said about these rows
             return outcome is not None and outcome.is_sound()
 
-        fields = {} if subsets.collated else nonfinite_fields(data, subsets.count)
-        nonfinite = {row for rows in fields.values() for row in rows}
-        indices = found if isinstance(found := batch.indices, list) else []
-        likely = nonfinite | {row for row, index in enumerate(indices) if as_index(index) in suspected}
         if subsets.count == 1:
             return Findings(batch, None, [0], 0.0, name=partial(subsets.samples, [0], "train"))
+        if runner.in_turns and not subsets.proven:  # no rank's gradients are its own, so they cannot be measured
+            return None
+        nonfinite = set(subsets.nonfinite_rows())
+        indices = found if isinstance(found := batch.indices, list) else []
+        likely = nonfinite | {row for row, index in enumerate(indices) if as_index(index) in suspected}
         if (bad := find_bad_rows(subsets.count, is_sound, likely)) is None:
             return None
         kept = [row for row in range(subsets.count) if row not in bad]
+        if not (subsets.proven or self._parts_add_up(batch, subsets, kept)):
+            return None
+        fields = {} if subsets.collated else nonfinite_fields(subsets.data, subsets.count)
         harmful = list(fields) if len(fields) == 1 and nonfinite <= set(bad) else []
         name = partial(subsets.samples, bad, "train")
-        return Findings(batch, only(kept), bad, len(kept) / subsets.count, harmful, name)
+        return Findings(batch, _only(batch, subsets, kept), bad, len(kept) / subsets.count, harmful, name)
+
+    def _parts_add_up(self, batch: Batch, subsets: Subsets, rows: list[int]) -> bool:
+        runner, trainer, known = self._runner, self._runner.trainer, Measured()
+        others = tuple(value for name, value in batch.tree.build().items() if name != "batch")
+        savepoint, several = Savepoint(trainer, runner.frozen.to_undo_a_replay), trainer.world_size > 1
+        scale = loss_scale_of(trainer.precision_plugin)
+        gradients = Gradients(trainer, 1.0 if scale is None else float(scale), past_ddp=several)
+        with runner.running(Rerun(trainer, runner.mode, Change())), gradients.gathering():
+            savepoint.save()
+            attempts = Attempts(trainer, training_step_of(trainer, others), subsets, savepoint, several)
+            measure_what_fits(attempts, rows, len(rows), known, gradients)
+        return known.prove_the_cut(training=True)
+
+
+def _only(batch: Batch, subsets: Subsets, rows: list[int]) -> Batch:
+    return batch.with_data(subsets.of(rows), batch.draw and batch.draw.of_rows(rows))
+
+
+@contextmanager
+def _unless_it_cannot_be_cut() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (isinstance(error, CannotCut) or is_out_of_memory(error)):
+            raise

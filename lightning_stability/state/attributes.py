@@ -3,54 +3,141 @@
 import operator
 import random
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import is_dataclass
 from functools import partial
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_stability.state.saved import OnRestore, SavedState
+from lightning_stability.compat.pytorch import is_view_of_a_parameter, version_of
+from lightning_stability.state.writes import SMALL, Write, copy_of, put_tail, put_values
 from lightning_stability.tensors.tree import own_attributes
 from lightning_stability.tensors.values import differ
 from lightning_stability.util.origin import is_users
 
-_LARGEST_TENSOR = 2**22  # elements; a larger attribute is data
-_DEEPEST, _MOST_NESTED = 3, 64  # levels of containers, and items in one; more are data
+_MOST_BYTES = 2**28  # of one tensor or array; a larger one is a data set, and a copy might not fit
+_DEEPEST, _MOST_NESTED = 4, 64  # levels of containers and helpers, and items in a container; more are data
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CONTAINERS = (list, dict, set, deque)
+_MISSING = object()
 
 
-def save_attributes(owners: Iterable[object]) -> SavedState:
+class _Held(NamedTuple):
+    """A ``value`` that can change in place. ``name`` is that of the attribute through which it was reached."""
+
+    place: tuple[object, ...]
+    name: str
+    value: Any
+
+
+class SavedAttributes:
     """Their own attributes, and what is in them: counters, hidden states, lists of outputs, random generators.
 
-    Helper objects of the user's own classes are looked into as well, but not their helpers.
+    Args:
+        large: Whether to copy tensors and arrays that are not small.
     """
-    tables = [vars(holder) for owner in owners for holder in (owner, *_helpers(owner))]
-    own = (value for table in tables for name, value in table.items() if name not in _OF_EVERY_MODULE)
-    nested = [inner for value in own for inner in _inside(value, _DEEPEST)]
-    undos = map(_undo_for, [*(value for table in tables for value in (table, *table.values())), *nested])
-    return SavedState(map(OnRestore, filter(None, undos)))
+
+    def __init__(self, owners: Iterable[object], *, large: bool = True) -> None:
+        self._saved: list[tuple[_Held, Any]] = []
+        self._generators: list[Callable[[], object]] = []
+        for held in _reachable(owners):
+            if isinstance(value := held.value, _CONTAINERS):
+                self._saved.append((held, dict(value) if isinstance(value, dict) else list(value)))
+            elif _is_dense(value) and value.nbytes <= (_MOST_BYTES if large else SMALL * value.itemsize):
+                self._saved.append((held, copy_of(value) if isinstance(value, Tensor) else value.copy()))
+            elif (rewind := _rewinding(value)) is not None:
+                self._generators.append(rewind)
+
+    def restore(self) -> None:
+        for rewind in self._generators:
+            rewind()
+        for held, copy in self._saved:
+            if isinstance(held.value, _CONTAINERS):
+                _refill(held.value, copy)
+            elif _has_changed(held.value, copy):  # only if need be: an expanded tensor cannot be written to
+                _put_array(held.value, copy)
+
+    def holds(self, value: object) -> bool:
+        return any(held.value is value for held, _ in self._saved)
+
+    def writes(self) -> Iterator[Write]:
+        """Since it was saved. Drawing from a random generator is none."""
+        for held, copy in self._saved:
+            if not _OF_EVERY_MODULE.intersection(held.place[1:2]):
+                yield from _writes_to(held, copy)
 
 
-def _inside(value: object, depth: int) -> Iterator[object]:
-    """What a small container holds, such as a list for each loader. Tensors in a list are outputs, and stay as made."""
-    if depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_NESTED:
-        for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(value, dict) or isinstance(item, _CONTAINERS):
-                yield item
-            yield from _inside(item, depth - 1)
+def _writes_to(held: _Held, copy: Any) -> Iterator[Write]:
+    place, name, value = held
+    if not isinstance(value, _CONTAINERS):
+        if _has_changed(value, copy):
+            put, after = partial(_put_array, value), copy_of(value) if isinstance(value, Tensor) else value.copy()
+            yield Write(place, name, "tensor", value, copy, after, put, partial(put, copy))
+        return
+    undo = partial(_refill, value, copy)
+    if isinstance(value, set):
+        if added := value.difference(copy):
+            yield Write(place, name, "list", value, None, added, value.update, undo)
+    elif isinstance(value, dict) or len(value) == len(copy):
+        earlier = copy if isinstance(copy, dict) else dict(enumerate(copy))
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if earlier.get(key, _MISSING) is not item and not is_view_of_a_parameter(item):
+                put = partial(operator.setitem, value, key)
+                label = name if len(place) > 1 else f"{name}.{key}"
+                yield Write((*place, key), label, "attribute", value, earlier.get(key), item, put, undo)
+    else:
+        start = len(copy) if len(value) > len(copy) and all(map(operator.is_, value, copy)) else 0
+        yield Write(place, name, "list", value, None, list(value)[start:], partial(put_tail, value, start), undo)
 
 
-def _undo_for(value: object) -> Callable[[], object] | None:
-    if isinstance(value, _CONTAINERS):
-        return partial(_refill, value, dict(value) if isinstance(value, dict) else list(value))
-    if isinstance(value, Tensor) and is_worth_copying(value) and not (value.is_inference() or value.requires_grad):
-        return partial(_rewrite, value, value.clone())
-    if type(value) is np.ndarray and value.size <= _LARGEST_TENSOR and value.flags.writeable:
-        return partial(_rewrite_array, value, value.copy())
+def _reachable(owners: Iterable[object]) -> Iterator[_Held]:
+    """Each owner's table of attributes, and what that leads to through small containers and helper objects."""
+    waiting = deque(_Held((number,), type(owner).__name__, vars(owner)) for number, owner in enumerate(owners))
+    seen = set[int]()
+    while waiting:
+        place, name, value = waiting.popleft()
+        table = own_attributes(value) if _is_helper(type(value)) else None
+        if id(value := value if table is None else table) in seen:
+            continue
+        seen.add(id(value))
+        yield _Held(place, name, value)
+        is_table = table is not None or len(place) == 1
+        is_small = isinstance(value, dict | list | tuple) and len(value) <= _MOST_NESTED
+        if (is_table or is_small) and len(place) <= _DEEPEST and not _OF_EVERY_MODULE.intersection(place[1:2]):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if type(item) not in (bool, int, float, str, type(None)):
+                    waiting.append(_Held((*place, key), f"{name}.{key}" if len(place) == 1 else name, item))
+
+
+def _is_helper(kind: type) -> bool:
+    """The user's own classes, plain records, and what can be ``reset``, as the meters of many libraries can."""
+    if issubclass(kind, (nn.Module, Tensor, type, ModuleType, *_CONTAINERS)) or hasattr(
+        kind, "fit"
+    ):  # as a Trainer has
+        return False
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if kind.__module__ == "__main__" or (path is not None and is_users(path)):
+        return True
+    return kind in (SimpleNamespace, Namespace) or is_dataclass(kind) or callable(getattr(kind, "reset", None))
+
+
+def why_not_undoable(module: nn.Module) -> str | None:
+    """An attribute that a step may change and that cannot be put back, in words."""
+    for _, name, value in _reachable(module.modules()):
+        if isinstance(value, Iterator):
+            return f"{name} holds an iterator, which cannot be rewound"
+        if isinstance(value, Tensor) and _is_dense(value) and value.nbytes > _MOST_BYTES and version_of(value):
+            return f"{name} holds a tensor that has been written to, and is too large to copy"
+    return None
+
+
+def _rewinding(value: object) -> Callable[[], object] | None:
     if isinstance(value, torch.Generator | np.random.RandomState):
         return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
     if isinstance(value, np.random.Generator):
@@ -58,36 +145,29 @@ def _undo_for(value: object) -> Callable[[], object] | None:
     return partial(value.setstate, value.getstate()) if type(value) is random.Random else None
 
 
-def holds_an_iterator(module: nn.Module) -> bool:
-    """Whether the module may draw on something that cannot be put back, such as a second loader."""
-    holders = (holder for part in module.modules() for holder in (part, *_helpers(part)))
-    return any(isinstance(value, Iterator) for holder in holders for value in vars(holder).values())
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor whose values can be copied."""
+    regular = type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    return regular and not tensor.is_quantized and tensor.untyped_storage().nbytes() > 0
 
 
-def _helpers(owner: object) -> list[object]:
-    def is_helper(value: object) -> bool:
-        name = type(value).__module__
-        path = getattr(sys.modules.get(name), "__file__", None)
-        own_class = name == "__main__" or (path is not None and is_users(path))
-        return own_class and own_attributes(value) is not None and not isinstance(value, nn.Module)
-
-    return list(filter(is_helper, vars(owner).values()))
+def _is_dense(value: object) -> bool:
+    if type(value) is np.ndarray:
+        return value.flags.writeable and not value.dtype.hasobject
+    return isinstance(value, Tensor) and is_dense(value) and not value.requires_grad
 
 
-def is_worth_copying(tensor: Tensor) -> bool:
-    dense = type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
-    return dense and tensor.numel() <= _LARGEST_TENSOR and tensor.untyped_storage().nbytes() > 0
+def _has_changed(value: Any, copy: Any) -> bool:
+    if value.shape != copy.shape:
+        return False
+    return differ(value.to(copy.device), copy) if isinstance(value, Tensor) else value.tobytes() != copy.tobytes()
 
 
-def _rewrite(tensor: Tensor, saved: Tensor) -> None:
-    # Only if need be: an expanded tensor cannot be written to.
-    if tensor.shape == saved.shape and differ(tensor, saved):
-        tensor.detach().copy_(saved)
-
-
-def _rewrite_array(array: Any, saved: Any) -> None:
-    if array.shape == saved.shape:
-        np.copyto(array, saved)
+def _put_array(target: Any, values: Any) -> None:
+    if isinstance(target, Tensor):
+        put_values(target, values)
+    else:
+        np.copyto(target, values, casting="unsafe")
 
 
 def _refill(container: Any, saved: Any) -> None:
@@ -100,3 +180,10 @@ def _refill(container: Any, saved: Any) -> None:
     elif len(container) != len(saved) or not all(map(operator.is_, container, saved)):  # some take no writes
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(saved)
+
+
+save_attributes = SavedAttributes
+
+
+def holds_an_iterator(module: nn.Module) -> bool:
+    return why_not_undoable(module) is not None

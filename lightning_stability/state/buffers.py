@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -145,6 +145,10 @@ class SavedBuffers:
             self._held, self._live, self._copies, self._groups = [], [], [], []
             self._as_saved, self._as_checked = _Contents([]), None
 
+    def saved(self) -> Iterator[tuple[Slot, Tensor | None, Tensor | None]]:
+        """Each slot, the tensor that it held, and the copy of that."""
+        return zip(self._held, self._live, self._copies, strict=True)
+
     def spoiled(self) -> dict[str, Tensor]:
         """By name, the saved values of those that have turned non-finite since."""
         copies = dict(zip(self._held, self._copies, strict=True))
@@ -154,7 +158,7 @@ class SavedBuffers:
     def restore(self) -> None:
         if self._flags.any:
             self._flags.restore(dict(zip(self._held, self._copies, strict=True)))
-        for slot, tensor, copy in zip(self._held, self._live, self._copies, strict=True):
+        for slot, tensor, copy in self.saved():
             if tensor is not None and copy is not None:
                 if tensor.shape != copy.shape:
                     tensor.data = copy.clone()

@@ -18,9 +18,11 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_stability.compat.pytorch import BUFFERS, MODULE_MODES
-from lightning_stability.state.attributes import is_worth_copying
+from lightning_stability.state.attributes import is_dense
 from lightning_stability.state.inventory import Role, Slot, own_slots
 from lightning_stability.tensors.values import differ
+
+_LARGEST_COPIED = 2**22  # elements of an attribute, for every step; a larger one is data
 
 _NUMBERS: frozenset[type] = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
 _PLAIN: frozenset[type] = _NUMBERS | {str, type(None)}
@@ -125,7 +127,7 @@ class SavedLayer:
         buffers = own_slots(path, layer, BUFFERS, Role.BUFFER)
         self._buffers = [(slot, slot.holder[slot.key] is None) for slot in buffers]
         tensors = _tensors(layer)
-        copied = [key for key, tensor in tensors.items() if not writes.sharded and is_worth_copying(tensor)]
+        copied = [key for key, tensor in tensors.items() if not writes.sharded and _is_worth_copying(tensor)]
         self._not_copied = {key: id(tensor) for key, tensor in tensors.items() if key not in copied}
         self.slots = [Slot(f"{path}.{key}", Role.ATTRIBUTE, vars(layer), key) for key in copied]
 
@@ -198,3 +200,7 @@ class SavedFlags:
 
 def _same(now: object, then: object) -> bool:
     return now is then or (type(now) is type(then) and bool(now == then))
+
+
+def _is_worth_copying(tensor: Tensor) -> bool:
+    return is_dense(tensor) and tensor.numel() <= _LARGEST_COPIED

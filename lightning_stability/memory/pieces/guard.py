@@ -6,8 +6,8 @@ certain which gradients it wrote, as under reentrant checkpointing. A backward p
 ``static_graph``, or with ``gradient_as_bucket_view`` and ``zero_grad(set_to_none=False)``, is not caught at all.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,15 +24,19 @@ from lightning_stability.engine.step import Step
 from lightning_stability.engine.undo import Undo
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.memory.out_of_memory import OutOfMemorySkips
-from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
+from lightning_stability.memory.pieces.cutting import Rows
 from lightning_stability.memory.pieces.reports import Reports
 from lightning_stability.memory.pieces.shortage import free_memory
-from lightning_stability.memory.pieces.training import TrainingPieces
+from lightning_stability.memory.pieces.splitter import Combined
+from lightning_stability.memory.pieces.training import TrainingPieces, refuse_traces
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.runner import Runner
-from lightning_stability.state.forward import SavedLengths
+from lightning_stability.state.attributes import SavedAttributes
+from lightning_stability.state.forward import SavedShallow, own_modules
 from lightning_stability.state.saved import SavedState
+from lightning_stability.state.writes import Write
 from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.tensors.rows import CannotCut
 from lightning_stability.util.quoting import in_words
 
 _Original = Callable[..., Any]
@@ -66,6 +70,8 @@ class PiecesGuard(Guard):
         known = dict.fromkeys([*self._module.parameters(), *parameters_of(*trainer.optimizers)])
         self._groups = None if pieces.ddp is None else [{"params": list(known)}]
         self._whole: int | None = None  # the elements of a batch that is run whole, between its two passes
+        self._before: SavedAttributes | SavedShallow | None = None  # the module's attributes ahead of that batch
+        self._logs_before = 0
         self._copy: Batch | None = None
         self._copying = False  # the module writes to its batches, and they cannot be collated anew
         self._piece_error: _PieceError | None = None
@@ -91,7 +97,12 @@ class PiecesGuard(Guard):
         if whole > self._sizes.bound and (output := self._as_foreseen(batch, whole)) is not None:
             return output[0]
         self._copy = batch.parked() if self._copying else None
-        lengths, logs = SavedLengths(self._module), len(self._undo.synced_logs.waiting)
+        # Only a batch that may well fail is worth more than the cheapest copy.
+        if self._sizes.wary or whole > self._sizes.fits:
+            self._before = SavedAttributes(own_modules(self._module), large=self._sizes.wary)
+        else:
+            self._before = SavedShallow(self._module)
+        self._logs_before = len(self._undo.synced_logs.waiting)
         collectives = collectives_made() if self._several else 0
         try:
             result = step(*args, **kwargs)
@@ -101,10 +112,8 @@ class PiecesGuard(Guard):
             try:
                 free_memory(error, self._module)
                 rows, pieces = self._after_failure(batch, whole)
-                del self._undo.synced_logs.waiting[logs:]
-                with self._undo.batch_taken_back():
-                    SavedState([lengths, batch.random_state]).restore()
-                    return self._pieces.forward(batch, rows, pieces, error)
+                with self._taken_back(batch) as check:
+                    return self._pieces.forward(batch, rows, pieces, error, check)
             except Exception as failure:
                 if self._is_its_own(failure, error):
                     raise
@@ -112,12 +121,26 @@ class PiecesGuard(Guard):
         self._whole = whole
         return result
 
+    @contextmanager
+    def _taken_back(self, batch: Batch) -> Iterator[Callable[[Combined], None]]:
+        """Undo the whole batch's forward pass. Gives the check that its pieces write to nothing that was not undone."""
+        before = self._before
+        assert before is not None
+
+        def was_undone(write: Write) -> bool:
+            return write.kind in ("buffer", "metric") or before.holds(write.holder)
+
+        del self._undo.synced_logs.waiting[self._logs_before :]
+        with self._undo.batch_taken_back():
+            SavedState([before, batch.random_state]).restore()
+            yield partial(refuse_traces, was_undone=was_undone)
+
     def _as_foreseen(self, batch: Batch, size: int) -> tuple[Any] | None:
         """``None`` if the batch is to be tried whole after all. It may fit, or raise an error of its own."""
         with suppress(Exception):
             rows = self._pieces.rows(batch, size)
             if (pieces := self._sizes.plan(size, rows.count)) > 1:
-                return (self._pieces.forward(batch, rows, pieces, None),)
+                return (self._pieces.forward(batch, rows, pieces, None, lambda done: None),)
         batch.random_state.restore()
         return None
 
@@ -125,19 +148,19 @@ class PiecesGuard(Guard):
         intact = self._copy is not None or batch.intact
         try:
             rows = self._pieces.rows(self._copy or batch, size, intact=intact)
-        except CannotSplit:
+        except CannotCut:
             self._copying |= not intact
             raise
         if rows.count < 2:
-            self._reports.too_large(rows)
-            raise CannotSplit("it has only one row")
+            self._reports.too_large(rows.subsets)
+            raise CannotCut("it has only one row")
         self._sizes.whole_failed(size)
         return rows, self._sizes.pieces(size, rows.count)
 
     def _is_its_own(self, failure: Exception, error: Exception) -> bool:
         """Whether the pieces have failed for a reason of their own, which may be bad data, a bug, or being cut."""
-        if isinstance(failure, CannotSplit) or self._reports.shortage.is_behind(failure):
-            self._skips.why_whole = str(failure) if isinstance(failure, CannotSplit) else "no piece fits either"
+        if isinstance(failure, CannotCut) or self._reports.shortage.is_behind(failure):
+            self._skips.why_whole = str(failure) if isinstance(failure, CannotCut) else "no piece fits either"
             release_frames(failure)
             return False
         self._piece_error = _PieceError(failure, error)
@@ -170,9 +193,11 @@ class PiecesGuard(Guard):
         else:
             if self._sizes.wary or whole > self._sizes.fits:
                 self._sizes.whole_fitted(whole)
+        finally:
+            self._before = None  # it holds on to what the step has since replaced
 
     def _rest_of(self, loss: Tensor, marks: Marks, whole: int, error: Exception) -> Tensor | None:
-        """A loss that gives the gradients which the failed pass has not written. The forward pass stands.
+        """A loss that gives the gradients which the failed pass has not written. The pieces replace its forward pass.
 
         Autograd adds to a parameter's gradient at one stroke, so each has either all of this batch's part or none.
         """
@@ -188,12 +213,15 @@ class PiecesGuard(Guard):
         all_are_used = ddp is not None and not ddp.find_unused_parameters
         expected = set(gradients.parameters if all_are_used else reached) - written
 
-        def check() -> None:
-            if gradients.repeated & written or (all_are_used and expected - gradients.found.keys()):
-                raise CannotSplit("it is not certain which gradients the failed pass had written")
+        def check(check_writes: Callable[[Combined], None], done: Combined) -> None:
+            check_writes(done)
+            if gradients.repeated & written or (all_are_used and any(each.grad is None for each in expected)):
+                raise CannotCut("it is not certain which gradients the failed pass had written")
 
         try:
-            self._pieces.gather(batch, *self._after_failure(batch, whole), gradients, error, check)
+            rows, pieces = self._after_failure(batch, whole)
+            with self._taken_back(batch) as check_writes:
+                self._pieces.gather(batch, rows, pieces, error, partial(check, check_writes), gradients)
         except Exception as failure:
             if self._is_its_own(failure, error):
                 self._skips.why_whole, self._piece_error = f"a piece raised {in_words(failure)}", None

@@ -14,18 +14,20 @@ from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.memory.out_of_memory import OutOfMemorySkips
 from lightning_stability.memory.pieces.cutting import Rows
-from lightning_stability.memory.pieces.laws import LOSS
 from lightning_stability.memory.pieces.shortage import Shortage
 from lightning_stability.memory.pieces.sizes import Sizes, to_configure
-from lightning_stability.memory.pieces.splitter import Combined, Splitter
+from lightning_stability.memory.pieces.splitter import Combined
+from lightning_stability.replay.parts.laws import GRADIENT, LOSS
+from lightning_stability.replay.subsets import Subsets
 from lightning_stability.tensors.batches import describe, name_indices
 from lightning_stability.util.quoting import quote
 from lightning_stability.util.text import first
 
 _TOO_LARGE = "it does not fit in memory, even alone"
 _CROP = "crop or drop the largest samples."
-_NO_LAW = "{} of a batch is neither the mean nor the sum of its pieces'"
+_NO_LAW = "{} of a batch is neither the mean nor the sum of its pieces', and was {:.1%} off where it was measured"
 _GUESSED = "how the loss reduces could not be measured, as when no two rows fit together, so it is taken for a mean"
+_WRITES = "what the step writes to {} could not be shown to add up"
 _BATCH_NORM = "BatchNorm takes its statistics from each piece"
 
 
@@ -88,15 +90,14 @@ class Reports:
         own = {f"{split} {self._trainer.global_rank}": sizes.state_dict() for split, sizes in self._sizes.items()}
         return {key: state for key, state in (self._stored | own).items() if state}
 
-    def split(
-        self, split: str, where: str, data: object, splitter: Splitter, done: Combined, error: Exception | None
-    ) -> None:
+    def split(self, split: str, where: str, data: object, rows: Rows, done: Combined, error: Exception | None) -> None:
         """``error`` is that of the whole batch, if it was tried."""
-        notes = [self._describe(split, where, data, done, error), *self._warnings(split, splitter)]
-        samples = done.rows.samples(done.lost, split, _TOO_LARGE) if done.lost else []
+        notes = [self._describe(split, where, data, rows.count, done, error)]
+        notes += self._warnings(done) if split == "train" else []
+        samples = rows.subsets.samples(done.lost, split, _TOO_LARGE) if done.lost else []
         self._post(split, notes + ([_left_out(where, done, samples)] if done.lost else []), samples)
 
-    def too_large(self, rows: Rows) -> None:
+    def too_large(self, rows: Subsets) -> None:
         """A training batch of one row."""
         self._post("train", [], rows.samples([0], "train", _TOO_LARGE))
 
@@ -128,9 +129,11 @@ class Reports:
             if note.action == "salvage" and letter.split == "train":
                 self._skips.lose_rows(f"It {note.headline}", _CROP)
 
-    def _describe(self, split: str, where: str, data: object, done: Combined, error: Exception | None) -> _Note:
-        size, times = to_configure(done.rows.count, done.piece)
-        details: dict[str, Detail] = {"split": split, "batch": describe(data), "rows": done.rows.count}
+    def _describe(
+        self, split: str, where: str, data: object, rows: int, done: Combined, error: Exception | None
+    ) -> _Note:
+        size, times = to_configure(rows, done.piece)
+        details: dict[str, Detail] = {"split": split, "batch": describe(data), "rows": rows}
         details |= {"piece_rows": done.piece, "suggested_batch_size": size}
         details["cause"] = f"{'training' if split == 'train' else 'validation'} batches that do not fit"
         advice = f"batch_size={size} for this validation loader."
@@ -143,26 +146,22 @@ class Reports:
         lines["note"] = "batches of about this size or more are split from now on, and only counted."
         return _Note("out_of_memory", "split", headline, lines, details, topic=split.partition("/")[0])
 
-    def _warnings(self, split: str, splitter: Splitter) -> list[_Note]:
-        notes, inexact, modules = [], splitter.measured.inexact, self._trainer.lightning_module.modules()
-        if split != "train":
-            names = sorted({path[1][0] for path in inexact if path[0] == "logs" and len(path) == 2})
-            causes = [_NO_LAW.format(", ".join(first(names, 8)))] if names else []
-        else:
-            causes = [_NO_LAW.format("the loss")] * (LOSS in inexact)
-            causes += [_GUESSED] * splitter.guessed
-            causes += [_BATCH_NORM] * any(isinstance(part, BATCH_NORMS) and part.training for part in modules)
-        if causes:
-            notes.append(_inexact("update" if split == "train" else "validation scores", causes))
-        if split == "train" and splitter.sizes.shrunk is not None:
-            notes.append(_shrinking(*splitter.sizes.shrunk))
-        return notes
+    def _warnings(self, done: Combined) -> list[_Note]:
+        misses, modules = done.laws.misses, self._trainer.lightning_module.modules()
+        what, miss = ("the gradient", misses.get(GRADIENT)) if GRADIENT in misses else ("the loss", misses.get(LOSS))
+        causes = [_NO_LAW.format(what, miss)] if miss else [_GUESSED] * done.loss_guessed
+        causes += [_BATCH_NORM] * any(isinstance(part, BATCH_NORMS) and part.training for part in modules)
+        if names := sorted({write.name for write in done.unproven}):
+            causes.append(_WRITES.format(", ".join(first(names, 8))))
+        shrunk = self.sizes("train").shrunk
+        return ([_inexact(causes, miss)] if causes else []) + ([] if shrunk is None else [_shrinking(*shrunk)])
 
 
-def _inexact(what: str, causes: Sequence[str]) -> _Note:
-    headline = f"pieces change the {what}, as a smaller batch would. Training goes on."
+def _inexact(causes: Sequence[str], error: float | None) -> _Note:
+    headline = "pieces change the update, as a smaller batch would. Training goes on."
     advice = "if that matters, make room for whole batches, as with activation checkpointing or mixed precision."
-    return _Note("inexact_pieces", "alert", headline, {"cause": "; ".join(causes), "try_": advice}, topic=what)
+    lines: dict[str, str | None] = {"cause": "; ".join(causes), "try_": advice}
+    return _Note("inexact_pieces", "alert", headline, lines, {"error": error} if error else {}, f"update {len(causes)}")
 
 
 def _shrinking(fitted: float, failing: float) -> _Note:

@@ -2,37 +2,32 @@
 
 import copy
 import gc
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_stability.compat.held_logs import LogCall, holding_logs, set_step_value, step_value
-from lightning_stability.compat.patching import replaced
-from lightning_stability.compat.pytorch import BATCH_NORMS, collectives_made
-from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
-from lightning_stability.memory.pieces.divisors import Divisors
-from lightning_stability.memory.pieces.gradients import Gradients
-from lightning_stability.memory.pieces.laws import LOSS, Law, Pass, declared_laws, merge
-from lightning_stability.memory.pieces.measuring import MOST_ROWS, Measured, measure, without_batch_effects
+from lightning_stability.compat.held_logs import LogCall, set_step_value
+from lightning_stability.memory.pieces.cutting import Rows
 from lightning_stability.memory.pieces.shortage import Shortage, free_memory
 from lightning_stability.memory.pieces.sizes import Sizes, divide
-from lightning_stability.state.forward import SavedForward
-from lightning_stability.state.saved import SavedState, save_random_streams
-
-Step = Callable[[Any], Any]
+from lightning_stability.replay.parts.attempts import Attempts, Step
+from lightning_stability.replay.parts.gradients import Gradients
+from lightning_stability.replay.parts.laws import GRADIENT, LOSS, Law, Laws, Pass, Path, declared_laws, merge
+from lightning_stability.replay.parts.measuring import MOST_ROWS, Measured, measure, measure_what_fits
+from lightning_stability.replay.parts.writes import commit_writes
+from lightning_stability.state.forward import Savepoint
+from lightning_stability.state.saved import save_random_streams
+from lightning_stability.state.writes import Write
+from lightning_stability.tensors.rows import CannotCut
 
 _FIRST_MEASURED = 3  # split batches; then ever more rarely, since an untrained model may hide what a mean goes by
-_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2  # relative; kernels round differently at different batch sizes
 _LEAST_KEPT = 0.5  # of the rows. If more do not fit, the fault is not in a few samples
+_UNPROVEN = "its parts could not be shown to add up"
 
 
 @dataclass
@@ -41,21 +36,22 @@ class Combined:
 
     Attributes:
         logs: The calls of ``self.log``, which are yet to be made.
-        rows: They may have been collated anew.
         piece: The most rows in one.
+        laws: By which its values were combined.
+        writes: What the step has written in any piece; and of those, the ``unproven`` ones, which may not add up.
+        loss_guessed: How the loss reduces could not be measured, and is in doubt.
         lost: The rows that fit in no piece.
     """
 
     output: Any
     logs: list[LogCall]
-    rows: Rows
     piece: int
     pieces: int
+    laws: Laws
+    writes: list[Write]
+    unproven: list[Write]
+    loss_guessed: bool
     lost: list[int] = field(default_factory=list)
-
-    @property
-    def kept(self) -> list[int]:
-        return [row for row in range(self.rows.count) if row not in self.lost]
 
 
 class _Backward:
@@ -80,70 +76,40 @@ class Splitter:
 
     Args:
         together: All ranks make its passes, which may therefore communicate.
-
-    Attributes:
-        measured: How the step's values combine.
-        guessed: The loss's law could not be measured, and is in doubt.
     """
 
     def __init__(
-        self, trainer: Trainer, sizes: Sizes, saved: SavedForward, shortage: Shortage, *, together: bool = False
+        self, trainer: Trainer, sizes: Sizes, savepoint: Savepoint, shortage: Shortage, *, together: bool = False
     ) -> None:
         self._apart = trainer.world_size > 1 and not together
-        self._trainer, self.sizes, self._saved, self._shortage = trainer, sizes, saved, shortage
-        self.measured = Measured()
+        self._trainer, self.sizes, self._savepoint, self._shortage = trainer, sizes, savepoint, shortage
+        self._measured = {True: Measured(), False: Measured()}  # by whether the way to make pieces is proven
+        self._unmeasurable: set[Path] = set()
         self._batches, self._measure_at = 0, 1
-        self.guessed = self._eager = False  # pieces leave compiled code only if it hides a divisor
+        self._eager = together  # pieces leave compiled code if it hides a divisor, and no rank can start again alone
 
     def run(
-        self,
-        step: Step,
-        rows: Rows,
-        pieces: int,
-        gradients: Gradients | None = None,
-        *,
-        keep: bool = True,
-        check: Callable[[Combined], None] = lambda combined: None,
+        self, step: Step, rows: Rows, pieces: int, check: Callable[[Combined], None], gradients: Gradients | None = None
     ) -> Combined:
-        """If this raises, as ``check`` may, or is not to ``keep`` it, the step leaves no trace."""
-        sizes, before, saved = self.sizes, copy.copy(self.sizes), self._saved.save_all()
-        kept, collected, self._batches = list(range(rows.count)), False, self._batches + 1
+        """If this raises, as ``check`` may, the step leaves no trace."""
+        self._savepoint.save()
+        self._batches += 1
         try:
-            if self._batches >= self._measure_at:
+            if due := self._batches >= self._measure_at:
+                self._measure(step, rows, range(rows.count), pieces, gradients)
+            if self.give_up_an_unproven_cut(rows, gradients) and (due or not self._measured[True].known):
+                self._measure(step, rows, range(rows.count), pieces, gradients)
+            if due:
                 self._measure_at = self._batches + 1 if self._batches < _FIRST_MEASURED else 2 * self._batches
-                self._measure(step, rows, -(-rows.count // pieces), saved)
-            while True:
-                parts, unfit = divide(kept, pieces), list[list[int]]()
-                if (combined := self._attempt(step, rows, parts, gradients, unfit)) is not None:
-                    combined.lost = [row for row in range(rows.count) if row not in kept]
-                    sizes.piece_fitted(rows.size_of(combined.piece), combined.piece)
-                    check(combined)
-                    saved = SavedState() if keep else saved
-                    return combined
-                saved.restore()
-                if not unfit:
-                    continue
-                if (failed := len(unfit[-1])) > 1:
-                    sizes.piece_failed(rows.size_of(failed), failed)
-                    pieces = max(pieces + 1, sizes.pieces(rows.size_of(len(kept)), len(kept)))
-                    continue
-                if (unpadded := rows.unpadded()) is not None:
-                    rows = unpadded
-                    continue
-                if not collected:  # before any row is given up
-                    gc.collect()
-                    collected = True
-                    continue
-                kept = [row for row in kept if [row] not in unfit]
-                if len(kept) < _LEAST_KEPT * rows.count:
-                    raise CannotSplit("most of its rows do not fit even alone")
-                vars(sizes).update(vars(before))  # those rows were why larger pieces failed
-                pieces = sizes.pieces(rows.size_of(len(kept)), len(kept))
-        finally:
-            saved.restore()
+            check(combined := self._fitting(step, rows, pieces, gradients))
+        except BaseException:
+            self._savepoint.restore()
+            raise
+        return combined
 
     def run_once(self, step: Step, rows: Rows, gradients: Gradients) -> Combined:
         """For a replay, which learns nothing and has its own way back."""
+        self._savepoint.save()
         parts = divide(list(range(rows.count)), self.sizes.pieces(rows.size, rows.count))
         combined = self._attempt(step, rows, parts, gradients, None)
         assert combined is not None
@@ -156,23 +122,59 @@ class Splitter:
 
         A first round without a graph finds out what the loss is divided by in all.
         """
-        module, parts, dry = self._trainer.lightning_module, divide(list(range(rows.count)), pieces), _Backward(None)
-        saved = SavedState([self._saved.save_all(), save_random_streams(self._trainer.strategy.root_device)])
-        self._eager = True  # no rank can start again by itself
+        parts, dry = divide(list(range(rows.count)), pieces), _Backward(None)
+        streams = save_random_streams(self._trainer.strategy.root_device)
+        self._savepoint.save()
         with torch.no_grad():
-            if measuring and (count := min(-(-fewest // pieces), MOST_ROWS)) > 1:
-                with without_batch_effects(module):
-                    measure(partial(self._pass, step, rows), fewest, count, self.measured, self._tolerance)
-                saved.restore()
+            if measuring and (size := min(-(-fewest // pieces), MOST_ROWS)) > 1:
+                measure(self._attempts(step, rows), range(fewest), size, self._measured[True])
             self._attempt(step, rows, parts, dry, None)
-        saved.restore()
+        self._savepoint.restore()
+        streams.restore()
         combined = self._attempt(step, rows, parts, _Backward(backward, dry.correction), None)
         assert combined is not None
         return combined
 
-    @property
-    def _tolerance(self) -> float:
-        return _TOLERANCE if str(self._trainer.precision).startswith(("32", "64")) else _TOLERANCE_IN_16_BITS
+    def give_up_an_unproven_cut(self, rows: Rows, gradients: Gradients | None) -> bool:
+        """Return whether the rows are now collated anew."""
+        if rows.subsets.proven or self._measured[False].prove_the_cut(training=gradients is not None):
+            return False
+        rows.collate_anew(_UNPROVEN)
+        return True
+
+    def _fitting(self, step: Step, rows: Rows, pieces: int, gradients: Gradients | None) -> Combined:
+        sizes, before = self.sizes, copy.copy(self.sizes)
+        kept, collected = list(range(rows.count)), False
+        while True:
+            unfit = list[list[int]]()
+            combined = self._attempt(step, rows, divide(kept, pieces), gradients, unfit)
+            if combined is not None and combined.laws.guessed <= self._unmeasurable:
+                combined.lost = [row for row in range(rows.count) if row not in kept]
+                sizes.piece_fitted(rows.size_of(combined.piece), combined.piece)
+                return combined
+            self._savepoint.restore()
+            if combined is not None:  # the step has given or written something new
+                self._unmeasurable |= combined.laws.guessed
+                self._measure(step, rows, kept, pieces, gradients)
+            elif not unfit:
+                continue
+            elif (failed := len(unfit[-1])) > 1:
+                sizes.piece_failed(rows.size_of(failed), failed)
+                pieces = max(pieces + 1, sizes.pieces(rows.size_of(len(kept)), len(kept)))
+            elif rows.has_padding() or not rows.subsets.may_drop:
+                rows.collate_anew("a row does not fit even alone")
+            elif not collected:  # before any row is given up
+                gc.collect()
+                collected = True
+            else:
+                kept = [row for row in kept if [row] not in unfit]
+                if len(kept) < _LEAST_KEPT * rows.count:
+                    raise CannotCut("most of its rows do not fit even alone")
+                vars(sizes).update(vars(before))  # those rows were why larger pieces failed
+                pieces = sizes.pieces(rows.size_of(len(kept)), len(kept))
+
+    def _attempts(self, step: Step, rows: Rows) -> Attempts:
+        return Attempts(self._trainer, step, rows.subsets, self._savepoint, self._apart, self._eager)
 
     def _attempt(
         self,
@@ -183,79 +185,46 @@ class Splitter:
         unfit: list[list[int]] | None,
     ) -> Combined | None:
         """After a single row that fails it goes on, only to find the others. With none, it is just to be made again."""
-        passes, weights = list[Pass](), _Weights(self.measured.laws.get(LOSS), sum(map(len, parts)))
+        measured, attempts, passes = self._measured[rows.subsets.proven], self._attempts(step, rows), list[Pass]()
+        weights = _Weights(measured.known.get(GRADIENT) or measured.known.get(LOSS), sum(map(len, parts)))
+        losses: list[Tensor] = []  # that of the pass in hand
+
+        def backward(run: Pass) -> None:
+            if gradients is not None and run.loss is not None:
+                losses.append(run.loss)
+                gradients.add(run.loss, weights.add(run, run.loss))
+
         if gradients is not None:
             gradients.clear()
         for part in parts:
-            run = None
             try:
-                run = self._pass(step, rows, part)
-                if unfit is not None and not self._eager and self.measured.uneven_sites() - run.reductions.keys():
-                    self._eager = True
-                    return None
-                if gradients is not None and (loss := _loss_of(run)) is not None:
-                    gradients.add(loss, weights.add(run, loss))
-                loss = None
-                run.drop_graphs()
-                passes.append(run)
-                continue
+                passes.append(attempts.run(part, backward))
             except Exception as error:
                 if unfit is None or not self._shortage.is_behind(error):
                     raise
-                loss = None
-                free_memory(error, self._trainer.lightning_module, [] if run is None else [_loss_of(run)])
-            unfit.append(part)
-            if len(part) > 1 or len(unfit) > (1 - _LEAST_KEPT) * rows.count or rows.unpadded() is not None:
-                break
+                free_memory(error, self._trainer.lightning_module, losses)
+                unfit.append(part)
+                if len(part) > 1 or len(unfit) > (1 - _LEAST_KEPT) * rows.count or rows.has_padding():
+                    break
+            else:
+                if unfit is not None and not self._eager and measured.uneven_sites() - passes[-1].reductions.keys():
+                    self._eager = True
+                    return None
+            losses.clear()
         if unfit:
             return None
         if gradients is not None:
             gradients.correct(weights.correction)
-        self.measured.inexact |= {LOSS} if weights.trained else set()
-        self.guessed |= weights.guessed
-        per_epoch = {("logs", key) for run in passes for key, call in run.logs.items() if _is_for_the_epoch(call)}
-        self.measured.inexact -= per_epoch
-        laws = declared_laws(passes) | self.measured.laws | ({} if weights.law is None else {LOSS: weights.law})
-        values = merge(laws, [(run, run.values) for run in passes])
-        logs = _logs_of(passes, values, None if (ran := sum(map(len, parts))) == rows.count else ran)
-        return Combined(values["output"], logs, rows, len(parts[0]), len(parts))
+        return _combined(passes, measured, weights, rows.count)
 
-    def _pass(self, step: Step, rows: Rows, part: list[int]) -> Pass:
-        data, several = rows.of(part), self._apart
-        collectives = collectives_made() if several else 0
-        with ExitStack() as stack:
-            if len(part) == 1:
-                _let_single_values_through(self._trainer.lightning_module, stack)
-            if self._eager:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            held = stack.enter_context(holding_logs(self._trainer))
-            with (divisors := Divisors()):
-                output = step(data)
-        if several and collectives_made() > collectives:
-            raise CannotSplit("the step communicates with the other ranks")
-        numbers = defaultdict[str, Iterator[int]](itertools.count)
-        logs = {(call.name, next(numbers[call.name])): call for call in held}
-        shown = {key: step_value(c.value) if isinstance(c.value, Metric) else c.value for key, c in logs.items()}
-        batch_sizes = {key: call.options["batch_size"] for key, call in logs.items()}
-        return Pass(len(part), {"output": output, "logs": shown, "batch_sizes": batch_sizes}, logs, divisors.found)
+    def _measure(self, step: Step, rows: Rows, kept: Sequence[int], pieces: int, gradients: Gradients | None) -> None:
+        def is_shortage(error: Exception) -> bool:
+            if no_room := self._shortage.is_behind(error):
+                free_memory(error, self._trainer.lightning_module)
+            return no_room
 
-    def _measure(self, step: Step, rows: Rows, piece: int, saved: SavedState) -> None:
-        """Without a graph if the step allows it. Where it cannot be done, each law is guessed."""
-        module, count = self._trainer.lightning_module, min(max(2, piece), MOST_ROWS)
-        streams, modes = save_random_streams(self._trainer.strategy.root_device), [torch.no_grad, nullcontext]
-        while count > 1 and modes:
-            try:
-                with without_batch_effects(module), modes[0]():
-                    measure(partial(self._pass, step, rows), rows.count, count, self.measured, self._tolerance)
-                return
-            except CannotSplit:
-                raise
-            except Exception as error:
-                count, modes = (-(-count // 2), modes) if self._shortage.is_behind(error) else (count, modes[1:])
-                free_memory(error, module)
-            finally:
-                torch.clear_autocast_cache()  # or the pieces would use casts of the weights that have no graph
-                SavedState([saved, streams]).restore()
+        known, piece = self._measured[rows.subsets.proven], -(-len(kept) // pieces)
+        measure_what_fits(self._attempts(step, rows), kept, piece, known, gradients, is_shortage)
 
 
 class _Weights:
@@ -282,14 +251,34 @@ class _Weights:
         return self._estimate / self._total if self._total else 1.0
 
 
+def _combined(passes: list[Pass], measured: Measured, weights: _Weights, count: int) -> Combined:
+    """It makes their writes."""
+    known = declared_laws(passes) | measured.known | ({} if weights.law is None else {LOSS: weights.law})
+    per_epoch = {("logs", key) for run in passes for key, call in run.logs.items() if _is_for_the_epoch(call)}
+    laws = Laws(known, {path: miss for path, miss in measured.misses.items() if path[:2] not in per_epoch})
+    values = merge(laws, [(run, run.values) for run in passes])
+    laws.guessed = {path for path in laws.guessed if path[:2] not in per_epoch}
+    unproven, writes = commit_writes(passes, laws), [write for run in passes for write in run.writes]
+    ran = sum(run.rows for run in passes)
+    logs = _logs_of(passes, values, None if ran == count else ran)
+    in_doubt = GRADIENT not in measured.known and (weights.guessed or weights.trained or _has_rival_weights(passes))
+    return Combined(values["output"], logs, passes[0].rows, len(passes), laws, writes, unproven, in_doubt)
+
+
+def _has_rival_weights(passes: list[Pass]) -> bool:
+    """Whether the loss may go by a count other than its rows, which only the gradients could have told."""
+    if all(run.loss is None or run.is_plain_to_see(run.loss) for run in passes):
+        return False
+    by_site = [
+        [(run.reductions[site].divisor or 0, run.rows) for run in passes if site in run.reductions]
+        for site in passes[0].reductions
+    ]
+    return any(len({count for count, _ in each}) > 1 < len({count / rows for count, rows in each}) for each in by_site)
+
+
 def _is_for_the_epoch(call: LogCall) -> bool:
     """A metric's value for one batch is then never shown."""
     return isinstance(call.value, Metric) and not call.options["on_step"]
-
-
-def _loss_of(run: Pass) -> Tensor | None:
-    loss = output.get("loss") if isinstance(output := run.values["output"], dict) else None
-    return loss if isinstance(loss, Tensor) else None
 
 
 def _logs_of(passes: list[Pass], values: dict[str, Any], rows: int | None) -> list[LogCall]:
@@ -302,15 +291,3 @@ def _logs_of(passes: list[Pass], values: dict[str, Any], rows: int | None) -> li
             set_step_value(value, values["logs"][key])
         calls.append(call._replace(value=value if isinstance(value, Metric) else values["logs"][key], options=options))
     return calls
-
-
-def _let_single_values_through(module: nn.Module, stack: ExitStack) -> None:
-    """BatchNorm refuses to train on one value for each channel. It uses its running statistics for that."""
-
-    def check(norm: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if inputs and inputs[0].numel() == norm.num_features:
-            stack.enter_context(replaced(norm, "training", False))
-
-    for part in module.modules():
-        if isinstance(part, BATCH_NORMS) and part.training:
-            stack.enter_context(part.register_forward_pre_hook(check))

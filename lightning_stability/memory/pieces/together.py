@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lightning_stability.compat.held_logs import make_logs
-from lightning_stability.distributed.ranks import average_gradients
 from lightning_stability.engine.guard import Guard, RanAgain
 from lightning_stability.engine.step import Step
 from lightning_stability.engine.undo import Undo
@@ -20,13 +19,14 @@ from lightning_stability.memory.pieces.cutting import Rows
 from lightning_stability.memory.pieces.reports import Reports
 from lightning_stability.memory.pieces.sizes import Sizes
 from lightning_stability.memory.pieces.splitter import Combined, Splitter
-from lightning_stability.memory.pieces.training import as_mapping
+from lightning_stability.memory.pieces.training import refuse_lawless_state
 from lightning_stability.replay.batch import Batch
-from lightning_stability.replay.rerun import CannotRerun, Change, Rerun
+from lightning_stability.replay.parts.attempts import as_mapping
+from lightning_stability.replay.rerun import Rerun
 from lightning_stability.replay.runner import Runner
-from lightning_stability.state.forward import SavedForward
-from lightning_stability.tensors.norms import parameters_of
-from lightning_stability.tensors.rows import Cutter
+from lightning_stability.state.forward import Savepoint
+from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.rows import CannotCut
 
 _RETRY_FEWER = 16  # steps that are split before half as many pieces are tried; a try that fails costs part of a pass
 
@@ -39,9 +39,8 @@ class PiecesTogether(Guard):
     def __init__(self, runner: Runner, undo: Undo, reporter: Reporter, reports: Reports) -> None:
         self._runner, self._ranks, self._batches, self._trainer = runner, runner.ranks, runner.batches, runner.trainer
         self._undo, self._reporter, self._reports = undo, reporter, reports
-        saved = SavedForward(runner.trainer, runner.frozen.to_undo_steps)
+        saved = Savepoint(runner.trainer, runner.frozen.to_undo_steps)
         self._splitter = Splitter(runner.trainer, Sizes(), saved, reports.shortage, together=True)
-        self._cutter = Cutter()
         self._pieces, self._steps = 2, 0
 
     def run_again(self, step: Step) -> RanAgain | None:
@@ -59,39 +58,45 @@ class PiecesTogether(Guard):
             made = self._fitting(batches, cut, pieces) if max(fewest) > 1 else None
         if made is None:
             return None
+        rerun, in_pieces = made
         if fault.rank == ranks.rank and (index := step.raised_in) is not None:
             with self._reporter.surviving("report a split batch"):
-                where, data = f"batch {index} of epoch {self._trainer.current_epoch}", made.data[index]
-                self._reports.split("train", where, data, self._splitter, made.done[index], fault.error)
-        return RanAgain(made.rerun, batches)
+                where, data = f"batch {index} of epoch {self._trainer.current_epoch}", in_pieces.data[index]
+                self._reports.split("train", where, data, cut[index][0], in_pieces.done[index], fault.error)
+        return RanAgain(rerun, batches)
 
     def _rows(self, batches: list[Batch]) -> list[Rows] | None:
         def rows_of(batch: Batch) -> Rows:
-            cutter, data = self._cutter if batch.intact else None, batch.fresh_arguments()["batch"]
-            return Rows(self._trainer, cutter, data, batch.draw, sum(batch.sizes) or 1)
+            data, size = batch.fresh_arguments()["batch"], sum(batch.sizes) or 1
+            rows = Rows(self._batches.source, data, batch.draw, size, intact=batch.intact)
+            if not rows.subsets.proven:  # no rank's gradients are its own, so they cannot be measured
+                rows.collate_anew("it is not certain what belongs to each row")
+            return rows
 
         try:
             return None if self._batches.forgotten else list(map(rows_of, batches))
-        except Exception:  # `CannotSplit`, or no room even for that
+        except Exception as error:
+            if not (isinstance(error, CannotCut) or is_out_of_memory(error)):
+                raise
             return None
 
-    def _fitting(self, batches: list[Batch], cut: dict[int, tuple[Rows, int]], pieces: int) -> "_Attempt | None":
+    def _fitting(
+        self, batches: list[Batch], cut: dict[int, tuple[Rows, int]], pieces: int
+    ) -> "tuple[Rerun, _InPieces] | None":
         """Twice as many each time, until they fit on all ranks."""
+        runner, accumulate = self._runner, self._trainer.accumulate_grad_batches
         while True:
-            attempt = _Attempt(self._runner, self._splitter, cut, pieces, measuring=self._steps.bit_count() == 1)
-            try:
-                if attempt.run(batches):
-                    self._pieces = pieces
-                    return attempt
+            in_pieces = _InPieces(runner, self._splitter, cut, pieces, measuring=self._steps.bit_count() == 1)
+            if (rerun := runner.run_for_update(batches, accumulate, lockstep=True, in_pieces=in_pieces)) is not None:
+                self._pieces = pieces
+                return rerun, in_pieces
+            if not runner.ran_out_of_memory or pieces >= max(least for _, least in cut.values()):
                 return None
-            except CannotRerun as error:
-                if not error.out_of_memory or pieces >= max(least for _, least in cut.values()):
-                    return None
             pieces *= 2
 
 
-class _Attempt:
-    """One rerun of a step. ``cut`` has the rows of each batch, and the fewest that it has on any rank.
+class _InPieces:
+    """For one rerun of a step. ``cut`` has the rows of each batch, and the fewest that it has on any rank.
 
     How the step's values combine is worth ``measuring`` at first, and then ever more rarely.
     """
@@ -101,24 +106,8 @@ class _Attempt:
     ) -> None:
         self._measuring = measuring
         self._runner, self._splitter, self._cut, self._pieces = runner, splitter, cut, pieces
-        self.rerun = Rerun(runner.trainer, runner.mode, Change())
         self.data: dict[int, object] = {}
         self.done: dict[int, Combined] = {}
-
-    def run(self, batches: list[Batch]) -> bool:
-        runner, rerun = self._runner, self.rerun
-        with runner.running(rerun, together=runner.ranks):
-            rerun.in_pieces = self
-            try:
-                outcome = rerun.run(batches, runner.trainer.accumulate_grad_batches)
-            finally:
-                rerun.in_pieces = None
-            if not runner.ranks.all(outcome.error is None):
-                return False
-            if not rerun.sharded:
-                average_gradients(runner.ranks, parameters_of(*runner.trainer.optimizers))
-            rerun.keep()
-        return True
 
     def splits(self, batch: Batch) -> bool:
         return True
@@ -132,11 +121,12 @@ class _Attempt:
 
         def backward(loss: Tensor) -> None:
             with torch.autocast(trainer.strategy.root_device.type, enabled=False):
-                self.rerun.backward(loss / trainer.accumulate_grad_batches, trainer.optimizers[0])
+                trainer.strategy.backward(loss / trainer.accumulate_grad_batches, trainer.optimizers[0])
 
         done = self._splitter.run_together(
             step, rows, min(self._pieces, fewest), fewest, backward, measuring=self._measuring
         )
+        refuse_lawless_state(done)
         self.data[batch.index], self.done[batch.index] = args[0], done
         make_logs(trainer, done.logs)
         loss = done.output.get("loss") if isinstance(done.output, dict) else None

@@ -20,19 +20,23 @@ from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.pytorch import collectives_made
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.engine.forward import in_a_step, naming_collectives
-from lightning_stability.memory.pieces.cutting import CannotSplit, Rows
-from lightning_stability.memory.pieces.laws import parts_of
+from lightning_stability.memory.pieces.cutting import Rows
 from lightning_stability.memory.pieces.reports import Reports
 from lightning_stability.memory.pieces.shortage import free_memory
 from lightning_stability.memory.pieces.splitter import Combined, Splitter
+from lightning_stability.memory.pieces.training import refuse_traces
+from lightning_stability.replay.parts.laws import parts_of
 from lightning_stability.replay.samples import SampleLog
-from lightning_stability.state.forward import SavedForward, SavedLengths
+from lightning_stability.replay.subsets import Source
+from lightning_stability.state.forward import SavedShallow, Savepoint
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.records import SavedRecords
-from lightning_stability.state.saved import SavedState
-from lightning_stability.tensors.rows import Cutter
+from lightning_stability.state.saved import Saved, SavedState
+from lightning_stability.state.writes import Write
+from lightning_stability.tensors.rows import CannotCut
 from lightning_stability.tensors.tree import Tree
 from lightning_stability.util.quoting import add_note, in_words
+from lightning_stability.util.text import first
 
 
 class _Place(NamedTuple):
@@ -59,8 +63,8 @@ class ValidationPieces:
         # Until a step has been seen to its end, all there is to go by is its code.
         self._may_communicate = in_a_step(naming_collectives(trainer))
         self._communicates = False
-        self._records, self._saved = SavedRecords(trainer), SavedForward(trainer)
-        self._splitters: dict[str, tuple[Splitter, Cutter]] = {}
+        self._records, self._before_whole = SavedRecords(trainer), Savepoint(trainer)
+        self._splitters: dict[str, Splitter] = {}
         self._lost = Counter[str]()
         self._following = False
         self._patch = ExitStack()
@@ -94,9 +98,8 @@ class ValidationPieces:
             with suppress(Exception):  # it may fit after all, or raise an error of its own
                 rows = self._rows(place, tree, size, as_given=as_given, intact=True)
                 if (pieces := sizes.plan(size, rows.count)) > 1:
-                    return self._in_pieces(step, place, tree, rows, pieces, None)
-        self._records.save()
-        before = SavedState([self._records, SavedLengths(trainer.lightning_module)])
+                    return self._in_pieces(step, place, tree, rows, pieces, None, lambda write: True)
+        before, was_undone = self._save(in_doubt=sizes.wary or size > sizes.fits, large=sizes.wary)
         collectives = collectives_made() if self._several else 0
         try:
             with holding_logs(trainer) as logs:
@@ -110,12 +113,12 @@ class ValidationPieces:
                 free_memory(error, trainer.lightning_module)
                 intact = sizes_and_versions(tree.tensors)[1] == versions
                 if (rows := self._rows(place, tree, size, as_given=as_given, intact=intact)).count < 2:
-                    raise CannotSplit("it has only one row")
+                    raise CannotCut("it has only one row")
                 before.restore()
                 sizes.whole_failed(size)
-                return self._in_pieces(step, place, tree, rows, sizes.pieces(size, rows.count), error)
+                return self._in_pieces(step, place, tree, rows, sizes.pieces(size, rows.count), error, was_undone)
             except Exception as failure:
-                why = str(failure) if isinstance(failure, CannotSplit) else f"a piece raised {in_words(failure)}"
+                why = str(failure) if isinstance(failure, CannotCut) else f"a piece raised {in_words(failure)}"
                 add_note(error, f"Validation batch {place.number} could not be run in pieces, since {why}.")
             raise
         self._communicates |= self._several and collectives_made() > collectives
@@ -124,42 +127,55 @@ class ValidationPieces:
         make_logs(trainer, logs)
         return output
 
+    def _save(self, *, in_doubt: bool, large: bool) -> tuple[Saved, Callable[[Write], bool]]:
+        """Return the state, and which writes it undoes. Only a batch that may well fail is worth a full copy."""
+        if in_doubt:
+            self._before_whole.save(large=large)
+            return self._before_whole, self._before_whole.covers
+        self._records.save()
+        shallow = SavedShallow(self._trainer.lightning_module)
+        return SavedState([self._records, shallow]), lambda write: write.kind == "metric" or shallow.holds(write.holder)
+
     def _rows(self, place: _Place, tree: Tree, size: int, *, as_given: bool, intact: bool) -> Rows:
         if self._communicates or self._may_communicate:
-            raise CannotSplit("the step may communicate with the other ranks")
-        if place.split not in self._splitters:
-            self._splitters[place.split] = (
-                Splitter(self._trainer, self._reports.sizes(place.split), self._saved, self._reports.shortage),
-                Cutter(),
-            )
+            raise CannotCut("the step may communicate with the other ranks")
         # The loader's samples are not those of a batch that has been changed since.
         log = SampleLog.attach(self._loop.iterator()) if as_given and self._loop.takes_batches_as_given else None
-        cutter = self._splitters[place.split][1] if intact else None
-        return Rows(
-            self._trainer,
-            cutter,
-            tree.build(own_classes=True),
-            None if log is None else log.current(),
-            size,
-            place.loader,
-        )
+        source, draw = Source(self._trainer, place.loader), None if log is None else log.current()
+        return Rows(source, tree.build(own_classes=True), draw, size, intact=intact)
 
     def _in_pieces(
-        self, step: Callable[[Any], Any], place: _Place, tree: Tree, rows: Rows, pieces: int, error: Exception | None
+        self,
+        step: Callable[[Any], Any],
+        place: _Place,
+        tree: Tree,
+        rows: Rows,
+        pieces: int,
+        error: Exception | None,
+        was_undone: Callable[[Write], bool],
     ) -> Any:
-        trainer, splitter = self._trainer, self._splitters[place.split][0]
-        done = splitter.run(step, rows, pieces, check=partial(self._check_losses, place))
+        trainer, reports = self._trainer, self._reports
+        if place.split not in self._splitters:
+            sizes = reports.sizes(place.split)
+            self._splitters[place.split] = Splitter(trainer, sizes, Savepoint(trainer), reports.shortage)
+        done = self._splitters[place.split].run(step, rows, pieces, partial(self._check, place, was_undone))
         self._lost[place.split] += bool(done.lost)
         make_logs(trainer, done.logs)
         when = "the sanity check" if trainer.sanity_checking else f"epoch {trainer.current_epoch}"
         loader = f" of loader {place.loader}" * self._loop.several_loaders
-        self._reports.split(
-            place.split, f"validation batch {place.number}{loader} in {when}", tree.build(), splitter, done, error
+        reports.split(
+            place.split, f"validation batch {place.number}{loader} in {when}", tree.build(), rows, done, error
         )
         return done.output
 
-    def _check_losses(self, place: _Place, done: Combined) -> None:
+    def _check(self, place: _Place, was_undone: Callable[[Write], bool], done: Combined) -> None:
+        """No score is published that is not known to be the whole batch's."""
+        refuse_traces(done, was_undone)
+        paths = [*done.laws.misses, *done.laws.guessed]
+        names = [path[1][0] if path[0] == "logs" else "its output" for path in paths if path[0] in ("logs", "output")]
+        if names := sorted({*names, *(write.name for write in done.unproven)}):
+            raise CannotCut(f"{', '.join(first(names, 8))} could not be shown to add up")
         if done.lost and self._lost[place.split] >= self._most_lost:
-            raise CannotSplit(f"more than {self._most_lost} batches have rows that do not fit even alone")
+            raise CannotCut(f"more than {self._most_lost} batches have rows that do not fit even alone")
         if done.lost and any(getattr(part, "ndim", 0) or type(part) is list for _, part in parts_of(done.output)):
-            raise CannotSplit("a row does not fit even alone, and the hooks expect an output for each")
+            raise CannotCut("a row does not fit even alone, and the hooks expect an output for each")

@@ -1,7 +1,6 @@
 """One validation batch: what it held as it arrived, on the host, and what became of it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
@@ -13,7 +12,7 @@ from lightning_stability.salvage.fetching import fetch_again
 from lightning_stability.salvage.loading import Incomplete
 from lightning_stability.salvage.validation.watch import finite, total
 from lightning_stability.tensors.batches import leaves, row_count
-from lightning_stability.tensors.rows import CannotCut, Cutter, nonfinite_fields
+from lightning_stability.tensors.rows import nonfinite_fields, rows_in
 from lightning_stability.tensors.tree import as_container
 from lightning_stability.tensors.values import as_floating
 from lightning_stability.util.names import as_index
@@ -75,11 +74,7 @@ class ValidationBatch:
         self.blank, self.count = not keys, len(keys)
         if keep_size and loader.batches and failures:
             self.padded, keys = True, repeated(keys, len(keys) + len(failures))
-            with suppress(CannotCut):
-                if keys:
-                    data = fetch_again(loader, keys, shared=shortened.shared)
-                else:
-                    data = Cutter().cut(data, 1, [0] * len(failures))
+            data = fetch_again(loader, keys, shared=shortened.shared) if keys else data
         self.draw = Draw(loader, -1, keys if loader.batches else keys[0]) if keys else None
         return data
 
@@ -98,10 +93,6 @@ class ValidationBatch:
             self.rows_left_out, self.left_out = rows, self.left_out + samples
             self.lost += self.count if whole else min(len(rows), self.count)
         self.blank |= whole
-
-
-def rows_in(fields: dict[str, tuple[int, ...]]) -> list[int]:
-    return sorted({row for rows in fields.values() for row in rows})
 
 
 def repeated(items: Sequence[Any], count: int) -> list[Any]:

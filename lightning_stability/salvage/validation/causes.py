@@ -8,17 +8,16 @@ import torch
 from lightning_stability.compat.loop import to_device
 from lightning_stability.diagnosis.causes import explain
 from lightning_stability.diagnosis.provenance import Provenance
-from lightning_stability.replay.subsets import Subsets
+from lightning_stability.replay.subsets import Source
 from lightning_stability.salvage.policy import find_bad_rows
 from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.reports import FROM_FINITE, Finding
 from lightning_stability.salvage.validation.rows import mended
 from lightning_stability.salvage.validation.trials import Bench
-from lightning_stability.tensors.rows import Cutter
 from lightning_stability.tensors.tree import as_container, deep_copy
 
 
-def look_into(bench: Bench, cutter: Cutter, batch: ValidationBatch, finding: Finding) -> None:
+def look_into(bench: Bench, batch: ValidationBatch, finding: Finding) -> None:
     """On this rank alone, leaving no trace. A search that fails has found nothing, and nothing worse."""
     if batch.draw is None or (keys := batch.draw.keys()) is None:
         return
@@ -48,13 +47,17 @@ def look_into(bench: Bench, cutter: Cutter, batch: ValidationBatch, finding: Fin
             finding.cause, finding.remedy = explain(origin)
         elif origin is not None:
             finding.cause = "a weight, a buffer or a constant was non-finite"
-        subsets = Subsets(trainer, cutter, data, batch.draw, batch.loader)
+        source = Source(trainer, batch.loader)
+        subsets = source.cut(data, batch.draw) if batch.fields else next(source.ways(data, batch.draw), None)
+        if subsets is None:
+            return
 
         def is_sound(rows: list[int]) -> bool:
             before.restore()
             return not bench.measure(step, subsets.of(rows), None).spoiled.intersection(finding.names)
 
-        rows = [0] if subsets.count == 1 else origin and (origin.rows or find_bad_rows(subsets.count, is_sound))
+        seen = () if origin is None or subsets.collated else origin.rows
+        rows = [0] if subsets.count == 1 else origin and (seen or find_bad_rows(subsets.count, is_sound))
         if rows:
             finding.rows, finding.samples = list(rows), subsets.samples(rows, batch.split, "")
 

@@ -32,7 +32,6 @@ from lightning_stability.salvage.validation.search import Search, Step
 from lightning_stability.salvage.validation.trials import Bench, Run
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs
 from lightning_stability.state.saved import SavedState, save_random_streams
-from lightning_stability.tensors.rows import Cutter
 from lightning_stability.util.quoting import add_note
 
 Original = Callable[..., Any]
@@ -66,7 +65,6 @@ class ValidationGuard:
         self._loop = ValidationLoop(trainer)
         self._ranks = Ranks.of(trainer)
         self._search: Search | None = None
-        self._cutters: dict[int, Cutter] = {}  # by loader
         self._history: Counter[str] = Counter()
         self._last_logs: dict[int, list[LogCall]] = {}  # by loader
         self._concluded = self._as_given = False
@@ -189,7 +187,7 @@ class ValidationGuard:
 
     def _look_into(self, batch: ValidationBatch, finding: Finding) -> None:
         if self._replay and self._as_given and not (self._bench.communicates or self._exchanges.seen):
-            look_into(self._bench, self._cutters.setdefault(batch.loader, Cutter()), batch, finding)
+            look_into(self._bench, batch, finding)
 
     # One batch.
 
@@ -269,13 +267,13 @@ class ValidationGuard:
         raise _NoOutput
 
     def _examine(self, batch: ValidationBatch, arrived: Any, step: Step, given: Any) -> Run:
-        bench, cutter = self._bench, self._cutters.setdefault(batch.loader, Cutter())
+        bench = self._bench
         assert self._search is not None
         before = bench.save()
         self._if_blank.append(bench.save_metrics() if self._passes.keep_size else before)
         if not batch.fields:
             return bench.call(step, given)
-        rows = SuspectRows(self._trainer, cutter, batch, arrived, given, keep_size=self._passes.keep_size)
+        rows = SuspectRows(self._trainer, batch, arrived, given, keep_size=self._passes.keep_size)
         watched = bench.metrics.save()
         if self._replay and not bench.communicates:
             run = self._search.with_replays(step, given, rows, before)

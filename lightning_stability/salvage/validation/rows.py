@@ -1,6 +1,6 @@
 """The rows of a validation batch that arrived with non-finite values, and the batch without some of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -9,11 +9,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stability.compat.loop import to_device
-from lightning_stability.replay.subsets import Subsets, whole_batch
-from lightning_stability.salvage.validation.batch import ValidationBatch, repeated, rows_in
-from lightning_stability.tensors.rows import Cutter, nonfinite_fields
-from lightning_stability.tensors.tree import Tree, as_container, deep_copy
+from lightning_stability.replay.subsets import Source, Subsets, whole_batch
+from lightning_stability.salvage.validation.batch import ValidationBatch, repeated
+from lightning_stability.tensors.rows import CannotCut
+from lightning_stability.tensors.tree import Tree, deep_copy
 from lightning_stability.tensors.values import is_ordinary, nonfinite_in
 
 
@@ -23,13 +22,19 @@ class SuspectRows:
     Args:
         arrived: The batch on the host; ``given`` is what the step gets.
         keep_size: Fill gaps with repeats of the other rows.
+
+    Attributes:
+        add_up: If the step may be run again, it measures whether these rows of a trial cut are independent.
     """
 
-    def __init__(
-        self, trainer: Trainer, cutter: Cutter, batch: ValidationBatch, arrived: Any, given: Any, *, keep_size: bool
-    ) -> None:
-        self._trainer, self._cutter, self._batch, self._arrived = trainer, cutter, batch, arrived
-        self._keep_size, self._on_host = keep_size, False
+    def __init__(self, trainer: Trainer, batch: ValidationBatch, arrived: Any, given: Any, *, keep_size: bool) -> None:
+        self._source, self._batch, self._arrived, self._keep_size = (
+            Source(trainer, batch.loader),
+            batch,
+            arrived,
+            keep_size,
+        )
+        self.add_up: Callable[[Subsets, list[int]], bool] = lambda subsets, rows: False
         try:
             self.given = deep_copy(given, torch.clone)
         except Exception:  # it holds something that cannot be copied
@@ -37,16 +42,12 @@ class SuspectRows:
 
     @cached_property
     def _found(self) -> tuple[Subsets | None, list[int]]:
-        batch = self._batch
-        with suppress(Exception):  # `CannotCut`, or a failure in the user's `collate_fn`
-            subsets = Subsets(self._trainer, self._cutter, self.given, batch.draw, batch.loader)
-            if subsets.collated:
-                return subsets, [row for row in range(subsets.count) if _fields(subsets.of([row]), None)]
-            rows = rows_in(_fields(self.given, subsets.count))
-            if batch.rows and set(batch.rows) < set(rows):  # a transfer hook has spread them
-                subsets = Subsets(self._trainer, self._cutter, self._arrived, batch.draw, batch.loader)
-                rows, self._on_host = batch.rows, not subsets.collated
-            return subsets, rows
+        with suppress(CannotCut):
+            for subsets in self._source.ways(self.given, self._batch.draw):
+                suspects = subsets.nonfinite_rows(masks_too=True)
+                others = [row for row in range(subsets.count) if row not in suspects]
+                if suspects and (subsets.proven or not others or self.add_up(subsets, others)):
+                    return subsets, suspects
         return None, []
 
     @property
@@ -61,8 +62,7 @@ class SuspectRows:
     def only(self, rows: Sequence[int]) -> Any:
         subsets = self._found[0]
         assert subsets is not None
-        data = subsets.of(repeated(rows, subsets.count) if self._keep_size else rows)
-        return to_device(self._trainer, data, self._batch.loader) if self._on_host else data
+        return subsets.of(repeated(rows, subsets.count) if self._keep_size else rows)
 
     def mended(self) -> Any:
         return mended(self.given)
@@ -75,7 +75,9 @@ class SuspectRows:
 
     def leave_out_all(self) -> None:
         batch = self._batch
-        samples = batch.suspects or whole_batch(self._arrived, batch.draw, batch.split, batch.cause)
+        subsets, rows = self._found
+        samples = batch.suspects if subsets is None else subsets.samples(rows, batch.split, batch.cause)
+        samples = samples or whole_batch(self._arrived, batch.draw, batch.split, batch.cause)
         batch.leave_out(batch.rows, samples, whole=True)
 
 
@@ -90,7 +92,3 @@ def mended(data: Any) -> Any:
         return torch.where(tensor.isfinite(), tensor, noise)
 
     return deep_copy(data, mend)
-
-
-def _fields(data: object, count: int | None) -> dict[str, tuple[int, ...]]:
-    return nonfinite_fields(as_container(data), count, masks_too=True)

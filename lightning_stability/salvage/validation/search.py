@@ -6,12 +6,16 @@ the model made the NaN. With ``replay=False`` on several ranks, an exception in 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from lightning_stability.salvage.validation.batch import ValidationBatch, rows_in
-from lightning_stability.salvage.validation.rows import SuspectRows
+from lightning_stability.diagnosis.exceptions import could_be_numerical
+from lightning_stability.replay.subsets import Subsets
+from lightning_stability.salvage.validation.batch import ValidationBatch
+from lightning_stability.salvage.validation.rows import SuspectRows, mended
 from lightning_stability.salvage.validation.trials import Bench, Run
 from lightning_stability.state.saved import SavedState
+from lightning_stability.tensors.rows import CannotCut, rows_in
 
 Step = Callable[[Any], Any]
 
@@ -36,15 +40,21 @@ class Search:
         first = bench.measure(step, given, rows.given)
         if bench.communicates:
             return self._as_it_fell(first, rows)
-        if first.error is None and not first.spoiled:
+        if not (first.spoiled if first.error is None else could_be_numerical(first.error)):
             return first
         after = bench.save()
+
+        def add_up(subsets: Subsets, some: list[int]) -> bool:
+            before.restore()
+            return bench.parts_add_up(step, subsets, some)
+
+        rows.add_up = add_up
 
         def attempt(make: Callable[[], Any]) -> Run:
             before.restore()
             try:
                 data, copy = make(), make()
-            except Exception as error:  # in the batch's own code, or in `collate_fn`
+            except CannotCut as error:
                 return Run(None, error=error)
             if (run := bench.measure(step, data, copy)).communicated:
                 raise _CannotGoOn(run)
@@ -82,7 +92,7 @@ class Search:
         return run
 
     def _as_it_fell(self, run: Run, rows: SuspectRows) -> Run:
-        if run.error is not None or run.scores:
+        if run.scores if run.error is None else could_be_numerical(run.error):
             rows.leave_out_all()
         return run
 
@@ -99,20 +109,27 @@ def _without_the_bad(first: Run, rows: SuspectRows, attempt: Callable[[Callable[
     cured = first.scores - best.spoiled or (first.spoiled - best.spoiled if kept else set())
     if best.error is not None or not (cured or first.error):
         return None
-    bad, latest, waiting = [], best, [suspects] if suspects else []
+
+    def is_cured(run: Run) -> bool:
+        return run.error is None and not (run.spoiled & cured or (first.error and run.scores - without_any))
+
+    without_any, latest, waiting = best.spoiled, best, [suspects] if suspects else []
+    bad, innocent = list[int](), list[int]()
     while waiting:  # take back those that the step copes with, such as rows with a missing label
         group = waiting.pop()
-        if group is not suspects:
-            latest = attempt(lambda: rows.only(sorted(kept + group)))  # noqa: B023 (it is called at once)
-            if latest.error is None and not (latest.spoiled & cured or (first.error and latest.scores - best.spoiled)):
-                kept, best = sorted(kept + group), latest
-                continue
-        if len(group) == 1:
-            bad += group
-        else:
+        with_them = partial(rows.only, sorted(kept + group))
+        if group is not suspects and is_cured(latest := attempt(with_them)):
+            kept, best = sorted(kept + group), latest
+        elif len(group) > 1:
             waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
+        else:  # a row is to blame only if it is its own values that do the harm
+            latest = attempt(lambda: mended(with_them()))  # noqa: B023 (it is called at once)
+            (bad if is_cured(latest) else innocent).extend(group)
+    if innocent and not bad:
+        return None
     if bad:
         rows.leave_out(sorted(bad))
     elif not kept:
         rows.leave_out_all()
-    return best if latest is best else attempt((lambda: rows.only(kept)) if kept else rows.mended)
+    kept = sorted(kept + innocent)
+    return best if latest is best and not innocent else attempt(partial(rows.only, kept) if kept else rows.mended)

@@ -1,6 +1,7 @@
 """Running ``validation_step`` so that what it records can still be taken back."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -10,13 +11,19 @@ from lightning.pytorch import Callback, Trainer
 from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.evaluation import LogCall, ValidationLoop
 from lightning_stability.compat.pytorch import collectives_made
+from lightning_stability.distributed.lockstep import without_collectives
+from lightning_stability.replay.parts.attempts import Attempts
+from lightning_stability.replay.parts.measuring import Measured, measure_what_fits
+from lightning_stability.replay.rerun import CannotRerun
+from lightning_stability.replay.subsets import Subsets
 from lightning_stability.salvage.validation.stored import StoredValues
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs, spoiled
 from lightning_stability.state.attributes import save_attributes
 from lightning_stability.state.buffers import SavedBuffers
+from lightning_stability.state.forward import Savepoint
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.records import SavedRecords
-from lightning_stability.state.saved import SavedState, save_random_streams
+from lightning_stability.state.saved import Saved, SavedState, save_random_streams
 from lightning_stability.tensors.batches import row_count
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.rows import nonfinite_fields
@@ -90,13 +97,21 @@ class Bench:
             run.scores = {*others, *(name for name in logged if name == logs[0].name or self.is_score(name))}
         return run
 
+    def parts_add_up(self, step: Callable[[Any], Any], subsets: Subsets, rows: list[int]) -> bool:
+        """On this rank alone, leaving no trace."""
+        savepoint, known, several = Savepoint(self.trainer), Measured(), self.trainer.world_size > 1
+        savepoint.save()
+        with suppress(CannotRerun), without_collectives(CannotRerun) if several else nullcontext():
+            measure_what_fits(Attempts(self.trainer, step, subsets, savepoint, several), rows, len(rows), known, None)
+        return known.prove_the_cut(training=False)
+
     def save_metrics(self) -> SavedState:
         records = SavedRecords(self.trainer)
         records.follow(find_metrics(self.trainer))
         records.save()
         return SavedState([records, self.metrics.save()])
 
-    def save_outputs(self) -> SavedState:
+    def save_outputs(self) -> Saved:
         """The attributes of the module, and of the user's callbacks."""
         module: object = self.trainer.lightning_module
         if self.sharded:  # its other attributes follow the shards as they come and go

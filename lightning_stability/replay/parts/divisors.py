@@ -1,6 +1,7 @@
-"""Seeing what a step's means divide by, such as the number of tokens that are not padding."""
+"""Seeing what a step's means divide by, such as the number of tokens: the weights that are worth measuring."""
 
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable
 from numbers import Real
@@ -12,13 +13,17 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-Site = tuple[CodeType, int, int]
+Site = tuple[CodeType | None, int, int]
 """The code and the instruction that made a reduction, and how often it had done so before in that step."""
+
+DECLARED: Site = (None, 0, 0)
+"""Stands for the weight that the module has declared."""
 
 _MEANS, _SUMS = {torch.mean, Tensor.mean}, {torch.sum, Tensor.sum}
 _DIVISIONS = {torch.div, torch.divide, torch.true_divide, Tensor.div, Tensor.divide, Tensor.__truediv__}
 _DIVISIONS |= {Tensor.div_, Tensor.divide_, Tensor.__itruediv__}
 _FLOORS = {torch.clamp, torch.clamp_min, torch.clip, torch.maximum, Tensor.clamp, Tensor.clamp_min, Tensor.clip}
+_NONE = torch.full((), math.nan, device="cpu")  # for a result that is no one number
 _BY_TARGETS = {functional.cross_entropy, functional.nll_loss}
 
 
@@ -45,9 +50,9 @@ class Divisors(TorchFunctionMode):
     Compiled code is passed by.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, declared: float | None = None) -> None:
         super().__init__()
-        self.found: dict[Site, Reduction] = {}
+        self.found = {} if declared is None else {DECLARED: Reduction(_NONE, float(declared), False, False, _NONE)}
         self._visits: Counter[tuple[CodeType, int]] = Counter()
         self._raised: list[Tensor] = []  # counts of 0 that the step has made safe to divide by
 
@@ -59,11 +64,15 @@ class Divisors(TorchFunctionMode):
 
     def _follow(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         first, reduction = args[0], kwargs.get("reduction")
-        divisor = _number(args[1]) if func in _DIVISIONS and len(args) == 2 and not first.ndim else None
+        divisor = _number(args[1]) if func in _DIVISIONS and len(args) == 2 else None
         if divisor == 0 and not first.any():
             args = first, 1.0
         result = func(*args, **kwargs)
-        if not isinstance(result, Tensor) or result.ndim:
+        if not isinstance(result, Tensor):
+            return result
+        if result.ndim:
+            if divisor is not None and not isinstance(args[1], float):  # a count, as in `(losses / tokens).sum()`
+                self._note(_NONE, divisor)
             return result
         if func in _SUMS or reduction == "sum" or (func is Tensor.clone and self._is_a_sum(first)):  # as in `self.log`
             self._note(result, None)

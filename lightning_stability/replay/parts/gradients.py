@@ -17,6 +17,9 @@ from lightning_stability.compat.graphs import graph_is_kept, without_tensor_hook
 from lightning_stability.state.optimizers import SavedGradients
 from lightning_stability.tensors.norms import parameters_of
 
+_SAMPLED = 1024  # elements of each gradient, by which those of two passes are compared
+_SAFE_SCALE = 64.0  # for a comparison in fp16: the first loss scales of a run overflow
+
 
 class Gradients:
     """Those of one batch.
@@ -47,15 +50,10 @@ class Gradients:
         with ExitStack() as stack:
             stack.callback(SavedGradients(self.parameters).restore)
             stack.enter_context(without_tensor_hooks(self.parameters))
-            yield
-            self.found = {parameter: parameter.grad for parameter in self.parameters if parameter.grad is not None}
-
-    @contextmanager
-    def counting_writes(self) -> Iterator[None]:
-        with ExitStack() as stack:
             for parameter in self.parameters:
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(self._written.append))
             yield
+            self.found = {parameter: parameter.grad for parameter in self.parameters if parameter.grad is not None}
 
     def add(self, loss: Tensor, weight: float) -> None:
         if not loss.requires_grad:
@@ -71,6 +69,18 @@ class Gradients:
         for parameter, gradient in zip(self.parameters, found, strict=True):
             if gradient is not None:
                 parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad.add_(gradient)
+
+    def sample(self, loss: Tensor) -> Tensor:
+        """Evenly spaced elements of this loss's gradients, on the host, with about the norm of them all."""
+        self.clear()
+        self.add(loss, min(1.0, _SAFE_SCALE / self.factor))
+        parts = []
+        for parameter in self.parameters:
+            stride = -(-parameter.numel() // _SAMPLED) | 1  # odd, so that it does not keep to one column
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            parts.append(gradient.flatten()[::stride].real.cpu().float() * stride**0.5)
+        self.clear()
+        return torch.cat(parts) if parts else torch.zeros(1)
 
     def clear(self) -> None:
         for parameter in self.parameters:

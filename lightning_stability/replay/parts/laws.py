@@ -1,6 +1,6 @@
 """How the values that a step gives for the pieces of a batch combine into those for the whole."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 from lightning_stability.compat.held_logs import LogCall
-from lightning_stability.memory.pieces.divisors import Reduction, Site
+from lightning_stability.replay.parts.divisors import DECLARED, Reduction, Site
+from lightning_stability.state.writes import Write
 from lightning_stability.tensors.tree import children, is_container, rebuilt
 
 Path = tuple[Any, ...]
 LOSS: Path = ("output", "loss")
-_DEEPEST, _MOST_ITEMS = 8, 16  # a longer list has an item for each row, or each token
+GRADIENT: Path = ("gradient",)
+_WORDS = (str, bytes, torch.device)
+_DEEPEST, _MOST_ITEMS = 8, 64  # a longer list has an item for each row, or each token
 
 
 @dataclass(frozen=True)
@@ -25,15 +28,39 @@ class Law:
     """One way to combine.
 
     Attributes:
+        kind: Under ``each``, a list's items go by laws of their own.
         site: Of a mean, the reduction whose divisor weighs each piece; ``None`` for its rows.
         per_row: That divisor for a usual row.
         dimension: Along which they are joined.
     """
 
-    kind: Literal["mean", "sum", "max", "min", "joined"] = "mean"
+    kind: Literal["mean", "sum", "max", "min", "joined", "each"] = "mean"
     site: Site | None = None
     per_row: float = field(default=1.0, compare=False)
     dimension: int = 0
+
+
+@dataclass
+class Laws:
+    """How each value combines, by its path.
+
+    Attributes:
+        misses: For the values that follow no law, the relative error of the one that they are combined by.
+        guessed: Those that had to be combined without having been measured.
+    """
+
+    known: dict[Path, Law] = field(default_factory=dict)
+    misses: dict[Path, float] = field(default_factory=dict)
+    guessed: set[Path] = field(default_factory=set)
+
+    def kinds_under(self, path: Path) -> set[str]:
+        return {str(law.kind) for inner, law in self.known.items() if inner[: len(path)] == path} - {"each"}
+
+    def fail_under(self, path: Path) -> bool:
+        return any(inner[: len(path)] == path for inner in self.misses)
+
+    def hold_under(self, path: Path) -> bool:
+        return not self.fail_under(path) and not any(inner[: len(path)] == path for inner in self.guessed)
 
 
 @dataclass
@@ -49,11 +76,19 @@ class Pass:
     values: dict[str, Any]
     logs: dict[tuple[str, int], LogCall]
     reductions: dict[Site, Reduction]
+    writes: list[Write]
+
+    @property
+    def loss(self) -> Tensor | None:
+        loss = output.get("loss") if isinstance(output := self.values["output"], dict) else None
+        return loss if isinstance(loss, Tensor) else None
 
     def drop_graphs(self) -> None:
         """A backward pass frees neither their nodes, nor what a value outside the loss has saved."""
         self.values = _detached(self.values)
         self.logs = {key: call._replace(value=_detached(call.value)) for key, call in self.logs.items()}
+        for write in self.writes:
+            write.after = _detached(write.after)
 
     def weight(self, law: Law, value: Any) -> float:
         if law.site is None:
@@ -65,15 +100,16 @@ class Pass:
 
     def guess(self, value: Any) -> Law:
         """By the last reduction that gave this very number."""
-        if (site := self._source(value)) is None:
+        if (site := self._source(value) or (DECLARED if DECLARED in self.reductions else None)) is None:
             return Law()
         divisor = self.reductions[site].divisor
         return Law("sum") if divisor is None else Law("mean", site, divisor / self.rows)
 
     def is_plain_to_see(self, value: Any) -> bool:
         """Whether that guess can be relied on."""
-        site = self._source(value)
-        return site is not None and (not (found := self.reductions[site]).plain or found.divisor == self.rows)
+        if (site := self._source(value)) is None:
+            return DECLARED in self.reductions
+        return not (found := self.reductions[site]).plain or found.divisor == self.rows
 
     def _source(self, value: Any) -> Site | None:
         """The mean of one row equals its sum, so only the very tensor is taken for a sum."""
@@ -123,16 +159,24 @@ def parts_of(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from parts_of(item, (*path, key))
 
 
-def merge(laws: Mapping[Path, Law], given: Sequence[tuple[Pass, Any]], path: Path = ()) -> Any:
+def merge(laws: Laws, given: Sequence[tuple[Pass, Any]], path: Path = ()) -> Any:
     """What the whole batch would have given, from what each pass gave. What cannot be combined is the first's."""
     given = [(run, value) for run, value in given if value is not None]
     if not given:
         return None
-    law, first = laws.get(path), given[0][1]
+    law, first = laws.known.get(path), given[0][1]
     if all(is_numeric(value) for _, value in given):
-        law = law or (Law("joined") if getattr(first, "ndim", 0) else given[0][0].guess(first))
-        return _like(first, combine(law, given))
+        if law is None:
+            by_row = getattr(first, "ndim", 0) and all(len(value) == run.rows for run, value in given)
+            if not (by_row or all(run.is_plain_to_see(value) or not as_tensor(value).any() for run, value in given)):
+                laws.guessed.add(path)
+            law = Law("joined") if by_row else given[0][0].guess(first)
+        return like(first, combine(law, given))
+    if all(isinstance(value, set) for _, value in given):
+        return set().union(*(value for _, value in given))
     if not all(type(value) is type(first) for _, value in given) or not is_container(type(first)):
+        if not all(value is first or (isinstance(value, _WORDS) and value == first) for _, value in given):
+            laws.guessed.add(path)
         return first
     if type(first) in (list, tuple):
         by_row = all(len(value) == run.rows for run, value in given) or len({len(value) for _, value in given}) > 1
@@ -146,6 +190,8 @@ def merge(laws: Mapping[Path, Law], given: Sequence[tuple[Pass, Any]], path: Pat
 
 
 def combine(law: Law, given: Sequence[tuple[Pass, Any]]) -> Tensor:
+    if law.kind == "mean" and isinstance(first := given[0][1], Tensor) and all(each is first for _, each in given):
+        return first.detach()
     tensors = [as_tensor(value) for _, value in given]
     tensors = [tensor.to(tensors[0].device) for tensor in tensors]
     if law.kind == "joined" or len({tensor.shape for tensor in tensors}) > 1:
@@ -166,7 +212,7 @@ def as_tensor(value: Any) -> Tensor:
     return value.detach() if isinstance(value, Tensor) else torch.as_tensor(np.array(value), device="cpu")
 
 
-def _like(first: Any, tensor: Tensor) -> Any:
+def like(first: Any, tensor: Tensor) -> Any:
     return tensor if isinstance(first, Tensor) else tensor.numpy() if isinstance(first, np.ndarray) else tensor.item()
 
 

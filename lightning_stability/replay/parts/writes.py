@@ -1,0 +1,89 @@
+"""Writing once what each part of a batch has written: a counter gains their sum, and a teacher moves one step.
+
+A place is seen in two ways, since ``n += len(x)`` adds up by its change, and ``n = len(x)`` by its value.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lightning_stability.replay.parts.laws import Laws, Pass, as_tensor, is_numeric, like, merge
+from lightning_stability.state.writes import SMALL, Write
+
+
+def add_written_values(passes: Sequence[Pass]) -> dict[object, list[Write | None]]:
+    """Put them among each pass's values. Return, by place, each pass's write."""
+    by_place = [{write.place: write for write in run.writes} for run in passes]
+    places: dict[object, list[Write | None]] = {
+        place: [own.get(place) for own in by_place] for own in by_place for place in own
+    }
+    for run in passes:
+        run.values["writes"] = {}
+    for place, writes in places.items():
+        for run, seen in zip(passes, _views(writes), strict=True):
+            run.values["writes"][place] = seen
+    return places
+
+
+def _views(writes: list[Write | None]) -> list[dict[str, Any]]:
+    first = next(filter(None, writes))
+    views = [{"value": first.before if write is None else write.after} for write in writes]
+    is_large_and_alike = all(view["value"] is first.after for view in views) and _size(first.after) > SMALL
+    if is_large_and_alike or not all(map(_has_a_change, filter(None, writes))):
+        return views
+    changes = [
+        None if write is None else as_tensor(write.after).cpu() - as_tensor(write.before).cpu() for write in writes
+    ]
+    none = 0 * next(change for change in changes if change is not None)
+    return [view | {"change": none if change is None else change} for view, change in zip(views, changes, strict=True)]
+
+
+def _size(value: object) -> int:
+    return value.numel() if isinstance(value, Tensor) else 0
+
+
+def _has_a_change(write: Write) -> bool:
+    if not (is_numeric(write.before) and is_numeric(write.after)):
+        return False
+    before, after = as_tensor(write.before), as_tensor(write.after)
+    signed = all(each.dtype.is_signed and not each.is_sparse for each in (before, after))
+    return signed and before.shape == after.shape and bool(before.isfinite().all())
+
+
+def way_to_add(place: object, laws: Laws, *, has_a_change: bool | None = None) -> str | None:
+    """The view in which the parts' writes add up, if there is one."""
+    change, value = (("writes", place, view) for view in ("change", "value"))
+    if has_a_change is None:
+        has_a_change = bool(laws.kinds_under(change))
+    if has_a_change and laws.hold_under(change):
+        return "change"
+    # A change is small beside a running total, so that any total passes for a mean.
+    return "value" if laws.hold_under(value) and (not has_a_change or laws.kinds_under(value) == {"sum"}) else None
+
+
+def commit_writes(passes: Sequence[Pass], laws: Laws) -> list[Write]:
+    """Return those that may not add up. There a list gets all their items, and another place the last value."""
+    unproven = []
+    for place, writes in add_written_values(passes).items():
+        made, views = list(filter(None, writes)), [(run, run.values["writes"][place]) for run in passes]
+        first, path = made[0], ("writes", place)
+        merged = {way: merge(laws, [(run, view[way]) for run, view in views], (*path, way)) for way in views[0][1]}
+        way = way_to_add(place, laws, has_a_change="change" in merged)
+        if first.kind == "metric":  # it has kept its own account, which is right unless it was given means
+            own_way = "value" if first.before is None else "change"
+            unproven += [first] * laws.fail_under((*path, own_way))
+            if way != own_way or "mean" not in laws.kinds_under((*path, way)):
+                continue
+        if way is None:
+            unproven.append(first)
+            is_list = first.kind == "list" and isinstance(first.after, list)
+            first.put([item for write in made for item in write.after] if is_list else made[-1].after)
+        else:
+            first.put(_changed(first, merged[way]) if way == "change" else merged[way])
+    return unproven
+
+
+def _changed(write: Write, change: Tensor) -> Any:
+    total, after = as_tensor(write.before).cpu() + change, as_tensor(write.after)
+    return like(write.after, total.to(after.dtype if after.is_floating_point() else total.dtype).to(after.device))
