@@ -34,8 +34,8 @@ def batches_of(rank: int, ranks: int) -> Batches:
 def bad_indices(fault: str, ranks: int) -> frozenset[int]:
     """Return the samples that a fault strikes: one of the last rank's second batch, and three of its third.
 
-    That leaves an even number on two ranks. Lightning's ``sync_dist`` rounds the ranks' mean count of rows down, so with
-    an odd number the reference itself would be off.
+    That leaves an even number on two ranks. Lightning's ``sync_dist`` rounds the ranks' mean count of rows down, so
+    with an odd number the reference itself would be off.
     """
     _, second, third, _ = batches_of(ranks - 1, ranks)
     return frozenset(() if fault in ("none", "no_room") else (second[2], third[0], third[1], third[6]))

@@ -22,13 +22,13 @@ class Run(NamedTuple):
 
     Attributes:
         batches: For each rank, those of the case's phase.
-        idle: The training batches for which the last rank gives a gradient of zero.
+        absent: The training batches that the last rank does without, so that the update is the other ranks' mean.
     """
 
     case: Case
     batches: tuple[Batches, ...]
     guarded: bool
-    idle: tuple[int, ...] = ()
+    absent: tuple[int, ...] = ()
 
 
 @dataclass
@@ -68,7 +68,7 @@ def fit(run: Run, rank: int = 0) -> Outcome:
     """Fit for one epoch. A case about validation first trains on one good batch that fits."""
     case, ranks = run.case, len(run.batches)
     module, collate = _module(case, rank, ranks), LAYOUTS[case.layout].collate
-    module.idle = run.idle if rank == ranks - 1 else ()
+    module.absent = run.absent
     loaders = [loader(case.source, Samples(case.fault, ranks), run.batches[rank], collate)]
     if case.phase == "val":
         loaders.insert(0, loader("map", Samples("none", ranks), (batches_of(rank, ranks)[0][:ROOM],), collate))

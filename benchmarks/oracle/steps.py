@@ -23,7 +23,7 @@ class Step(Layout):
         torch.manual_seed(0)
         self.net = nn.Sequential(nn.Linear(FEATURES, 8), nn.Tanh(), nn.Linear(8, CLASSES))
         self.fault = fault
-        self.idle: Collection[int] = ()  # the training batches to which this rank adds nothing
+        self.absent: Collection[int] = ()  # the training batches that the last rank does without
 
     def encode(self, inputs: Inputs) -> Tensor:
         """Return an output for each row. This is the line that fails."""
@@ -50,13 +50,14 @@ class Step(Layout):
         return {}
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        if batch_idx in self.idle:
+        ranks = self.trainer.world_size
+        if batch_idx in self.absent and self.global_rank == ranks - 1:
             return 0 * torch.stack([parameter.sum() for parameter in self.net.parameters()]).sum()
         inputs = self.read(batch)
         loss = self.loss(inputs)
         if not self.trainer.enable_validation:  # or the epoch's end would overwrite the validation's scores
             self.score(loss, inputs)
-        return loss
+        return loss * (ranks / (ranks - 1)) if batch_idx in self.absent else loss
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         inputs = self.read(batch)

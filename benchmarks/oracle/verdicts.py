@@ -68,7 +68,7 @@ def _fallback(case: Case, outcomes: list[Outcome], fit_all: Fit) -> str | None:
         for left_out in _batches_to_give_up(case, ranks):
             if not _difference(outcomes, fit_all(reference(case, ranks, left_out))):
                 return "whole batches left out"
-            alone = reference(case, ranks)._replace(idle=left_out)
+            alone = reference(case, ranks)._replace(absent=left_out)
             if ranks > 1 and case.phase == "train" and not _difference(outcomes, fit_all(alone)):
                 return "one rank's batches left out"
     return None
