@@ -124,7 +124,7 @@ def _difference(outcomes: list[Outcome], references: list[Outcome], nan_scores_p
             ours, theirs = actual[name].double(), expected[name].double()
             if nan_scores_pass and name in outcome.scores and ours.isnan().all():
                 continue
-            if not torch.allclose(ours, theirs, rtol=1e-5, atol=2e-6, equal_nan=True):
+            if not torch.allclose(ours, theirs, rtol=3e-6, atol=2e-6, equal_nan=True):
                 if ours.numel() == 1:
                     return f"{name} is {ours.item():.6g} for {theirs.item():.6g}"
                 return f"{name} is off by {(ours - theirs).abs().max():.2g}"
