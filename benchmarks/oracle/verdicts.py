@@ -59,8 +59,9 @@ def _fallback(case: Case, outcomes: list[Outcome], fit_all: Fit) -> str | None:
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
         original = _ORIGINAL_ERRORS.get(case.fault)
         return "the original error" if original and any(error.startswith(original) for error in errors) else None
-    if incidents & _NAN_ALERTS and not _difference(outcomes, fit_all(reference(case, ranks)), nan_scores_pass=True):
-        return "a NaN score, with an alert"
+    for left_out in ((), *_batches_to_give_up(case, ranks)) if incidents & _NAN_ALERTS else ():
+        if not _difference(outcomes, fit_all(reference(case, ranks, left_out)), nan_scores_pass=True):
+            return "a NaN score, with an alert"
     if case.phase == "train" and not case.additive and ("inexact_pieces", "alert") in incidents:
         weights = [weight for outcome in outcomes for weight in outcome.weights.values()]
         return "inexact pieces, with an alert" if all(weight.isfinite().all() for weight in weights) else None

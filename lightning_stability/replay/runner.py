@@ -210,9 +210,8 @@ class Runner:
         """Call no callbacks, and send the module's backward passes and optimizer steps to ``rerun``.
 
         Afterwards all that it may have changed is put back, other than trained weights and the Trainer's optimizers.
-        If it is kept, only the random streams, the learning rates and the LightningModule's own attributes are: those
-        are the user's records, in which the first run has counted. It is made in lockstep if there are ranks to
-        make it ``together``.
+        If it is kept, only the random streams and the learning rates are. It is made in lockstep if there are ranks
+        to make it ``together``.
         """
         trainer, rerun.in_pieces = self.trainer, self.in_pieces if self.self_contained() else None
         rerun.company = None if together is None else Company(together, self.sharding)
@@ -220,7 +219,6 @@ class Runner:
         self.sharding.reshard()
         with self.lrs.borrowed(), self.signals.checkpoints_deferred(), ExitStack() as stack:
             stack.callback(save_random_streams(self.ranks.device).restore)
-            stack.callback(save_attributes([trainer.lightning_module]).restore)
             saved = self._save(rerun)
             gradients = SavedGradients(tensor for _, tensor in filled(parameter_slots(trainer)))
             stack.callback(lambda: gradients.accumulate() if rerun.kept else SavedState([saved, gradients]).restore())

@@ -44,7 +44,7 @@ class Subsets:
         samples: Takes rows, a split and a cause, and gives the samples that an index or a name tells.
         data: The batch, if the rows are its own. Otherwise they are its samples, as they were drawn.
         proven: It is right without a measurement.
-        may_drop: Nothing that stays whole can have been made from the rows, so some may be left out.
+        may_drop: Rows may be left out, since nothing that stays can have been made from them, as by a mixing hook.
     """
 
     count: int
@@ -78,7 +78,8 @@ class Source:
     def __init__(self, trainer: Trainer, loader: int | None = None) -> None:
         self._trainer, self._loader = trainer, loader
         self._edited = has_start_hooks(trainer, "train" if loader is None else "validation")
-        self.hooked = self._edited or has_transfer_hooks(trainer)
+        self._transformed = has_transfer_hooks(trainer)
+        self.hooked = self._edited or self._transformed
 
     @property
     def stacked(self) -> bool:
@@ -113,7 +114,7 @@ class Source:
         with suppress(CannotCut):
             if count := row_count(data, _keys(draw)) or 0:
                 (cut := TrialCut(data, count))([0])
-                return subsets(count, cut, proven=False, may_drop=not cut.shares)
+                return subsets(count, cut, proven=False, may_drop=cut.may_drop and not self._transformed)
         return None
 
     def collated(self, data: Any, draw: Draw | None) -> Subsets | None:

@@ -2,7 +2,7 @@
 
 ``on_before_backward`` and ``on_after_backward`` fire again for the run that the update is made from, since they may
 edit its gradients. Other hooks fire once a batch. ``on_train_batch_end`` gets the kept rows, or ``{"loss": nan}`` for a
-batch that goes whole. Lists and counters on the LightningModule keep what the first run put there.
+batch that goes whole.
 
 Not salvaged are a row that only outgrows fp16, an exception in the backward pass, a step whose optimizer calls its
 closure more than once, and the first bad step of a module that writes to its batch.
@@ -34,6 +34,7 @@ from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.runner import Runner
 from lightning_stability.replay.subsets import samples_of
 from lightning_stability.salvage.arrivals import Arrival, Arrivals
+from lightning_stability.salvage.attributes import StepAttributes
 from lightning_stability.salvage.listing import Listing
 from lightning_stability.salvage.messages import (
     FIXED_SIZE,
@@ -86,6 +87,7 @@ class SalvageGuard(Guard):
         self._listing = Listing(self._ranks, reporter, self._arrivals)
         self._versions: dict[int, list[int]] = {}  # of the tensors of the step's batches, by batch
         self._originals: dict[int, Batch] | None = None  # copies of those, once the module is known to write to them
+        self._attributes: StepAttributes | None = None
         self._left_out: Fault | None = None  # why this step goes without some samples, on any rank
         self._searched = False  # this step's fault has been
         self._pending: tuple[str, Skip] | None = None  # the report of a rerun, until its update is made
@@ -113,6 +115,7 @@ class SalvageGuard(Guard):
     def before_batch(self, batch: Batch) -> None:
         if self._costs.salvaging and not self._runner.mode.manual and self._runner.possible:
             batch.shielded = True
+            self._attributes = self._attributes or StepAttributes(self._runner.trainer.lightning_module)
             self._batches.keep_large_ones()
             self._versions[batch.index] = list(map(version_of, batch.tree.tensors))
             if self._originals is not None:
@@ -164,7 +167,7 @@ class SalvageGuard(Guard):
         self._searched = True
         if not self._backoff.due():
             return None
-        with self._undo.running_again():
+        with self._undo.running_again(), self._attributes.running_again() if self._attributes else nullcontext():
             again = None if self._bad_batches.find_damage() else self._salvage(step, fault)
         self._backoff.record(found=again is not None)
         return again
@@ -231,6 +234,8 @@ class SalvageGuard(Guard):
         return self._bad_batches.skips.spend(fault, salvaged=True)
 
     def skipped(self, step: Step, fault: Fault) -> None:
+        if self._attributes is not None and step.first_batch == batch_index(step.trainer):  # so no hook has written
+            self._attributes.restore()
         if _is_in_the_data(fault) and not self._searched:
             self._look_into(step, fault)
         self._end_step(bad=_is_in_the_data(fault) or self._left_out is not None)
@@ -268,7 +273,7 @@ class SalvageGuard(Guard):
 
     def _end_step(self, *, bad: bool) -> None:
         self._costs.observe(bad=bad)
-        self._left_out, self._pending, self._lost = None, None, 0.0
+        self._left_out, self._pending, self._attributes, self._lost = None, None, None, 0.0
         self._searched, self._versions, self._originals = False, {}, self._originals and {}
 
 

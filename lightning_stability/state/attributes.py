@@ -40,7 +40,7 @@ class SavedAttributes:
     """Their own attributes, and what is in them: counters, hidden states, lists of outputs, random generators.
 
     Args:
-        large: Whether to copy tensors and arrays that are not small.
+        large: Whether to copy even the large tensors and arrays that show no sign of ever being written to.
     """
 
     def __init__(self, owners: Iterable[object], *, large: bool = True) -> None:
@@ -49,7 +49,7 @@ class SavedAttributes:
         for held in _reachable(owners):
             if isinstance(value := held.value, _CONTAINERS):
                 self._saved.append((held, dict(value) if isinstance(value, dict) else list(value)))
-            elif _is_dense(value) and value.nbytes <= (_MOST_BYTES if large else SMALL * value.itemsize):
+            elif _is_dense(value) and value.nbytes <= _MOST_BYTES and (large or _is_likely_state(value)):
                 self._saved.append((held, copy_of(value) if isinstance(value, Tensor) else value.copy()))
             elif (rewind := _rewinding(value)) is not None:
                 self._generators.append(rewind)
@@ -155,6 +155,10 @@ def _is_dense(value: object) -> bool:
     if type(value) is np.ndarray:
         return value.flags.writeable and not value.dtype.hasobject
     return isinstance(value, Tensor) and is_dense(value) and not value.requires_grad
+
+
+def _is_likely_state(value: Any) -> bool:
+    return value.nbytes <= SMALL * value.itemsize or (isinstance(value, Tensor) and version_of(value) > 0)
 
 
 def _has_changed(value: Any, copy: Any) -> bool:

@@ -43,15 +43,21 @@ class TrialCut:
     """Takes whatever has the batch's length to be its rows. That proves nothing, so its parts must be measured.
 
     It refuses what may point to rows by their position, since a wrong index can make a device unusable.
-
-    Attributes:
-        shares: Some number or tensor stays whole. It may have been made from all the rows, as a count of tokens is.
     """
 
     def __init__(self, batch: Any, count: int) -> None:
         self._batch, self._count = batch, count
         self._per_sample = set(sample_lists(batch, count))
-        self.shares = False
+        self._shares, self._square = False, True
+
+    @property
+    def may_drop(self) -> bool:
+        """Whether rows may be left out of the batch that was last cut.
+
+        They may not if a number or tensor stays whole, which may have been made from them as a count of tokens is; or
+        if the second dimension could as well be the samples'.
+        """
+        return not (self._shares or self._square)
 
     def __call__(self, rows: Sequence[int]) -> Any:
         return self._cut(self._batch, "batch", 0, rows)
@@ -66,6 +72,7 @@ class TrialCut:
             raise CannotCut
         if isinstance(value, list | tuple) and not is_namedtuple(value):
             if path in self._per_sample or (depth and len(value) == count and not _are_stacked(value, count)):
+                self._square = False
                 return (list if isinstance(value, list) else tuple)(with_own_tensors(value[row]) for row in rows)
             if depth and value and all(type(item) is int for item in value):  # as offsets are
                 raise CannotCut
@@ -84,10 +91,11 @@ class TrialCut:
         if shape[:1] == (count,):
             if integers and len(shape) == 1 and count >= _FEWEST_POSITIONS and _are_positions(value.tolist()):
                 raise CannotCut
+            self._square &= shape[1:2] == (count,)
             return value[list(rows)]
         if integers or count in shape:
             raise CannotCut
-        self.shares = True
+        self._shares = True
         return with_own_tensors(value)
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import default_collate
 
 from lightning_stability.tensors.batches import row_count
-from lightning_stability.tensors.rows import CannotCut, Cutter
+from lightning_stability.tensors.rows import CannotCut, TrialCut, cut_stacked
 
 Pair = namedtuple("Pair", "x y")
 
@@ -73,7 +73,7 @@ def plain(value):
 @pytest.mark.parametrize("name", BATCHES)
 def test_cut_is_the_batch_of_those_rows(name, count, rows):
     batch = BATCHES[name](list(range(count)))
-    assert plain(Cutter().cut(batch, count, rows)) == plain(BATCHES[name](rows))
+    assert plain(TrialCut(batch, count)(rows)) == plain(BATCHES[name](rows))
     assert plain(batch) == plain(BATCHES[name](list(range(count))))
 
 
@@ -84,8 +84,6 @@ def test_cut_is_the_batch_of_those_rows(name, count, rows):
         np.array([0, 2, 5]),
         [0, 2, 5, 9, 11, 12],
         pack_sequence([torch.ones(5), torch.ones(2)]),
-        5,
-        torch.tensor(5.0),
         torch.tensor([3, 0, 4, 1, 2]),
         torch.tensor([0, 2, 5, 9, 11]),
         torch.ones(9, 5, 2),
@@ -93,21 +91,30 @@ def test_cut_is_the_batch_of_those_rows(name, count, rows):
         SimpleNamespace(x=torch.ones(5)),
     ],
     ids=[
-        *("edges", "array of offsets", "list of offsets", "packed", "count", "count in a tensor", "order", "starts"),
+        *("edges", "array of offsets", "list of offsets", "packed", "order", "starts"),
         *("time first", "sparse", "object"),
     ],
 )
 def test_never_cuts_blindly(field):
     with pytest.raises(CannotCut):
-        Cutter().cut({"x": x(list(range(5))), "other": field}, 5, [0, 1])
+        TrialCut({"x": x(list(range(5))), "other": field}, 5)([0, 1])
 
 
-def test_field_whose_shape_varies_is_not_shared():
-    cutter = Cutter()
-    cutter.cut([x([0, 1, 2]), torch.ones(8, 6)], 3, [0])
-    for boxes in (9, 8):
-        with pytest.raises(CannotCut):
-            cutter.cut([x([0, 1, 2]), torch.ones(boxes, 6)], 3, [0])
+@pytest.mark.parametrize("other", [5, torch.tensor(40), torch.ones(8, 6)], ids=["rows", "tokens", "boxes"])
+def test_no_row_is_dropped_beside_what_may_have_been_made_from_it(other):
+    whole, beside = TrialCut([x(list(range(5)))], 5), TrialCut([x(list(range(5))), other], 5)
+    whole([0]), beside([0])
+    assert whole.may_drop and not beside.may_drop
+
+
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_what_the_default_collate_function_made_is_cut_exactly(count):
+    def collated(rows):
+        views = [[torch.full((2,), row), torch.full((2,), -row)] for row in range(count)]
+        samples = [{"views": views[row], "at": row, "words": ["a", str(row)], "pair": Pair(1.0, "b")} for row in rows]
+        return default_collate(samples)
+
+    assert plain(cut_stacked(collated(range(count)), count, [1, 0, 1])) == plain(collated([1, 0, 1]))
 
 
 def images(count, channels=3):
@@ -136,7 +143,5 @@ def test_rows_are_counted_with_or_without_indices(name, count):
     assert row_count(batch, None) == row_count(batch, list(range(count))) == count
 
 
-def test_rows_that_could_be_either_are_not_counted_or_cut():
+def test_rows_that_could_be_either_are_not_counted():
     assert row_count([[torch.ones(8, 7)] * 2, [torch.ones(4, 7)] * 2], None) is None
-    with pytest.raises(CannotCut):
-        Cutter().cut(NESTED["views"](2), 2, [0])

@@ -24,7 +24,7 @@ from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.parts.attempts import as_mapping
 from lightning_stability.replay.rerun import Rerun
 from lightning_stability.replay.runner import Runner
-from lightning_stability.state.forward import Savepoint
+from lightning_stability.state.forward import SavedShallow, Savepoint
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.rows import CannotCut
 
@@ -35,6 +35,7 @@ class PiecesTogether(Guard):
     """Each batch is still tried whole first: no rank can tell the others in time that its own is too large."""
 
     order = -2
+    _before_step: SavedShallow
 
     def __init__(self, runner: Runner, undo: Undo, reporter: Reporter, reports: Reports) -> None:
         self._runner, self._ranks, self._batches, self._trainer = runner, runner.ranks, runner.batches, runner.trainer
@@ -42,6 +43,9 @@ class PiecesTogether(Guard):
         saved = Savepoint(runner.trainer, runner.frozen.to_undo_steps)
         self._splitter = Splitter(runner.trainer, Sizes(), saved, reports.shortage, together=True)
         self._pieces, self._steps = 2, 0
+
+    def before_step(self, step: Step) -> None:
+        self._before_step = SavedShallow(self._trainer.lightning_module)
 
     def run_again(self, step: Step) -> RanAgain | None:
         fault, ranks, batches = step.fault, self._ranks, self._batches.known
@@ -55,6 +59,7 @@ class PiecesTogether(Guard):
         self._steps += 1
         pieces = max(2, self._pieces // 2) if self._steps % _RETRY_FEWER == 0 else self._pieces
         with self._undo.running_again():
+            self._before_step.restore()
             made = self._fitting(batches, cut, pieces) if max(fewest) > 1 else None
         if made is None:
             return None

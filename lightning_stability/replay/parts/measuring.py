@@ -63,9 +63,10 @@ class _Evidence:
 
 @dataclass
 class Measured(Laws):
-    """The laws of one step's values, with the evidence for them."""
+    """The laws of one step's values, with the evidence for them. The ``tolerance`` is that in full precision."""
 
     evidence: dict[Path, _Evidence] = field(default_factory=dict)
+    tolerance: float = _TOLERANCE
 
     def uneven_sites(self) -> set[Site]:
         """The reductions whose divisors are needed, since they do not go by rows."""
@@ -160,7 +161,7 @@ def measure(
         torch.clear_autocast_cache()  # or later passes would use casts of the weights that have no graph
         saved.restore()
     in_16_bits = not str(trainer.precision).startswith(("32", "64"))
-    _learn(rounds, noisy, known, _TOLERANCE_IN_16_BITS if in_16_bits else _TOLERANCE)
+    _learn(rounds, noisy, known, _TOLERANCE_IN_16_BITS if in_16_bits else known.tolerance)
 
 
 def _values(passes: list[Pass]) -> list[dict[Path, Any]]:

@@ -30,6 +30,7 @@ from lightning_stability.tensors.rows import nonfinite_fields
 from lightning_stability.tensors.tree import as_container
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_stability")
+_TOLERANCE = 2e-5  # strict, since there are no gradients to go by, and a refusal costs only one batch
 _STORED = "what it stores"
 
 
@@ -99,7 +100,7 @@ class Bench:
 
     def parts_add_up(self, step: Callable[[Any], Any], subsets: Subsets, rows: list[int]) -> bool:
         """On this rank alone, leaving no trace."""
-        savepoint, known, several = Savepoint(self.trainer), Measured(), self.trainer.world_size > 1
+        savepoint, known, several = Savepoint(self.trainer), Measured(tolerance=_TOLERANCE), self.trainer.world_size > 1
         savepoint.save()
         with suppress(CannotRerun), without_collectives(CannotRerun) if several else nullcontext():
             measure_what_fits(Attempts(self.trainer, step, subsets, savepoint, several), rows, len(rows), known, None)

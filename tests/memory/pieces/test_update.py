@@ -15,6 +15,7 @@ from tests.memory.pieces.support import (
     Hooks,
     assert_as_with_room,
     assert_near,
+    by_sample,
     exhaust,
     masked_error,
     mean_error,
@@ -26,6 +27,17 @@ from tests.memory.pieces.support import (
 from tests.memory.support import monitor, only
 
 both_passes = pytest.mark.parametrize("where", ["forward", "backward"])
+
+
+class Uncounted(Cramped):
+    """What it counts is not kept, since single rows cannot show how a count adds up."""
+
+    def training_step(self, batch, batch_idx):
+        try:
+            return super().training_step(batch, batch_idx)
+        finally:
+            self.rows_seen.zero_()
+            self.seen.clear()
 
 
 @both_passes
@@ -60,8 +72,8 @@ def test_pieces_with_nothing_to_average(loss):
     ids=["tokens", "mean", "sum"],
 )
 def test_only_single_rows_fit_so_that_nothing_can_be_measured(loss):
-    callback, data = monitor()[0], sequences(8, rows=5)
-    cramped, roomy = result(fit(Cramped(4, loss=loss), data, callback)), result(fit(Cramped(loss=loss), data))
+    callback, data = monitor()[0], by_sample(sequences(8, rows=5))
+    cramped, roomy = result(fit(Uncounted(4, loss=loss), data, callback)), result(fit(Uncounted(loss=loss), data))
     del cramped["metrics"]["largest"], roomy["metrics"]["largest"]  # nothing says that it is a maximum
     assert_near(cramped, roomy)
 
@@ -79,15 +91,15 @@ def clamped(module, output, target):
 @pytest.mark.parametrize("room", [4, 8], ids=["single rows", "pairs"])
 @pytest.mark.parametrize("loss", [divided_in_place, clamped])
 def test_other_ways_to_divide(loss, room):
-    (callback, incidents), data = monitor(), sequences(8)
-    cramped = fit(Cramped(room, loss=loss), data, callback)
-    assert_near(result(cramped)["model"], result(fit(Cramped(loss=loss), data))["model"])
+    (callback, incidents), data = monitor(), by_sample(sequences(8))
+    cramped = fit(Uncounted(room, loss=loss), data, callback)
+    assert_near(result(cramped)["model"], result(fit(Uncounted(loss=loss), data))["model"])
     assert actions(incidents) == ["split"]
 
 
 def test_a_guess_that_may_be_wrong_is_an_alert():
     callback, incidents = monitor()
-    fit(Cramped(4, loss=summed_error), sequences(3), callback)
+    fit(Uncounted(4, loss=summed_error), by_sample(sequences(3)), callback)
     assert actions(incidents) == ["split", "alert"] and "could not be measured" in incidents[1].message
 
 
@@ -272,7 +284,7 @@ def dice(module, output, target):
 )
 def test_it_says_once_that_pieces_change_the_result(options, words):
     callback, incidents = monitor()
-    trainer = fit(Cramped(24, **options), sequences(20), callback)
+    trainer = fit(Cramped(24, **options), by_sample(sequences(20)), callback)
     assert [(each.kind, each.action) for each in incidents] == [("out_of_memory", "split"), ("inexact_pieces", "alert")]
     assert words in incidents[1].message
     assert trainer.callback_metrics["rows"] == 20 * 12
@@ -286,7 +298,7 @@ def test_a_random_loss_is_neither_misjudged_nor_complained_of(reduce, rows, seed
 
     (callback, incidents), hooks, module = monitor(), Hooks(), Cramped(24, loss=noisy)
     torch.manual_seed(seed)
-    fit(module, sequences(30), callback, hooks)
+    fit(module, by_sample(sequences(30)), callback, hooks)
     assert actions(incidents) == ["split"]
     losses = torch.stack([outputs["loss"] for outputs, _, _ in hooks.ends])
     assert float(losses.mean()) == pytest.approx(2e-3 * rows, rel=0.15)
@@ -294,6 +306,6 @@ def test_a_random_loss_is_neither_misjudged_nor_complained_of(reduce, rows, seed
 
 def test_batch_norm_on_pieces_of_one_row():
     callback, incidents = monitor()
-    trainer = fit(Cramped(1, norm=True), sequences(4, rows=4, length=1), callback)
+    trainer = fit(Uncounted(1, norm=True), by_sample(sequences(4, rows=4, length=1)), callback)
     assert actions(incidents) == ["split", "alert"]
     assert trainer.callback_metrics["rows"] == 16 and trainer.lightning_module.norm.training
