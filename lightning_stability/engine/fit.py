@@ -159,6 +159,7 @@ class GuardedFit:
         in_a_batch, any_spoiled = map(any, zip(*self.services.ranks.gather((in_a_batch, bool(spoiled))), strict=True))
         if not any_spoiled:
             self._settle(in_a_batch=in_a_batch)
+        self.services.reporter.write_samples()
         with self.services.stored_rates.folded():
             checkpoint = original(*args, **kwargs)
         weights = checkpoint.get("state_dict", {})

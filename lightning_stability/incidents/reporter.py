@@ -91,6 +91,10 @@ class Reporter:
                     self._samples.add(sample)
                 self._sample_file.add(samples)
 
+    def write_samples(self) -> None:
+        """Bring the list on disk up to date. A run that resumes from a checkpoint may never meet these samples again."""
+        self._sample_file.flush()
+
     def _receive(self, rank: int, letter: tuple[str, str, str, Mapping[str, Detail], int]) -> None:
         kind, action, message, details, step = letter
         if self._ranks.several:
@@ -128,7 +132,7 @@ class Reporter:
     def sum_up(self) -> None:
         """The fit is over, one way or another. Only the first rank has published anything to sum up."""
         self.flush_metrics(final=True)
-        self._sample_file.flush()
+        self.write_samples()
         with self.surviving("print the summary"):
             if (causes := self._causes.ranked()) or self._samples:
                 samples = summarise_samples(self._samples, self._sample_file.path)

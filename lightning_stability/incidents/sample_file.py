@@ -3,8 +3,8 @@
 import json
 import posixpath
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from lightning_stability.incidents import lines
@@ -21,18 +21,19 @@ class SampleFile:
     the run hangs. Failures that could not be written are kept for the next write.
     """
 
-    DELAY_SECONDS = 30.0  # what a killed run loses of its list
+    DELAY_SECONDS = 30.0  # what a killed run loses of its list, unless a checkpoint came since
 
     def __init__(self, directory: str, surviving: Callable[[str], AbstractContextManager[None]]) -> None:
         self.path = posixpath.join(directory, FILE_NAME)
         self._surviving = surviving
         self._unwritten = BadSamples()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._busy = False
         self._timer: threading.Timer | None = None
         self._begun = False
 
     def add(self, samples: Iterable[BadSample]) -> None:
-        with self._lock:
+        with self._lock, self._at_work():
             for sample in samples:
                 self._unwritten.add(sample)
             if not self._unwritten:
@@ -46,12 +47,24 @@ class SampleFile:
                 self._timer.start()
 
     def flush(self) -> None:
+        """Write now. A signal handler that has interrupted this very work must neither wait for it nor repeat it."""
         with self._lock:
-            if self._timer is not None:
-                self._timer.cancel()
-                self._timer = None
-            if self._unwritten:
-                self._write()
+            if self._busy:
+                return
+            with self._at_work():
+                if self._timer is not None:
+                    self._timer.cancel()
+                    self._timer = None
+                if self._unwritten:
+                    self._write()
+
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        self._busy = True
+        try:
+            yield
+        finally:
+            self._busy = False
 
     def _write(self) -> None:
         with self._surviving(f"write {self.path}"):
