@@ -53,8 +53,8 @@ def callbacks_of(trainer: Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
-def hold_weight_averaging(trainer: Trainer) -> None:
-    """Keep ``WeightAveraging`` from averaging the same weights twice after a step that made no update."""
+def note_no_update(trainer: Trainer) -> None:
+    """``global_step`` has advanced without an update. ``WeightAveraging`` would average the same weights twice."""
     for callback in callbacks_of(trainer):
         if hasattr(callback, "_average_model") and hasattr(callback, "_latest_update_step"):
             callback._latest_update_step = trainer.global_step

@@ -34,6 +34,13 @@ class Automatic:
         """Whether the batch that has just run was the last of those that accumulate."""
         return may_update or refreshing_batch_norm(self._trainer)
 
+    def steps_on_nothing(self, optimizer: Optimizer) -> bool:
+        """Whether an update that no backward pass came before would make Lightning's clipping fail.
+
+        SWA's last epoch steps on what gradients are left from the one before, and a skip leaves none to clip.
+        """
+        return refreshing_batch_norm(self._trainer) and not has_gradients(optimizer)
+
     def at_global_step(self, step: int) -> AbstractContextManager[None]:
         """Have ``global_step`` read ``step`` for a while."""
         return replaced(self.steps, "completed", step)

@@ -1,6 +1,6 @@
 """Lightning's precision plugins, and the GradScaler."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
 
 from lightning_stability.compat.fsdp import casting_to, is_fsdp1
 from lightning_stability.compat.patching import replaced
@@ -35,6 +36,19 @@ class SavedScaler:
         self._scaler._scale.copy_(self._scale)
         self._scaler._growth_tracker.copy_(self._growth)
         self._scaler._per_optimizer_states.clear()  # an exception may have come between `unscale_` and `update`
+
+
+class OverflowedUpdate:
+    """One that the GradScaler is about to skip. A fused optimizer is stepped all the same, and skips it by itself."""
+
+    def __init__(self, optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
+        self._state = optimizer.state
+        self._stateless = [parameter for parameter in parameters if not optimizer.state.get(parameter)]
+
+    def tidy_up(self) -> None:
+        """After the optimizer's step. Fused SGD leaves its momentum uninitialised if its first step overflows."""
+        for parameter in self._stateless:
+            self._state.get(parameter, {}).pop("momentum_buffer", None)
 
 
 @contextmanager

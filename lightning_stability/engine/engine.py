@@ -20,17 +20,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.compat.callbacks import hold_weight_averaging
+from lightning_stability.compat.callbacks import note_no_update
 from lightning_stability.compat.logs import logs_this_step
-from lightning_stability.compat.loop import (
-    batch_index,
-    edits_gradients,
-    refreshing_batch_norm,
-    step_schedulers_counting,
-)
-from lightning_stability.compat.optimization import follow_switch, has_gradients
+from lightning_stability.compat.loop import batch_index, edits_gradients, step_schedulers_counting
+from lightning_stability.compat.optimization import follow_switch
 from lightning_stability.compat.patching import overridden
-from lightning_stability.compat.precision import SavedScaler, loss_scale_of, scaler_of
+from lightning_stability.compat.precision import OverflowedUpdate, SavedScaler, loss_scale_of, scaler_of
 from lightning_stability.diagnosis.faults import Fault, NonFiniteGradient, NoSamples, Raised
 from lightning_stability.distributed.agreement import Agreement
 from lightning_stability.distributed.uneven import UnevenLogs
@@ -84,7 +79,7 @@ class Engine:
         self._held_batches = 0  # of this epoch: those that made no update, so that step schedulers wait
         self._held = False  # this batch is one
         self._doubtful_loss: Tensor | None = None  # this batch's, unless it is known to be finite or undone
-        self._stateless: list[Tensor] = []  # had no optimizer state before an update that has overflowed
+        self._overflowed: OverflowedUpdate | None = None  # the update in progress, if it has
         self._may_be_fixed = False  # the gradients are not finite, and the module's hooks have yet to see them
         self._undoable = self.updating = False
         self.step: Step | None = None
@@ -194,13 +189,13 @@ class Engine:
         try:
             result = original(optimizer, self.begin_update(step, optimizer, closure), *args, **kwargs)
             step.interrupted = False
-            while self._stateless:  # fused SGD leaves its momentum uninitialised if its first step overflows
-                optimizer.state.get(self._stateless.pop(), {}).pop("momentum_buffer", None)
+            if self._overflowed is not None:
+                self._overflowed.tidy_up()
         except _SkipUpdate:
             result = None  # the rest of the batch runs as usual, but makes no update
         finally:
             self.updating = self._may_be_fixed = False
-            self._stateless = []
+            self._overflowed = None
             if self._lrs.altered:
                 self._lrs.lift()
         return result
@@ -227,8 +222,8 @@ class Engine:
             if step.fault is not None and evaluations == 1 and self._module_may_fix(step):
                 step.fault, self._may_be_fixed = None, True
                 return result
-            if not step.losses and refreshing_batch_norm(self._trainer) and not has_gradients(optimizer):
-                raise _SkipUpdate  # SWA's last epoch steps on what gradients are left, and a skip leaves none to clip
+            if not step.losses and self._mode.steps_on_nothing(optimizer):
+                raise _SkipUpdate
             self._let_through(step, optimizer, final=not self.updating)
             return result
 
@@ -294,7 +289,7 @@ class Engine:
         if not possible or (again := self._hooks.first("run_again", step)) is None:
             return False
         self._batches.replace(again.batches)
-        self._stateless = []
+        self._overflowed = None
         self._undo.synced_logs.waiting = again.rerun.synced_logs.waiting
         if self._agreement is None:
             self._undo.synced_logs.release()
@@ -306,7 +301,7 @@ class Engine:
         """The GradScaler is about to skip the update, and to lower its scale."""
         if optimizer is not None:
             self._undo.scaler = self._undo.scaler or SavedScaler(self._trainer)
-            self._stateless = [parameter for parameter in reading.parameters if not optimizer.state.get(parameter)]
+            self._overflowed = OverflowedUpdate(optimizer, reading.parameters) if self.updating else None
 
     def _module_may_fix(self, step: Step) -> bool:
         """Some modules zero their own NaN gradients before each update, and train well."""
@@ -366,7 +361,7 @@ class Engine:
         undo.updates.clear()
         undo.release()
         if step.undone:
-            hold_weight_averaging(self._trainer)
+            note_no_update(self._trainer)
         if step.undone or step.held:
             self._held = True
             self._held_batches += self._batch_index - step.first_batch + 1

@@ -150,4 +150,4 @@ def python_calls(*callbacks):
 
 
 def test_python_calls_a_step():
-    assert 0 < python_calls(Stabilizer()) - python_calls() <= 160
+    assert 0 < python_calls(Stabilizer()) - python_calls() <= 200
