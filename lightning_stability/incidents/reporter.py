@@ -92,7 +92,7 @@ class Reporter:
                 self._sample_file.add(samples)
 
     def write_samples(self) -> None:
-        """Bring the list on disk up to date. A run that resumes from a checkpoint may never meet these samples again."""
+        """Bring the list on disk up to date. A run that resumes may never meet the same samples again."""
         self._sample_file.flush()
 
     def _receive(self, rank: int, letter: tuple[str, str, str, Mapping[str, Detail], int]) -> None:
