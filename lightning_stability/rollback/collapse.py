@@ -1,4 +1,4 @@
-"""Watching for a run that has stopped learning. It reads the signs at each block's end; ``Recovery`` acts on them.
+"""Watching for a run that has stopped learning. It reads the signs at each block's end, for the ``Evidence``.
 
 A model with compiled submodules is not probed, though fading gradients still lead to trials. An output that still
 varies by a few percent is not taken for dead. A deep network that passes no signal for long gets the alert, even if it
@@ -145,9 +145,8 @@ class CollapseWatch:
             dead_end = None  # the data is one sample, and the model has learned it
         loss = sum(trend.median for trend in self._history.trends.values())
         _, first, loss_then = self._first_seen
-        learning = loss < loss_then - _STILL_LEARNING * abs(
-            loss_then
-        )  # a model may first have to find its targets' mean
+        # A model may first have to find its targets' mean.
+        learning = loss < loss_then - _STILL_LEARNING * abs(loss_then)
         if dead_end is not None and (self.dead_end is None or learning or not _is_the_same(dead_end, first)):
             self._first_seen = now, dead_end, loss
         self.dead_end, self.dead_for = dead_end, 0 if dead_end is None else now - self._first_seen[0]

@@ -10,7 +10,6 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import Any
 
 # The loss, in scales above its level. A scale is the loss's size, or its spread if that is larger.
@@ -187,10 +186,12 @@ class LossTrend:
         """Whether the latest loss is well below the level."""
         return self.level is not None and bool(self.block) and self.block[-1] < self.level - _IMPROVED * self.scale
 
-    def stalled_since(self, earlier: "LossTrend", growth: float) -> bool:
+    def stalled_since(self, earlier: "LossTrend", steps: int, growth: float) -> bool:
         """Whether the loss has hardly fallen from an earlier level, or the first loss, for that growth of a weight."""
         start = self.first if earlier.level is None else earlier.level
-        return start is not None and self.median > start - due_gain(growth) * abs(start)
+        due = _DUE_GAIN if growth < 2 * SUSPICIOUS_GROWTH else _DUE_GAIN_IF_FAST
+        long_enough = steps >= _EARLY or is_reckless(steps, growth)
+        return long_enough and start is not None and self.median > start - due * abs(start)
 
     def close_block(self) -> bool:
         """End a block of steps, and return whether it was calm. Only a calm block moves the level."""
@@ -212,15 +213,6 @@ class LossTrend:
         return True
 
 
-def due_gain(growth: float) -> float:
-    """The share by which a loss should have fallen, for a suspicious growth of a weight to be no cause for doubt."""
-    return _DUE_GAIN if growth < 2 * SUSPICIOUS_GROWTH else _DUE_GAIN_IF_FAST
-
-
-def may_be_stalled(steps: int, growth: float) -> bool:
-    return steps >= _EARLY or is_reckless(steps, growth)
-
-
 def is_reckless(steps: int, growth: float) -> bool:
     return growth > _RECKLESS_GROWTH * steps
 
@@ -235,25 +227,31 @@ def worse_overall(losses: Sequence[tuple[LossTrend, float, float]]) -> bool:
     return any(now - then > margin * max(abs(then), trend.scale) for trend, now, then in losses)
 
 
-def largest_growth(before: Mapping[str, float], now: Mapping[str, float]) -> tuple[float, str]:
-    """The largest factor by which a tensor's size grew, and its name.
+class Growth:
+    """The largest ``factor`` by which a tensor's size grew, and that tensor's ``name``.
 
     Tensors that start at or near zero (biases, adapters, layer scales) are measured against the model's typical
     size, since any factor is normal for them.
     """
-    return max(_growths(before, now), default=(1.0, ""))
 
+    def __init__(self, before: Mapping[str, float], now: Mapping[str, float]) -> None:
+        floor = _floor(before)
+        growths = [(now[name] / max(size, floor), name) for name, size in before.items() if name in now]
+        self.factor, self.name = max(growths, default=(1.0, ""))
+        self._factors = sorted(factor for factor, _ in growths)
 
-def grew_alone(before: Mapping[str, float], now: Mapping[str, float]) -> bool:
-    """Whether one tensor grew a great deal and the others hardly at all: a stray write, rather than updates."""
-    factors = sorted(map(itemgetter(0), _growths(before, now)))
-    return len(factors) > 2 and factors[-1] >= TELLING_GROWTH and factors[-2] < _SOME_GROWTH
+    def __str__(self) -> str:
+        return f"{self.name} grew {self.factor:.3g}x"
 
+    @property
+    def alone(self) -> bool:
+        """Whether one tensor grew a great deal and the others hardly at all: a stray write, rather than updates."""
+        return len(self._factors) > 2 and self._factors[-1] >= TELLING_GROWTH and self._factors[-2] < _SOME_GROWTH
 
-def grew_together(before: Mapping[str, float], now: Mapping[str, float], factor: float = SUSPICIOUS_GROWTH) -> bool:
-    """Whether a tensor grew by that much, and is not alone, as a learned temperature would be."""
-    largest = sorted(map(itemgetter(0), _growths(before, now)))[-2:]
-    return bool(largest) and largest[-1] >= factor and largest[0] >= _SOME_GROWTH
+    def is_shared(self, factor: float) -> bool:
+        """Whether a tensor grew by that much, and is not alone, as a learned temperature would be."""
+        largest = self._factors[-2:]
+        return bool(largest) and largest[-1] >= factor and largest[0] >= _SOME_GROWTH
 
 
 def at_least_ordinary(sizes: Mapping[str, float], shapes: Mapping[str, Sequence[Sequence[int]]]) -> dict[str, float]:
@@ -275,11 +273,6 @@ def at_least_ordinary(sizes: Mapping[str, float], shapes: Mapping[str, Sequence[
 
 def _floor(sizes: Mapping[str, float]) -> float:
     return max(_SMALLEST_SIZE, statistics.median([size for size in sizes.values() if size > 0] or [0.0]))
-
-
-def _growths(before: Mapping[str, float], now: Mapping[str, float]) -> list[tuple[float, str]]:
-    floor = _floor(before)
-    return [(now[name] / max(size, floor), name) for name, size in before.items() if name in now]
 
 
 def growth_is_damage(growth: float, steps_so_far: int, trends: Iterable[LossTrend]) -> bool:

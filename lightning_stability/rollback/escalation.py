@@ -5,6 +5,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lightning_stability.rollback.lr_search import Factors
+
 BLIND_CUT = 0.1
 """What the learning rate is multiplied by each time a trouble returns, where none can be measured."""
 
@@ -25,6 +27,22 @@ class Trouble(enum.Enum):
 
     DIVERGENCE = enum.auto()
     ACCIDENT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Why the state must go back. ``kind`` becomes the incident's.
+
+    If a learning rate is already chosen, the run is to go on at these ``factors``, and to beat this ``loss``.
+    """
+
+    kind: str
+    what: str
+    trouble: Trouble = Trouble.DIVERGENCE
+    advice: str | None = None
+    factors: Factors | None = None
+    loss: float = 0.0
+    trial_steps: int = 0
 
 
 @dataclass

@@ -16,11 +16,11 @@ from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.blame import Blame
 from lightning_stability.rollback.checkpoints import Checkpoints
 from lightning_stability.rollback.collapse import CollapseWatch
-from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH, TELLING_GROWTH
-from lightning_stability.rollback.escalation import Trouble
+from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH, TELLING_GROWTH, is_reckless
+from lightning_stability.rollback.escalation import Breakdown, Trouble
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.keeping import Keeping
-from lightning_stability.rollback.messages import Breakdown, Messages
+from lightning_stability.rollback.messages import Messages
 from lightning_stability.rollback.patience import Patience
 from lightning_stability.rollback.pull import Pull
 from lightning_stability.rollback.recovery import Phase, Recovery
@@ -68,16 +68,13 @@ class RollbackGuard(Guard):
     ) -> None:
         trainer, lrs = self._trainer, self._lrs = runner.trainer, runner.lrs
         self._reporter, self._undo, self._health, self._bad_batches = reporter, undo, health, bad_batches
-        self._keeping = Keeping(runner, reporter, undo.layer_writes, options.snapshot_storage, options.snapshot_dir)
-        self._snapshots, self._stored_rates = self._keeping.snapshots, stored_rates
+        keeping = self._keeping = Keeping(
+            runner, reporter, undo.layer_writes, options.snapshot_storage, options.snapshot_dir, options.max_snapshots
+        )
+        self._snapshots, self._stored_rates = keeping.snapshots, stored_rates
         patience = self._patience = Patience(trainer, runner.ranks, options.max_rollbacks)
         history = self._history = History(
-            runner,
-            reporter,
-            self._snapshots,
-            lambda: (SavedState(save_guards()), patience.save()),
-            options.snapshot_every,
-            options.max_snapshots,
+            runner, keeping, lambda: (SavedState(save_guards()), patience.save()), options.snapshot_every
         )
         budget = Budget(options.max_rollbacks, options.budget_window)
         watch = self._watch = CollapseWatch(trainer, runner.ranks, history, figures)
@@ -88,7 +85,7 @@ class RollbackGuard(Guard):
         recovery = self._recovery = Recovery(
             runner, undo, health, history, watch, patience, messages, budget, checkpoints, lower_lr=lower_lr
         )
-        self._resuming = Resuming(runner, health, history, watch, recovery, messages, checkpoints, self._keeping.token)
+        self._resuming = Resuming(runner, health, history, watch, recovery, messages, checkpoints, keeping.token)
         self._pull = Pull(runner.ranks)
         self._resumed_loss: ResumedLoss | None = None
         self._skips = bad_batches.skips
@@ -97,10 +94,8 @@ class RollbackGuard(Guard):
         self._first_step, self._finished = True, False
         self._restored_buffers: set[str] = set()
         self._scalars: Scalars | None = None  # in case the device is lost
-        self._scalars_every, self._scalars_due = (
-            options.snapshot_every,
-            math.inf if runner.ranks.device.type == "cpu" or not options.max_snapshots else 0,
-        )
+        self._scalars_every = options.snapshot_every
+        self._scalars_due = math.inf if runner.ranks.device.type == "cpu" or not options.max_snapshots else 0
 
     def start(self, state: dict[str, Any] | None) -> Stop | None:
         self._lrs.as_configured()
@@ -150,7 +145,7 @@ class RollbackGuard(Guard):
     def accepted(self, step: Step) -> Verdict | None:
         self._bad_in_a_row = 0
         new_concern = self._history.observe(step.readings)
-        if self._history.concerned and self._history.has_only_climbed:
+        if self._history.has_only_climbed:
             self._pull.observe(step.readings, self._history.clock)
         if self._resumed_loss is not None:
             self._compare_with_the_checkpoint(self._resumed_loss, step)
@@ -164,15 +159,14 @@ class RollbackGuard(Guard):
         self._history.clock += 1
         self._bad_in_a_row += 1
         scan = self._health.scan()
-        why = self._damaged(scan, fault) or self._behind(step, fault, scan)
-        return self._roll_back(self._unless_swept(why, scan), scan)
+        return self._roll_back(self._damaged(scan, fault) or self._behind(step, fault, scan), scan)
 
     def damage(self, scan: Scan) -> str | None:
         return self._history.runaway(scan)
 
     def settle(self) -> Verdict | None:
         scan = self._resuming.scan = self._health.scan()
-        verdict = self._roll_back(self._unless_swept(self._damaged(scan), scan), scan)
+        verdict = self._roll_back(self._damaged(scan), scan)
         self._patience.put_back()
         if self._scalars is not None:  # callbacks are about to note a score
             self._scalars_due = 0
@@ -196,7 +190,8 @@ class RollbackGuard(Guard):
 
     def finish(self) -> None:
         self._patience.put_back()
-        self._recovery.finish()
+        if self._lrs.paused:
+            self._messages.ended_paused()
         self._finished = True
 
     def close(self) -> None:
@@ -217,20 +212,14 @@ class RollbackGuard(Guard):
                 self._watch.new_data_at = self._history.clock
                 self._messages.higher_after_resume(*rise)
 
-    def _unless_swept(self, why: Breakdown | None, scan: Scan) -> Breakdown | None:
-        """A sweep is to see what its learning rate gives, so a divergence runs its course while the state is finite."""
-        if self._sweep is None or why is None or why.trouble is not Trouble.DIVERGENCE:
-            return why
-        if scan.broken or self._history.grew_alone(scan):
-            return why
-        if not self._watch.blamed_the_lr:
-            self._messages.left_unproven(why.kind, why.what)
-        self._watch.blamed_the_lr = True
-        self._recovery.trials.give_up()
-        return None
-
     def _roll_back(self, why: Breakdown | None, scan: Scan) -> Verdict | None:
         if why is None:
+            return None
+        # A sweep is to see what its learning rate gives, so a divergence runs its course while the state is finite.
+        swept = self._sweep is not None and why.trouble is Trouble.DIVERGENCE
+        if swept and not (scan.broken or self._history.growth(scan).alone):
+            self._recovery.blame_the_lr(why.kind, why.what)
+            self._recovery.trials.give_up()
             return None
         self._bad_in_a_row, self._resuming.scan = 0, None
         self._resumed_loss = None  # the weights were to blame for the losses since the resume
@@ -241,19 +230,26 @@ class RollbackGuard(Guard):
         history, watch = self._history, self._watch
         vitals_due = history.block_left <= 0 or history.updates == 1
         also = watch.measurements() if vitals_due else Also()
-        why = self._damaged(scan := self._health.scan(optimizers=history.check_due, also=also))
-        if why is None and history.concerned and (not history.has_only_climbed or self._pull.is_steady(history.clock)):
-            growth, name = history.growth(scan)
-            trouble = self._trouble(scan) if growth >= SUSPICIOUS_GROWTH else None
-            if trouble and not (growth < TELLING_GROWTH and self._may_pass(trouble)):
-                why = Breakdown("divergence", f"{history.describe_climb()}, and {name} grew {growth:.3g}x.", trouble)
-        if (why := self._unless_swept(why, scan)) is not None or not history.check_due:
-            return self._roll_back(why, scan)
+        scan = self._health.scan(optimizers=history.check_due, also=also)
+        verdict = self._roll_back(self._damaged(scan) or self._diverged(scan), scan)
+        if verdict is not None or not history.check_due:
+            return verdict
         if vitals_due:
             watch.review(scan)
         if (verdict := self._recovery.suspect(scan)) is None:
             history.move_on(scan, well=watch.well)
         return verdict
+
+    def _diverged(self, scan: Scan) -> Breakdown | None:
+        """How the weights are behind a loss that is high, if they are."""
+        history = self._history
+        if not history.concerned or (history.has_only_climbed and not self._pull.is_steady(history.clock)):
+            return None
+        if (growth := history.growth(scan)).factor < SUSPICIOUS_GROWTH or (trouble := self._trouble(scan)) is None:
+            return None
+        if growth.factor < TELLING_GROWTH and self._may_pass(trouble):
+            return None
+        return Breakdown("divergence", f"{history.describe_climb()}, and {growth}.", trouble)
 
     def _may_pass(self, trouble: Trouble) -> bool:
         """Whether a high loss may well go by itself. At a rate that has worked, one step is too few to tell."""
@@ -287,16 +283,16 @@ class RollbackGuard(Guard):
         if step.interrupted:
             what = f"{fault.describe()} The optimizer had begun its update."
             return Breakdown("interrupted_update", what, Trouble.ACCIDENT)
-        (growth, name), concerned = self._history.growth(scan), self._history.concerned
-        grown = growth >= (SUSPICIOUS_GROWTH if concerned else TELLING_GROWTH)
+        growth, concerned = self._history.growth(scan), self._history.concerned
+        grown = growth.factor >= (SUSPICIOUS_GROWTH if concerned else TELLING_GROWTH)
         # A long run of bad batches may be the weights' doing even if they look normal: a variance gone negative.
         # Not while the loss is finite and calm: a run that has learned its way to a root of zero would do so again.
         long_run = self._bad_in_a_row >= _LONG_RUN and self._bad_in_a_row.bit_count() == 1
         long_run &= concerned or not isinstance(fault, NonFiniteGradient)
         if not (grown or long_run) or not fault.numerical or self._bad_batches.nonfinite_input():
             return None
-        grown |= long_run and self._history.began_recklessly(growth)
-        change = f"{name} grew {growth:.3g}x." if grown else "Earlier weights handle the same batch well."
+        grown |= long_run and self._began_recklessly(growth.factor)
+        change = f"{growth}." if grown else "Earlier weights handle the same batch well."
         advice = None if grown else self._skips.last_remedy or _AFTER_A_DRIFT
         trouble = self._trouble(scan, long_run=long_run)
         return None if trouble is None else Breakdown("divergence", f"{fault.describe()} {change}", trouble, advice)
@@ -304,8 +300,14 @@ class RollbackGuard(Guard):
     def _trouble(self, scan: Scan, *, long_run: bool = False) -> Trouble | None:
         """What to roll back for, if a replay puts the blame on the weights; or, without one, a telling growth."""
         blame = self._history.blame(scan)
-        unproven = self._history.excess_growth(scan) if Blame.UNKNOWN in blame else 0.0
+        unproven = self._history.growth(scan, beyond_ordinary=True).factor if Blame.UNKNOWN in blame else 0.0
         if Blame.WEIGHTS in blame or unproven >= TELLING_GROWTH:
             return Trouble.ACCIDENT if Blame.OUTLIER in blame else Trouble.DIVERGENCE
         # Going back then loses only a few updates, so it is the test where no replay can be made.
-        return self._recovery.on_a_guess() if long_run and self._history.began_recklessly(unproven) else None
+        return self._recovery.on_a_guess() if long_run and self._began_recklessly(unproven) else None
+
+    def _began_recklessly(self, growth: float) -> bool:
+        """Whether a few updates account for that growth of a weight, with no gain to show for it."""
+        age, trends = self._history.age, self._history.trends.values()
+        gained = age > 1 and any(trend.has_fallen for trend in trends)  # no loss has yet shown what the last update did
+        return growth >= SUSPICIOUS_GROWTH and is_reckless(age, growth) and not gained

@@ -1,41 +1,26 @@
 """What the run looked like when it was last well: its losses, its weights' sizes, and snapshots to go back to."""
 
 import copy
-import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import repeat
+from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
 
-from lightning_stability.incidents.incident import compose
-from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.blame import Blame, compare
-from lightning_stability.rollback.divergence import (
-    BRISK_GROWTH,
-    SUSPICIOUS_GROWTH,
-    LossTrend,
-    at_least_ordinary,
-    block_length,
-    grew_alone,
-    grew_together,
-    growth_is_damage,
-    is_reckless,
-    largest_growth,
-    may_be_stalled,
-)
-from lightning_stability.rollback.escalation import choose_eviction, choose_target, coming_lr
+from lightning_stability.rollback.divergence import Growth, LossTrend, at_least_ordinary, block_length, growth_is_damage
+from lightning_stability.rollback.escalation import choose_target, coming_lr
+from lightning_stability.rollback.keeping import Keeping
 from lightning_stability.rollback.patience import SavedPatience
 from lightning_stability.state.health import Scan
 from lightning_stability.state.inventory import parameter_shapes
 from lightning_stability.state.saved import SavedState
-from lightning_stability.state.snapshots import NotTaken, Snapshot, Snapshots
+from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.tensors.reading import Reading
 
-_RECENT = 300  # steps within which growth counts as fast
 _PROVING = 25  # calm steps that speak for a learning rate
 _PROVEN_RISE = 2.0  # and for one up to this many times as high
 _OUTLIER_ECHO = 2  # steps that the harm of an outlier may take to show
@@ -55,45 +40,13 @@ class Extras:
     lrs: list[float] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Suspicion:
-    """How the run stands against the snapshot that a rollback would restore.
-
-    Attributes:
-        loss: The median of the last block.
-        level: That of the last calm one.
-        growth: Of the weight tensor that has grown most.
-        brisk: That growth is large, and others share in it.
-        spiked: Weights have grown fast, while the loss has spiked along with the gradient norm.
-        stalled: Or while it has hardly fallen.
-        blocks_up: For how many blocks, up to two, the loss has been well above the snapshot's.
-        leapt: The loss has leapt within one step, as an outlier makes it.
-        fading: The gradients show the signs of a collapse.
-        dead: And the output does not depend on the input.
-        reckless: Each step has moved a weight by most of an ordinary size.
-    """
-
-    what: str
-    loss: float
-    level: float
-    growth: float
-    brisk: bool
-    spiked: bool
-    stalled: bool
-    blocks_up: int
-    leapt: bool
-    fading: bool = False
-    dead: bool = False
-    reckless: bool = False
-
-
 class History:
     """Time here is ``clock``, which counts steps. ``global_step`` will not do: it counts each optimizer.
 
     Attributes:
         updates: How many steps were accepted.
         trends: Of the optimizers that have had a loss.
-        concerned: Some loss is high.
+        leap_at: When a loss last leapt within one step, as an outlier makes it.
         block_left: The steps until the present block ends.
         check_due: It is time to scan the state, and to call ``move_on``.
         data_is_extreme: The weights of the last rollback did badly on the very next batch.
@@ -102,29 +55,26 @@ class History:
     def __init__(
         self,
         runner: Runner,
-        reporter: Reporter,
-        snapshots: Snapshots,
+        keeping: Keeping,
         extras: Callable[[], tuple[SavedState, list[SavedPatience]]],
         snapshot_every: int,
-        max_snapshots: int,
     ) -> None:
-        self._runner, self._ranks, self._lrs, self._reporter = runner, runner.ranks, runner.lrs, reporter
-        self.snapshots, self._extras = snapshots, extras
-        self._snapshot_every, self._max_snapshots = snapshot_every, max_snapshots
+        self._runner, self._ranks, self._lrs = runner, runner.ranks, runner.lrs
+        self._keeping, self.snapshots, self._extras = keeping, keeping.snapshots, extras
+        self._snapshot_every = snapshot_every
         self.clock = self.updates = 0
         self.trends: defaultdict[int, LossTrend] = defaultdict(LossTrend)
-        self.concerned = self.check_due = self.data_is_extreme = False
+        self.check_due = self.data_is_extreme = self._just_restored = False
         self._undone = 0  # of the updates, by rollbacks
         self._reference = Scan()  # the weights when the losses were last calm
         self._last_good = 0  # the state at this time went on to make a good step
         self._calm_until = 0  # no loss had begun to climb by this time
-        self._outlier_at = self._leap_at = -math.inf
+        self._outlier_at = self.leap_at = -math.inf
         self._recent: deque[Reading] = deque(maxlen=2 * _STEPS_SHOWN)  # those with a loss
         self._held: Snapshot | None = None
         self._awaiting_lr: Extras | None = None  # of the snapshot that the next step starts from
         self._block_began, self.block_left = 0, block_length(0)
         self._snapshot_left: float = snapshot_every
-        self._just_restored = self._snapshot_failed = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"clock": self.clock, "updates": self.updates, "block_left": self.block_left, "trends": self._trends()}
@@ -132,16 +82,15 @@ class History:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clock, self.updates, self.block_left = state["clock"], state["updates"], state["block_left"]
         self.trends = self._trends_from(state["trends"])
-        self._note_concern()
 
     def carried(self) -> dict[str, Any]:
         """What else a resumed run must know, if it is to go back to before its checkpoint."""
         times = {"last_good": self._last_good, "calm_until": self._calm_until, "block_began": self._block_began}
-        return {**times, "leap_at": self._leap_at, "undone": self._undone, "sizes": dict(self._reference.sizes)}
+        return {**times, "leap_at": self.leap_at, "undone": self._undone, "sizes": dict(self._reference.sizes)}
 
     def take_up(self, carried: dict[str, Any]) -> None:
         self._last_good, self._calm_until = carried["last_good"], carried["calm_until"]
-        self._block_began, self._leap_at, self._undone = carried["block_began"], carried["leap_at"], carried["undone"]
+        self._block_began, self.leap_at, self._undone = carried["block_began"], carried["leap_at"], carried["undone"]
         self._reference = replace(self._reference, sizes=carried["sizes"])
 
     def go_on_from(self, earlier: Snapshot, present: Snapshot) -> None:
@@ -173,10 +122,8 @@ class History:
             if reading.loss is not None:
                 new_concern |= self.trends[reading.optimizer].observe(reading.loss, reading.norm)
                 self._recent.append(reading)
-        if new_concern or self.concerned:
-            self._note_concern()
         if new_concern and any(trend.leapt for trend in self.trends.values()):
-            self._leap_at = self.clock
+            self.leap_at = self.clock
         if self._just_restored:
             self._just_restored, self.data_is_extreme = False, self.concerned
         self.check_due = self.block_left <= 0 or (self._snapshot_left <= 0 and not self.concerned) or self.updates == 1
@@ -191,6 +138,11 @@ class History:
     def streak(self) -> int:
         """For how many steps some loss has been high."""
         return max(map(attrgetter("streak"), self.trends.values()), default=0)
+
+    @property
+    def concerned(self) -> bool:
+        """Whether some loss is high."""
+        return self.streak > 0
 
     @property
     def rising(self) -> list[LossTrend]:
@@ -217,76 +169,24 @@ class History:
                 # A climb may begin late in a block and not yet move its median, so only its start is known to be calm.
                 self._calm_until = self._block_began if well and not self._held else self._calm_until
             self._block_began, self.block_left = self.clock, block_length(self.updates)
-            self._note_concern()
         if self._snapshot_left <= 0 and not self.concerned:
             self._take_snapshot(scan)
 
-    # Signs of trouble.
+    # The present, against the past.
 
-    def growth(self, scan: Scan) -> tuple[float, str]:
-        return largest_growth(self._reference.sizes, scan.sizes)
-
-    def grew_alone(self, scan: Scan) -> bool:
-        return grew_alone(self._reference.sizes, scan.sizes)
-
-    def one_outgrew_the_rest(self, scan: Scan) -> bool:
-        """As ``grew_alone``, but sooner: since the snapshot that a rollback would restore, and by less."""
-        before = scan.sizes if (target := self._target()) is None else target.scan.sizes
-        brisk = largest_growth(before, scan.sizes)[0] >= BRISK_GROWTH
-        return brisk and not grew_together(before, scan.sizes, BRISK_GROWTH)
+    def growth(self, scan: Scan, *, beyond_ordinary: bool = False) -> Growth:
+        """Of the weights, since the losses were last calm."""
+        return Growth(self.ordinary(self._reference.sizes) if beyond_ordinary else self._reference.sizes, scan.sizes)
 
     def ordinary(self, sizes: dict[str, float]) -> dict[str, float]:
         """The sizes from which growth counts against a learning rate."""
         return at_least_ordinary(sizes, parameter_shapes(self._runner.trainer))
 
-    def excess_growth(self, scan: Scan) -> float:
-        """As ``growth``, but only what goes beyond an ordinary size: for when no replay can bear it out."""
-        return largest_growth(self.ordinary(self._reference.sizes), scan.sizes)[0]
-
-    def began_recklessly(self, growth: float) -> bool:
-        """Whether a few updates account for that growth of a weight, with no gain to show for it."""
-        fast = growth >= SUSPICIOUS_GROWTH and is_reckless(self.age, growth)
-        seen = self.age > 1  # no loss has yet shown what the last update did
-        return fast and not (seen and any(trend.has_fallen for trend in self.trends.values()))
-
     def runaway(self, scan: Scan) -> str | None:
         """Describe a weight that has grown so much that no other evidence is needed."""
-        growth, name = self.growth(scan)
-        damaged = growth_is_damage(growth, self.age, self.trends.values())
-        return f"the parameter {name} had grown {growth:.3g}x" if damaged else None
-
-    def suspicion(
-        self, scan: Scan, *, in_any_case: bool, mid_block: bool = False, untried: bool = False
-    ) -> Suspicion | None:
-        """At the end of a block, if weights have grown briskly: the signs of a divergence too quiet for a concern.
-
-        If they must go ``untried``, only growth beyond an ordinary size counts.
-        """
-        if (self.block_left > 0 and not mid_block) or (target := self._target()) is None or not self.trends:
-            return None
-        before, steps = target.scan.sizes, self.clock - target.clock
-        before = self.ordinary(before) if untried else before
-        brisk = steps <= _RECENT and grew_together(before, scan.sizes, BRISK_GROWTH)
-        if not brisk and not in_any_case:
-            return None
-        growth, earlier = largest_growth(before, scan.sizes)[0], self._trends_from(target.extras.trends)
-        fast, leapt = brisk and growth >= SUSPICIOUS_GROWTH, self._leap_at >= target.clock
-        bump = max(trend.bump for trend in self.trends.values())
-        pairs = [(trend, earlier[index]) for index, trend in self.trends.items()]
-        stalled = may_be_stalled(steps, growth) and all(now.stalled_since(then, growth) for now, then in pairs)
-        stalled &= not leapt  # or an outlier has set the run back, and not the learning rate
-        up, worst = max(
-            ((now.blocks_above(then, rivals=len(pairs) > 1), now) for now, then in pairs),
-            key=lambda pair: (pair[0], pair[1].median),
-        )
-        sign = f"jumped to {bump[0]:.3g}, with {bump[1]:.3g}x the usual gradient norm" if bump else "did not fall much"
-        sign = f"rose, and has stayed at about {worst.median:.3g}" if up == 2 and not bump else sign
-        in_full, name = largest_growth(target.scan.sizes, scan.sizes)
-        what = f"In {steps} steps, {name} grew {in_full:.3g}x and the loss {sign}."
-        level = worst.level or 0.0
-        reckless = fast and is_reckless(steps, largest_growth(self.ordinary(before), scan.sizes)[0])
-        signs = brisk, fast and bool(bump), fast and stalled, up, leapt
-        return Suspicion(what, worst.median, level, growth, *signs, reckless=reckless)
+        growth = self.growth(scan)
+        damaged = growth_is_damage(growth.factor, self.age, self.trends.values())
+        return f"the parameter {growth.name} had grown {growth.factor:.3g}x" if damaged else None
 
     def latest(self) -> dict[int, list[Reading]]:
         """The last few finite readings of each optimizer that has gradients."""
@@ -297,14 +197,17 @@ class History:
                 del readings[reading.optimizer][:-_LATEST]
         return readings
 
+    def trends_at(self, snapshot: Snapshot) -> defaultdict[int, LossTrend]:
+        return self._trends_from(snapshot.extras.trends)
+
     def stood_out(self, losses: Iterable[tuple[int, float | None]], snapshot: Snapshot) -> bool:
         """Whether one of these optimizers' losses would have been high when the snapshot was taken."""
-        trends = self._trends_from(snapshot.extras.trends)
+        trends = self.trends_at(snapshot)
         return any(trends[index].is_high(loss) for index, loss in losses if loss is not None)
 
     def blame(self, scan: Scan) -> Blame:
         """Run the batch in hand on these weights, and on those that a rollback would restore."""
-        if (earlier := self._target()) is None or not self._runner.possible:
+        if (earlier := self.target) is None or not self._runner.possible:
             return Blame.UNKNOWN
         blame = compare(self._runner, self.snapshots, earlier, scan, self.trends)
         if Blame.OUTLIER in blame:
@@ -320,30 +223,34 @@ class History:
         if not self._recent:
             return None
         worst = max(self._recent, key=attrgetter("norm")).optimizer
-        losses, norms = zip(
-            *[(r.loss, r.norm) for r in self._recent if r.optimizer == worst][-_STEPS_SHOWN:], strict=True
-        )
+        shown = [(each.loss, each.norm) for each in self._recent if each.optimizer == worst][-_STEPS_SHOWN:]
+        losses, norms = zip(*shown, strict=True)
         return f"losses {', '.join(f'{x:.3g}' for x in losses)}; gradient norms {', '.join(f'{x:.3g}' for x in norms)}"
 
     # The learning rate.
 
     def lr_is_proven(self) -> bool:
         """Whether the run has been calm for a while, at about the present learning rate or a higher one."""
-        if (target := self._target()) is None or self._calm_until < _PROVING:
+        if (target := self.target) is None or self._calm_until < _PROVING:
             return False
         pairs = zip(self._lrs.lowered(self._lrs.scheduled()), target.extras.lrs, strict=False)
         return self._ranks.all(all(now <= _PROVEN_RISE * then for now, then in pairs))
 
     def coming_lrs(self) -> list[float]:
         """The scheduled learning rates that a new scale must suit."""
-        earlier = itertools.chain(target.extras.scheduled if (target := self._target()) else (), repeat(math.inf))
+        earlier = chain(target.extras.scheduled if (target := self.target) else (), repeat(math.inf))
         return list(map(coming_lr, earlier, self._lrs.scheduled(), self._lrs.configured()))
 
     # Snapshots.
 
+    @property
+    def target(self) -> Snapshot | None:
+        """The snapshot from before any climb."""
+        return self.last_good(before_the_climb=True)
+
     def hold_target(self) -> Snapshot | None:
-        """The snapshot from before any climb. It stays that, and is kept, until it is released or restored."""
-        self._held = self._target()
+        """The ``target``. It stays that, and is kept, until it is released or restored."""
+        self._held = self.target
         return self._held
 
     def release_target(self) -> None:
@@ -368,19 +275,12 @@ class History:
         self.snapshots.keep(self.snapshots.kept[: self.snapshots.kept.index(snapshot) + 1])
         SavedState([snapshot.extras.guards, snapshot]).restore()
         self._recent.clear()
-        self._held, self._leap_at, self._just_restored = None, -math.inf, True
-        self.trends, self._reference = self._trends_from(snapshot.extras.trends), snapshot.scan
-        self._note_concern()
+        self._held, self.leap_at, self._just_restored = None, -math.inf, True
+        self.trends, self._reference = self.trends_at(snapshot), snapshot.scan
         self._last_good = self._calm_until = snapshot.clock
         self._undone = self.updates - snapshot.extras.age
         self._block_began, self.block_left = self.clock, block_length(0)
         self._snapshot_left = self._snapshot_every
-
-    def _target(self) -> Snapshot | None:
-        return self.last_good(before_the_climb=True)
-
-    def _note_concern(self) -> None:
-        self.concerned = self.streak > 0
 
     def _trends(self) -> dict[int, dict[str, Any]]:
         return {index: trend.state_dict() for index, trend in self.trends.items()}
@@ -392,24 +292,8 @@ class History:
         return defaultdict(LossTrend, restarted | saved)
 
     def _take_snapshot(self, scan: Scan) -> bool:
-        snapshots, failure = self.snapshots, None
-        self._snapshot_left = self._snapshot_every if self._max_snapshots else math.inf
-        if not self._max_snapshots:
+        if not self._keeping.most:
+            self._snapshot_left = math.inf
             return False
-        self._awaiting_lr = self.new_extras()
-        full = len(snapshots.kept) >= self._max_snapshots
-        try:
-            evicted = choose_eviction(snapshots.clocks, self._calm_until) if full else None
-            snapshots.take(self.clock, scan, self._awaiting_lr, in_place_of=evicted)
-        except NotTaken as error:
-            failure = str(error)
-        if failure and not self._snapshot_failed:
-            effect = "would go further back" if snapshots.kept else "is not possible"
-            message = compose(
-                f"could not take a snapshot. Until one succeeds, a rollback {effect}.",
-                cause=failure,
-                try_="free some memory or disk space, or lower max_snapshots.",
-            )
-            self._reporter.report("snapshot_failed", "alert", message, {})
-        self._snapshot_failed = failure is not None
-        return failure is None
+        self._snapshot_left, self._awaiting_lr = self._snapshot_every, self.new_extras()
+        return self._keeping.take(self.clock, scan, self._awaiting_lr, calm_until=self._calm_until)

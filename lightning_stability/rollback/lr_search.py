@@ -8,13 +8,12 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TypeVar
 
 from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH
 from lightning_stability.rollback.vitals import FADED, FADING, DeadEnd
 
 TRIAL_STEPS = 8
-LONG_TRIAL_STEPS = 32  # where short ones cannot tell: a high learning rate takes the lead, and then falls behind
 NOTCH = 10**-0.5  # the ratio between one learning rate that is tried and the one before
 _MOST_STEPS = 64  # in one descent
 _EXCEPTIONS = 0.2  # of a long trial's late batches may go against it: by chance, once in a hundred times
@@ -38,18 +37,6 @@ _MUCH_SLOWER = 0.2  # a notch that loses this much is too large a margin
 _WASTED = 0.25  # a run that is this far behind the best trial
 _OVERTAKEN = 0.08  # or behind a long one, which has had fewer steps still
 _RECOVERED = 0.5  # one that is this far ahead
-
-
-class Passes(NamedTuple):
-    """A long trial goes so many ``times`` over the ``batches`` of so many steps."""
-
-    batches: int
-    times: int
-
-
-ONCE, TWICE = Passes(LONG_TRIAL_STEPS, 1), Passes(LONG_TRIAL_STEPS, 2)
-# A collapsed model has the loss of a plateau, which a sound one may take long to leave. It soon fits a few batches.
-BY_HEART, SLOWLY_BY_HEART = Passes(4, 8), Passes(4, 16)
 
 
 @dataclass(frozen=True)
@@ -96,6 +83,7 @@ class Baseline:
         self.noise = statistics.stdev(untrained.losses)
         self.tolerance = _TIE * self.noise
         self.size = max(abs(statistics.fmean(untrained.losses)), self.noise)
+        self.tie = max(self.tolerance, _SOME_GAIN * self.size)
 
     def spiked(self, trial: Trial, sizes: float = 1.0) -> bool:
         """Whether a loss rose by that many times its own size: by default, whether a positive one doubled."""
@@ -123,7 +111,7 @@ class Baseline:
 
     def is_no_worse(self, trial: Trial) -> bool:
         """Untrained losses hardly vary near chance, so they alone would pass only a trial that hardly moves."""
-        return trial.score <= self.score + max(self.tolerance, _SOME_GAIN * self.size)
+        return trial.score <= self.score + self.tie
 
     def is_beaten_by(self, trial: Trial) -> bool:
         return trial.complete and not self.rules_out(trial) and trial.score < self.score - self.noise
@@ -131,6 +119,40 @@ class Baseline:
     def breaks(self, trial: Trial) -> bool:
         """Whether it is bad even for a scale that has worked, and that a spell at a lower one makes look worse."""
         return self.spiked(trial, _BROKEN) or (trial.ran_away and trial.complete and trial.score > self.score)
+
+    def is_wasted(self, reached: Trial, best: Trial) -> bool:
+        """Whether a run has ``reached`` clearly less than a few steps at another scale do, on every batch."""
+        if not reached.complete:
+            return False
+        behind, gain = reached.score - best.score, self.score - best.score
+        on_every_batch = all(loss > other for loss, other in zip(reached.late, best.late, strict=True))
+        share = _BEHIND if self.learned(best) else _BEHIND_IF_NO_GAIN
+        return on_every_batch and behind > max(_WASTED * gain, _CLEARLY * self.noise, share * self.size)
+
+    def is_overtaken(self, run: Trial, long: Trial) -> bool:
+        """Whether a long trial has learned, and ends clearly ahead of the run on the same batches.
+
+        The lead is measured against the trial's gain, or against the loss that is left if that is less: the first fall
+        of a loss such as CTC's is large, and comes at any learning rate.
+        """
+        if not (run.complete and long.complete):
+            return False
+        behind = sorted(loss - other for loss, other in zip(run.late, long.late, strict=True))
+        gain = self.score - long.score
+        margin = _OVERTAKEN * min(gain, max(abs(long.score), _OVERTAKEN * gain))
+        if run.dead_end is not None:  # no model that ignores its input does better, so any real lead tells
+            margin = min(margin, _SOME_GAIN / 2 * abs(run.score))
+        clearly = behind[int(_EXCEPTIONS * len(behind))] > 0 and statistics.fmean(behind) > margin
+        return clearly and gain > max(self.noise, _SOME_GAIN * self.size)
+
+    def data_is_shifting(self, level: float, best: Trial) -> bool:
+        """Whether no scale learns from these batches, though the run has got from the same weights to ``level``."""
+        return not self.learned(best) and level < self.score - max(_BEHIND * self.size, self.noise)
+
+    def has_recovered(self, reached: Trial, best: Trial) -> bool:
+        """Whether a run is so far ahead of those few steps that an early spike has plainly done it no harm."""
+        gain = max(self.score - best.score, self.noise)
+        return best.score - reached.score > _RECOVERED * min(gain, abs(best.score))
 
 
 @dataclass(frozen=True)
@@ -153,11 +175,12 @@ class Cut:
     best: Trial
 
 
-Run = Callable[[Callable[[Trial], bool], float], Trial]
-"""Makes a trial at a scale, and cuts it short once the given test is true of it."""
+_At = TypeVar("_At")
+Run = Callable[[Callable[[Trial], bool], _At], Trial]
+"""Makes a trial at a scale or at some factors, and cuts it short once the given test is true of it."""
 
 
-def search(run: Run, baseline: Baseline, top: float, *, may_keep_top: bool) -> Choice | None:
+def search(run: Run[float], baseline: Baseline, top: float, *, may_keep_top: bool) -> Choice | None:
     """Go down from ``top`` a notch at a time while that clearly helps, and choose a scale below the best one.
 
     What is fastest over a few steps is at the edge of what a long run can bear. So the choice is a notch lower, or half
@@ -175,11 +198,7 @@ def search(run: Run, baseline: Baseline, top: float, *, may_keep_top: bool) -> C
 
 
 def spare_groups(
-    run: Callable[[Callable[[Trial], bool], Factors], Trial],
-    baseline: Baseline,
-    present: Factors,
-    together: Cut,
-    parts: Sequence[Sequence[str]],
+    run: Run[Factors], baseline: Baseline, present: Factors, together: Cut, parts: Sequence[Sequence[str]]
 ) -> Cut:
     """Give back what each of these ``parts`` of the groups does not need of a cut of them all ``together``.
 
@@ -194,8 +213,7 @@ def spare_groups(
 
     def does_as_well(part: Sequence[str], scale: float) -> Trial | None:
         trial = run(is_out, {**factors, **{key: scale * present[key] for key in part}})
-        tie = max(baseline.tolerance, _SOME_GAIN * baseline.size)
-        return trial if trial.complete and not is_out(trial) and trial.score <= held.score + tie else None
+        return trial if trial.complete and not is_out(trial) and trial.score <= held.score + baseline.tie else None
 
     for part in parts if held.complete else ():
         notches = math.ceil(math.log(factors[part[0]] / present[part[0]], NOTCH) - 0.25)  # of the cut, rounded up
@@ -215,7 +233,7 @@ def parts_by_rate(lrs: Mapping[str, float]) -> list[list[str]]:
 
 
 def _descend(
-    run: Run, baseline: Baseline, is_out: Callable[[Trial], bool], top: float, may_keep_top: bool
+    run: Run[float], baseline: Baseline, is_out: Callable[[Trial], bool], top: float, may_keep_top: bool
 ) -> Choice | None:
     best: tuple[int, Trial] | None = None
     notches = steps = 0
@@ -237,42 +255,3 @@ def _descend(
     if best is None:
         return None
     return Choice(top if may_keep_top and not best[0] else top * NOTCH ** (best[0] + margin), best[1])
-
-
-def is_wasted(reached: Trial, best: Trial, baseline: Baseline) -> bool:
-    """Whether a run has ``reached`` clearly less than a few steps at another scale do, on every batch."""
-    if not reached.complete:
-        return False
-    behind, gain = reached.score - best.score, baseline.score - best.score
-    on_every_batch = all(loss > other for loss, other in zip(reached.late, best.late, strict=True))
-    share = _BEHIND if baseline.learned(best) else _BEHIND_IF_NO_GAIN
-    return on_every_batch and behind > max(_WASTED * gain, _CLEARLY * baseline.noise, share * baseline.size)
-
-
-def is_overtaken(run: Trial, long: Trial, baseline: Baseline) -> bool:
-    """Whether a long trial has learned, and ends clearly ahead of the run on the same batches.
-
-    The lead is measured against the trial's gain, or against the loss that is left if that is less: the first fall of
-    a loss such as CTC's is large, and comes at any learning rate.
-    """
-    if not (run.complete and long.complete):
-        return False
-    behind = sorted(loss - other for loss, other in zip(run.late, long.late, strict=True))
-    gain = baseline.score - long.score
-    margin = _OVERTAKEN * min(gain, max(abs(long.score), _OVERTAKEN * gain))
-    if run.dead_end is not None:  # no model that ignores its input does better, so any real lead tells
-        margin = min(margin, _SOME_GAIN / 2 * abs(run.score))
-    clearly = behind[int(_EXCEPTIONS * len(behind))] > 0 and statistics.fmean(behind) > margin
-    return clearly and gain > max(baseline.noise, _SOME_GAIN * baseline.size)
-
-
-def data_is_shifting(level: float, best: Trial, baseline: Baseline) -> bool:
-    """Whether no scale learns from these batches, although the run has got from the same weights down to ``level``."""
-    return not baseline.learned(best) and level < baseline.score - max(_BEHIND * baseline.size, baseline.noise)
-
-
-def has_recovered(reached: Trial, best: Trial, baseline: Baseline) -> bool:
-    """Whether a run is so far ahead of those few steps that an early spike has plainly done it no harm."""
-    return best.score - reached.score > _RECOVERED * min(
-        max(baseline.score - best.score, baseline.noise), abs(best.score)
-    )

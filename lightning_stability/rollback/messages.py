@@ -1,14 +1,11 @@
 """The words of rollbacks and of changes to the learning rate."""
 
-from dataclasses import dataclass
-
 from lightning_stability.engine.guard import Stop
 from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.incidents.sinks import say
-from lightning_stability.rollback.escalation import Trouble
+from lightning_stability.rollback.escalation import Breakdown, Trouble
 from lightning_stability.rollback.lr_search import TRIAL_STEPS, Factors
-from lightning_stability.rollback.quiet_divergence import Finding
 from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.util.text import first
@@ -21,22 +18,6 @@ _FUTILE_SCALE = 1e-2  # a run that breaks even at this has another cause than th
 _MOST_LISTED = 4
 
 
-@dataclass(frozen=True)
-class Breakdown:
-    """Why the state must go back.
-
-    Attributes:
-        kind: Becomes the incident's kind.
-        finding: If trials have already chosen a learning rate.
-    """
-
-    kind: str
-    what: str
-    trouble: Trouble
-    advice: str | None = None
-    finding: Finding | None = None
-
-
 class Messages:
     def __init__(self, reporter: Reporter, lrs: LearningRates, sweep: str | None) -> None:
         self._reporter, self._lrs, self._sweep = reporter, lrs, sweep
@@ -46,8 +27,8 @@ class Messages:
     ) -> None:
         scale, advice = self._lrs.scale, why.advice or _ADVICE[why.trouble]
         details: dict[str, Detail] = {"restored_step": snapshot.global_step}
-        if why.finding is not None:
-            details["trial_steps"], before, advice = why.finding.trial_steps, None, self._advice(self._lrs.factors())
+        if why.factors is not None:
+            details["trial_steps"], before, advice = why.trial_steps, None, self._advice(self._lrs.factors())
         if scale != 1 and not self._lrs.paused:
             details |= self._details(self._lrs.factors())
         headline = " ".join(filter(None, [f"rolled back to step {snapshot.global_step}.", why.what, *sentences]))
@@ -77,7 +58,8 @@ class Messages:
     def log_scale(self) -> None:
         self._reporter.log_metrics({"lr_scale": self._lrs.scale})
 
-    def left_too_high(self, finding: Finding) -> None:
+    def left_too_high(self, finding: Breakdown) -> None:
+        assert finding.factors is not None
         why = "lower_lr=False leaves it so" if self._sweep is None else f"is left so for the {self._sweep} sweep to see"
         what = f"the learning rate is too high, and {why}. {finding.what}"
         details = {"trial_steps": finding.trial_steps, **self._details(finding.factors)}

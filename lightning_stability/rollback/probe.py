@@ -97,7 +97,7 @@ class Probe:
             return
         name = f"{self._names[id(module)]} ({type(module).__name__})"
         try:
-            given, gave = _tensors(inputs), _tensors(output)
+            given, gave = tensors_in(inputs), tensors_in(output)
             with unobserved(), torch.no_grad():
                 spreads = _measured(given), _measured(gave)
             reads_data = not any(tensor.requires_grad for tensor in given)
@@ -111,7 +111,7 @@ def _is_a_layer(module: nn.Module) -> bool:
     return next(module.children(), None) is None or isinstance(module, nn.MultiheadAttention) or is_parametrized(module)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     found: list[Any] = []
     map_leaves(value, found.append)
     return [leaf for leaf in found if isinstance(leaf, Tensor)]

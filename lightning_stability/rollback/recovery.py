@@ -8,7 +8,6 @@ keep those of eight steps, and ``SUSPICIOUS`` 32 in a close call. In ``PAUSED`` 
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from enum import Enum, auto
-from functools import partial
 from typing import Any
 
 from lightning_stability.engine.guard import RolledBack, Stop, Verdict
@@ -18,14 +17,15 @@ from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.checkpoints import Checkpoints
 from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.divergence import SLIGHT_GROWTH, SUSPICIOUS_GROWTH
-from lightning_stability.rollback.escalation import BLIND_CUT, LRPlan, Probation, Trouble
-from lightning_stability.rollback.history import History, Suspicion
+from lightning_stability.rollback.escalation import BLIND_CUT, Breakdown, LRPlan, Probation, Trouble
+from lightning_stability.rollback.evidence import gather
+from lightning_stability.rollback.history import History
 from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS, Factors
-from lightning_stability.rollback.messages import Breakdown, Messages
+from lightning_stability.rollback.messages import Messages
 from lightning_stability.rollback.patience import Patience
-from lightning_stability.rollback.quiet_divergence import CloseCall, Finding, QuietDivergence
+from lightning_stability.rollback.quiet_divergence import QuietDivergence
+from lightning_stability.rollback.rules import Action, Evidence, judge
 from lightning_stability.rollback.trials import Trials
-from lightning_stability.rollback.without_trials import WithoutTrials
 from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.util.budget import Budget
@@ -67,11 +67,7 @@ class Recovery:
         self._watch, self._budget, self._lower_lr, self._checkpoints = watch, budget, lower_lr, checkpoints
         self.trials = Trials(runner, health, history, watch)
         self._quiet = QuietDivergence(runner.lrs, history, watch, self.trials)
-        self._untried = WithoutTrials(runner.lrs, history, watch, messages, lower_lr=lower_lr)
         self._plan, self._probation = LRPlan(), Probation()
-        self._signs: Suspicion | None = None  # the suspicion in hand
-        self._examine: Callable[[], Finding | CloseCall | None] = lambda: None  # what tests it
-        self._by_accident = False  # if it is a collapse, the learning rate is not behind it
         self.phase, self._since = Phase.TRAINING, 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -88,24 +84,24 @@ class Recovery:
     def doubts(self, scan: Scan) -> str | None:
         """Words for any signs of trouble that there are, even in the middle of a block. No collective."""
         history, watch = self._history, self._watch
-        if self.phase is Phase.SUSPICIOUS and self._signs is not None:
-            return self._signs.what
-        if history.concerned and history.growth(scan)[0] >= SUSPICIOUS_GROWTH:
+        if self.phase is Phase.SUSPICIOUS:
+            return self._quiet.suspicion.what
+        if history.concerned and history.growth(scan).factor >= SUSPICIOUS_GROWTH:
             return f"{history.describe_climb()}."
-        signs = history.suspicion(scan, in_any_case=False, mid_block=True)
-        if not watch.well and (signs is not None or watch.dead_end is not None):
-            return watch.describe()
-        return signs.what if signs is not None and self._quiet.worth_a_trial(signs) else None
+        evidence = gather(history, watch, scan)
+        if not watch.well:
+            return watch.describe() if watch.dead_end is not None or (evidence and evidence.brisk) else None
+        return evidence.what if evidence and self._quiet.worth_a_trial(evidence) else None
 
     def carried(self) -> dict[str, Any] | None:
         """The suspicion in hand. A resumed run gathers batches for it anew."""
-        if self.phase is not Phase.SUSPICIOUS or self._signs is None:
+        if self.phase is not Phase.SUSPICIOUS:
             return None
-        return {"signs": asdict(self._signs), "by_accident": self._by_accident}
+        return {"signs": self._quiet.suspicion.stored(), "by_accident": self._quiet.by_accident}
 
     def take_up(self, carried: dict[str, Any] | None) -> None:
         if carried is not None and self.phase is Phase.TRAINING:
-            self._look_into(Suspicion(**carried["signs"]), by_accident=carried["by_accident"])
+            self._look_into(Evidence(**carried["signs"]), by_accident=carried["by_accident"])
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._since = phase, self._history.clock
@@ -119,29 +115,49 @@ class Recovery:
         """Look for the signs of a quiet divergence or a collapse."""
         if self.phase is not Phase.TRAINING:
             return None
-        if (signs := self._quiet.signs(scan)) is None:
-            if not self._history.snapshots.kept and self._watch.lasting:  # there is nothing to compare with
+        history, now = self._history, self._history.clock
+        evidence = gather(history, self._watch, scan) if history.block_left <= 0 else None
+        if evidence is None or evidence.moving_target:
+            if not history.snapshots.kept and self._watch.lasting:  # there is nothing to compare with
                 self._give_up_on_the_model()
             return None
-        now, history = self._history.clock, self._history
-        returned, fresh = self._probation.after_divergence(now), self._quiet.worth_a_trial(signs)
-        if (fresh or signs.blocks_up) and not self.trials.possible():
-            signs = self._quiet.signs(scan, untried=True)
-            if signs is not None and (why := self._untried.judge(signs, returned=returned)) is not None:
+        fresh = self._quiet.worth_a_trial(evidence)
+        if (fresh or evidence.blocks_up) and not self.trials.possible():
+            if (why := self._judge_without_trials(scan)) is not None:
                 return self.roll_back(why, scan)
         elif fresh is not None:
-            sudden = history.grew_alone(scan) or (signs.leapt and history.lr_is_proven())
+            sudden = history.growth(scan).alone or (evidence.leapt and history.lr_is_proven())
             first = not self._probation.covers(now, Trouble.DIVERGENCE)
-            self._look_into(fresh, by_accident=(sudden or signs.growth < SLIGHT_GROWTH) and first)
+            self._look_into(fresh, by_accident=(sudden or evidence.growth < SLIGHT_GROWTH) and first)
             return None
         if self._watch.lasting:
             self._give_up_on_the_model()
         return None
 
-    def _look_into(self, signs: Suspicion, *, by_accident: bool) -> None:
+    def _judge_without_trials(self, scan: Scan) -> Breakdown | None:
+        if (evidence := gather(self._history, self._watch, scan, untried=True)) is None:
+            return None
+        returned, lowered = self._probation.after_divergence(self._history.clock), self._lrs.scale < 1
+        action, kind = judge(replace(evidence, returned=returned, lr_lowered=lowered), lower_lr=self._lower_lr)
+        match action:
+            case Action.CUT:
+                return Breakdown(kind, evidence.what, factors=self._blind_cut(), loss=evidence.loss)
+            case Action.ROLL_BACK:
+                return Breakdown(kind, evidence.what)
+            case Action.ALERT | Action.GIVE_UP:
+                self.blame_the_lr(kind, evidence.what)
+                self._watch.given_up |= action is Action.GIVE_UP
+        return None
+
+    def blame_the_lr(self, kind: str, what: str) -> None:
+        """Say that it may be too high, unless that has been said."""
+        if not self._watch.blamed_the_lr:
+            self._messages.left_unproven(kind, what)
+        self._watch.blamed_the_lr = True
+
+    def _look_into(self, signs: Evidence, *, by_accident: bool) -> None:
         returned = self._probation.after_divergence(self._history.clock)
-        self._signs, self._by_accident = signs, by_accident
-        self._examine = partial(self._quiet.examine, signs, may_keep_lr=not returned)
+        self._quiet.begin(signs, may_keep_lr=not returned, by_accident=by_accident)
         self._history.hold_target()
         self._enter(Phase.SUSPICIOUS)
 
@@ -176,10 +192,6 @@ class Recovery:
             self._messages.log_scale()
         return verdict
 
-    def finish(self) -> None:
-        if self._lrs.paused:
-            self._messages.ended_paused()
-
     def _see_whether_the_cut_paid(self) -> None:
         trends, plan = list(self._history.trends.values()), self._plan
         assert plan.to_beat is not None
@@ -197,24 +209,19 @@ class Recovery:
         idle = plan.failed is None and plan.owed is None and self._runner.ranks.any(plan.has_decayed(self._top_lr()))
         if not idle and self.trials.possible():
             self._enter(gathering)
-        elif self._plan.failed is not None:
-            self._rescale(self._lrs.factors(self._plan.failed * BLIND_CUT), "No trial could be made.")
-        elif self._plan.owed is not None:
-            self._rescale(self._lrs.factors(self._plan.owed), "The trouble has not come back.")
+        elif plan.failed is not None:
+            self._rescale(self._blind_cut(), "No trial could be made.")
+        elif plan.owed is not None:
+            self._rescale(self._lrs.factors(plan.owed), "The trouble has not come back.")
         else:
-            self._plan.wait(self._history.clock)
+            plan.wait(self._history.clock)
 
     def _test_suspicion(self) -> Verdict | None:
-        finding = self._examine()
-        if isinstance(finding, CloseCall):
-            self._examine, finding = finding.settle, None
-            if self.trials.gather_on():
-                return None
-        if finding is not None and finding.kind == "collapse" and self._by_accident:
-            return self.roll_back(Breakdown(finding.kind, finding.what, Trouble.ACCIDENT), self._health.scan())
-        if finding is not None and self._lower_lr:
-            breakdown = Breakdown(finding.kind, finding.what, Trouble.DIVERGENCE, finding=finding)
-            return self.roll_back(breakdown, self._health.scan())
+        finding = self._quiet.examine()
+        if self._quiet.undecided:
+            return None
+        if finding is not None and (self._lower_lr or finding.trouble is Trouble.ACCIDENT):
+            return self.roll_back(finding, self._health.scan())
         self._history.release_target()
         self._enter(Phase.TRAINING)
         if finding is not None:
@@ -233,19 +240,17 @@ class Recovery:
         if target is None:
             return None
         try:
-            return self.trials.attempt(partial(experiment, target)) if ready else None
+            return self.trials.attempt(experiment, target) if ready else None
         finally:
             self._rewind(target)
 
     def _choose_lr(self, attempt: Callable[[Callable[[Snapshot], _Chosen]], _Chosen]) -> None:
-        plan, before = self._plan, self.trials.steps
+        plan = self._plan
         if (found := attempt(self._find_scale)) is not None:
-            self._rescale(*found, trial_steps=self.trials.steps - before)
+            self._rescale(*found, trial_steps=self.trials.steps)
         elif plan.failed is not None:
             plan.doubt()
-            self._rescale(
-                self._lrs.factors(plan.failed * BLIND_CUT), "Trials could not tell which learning rate is best."
-            )
+            self._rescale(self._blind_cut(), "Trials could not tell which learning rate is best.")
         else:
             plan.wait(self._history.clock)
             self._enter(Phase.TRAINING)
@@ -284,6 +289,9 @@ class Recovery:
             self._plan.to_beat = None
         self._enter(Phase.TRAINING)
 
+    def _blind_cut(self) -> Factors:
+        return self._lrs.factors((self._plan.failed or self._lrs.scale) * BLIND_CUT)
+
     def _top_lr(self) -> float:
         return max(self._lrs.scheduled(), default=0.0)
 
@@ -305,10 +313,10 @@ class Recovery:
     def roll_back(self, why: Breakdown, scan: Scan) -> Verdict:
         history, now = self._history, self._history.clock
         in_a_bad_stretch = history.data_is_extreme and self._probation.covers(now, Trouble.ACCIDENT)
-        if why.finding is None and (in_a_bad_stretch or (history.grew_alone(scan) and not scan.broken)):
+        if why.factors is None and (in_a_bad_stretch or (history.growth(scan).alone and not scan.broken)):
             why = replace(why, trouble=Trouble.ACCIDENT)
         returned, proven = self._probation.covers(now, why.trouble), history.lr_is_proven()
-        further_back = returned and why.finding is None
+        further_back = returned and why.factors is None
         gradual = why.kind in ("divergence", "collapse")
         if (snapshot := history.last_good(before_the_climb=gradual, further_back=further_back)) is None:
             self._checkpoints.broken = True
@@ -333,8 +341,8 @@ class Recovery:
             self._lrs.rescale(1.0)
             return stop
         self._plan.begin(returned=returned, proven=proven)
-        if why.finding is not None:
-            self._plan.expect(why.finding.loss, self._lrs.factors(), now, now - snapshot.clock)
+        if why.factors is not None:
+            self._plan.expect(why.loss, self._lrs.factors(), now, now - snapshot.clock)
         change = self._reconsider_lr(why, forgotten.cut, returned=returned, proven=proven)
         self._messages.rolled_back(why, snapshot, before, given_up, forgotten.describe(), change)
         return RolledBack()
@@ -342,13 +350,13 @@ class Recovery:
     def _reconsider_lr(self, why: Breakdown, undone_cut: float, *, returned: bool, proven: bool) -> str | None:
         """Lower the learning rate if it is under suspicion, and return a sentence that says so."""
         plan, lrs = self._plan, self._lrs
-        if why.finding is not None:
+        if why.factors is not None:
             plan.suspect(lrs.scale, why.trouble)
             if why.kind == "collapse":
                 plan.rule_out(lrs.scale)
                 self._watch.cuts.append(lrs.scale)
             undone_cut = min(self._runner.ranks.gather(undone_cut))  # the factors were measured on top of it
-            self._settle_on({key: factor * undone_cut for key, factor in why.finding.factors.items()})
+            self._settle_on({key: factor * undone_cut for key, factor in why.factors.items()})
             return f"The {self._messages.factors()}."
         measurable = self._lower_lr and self.trials.possible()
         untried = measurable and why.trouble is Trouble.DIVERGENCE and not proven
@@ -357,7 +365,7 @@ class Recovery:
             return None
         plan.suspect(lrs.scale, why.trouble)
         if not measurable:
-            self._settle_on(lrs.factors((plan.failed or lrs.scale) * BLIND_CUT))
+            self._settle_on(self._blind_cut())
             return f"The trouble has returned, so the {self._messages.factors()}."
         self._enter(Phase.PAUSED)
         return (

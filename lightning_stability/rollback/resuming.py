@@ -13,7 +13,7 @@ from typing import Any
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.checkpoints import Checkpoints, exists, folder_beside
 from lightning_stability.rollback.collapse import CollapseWatch
-from lightning_stability.rollback.divergence import largest_growth
+from lightning_stability.rollback.divergence import Growth
 from lightning_stability.rollback.history import Extras, History
 from lightning_stability.rollback.messages import Messages
 from lightning_stability.rollback.recovery import Recovery
@@ -84,20 +84,20 @@ class Resuming:
             self._checkpoints.forget()
 
     def _new_note(self) -> _Note | None:
-        history, target, scan = self._history, self._history.last_good(before_the_climb=True), self.scan
+        history, target, scan = self._history, self._history.target, self.scan
         if target is None or scan is None or target.clock == history.clock:
             return None
         why, watch = self._recovery.doubts(scan), self._watch
         faded = any(watch.vitals[index].has_faded(last.norms) for index, (*_, last) in history.latest().items())
         faded &= scan.sizes != target.scan.sizes  # if no weight has moved, the snapshot has no better ones
-        grown = largest_growth(target.scan.sizes, scan.sizes)[0] >= _SOME_GROWTH
+        grown = Growth(target.scan.sizes, scan.sizes).factor >= _SOME_GROWTH
         if not (why or grown or history.concerned or not watch.well or (faded and not watch.given_up)):
             return None
         carried = {"history": history.carried(), "suspicion": self._recovery.carried()}
         return {"why": why, "step": target.global_step, "file": None, **carried}
 
     def _trusted(self) -> int:
-        target = self._history.last_good(before_the_climb=True)
+        target = self._history.target
         return -1 if target is None else min(target.clock, self._history.good_until(before_the_climb=True))
 
     def _before_saving(self, folder: str) -> tuple[str | None, bool]:
@@ -107,7 +107,7 @@ class Resuming:
     def _leave_snapshot(self, folder: str) -> str | None:
         if (note := self.note()) is None or note is self._inherited:
             return None if note is None else note["file"]
-        if (target := self._history.last_good(before_the_climb=True)) is None:
+        if (target := self._history.target) is None:
             return None
         # The checkpoint has these as they are, or the model gets them elsewhere. Once one changes, new files are due.
         frozen = {saved.name for saved in target.weights.everything() if self.scan and saved.still_holds(self.scan)}

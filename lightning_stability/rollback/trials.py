@@ -12,62 +12,62 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
-
-from torch import Tensor
+from typing import NamedTuple, TypeVar
 
 from lightning_stability.engine.step import Step
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import CannotRerun
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.collapse import CollapseWatch
-from lightning_stability.rollback.divergence import largest_growth
+from lightning_stability.rollback.divergence import Growth
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.lr_search import (
-    LONG_TRIAL_STEPS,
     TRIAL_STEPS,
     Baseline,
     Cut,
     Factors,
-    Passes,
     Trial,
     parts_by_rate,
     search,
     spare_groups,
 )
-from lightning_stability.rollback.probe import Probe
+from lightning_stability.rollback.probe import Probe, tensors_in
 from lightning_stability.rollback.vitals import Vitals
 from lightning_stability.state.attributes import holds_an_iterator, save_attributes
 from lightning_stability.state.health import Health
 from lightning_stability.state.saved import SavedState
 from lightning_stability.state.snapshots import Snapshot
-from lightning_stability.tensors.tree import map_leaves
 from lightning_stability.util.limits import host_room
 
 T = TypeVar("T")
 
+LONG_TRIAL_STEPS = 32  # where short ones cannot tell: a high learning rate takes the lead, and then falls behind
 _FRESH = 100  # steps for which a search tells what another would find
 _MOST_FAILURES = 2  # one may be a passing lack of memory
 _STEADY = 3  # steps over which a trial's gradients are judged
 _ROOM = 4  # times the size of the batches must be free on the host: the run itself needs some
 
 
+class Passes(NamedTuple):
+    """A long trial goes so many ``times`` over the ``batches`` of so many steps."""
+
+    batches: int
+    times: int
+
+
 class Trials:
     """Batches are kept only once they are wanted, so a run that gives no cause pays nothing for them.
 
     Attributes:
-        steps: Made in trials, in this fit.
+        steps: Made in trials, on the batches that are in hand.
     """
 
     def __init__(self, runner: Runner, health: Health, history: History, watch: CollapseWatch) -> None:
         self._runner, self._ranks, self._health, self._history = runner, runner.ranks, health, history
         self._watch, self._lrs = watch, runner.lrs
-        self._gathered: list[list[Batch]] = []
-        self._losses: list[float] = []  # the run's own, on those batches
-        self._wanted = TRIAL_STEPS
         self.failures = 0
         self._best = -math.inf, math.inf  # of the last search: its time and its score
-        self.host_bytes = self.steps = 0
+        self.start_afresh(gathering=False)
 
     def possible(self) -> bool:
         """Whether there is one loss to judge by, a learning rate to change, and a step that can be run and undone."""
@@ -84,8 +84,10 @@ class Trials:
         self.start_afresh(gathering=False)
 
     def start_afresh(self, *, gathering: bool) -> None:
-        self._gathered, self.host_bytes, self._runner.batches.originals = [], 0, [] if gathering else None
-        self._losses, self._wanted = [], TRIAL_STEPS
+        self._runner.batches.originals = [] if gathering else None
+        self._gathered: list[list[Batch]] = []
+        self._losses: list[float] = []  # the run's own, on those batches
+        self._wanted, self.host_bytes, self.steps = TRIAL_STEPS, 0, 0
 
     def gather_on(self) -> bool:
         """For a long trial. Return whether there is room."""
@@ -116,23 +118,23 @@ class Trials:
     def ready(self) -> bool:
         return len(self._gathered) >= self._wanted and self.possible()
 
-    def attempt(self, experiment: Callable[[], T]) -> T | None:
+    def attempt(self, experiment: Callable[[Snapshot], T], start: Snapshot) -> T | None:
         """Return what it finds; ``None`` if one of its trials cannot be made. It leaves the weights anywhere."""
         try:
-            return experiment()
+            return experiment(start)
         except CannotRerun:
             self.failures += 1
             return None
 
     def attempt_aside(self, experiment: Callable[[Snapshot], T]) -> T | None:
-        """Likewise, but give it a snapshot of the present, and go back to that afterwards."""
+        """Attempt it from a snapshot of the present, and go back to that afterwards."""
         present = self._history.snapshot_now(self._health.scan()) if self.ready() else None
         if present is None:
             return None
         saved = SavedState([save_attributes(self._runner.trainer.lightning_module.modules()), present])
         self._runner.signals.hold()
         try:
-            return self.attempt(partial(experiment, present))
+            return self.attempt(experiment, present)
         finally:
             saved.restore()
 
@@ -149,7 +151,7 @@ class Trials:
         return self._run(start, lrs, self._gathered[:TRIAL_STEPS], until)
 
     def train_at(self, start: Snapshot, until: Callable[[Trial], bool], factors: Factors) -> Trial:
-        """Likewise, at these factors on the learning rates that are coming."""
+        """Train from ``start`` at these factors on the learning rates that are coming."""
         return self.train(start, self._lrs.lowered(self._history.coming_lrs(), factors), until)
 
     def train_long(self, start: Snapshot, factors: Factors, plan: Passes) -> Trial:
@@ -207,7 +209,7 @@ class Trials:
                     zeros, dead_end = self._watch.read(scan)
                     norms.extend(reading.norms for reading in readings)
                     vitals.observe(norms, zeros if readings else None)
-                    growth = max(trial.growth, largest_growth(sizes, scan.sizes)[0])
+                    growth = max(trial.growth, Growth(sizes, scan.sizes).factor)
                     fading = vitals.fading if growth > 1 else 0.0  # small first weights show it at any learning rate
                     trial = replace(trial, growth=growth, fading=fading, dead_end=dead_end)
                 if math.isnan(loss) or until(trial):
@@ -217,6 +219,5 @@ class Trials:
 
 def _has_hidden_state(optimizer: object) -> bool:
     """Whether it keeps tensors where no snapshot would find them, such as the slow weights of some Lookaheads."""
-    found: list[object] = []
-    map_leaves([v for k, v in vars(optimizer).items() if k not in ("state", "param_groups", "defaults")], found.append)
-    return any(isinstance(x, Tensor) and x.is_floating_point() and not x.requires_grad for x in found)
+    own = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups", "defaults")]
+    return any(tensor.is_floating_point() and not tensor.requires_grad for tensor in tensors_in(own))

@@ -1,12 +1,14 @@
 """Properties of the pure decisions: whether the loss diverges, and which snapshot to go back to."""
 
 import math
+from dataclasses import fields, replace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_stability.rollback.divergence import LossTrend, at_least_ordinary, largest_growth
+from lightning_stability.rollback.divergence import Growth, LossTrend, at_least_ordinary
 from lightning_stability.rollback.escalation import Probation, Trouble, choose_eviction, choose_target
+from lightning_stability.rollback.rules import Action, Evidence, judge
 from tests.util.support import times
 
 
@@ -62,7 +64,7 @@ def test_a_new_level_becomes_the_norm(level, before):
 @given(st.lists(st.floats(0.01, 1), min_size=1, max_size=9), st.floats(0, 0.01))
 def test_a_tensor_leaving_zero_is_not_growth(sizes, small):
     before = {str(index): size for index, size in enumerate(sizes)}
-    assert largest_growth({**before, "bias": 0.0}, {**before, "bias": small})[0] <= 1
+    assert Growth({**before, "bias": 0.0}, {**before, "bias": small}).factor <= 1
 
 
 sizes = st.sampled_from([0.0, 0.005, 0.1, 1.0, 20.0])
@@ -72,4 +74,24 @@ sizes = st.sampled_from([0.0, 0.005, 0.1, 1.0, 20.0])
 def test_counting_from_an_ordinary_size_never_adds_to_the_growth(tensors):
     before, now, shapes = ({str(index): tensor[part] for index, tensor in enumerate(tensors)} for part in range(3))
     ordinary = at_least_ordinary(before, {name: [shape] for name, shape in shapes.items()})
-    assert largest_growth(ordinary, now)[0] <= largest_growth(before, now)[0]
+    assert Growth(ordinary, now).factor <= Growth(before, now).factor
+
+
+flags = dict.fromkeys((field.name for field in fields(Evidence) if field.type is bool), st.booleans())
+counts = {"age": st.integers(0, 100), "blocks_up": st.integers(0, 2), "dead_for": st.integers(0, 1)}
+evidence = st.builds(Evidence, growth=st.floats(1, 20), faded_by=st.floats(0, 2), **counts, **flags)
+
+
+@given(evidence)
+def test_without_lower_lr_quiet_signs_lead_to_an_alert_at_most(evidence):
+    assert judge(evidence, lower_lr=False)[0] in (Action.LEAVE, Action.ALERT, Action.GIVE_UP)
+
+
+@given(evidence, st.sampled_from(["new_data", "moving_target"]))
+def test_no_learning_rate_is_blamed_for_what_the_data_does(evidence, cause):
+    assert judge(replace(evidence, **{cause: True}), lower_lr=True)[0] is Action.LEAVE
+
+
+@given(evidence)
+def test_proven_learning_rate_is_cut_blindly_only_for_a_collapse(evidence):
+    assert judge(replace(evidence, lr_proven=True), lower_lr=True) != (Action.CUT, "divergence")

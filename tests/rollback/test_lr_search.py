@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_stability.rollback.escalation import LRPlan, Trouble, coming_lr
-from lightning_stability.rollback.lr_search import TRIAL_STEPS, Baseline, Trial, is_wasted, search
+from lightning_stability.rollback.lr_search import TRIAL_STEPS, Baseline, Trial, search
 
 UNTRAINED = [2.0 + 0.02 * (step % 2) for step in range(TRIAL_STEPS)]
 losses = st.lists(st.floats(-10, 10), min_size=TRIAL_STEPS, max_size=TRIAL_STEPS)
@@ -70,7 +70,7 @@ def test_search_is_bounded_and_never_goes_up(data, untrained, may_keep_top):
 @given(losses, losses, losses, st.integers(4, 7))
 def test_run_that_wins_on_one_batch_is_not_wasted(untrained, best, reached, batch):
     reached[batch] = best[batch]
-    assert not is_wasted(Trial(reached), Trial(best), Baseline(Trial(untrained)))
+    assert not Baseline(Trial(untrained)).is_wasted(Trial(reached), Trial(best))
 
 
 @given(st.booleans(), st.integers(1000, 10**7))
