@@ -28,7 +28,7 @@ from lightning_stability.replay.shards import UntrainedShards
 from lightning_stability.replay.signals import HeldSignals
 from lightning_stability.replay.training import Training
 from lightning_stability.replay.turns import Turns
-from lightning_stability.state.attributes import save_attributes
+from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.buffers import SavedBuffers
 from lightning_stability.state.frozen import FrozenWeights
 from lightning_stability.state.inventory import (
@@ -236,7 +236,7 @@ class Runner:
         """Likewise for real updates, which the optimizers' own hooks do not hear of."""
         optimizers = [inner for outer in self.trainer.optimizers for inner in with_inner(outer)]
         with ExitStack() as stack:
-            stack.callback(save_attributes(optimizers).restore)
+            stack.callback(SavedAttributes(optimizers).restore)
             for optimizer in optimizers:
                 stack.enter_context(without_step_hooks(optimizer))
             training = Training(self.trainer, self.mode, self.ranks, set_lrs, same_passes=self.needs_lockstep())
@@ -253,7 +253,7 @@ class Runner:
         schedulers = [SavedScheduler(config.scheduler) for config in self.mode.own_schedulers]
         private_updates = map(save_for_update, private_optimizers(trainer))
         shards = [] if self.untrained_shards is None else self.untrained_shards.save()
-        return SavedState([records, buffers, *schedulers, save_attributes(module.modules()), *private_updates, *shards])
+        return SavedState([records, buffers, *schedulers, SavedAttributes(module.modules()), *private_updates, *shards])
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.divergence import LossTrend, worse_overall
-from lightning_stability.state.attributes import save_attributes
+from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.health import Scan
 from lightning_stability.state.saved import SavedState
 from lightning_stability.state.snapshots import NO_ROOM, Snapshot, Snapshots
@@ -22,7 +22,7 @@ class Blame(enum.Flag):
 def compare(
     runner: Runner, snapshots: Snapshots, earlier: Snapshot, scan: Scan, trends: Mapping[int, LossTrend]
 ) -> Blame:
-    attributes = save_attributes(runner.trainer.lightning_module.modules())
+    attributes = SavedAttributes(runner.trainer.lightning_module.modules())
     present = None  # saved first: a step may write to weights, as when it updates a teacher
     with suppress(*NO_ROOM):
         present = snapshots.save_weights(scan)

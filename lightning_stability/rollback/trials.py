@@ -33,7 +33,7 @@ from lightning_stability.rollback.lr_search import (
 )
 from lightning_stability.rollback.probe import Probe, tensors_in
 from lightning_stability.rollback.vitals import Vitals
-from lightning_stability.state.attributes import holds_an_iterator, save_attributes
+from lightning_stability.state.attributes import SavedAttributes, can_be_put_back
 from lightning_stability.state.health import Health
 from lightning_stability.state.saved import SavedState
 from lightning_stability.state.snapshots import Snapshot
@@ -73,7 +73,7 @@ class Trials:
         """Whether there is one loss to judge by, a learning rate to change, and a step that can be run and undone."""
         runner, losses = self._runner, len(self._history.trends)
         hidden = any(map(_has_hidden_state, runner.trainer.optimizers))
-        undoable = not hidden and not holds_an_iterator(runner.trainer.lightning_module)
+        undoable = not hidden and can_be_put_back(runner.trainer.lightning_module)
         one_loss = losses == 1 or not (losses or self._history.updates)
         here = runner.possible and undoable and one_loss and bool(runner.lrs.scheduled())
         return self.failures < _MOST_FAILURES and self._ranks.all(here)
@@ -131,7 +131,7 @@ class Trials:
         present = self._history.snapshot_now(self._health.scan()) if self.ready() else None
         if present is None:
             return None
-        saved = SavedState([save_attributes(self._runner.trainer.lightning_module.modules()), present])
+        saved = SavedState([SavedAttributes(self._runner.trainer.lightning_module.modules()), present])
         self._runner.signals.hold()
         try:
             return self.attempt(experiment, present)

@@ -127,14 +127,15 @@ def _is_helper(kind: type) -> bool:
     return kind in (SimpleNamespace, Namespace) or is_dataclass(kind) or callable(getattr(kind, "reset", None))
 
 
-def why_not_undoable(module: nn.Module) -> str | None:
-    """An attribute that a step may change and that cannot be put back, in words."""
-    for _, name, value in _reachable(module.modules()):
-        if isinstance(value, Iterator):
-            return f"{name} holds an iterator, which cannot be rewound"
-        if isinstance(value, Tensor) and _is_dense(value) and value.nbytes > _MOST_BYTES and version_of(value):
-            return f"{name} holds a tensor that has been written to, and is too large to copy"
-    return None
+def can_be_put_back(module: nn.Module) -> bool:
+    """It cannot if it holds an iterator, such as a second loader's, or writes to a tensor that is too large to copy."""
+
+    def is_beyond_us(held: _Held) -> bool:
+        if isinstance(value := held.value, Tensor):
+            return _is_dense(value) and value.nbytes > _MOST_BYTES and version_of(value) > 0
+        return isinstance(value, Iterator) and len(held.place) < _DEEPEST  # a deeper one is some dataset's open file
+
+    return not any(map(is_beyond_us, _reachable(module.modules())))
 
 
 def _rewinding(value: object) -> Callable[[], object] | None:
@@ -184,10 +185,3 @@ def _refill(container: Any, saved: Any) -> None:
     elif len(container) != len(saved) or not all(map(operator.is_, container, saved)):  # some take no writes
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(saved)
-
-
-save_attributes = SavedAttributes
-
-
-def holds_an_iterator(module: nn.Module) -> bool:
-    return why_not_undoable(module) is not None

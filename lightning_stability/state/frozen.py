@@ -3,7 +3,7 @@
 Writes through ``.data`` leave no mark on a tensor, and a frozen model is too large to copy. So it is fingerprinted.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from lightning.pytorch import Trainer
@@ -45,6 +45,18 @@ class FrozenWeights:
         self._look()
         self.watching, known, self._known = False, self._known, len(self._written)
         return self._known > known
+
+    def watch_for_writes(self) -> Callable[[], list[str]]:
+        """Inside a step. The result names those that have been written to since, and that ``to_undo_steps`` lacked."""
+        known = {slot.name for slot in self.to_undo_steps()}
+        self._look()
+        self.watching = bool(self._frozen)
+
+        def unsaved() -> list[str]:
+            self._look()
+            return [slot.name for slot in self.to_undo_steps() if slot.name not in known and slot.name in self._written]
+
+        return unsaved
 
     def note_trained(self, parameters: Iterable[Tensor]) -> None:
         """These have had a gradient."""

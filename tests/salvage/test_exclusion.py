@@ -46,11 +46,11 @@ def test_sample_that_is_alone_in_its_step_is_known_without_a_replay(how):
     assert {index: count for index, (count, _) in read_list().items()} == {3: 2}
 
 
-def test_sample_whose_index_is_not_certain_is_given_again():
+def test_sample_is_known_though_collate_fn_moves_it():
     module = Seeing()
     loader = in_batches(Rows(16, {3: "gradient"}), collate_fn=lambda samples: default_collate(samples[::-1]))
     fit(module, loader, salvaging()[0], max_epochs=4)
-    assert module.bad_by_epoch == dict.fromkeys(range(4), 1)
+    assert module.bad_by_epoch == {0: 1, 1: 1, 2: 0, 3: 0} and list(read_list()) == [3]
 
 
 class Counting(Seeing):

@@ -106,7 +106,7 @@ def test_samples_of_a_batch_that_goes_whole_are_listed(how, listed, accumulate, 
     assert list(found) == list(listed) and ("left out whole" in found[8][1]) == (how == "gradient")
 
 
-def test_and_in_validation():
+def test_in_validation_its_samples_tell_which_is_bad():
     class Flat(Scored):
         def validation_step(self, batch, batch_idx):
             return super().validation_step((batch[1].view(-1, 8), batch[0]), batch_idx)
@@ -117,4 +117,4 @@ def test_and_in_validation():
 
     val = DataLoader(Rows(24, {9: "nan"}), 4, collate_fn=collate)
     guarded(Flat(), val, guard={"replay": False})
-    assert list(read_list()) == [8, 9, 10, 11]
+    assert list(read_list()) == [9]

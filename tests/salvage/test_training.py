@@ -93,7 +93,7 @@ def test_skipping_comes_back_once_bad_batches_are_rare_again():
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_hooks_fire_once_and_get_the_rows_of_their_outputs(accumulate):
+def test_only_backward_hooks_fire_again_and_hooks_get_the_rows_of_their_outputs(accumulate):
     class Scoring(Touchy):
         def __init__(self):
             super().__init__(sgd())
@@ -117,7 +117,8 @@ def test_hooks_fire_once_and_get_the_rows_of_their_outputs(accumulate):
     rows, module, plain = Rows(48, {11: "gradient", 47: "gradient"}), Scoring(), Scoring()
     trainer = fit(module, in_batches(rows), salvaging()[0], Counting(), accumulate_grad_batches=accumulate)
     expected = fit(plain, without_the_bad(rows), accumulate_grad_batches=accumulate)
-    assert calls == {**dict.fromkeys(hooks, 6), "on_before_optimizer_step": 6 // accumulate}
+    again = dict.fromkeys(["on_before_backward", "on_after_backward"], 6 + 2 * accumulate)
+    assert calls == {**dict.fromkeys(hooks, 6), **again, "on_before_optimizer_step": 6 // accumulate}
     assert module.seen == list(range(6)) and module.mae.total == 46
     assert_close(module.mae.compute(), plain.mae.compute())
     assert_close(trainer.callback_metrics["hooked"], expected.callback_metrics["hooked"])

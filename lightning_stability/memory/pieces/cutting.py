@@ -34,6 +34,10 @@ class Rows:
     def count(self) -> int:
         return self.subsets.count
 
+    @property
+    def can_be_collated(self) -> bool:
+        return self._collated is not None
+
     def size_of(self, rows: int) -> float:
         return self.size * rows / self.count
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_stability.compat.held_logs import LogCall, set_step_value
+from lightning_stability.diagnosis.exceptions import could_be_about_sizes
 from lightning_stability.memory.pieces.cutting import Rows
 from lightning_stability.memory.pieces.shortage import Shortage, free_memory
 from lightning_stability.memory.pieces.sizes import Sizes, divide
@@ -24,10 +25,10 @@ from lightning_stability.state.forward import Savepoint
 from lightning_stability.state.saved import save_random_streams
 from lightning_stability.state.writes import Write
 from lightning_stability.tensors.rows import CannotCut
+from lightning_stability.util.quoting import in_words
 
 _FIRST_MEASURED = 3  # split batches; then ever more rarely, since an untrained model may hide what a mean goes by
 _LEAST_KEPT = 0.5  # of the rows. If more do not fit, the fault is not in a few samples
-_UNPROVEN = "its parts could not be shown to add up"
 
 
 @dataclass
@@ -95,9 +96,9 @@ class Splitter:
         self._savepoint.save()
         self._batches += 1
         try:
-            if due := self._batches >= self._measure_at:
-                self._measure(step, rows, range(rows.count), pieces, gradients)
-            if self.give_up_an_unproven_cut(rows, gradients) and (due or not self._measured[True].known):
+            due = self._batches >= self._measure_at
+            failure = self._measure(step, rows, range(rows.count), pieces, gradients) if due else None
+            if self.give_up_an_unproven_cut(rows, gradients, failure) and (due or not self._measured[True].known):
                 self._measure(step, rows, range(rows.count), pieces, gradients)
             if due:
                 self._measure_at = self._batches + 1 if self._batches < _FIRST_MEASURED else 2 * self._batches
@@ -135,11 +136,20 @@ class Splitter:
         assert combined is not None
         return combined
 
-    def give_up_an_unproven_cut(self, rows: Rows, gradients: Gradients | None) -> bool:
-        """Return whether the rows are now collated anew."""
+    def give_up_an_unproven_cut(
+        self, rows: Rows, gradients: Gradients | None, failure: Exception | None = None
+    ) -> bool:
+        """Return whether the rows are now collated anew. ``failure`` is what kept the cut from being measured."""
         if rows.subsets.proven or self._measured[False].prove_the_cut(training=gradients is not None):
             return False
-        rows.collate_anew(_UNPROVEN)
+        if failure is None:
+            rows.collate_anew("its parts could not be shown to add up")
+        elif self._shortage.is_behind(failure):
+            rows.collate_anew("no two of its rows fit together, as they must to be measured")
+        elif rows.can_be_collated or could_be_about_sizes(failure):
+            rows.collate_anew(f"a piece raised {in_words(failure)}")
+        else:
+            raise failure  # a bug, or bad data, that the whole batch did not get as far as
         return True
 
     def _fitting(self, step: Step, rows: Rows, pieces: int, gradients: Gradients | None) -> Combined:
@@ -171,6 +181,8 @@ class Splitter:
                 if len(kept) < _LEAST_KEPT * rows.count:
                     raise CannotCut("most of its rows do not fit even alone")
                 vars(sizes).update(vars(before))  # those rows were why larger pieces failed
+                if GRADIENT not in self._measured[True].known:  # and why the measurement did
+                    self._measured[True], self._unmeasurable = Measured(), set()
                 pieces = sizes.pieces(rows.size_of(len(kept)), len(kept))
 
     def _attempts(self, step: Step, rows: Rows) -> Attempts:
@@ -217,14 +229,16 @@ class Splitter:
             gradients.correct(weights.correction)
         return _combined(passes, measured, weights, rows.count)
 
-    def _measure(self, step: Step, rows: Rows, kept: Sequence[int], pieces: int, gradients: Gradients | None) -> None:
+    def _measure(
+        self, step: Step, rows: Rows, kept: Sequence[int], pieces: int, gradients: Gradients | None
+    ) -> Exception | None:
         def is_shortage(error: Exception) -> bool:
             if no_room := self._shortage.is_behind(error):
                 free_memory(error, self._trainer.lightning_module)
             return no_room
 
         known, piece = self._measured[rows.subsets.proven], -(-len(kept) // pieces)
-        measure_what_fits(self._attempts(step, rows), kept, piece, known, gradients, is_shortage)
+        return measure_what_fits(self._attempts(step, rows), kept, piece, known, gradients, is_shortage)
 
 
 class _Weights:
@@ -254,10 +268,8 @@ class _Weights:
 def _combined(passes: list[Pass], measured: Measured, weights: _Weights, count: int) -> Combined:
     """It makes their writes."""
     known = declared_laws(passes) | measured.known | ({} if weights.law is None else {LOSS: weights.law})
-    per_epoch = {("logs", key) for run in passes for key, call in run.logs.items() if _is_for_the_epoch(call)}
-    laws = Laws(known, {path: miss for path, miss in measured.misses.items() if path[:2] not in per_epoch})
+    laws = Laws(known, dict(measured.misses))
     values = merge(laws, [(run, run.values) for run in passes])
-    laws.guessed = {path for path in laws.guessed if path[:2] not in per_epoch}
     unproven, writes = commit_writes(passes, laws), [write for run in passes for write in run.writes]
     ran = sum(run.rows for run in passes)
     logs = _logs_of(passes, values, None if ran == count else ran)
@@ -274,11 +286,6 @@ def _has_rival_weights(passes: list[Pass]) -> bool:
         for site in passes[0].reductions
     ]
     return any(len({count for count, _ in each}) > 1 < len({count / rows for count, rows in each}) for each in by_site)
-
-
-def _is_for_the_epoch(call: LogCall) -> bool:
-    """A metric's value for one batch is then never shown."""
-    return isinstance(call.value, Metric) and not call.options["on_step"]
 
 
 def _logs_of(passes: list[Pass], values: dict[str, Any], rows: int | None) -> list[LogCall]:

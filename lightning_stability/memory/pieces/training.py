@@ -76,8 +76,11 @@ class TrainingPieces:
         gradients: Gradients,
     ) -> Combined:
         """Run the pieces for their ``gradients``, and make their writes and logs, unless ``check`` raises."""
+        unsaved_weights = self._runner.frozen.watch_for_writes()
 
         def check_all(done: Combined) -> None:
+            for name in unsaved_weights():
+                raise CannotCut(f"the step writes to {name}, which had not been saved")
             refuse_lawless_state(done)
             check(done)
 

@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_stability.compat.held_logs import holding_logs, step_value
+from lightning_stability.compat.held_logs import LogCall, holding_logs, step_value
 from lightning_stability.compat.loop import as_training_step
 from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.pytorch import BATCH_NORMS, collectives_made
@@ -61,9 +61,7 @@ class Attempts:
                 raise CannotCut("the step communicates with the other ranks")
             numbers = defaultdict[str, Iterator[int]](itertools.count)
             logs = {(call.name, next(numbers[call.name])): call for call in held}
-            values["logs"] = {
-                k: step_value(c.value) if isinstance(c.value, Metric) else c.value for k, c in logs.items()
-            }
+            values["logs"] = {key: _shown(call) for key, call in logs.items()}
             values["batch_sizes"] = {key: call.options["batch_size"] for key, call in logs.items()}
             run = Pass(len(part), values, logs, divisors.found, writes)
             _users(backward, run)
@@ -74,6 +72,13 @@ class Attempts:
     def came_from_the_step(error: Exception) -> bool:
         """Or from its backward pass, as opposed to our bookkeeping."""
         return any(frame.f_code is _users.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _shown(call: LogCall) -> Any:
+    """A metric's value for one batch is shown only if it is logged on each step."""
+    if isinstance(call.value, Metric):
+        return step_value(call.value) if call.options["on_step"] else None
+    return call.value
 
 
 def _users(function: Callable[[Any], Any], argument: Any) -> Any:

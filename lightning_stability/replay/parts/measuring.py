@@ -108,8 +108,9 @@ def measure_what_fits(
     known: Measured,
     gradients: Gradients | None,
     is_shortage: Callable[[Exception], bool] = is_out_of_memory,
-) -> None:
-    """In ever smaller groups, and at last without a graph. An error of the step only leaves less ``known``."""
+) -> Exception | None:
+    """In ever smaller groups, and at last without a graph. If that cannot be done, return why."""
+    failure = None
     modes = (
         [(nullcontext, gradients), (torch.no_grad, None)] if gradients else [(torch.no_grad, None), (nullcontext, None)]
     )
@@ -119,12 +120,14 @@ def measure_what_fits(
             try:
                 with mode():
                     measure(attempts, rows, size, known, wanted)
-                return
+                return None
             except Exception as error:
                 of_the_step, no_room = attempts.came_from_the_step(error), is_shortage(error)
                 if not (of_the_step or no_room):
                     raise
                 size = -(-size // 2) if no_room else 0
+                failure = error if failure is None or (is_shortage(failure) and not no_room) else failure
+    return failure
 
 
 def measure(

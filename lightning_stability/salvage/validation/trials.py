@@ -18,7 +18,7 @@ from lightning_stability.replay.rerun import CannotRerun
 from lightning_stability.replay.subsets import Subsets
 from lightning_stability.salvage.validation.stored import StoredValues
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs, spoiled
-from lightning_stability.state.attributes import save_attributes
+from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.buffers import SavedBuffers
 from lightning_stability.state.forward import Savepoint
 from lightning_stability.state.inventory import find_metrics
@@ -117,7 +117,7 @@ class Bench:
         module: object = self.trainer.lightning_module
         if self.sharded:  # its other attributes follow the shards as they come and go
             module = SimpleNamespace(**{name: value for name, value in vars(module).items() if type(value) is list})
-        return save_attributes([module, *self.users_callbacks()])
+        return SavedAttributes([module, *self.users_callbacks()])
 
     def users_callbacks(self) -> list[Callback]:
         return [c for c in callbacks_of(self.trainer) if type(c).__module__.partition(".")[0] not in _FRAMEWORKS]
@@ -131,4 +131,4 @@ class Bench:
         buffers.survey()
         buffers.save()
         streams = save_random_streams(self.trainer.strategy.root_device)
-        return SavedState([self.save_metrics(), buffers, save_attributes(module.modules()), streams])
+        return SavedState([self.save_metrics(), buffers, SavedAttributes(module.modules()), streams])

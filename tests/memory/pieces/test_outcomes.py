@@ -15,6 +15,7 @@ from tests.memory.pieces.support import (
     Cramped,
     assert_as_with_room,
     assert_near,
+    by_sample,
     clips,
     exhaust,
     mean_error,
@@ -97,7 +98,8 @@ def test_such_rows_count_against_the_budget():
 
 def test_a_batch_of_which_no_row_fits_is_skipped():
     (callback, incidents), data = monitor(), sequences(6, long=[2], times=20)
-    assert_identical(result(fit(Cramped(60), data, callback)), result(fit(Cramped(), without(data, [2]))))
+    cramped = fit(Cramped(60), by_sample(data), callback)
+    assert_identical(result(cramped), result(fit(Cramped(), without(data, [2]))))
     assert "most of its rows do not fit even alone" in only(incidents).message
 
 

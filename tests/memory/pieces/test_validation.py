@@ -15,6 +15,7 @@ from tests.memory.pieces.support import (
     Cramped,
     assert_as_with_room,
     assert_near,
+    by_sample,
     clips,
     exhaust,
     masked_error,
@@ -110,12 +111,16 @@ class Scoring(Cramped):
         self.log_dict({"listed": float(len(torch.cat(self.outputs["hits"]))), "counted": self.confusion.sum()})
 
 
-@pytest.mark.parametrize("room", [24, 100], ids=["single rows", "several"])
-def test_scores_that_are_kept_by_hand(room):
+def test_scores_that_are_kept_by_hand():
     _, incidents = assert_as_with_room(
-        Scoring, room, sequences(2, rows=6), options=lambda: {"val": sequences(3, length=24)}
+        Scoring, 100, sequences(2, rows=6), options=lambda: {"val": sequences(3, length=24)}
     )
     assert actions(incidents) == ["split"]
+
+
+def test_single_rows_cannot_show_how_those_add_up():
+    with pytest.raises(RuntimeError, match=r"(?s)allocate.*Scoring.confusion.*could not be shown to add up"):
+        fit(Scoring(24), sequences(2, rows=6), monitor()[0], val=by_sample(sequences(3, length=24)))
 
 
 def test_a_row_that_cannot_fit_is_left_out_and_listed():
@@ -128,7 +133,7 @@ def test_a_row_that_cannot_fit_is_left_out_and_listed():
 
 def test_a_batch_of_which_no_row_fits_raises_and_says_why():
     with pytest.raises(RuntimeError, match="allocate") as raised:
-        fit(Cramped(60), sequences(2), monitor()[0], val=sequences(2, long=[1], times=20))
+        fit(Cramped(60), sequences(2), monitor()[0], val=by_sample(sequences(2, long=[1], times=20)))
     assert "most of its rows do not fit" in "".join(raised.value.__notes__)
 
 
