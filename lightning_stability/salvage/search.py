@@ -133,7 +133,7 @@ class Search:
     def _parts_add_up(self, batch: Batch, subsets: Subsets, rows: list[int]) -> bool:
         runner, trainer, known = self._runner, self._runner.trainer, Measured()
         others = tuple(value for name, value in batch.tree.build().items() if name != "batch")
-        savepoint, several = Savepoint(trainer, runner.frozen.to_undo_a_replay), trainer.world_size > 1
+        savepoint, several = Savepoint(trainer, runner.frozen), trainer.world_size > 1
         scale = loss_scale_of(trainer.precision_plugin)
         gradients = Gradients(trainer, 1.0 if scale is None else float(scale), past_ddp=several)
         with runner.running(Rerun(trainer, runner.mode, Change())), gradients.gathering():

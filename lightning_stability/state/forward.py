@@ -1,6 +1,6 @@
 """Undoing one call of a step, and seeing what it has done to metrics, buffers and attributes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,10 +13,12 @@ from lightning_stability.compat.logs import metric_states
 from lightning_stability.compat.pytorch import BATCH_NORMS, BUFFERS
 from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.buffers import SavedBuffers
+from lightning_stability.state.frozen import FrozenWeights
 from lightning_stability.state.inventory import Slot, find_metrics
 from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import SavedState
 from lightning_stability.state.writes import SMALL, Write, copy_of, put_tail, put_values
+from lightning_stability.tensors.rows import CannotCut
 from lightning_stability.tensors.values import differ, is_ordinary
 
 _IS_A_LIST = list.__instancecheck__
@@ -26,13 +28,14 @@ class Savepoint:
     """The state ahead of a step. It is kept between uses, so that it learns which large buffers are constants.
 
     Args:
-        written: Gives the frozen parameters that a step writes to.
+        frozen: Knows the frozen parameters that a training step writes to.
     """
 
     _attributes: SavedAttributes
+    _unsaved: Callable[[], list[str]]
 
-    def __init__(self, trainer: Trainer, written: Callable[[], Sequence[Slot]] = tuple) -> None:
-        self._trainer, self._written, self._module = trainer, written, trainer.lightning_module
+    def __init__(self, trainer: Trainer, frozen: FrozenWeights | None = None) -> None:
+        self._trainer, self._frozen, self._module = trainer, frozen, trainer.lightning_module
         self._records, self._buffers = SavedRecords(trainer), SavedBuffers(self._module)
         self._metrics: list[Metric] = []
         self._large: dict[object, Tensor] = {}  # by place, the last value that was written there
@@ -41,7 +44,8 @@ class Savepoint:
         self._records.follow(metrics := find_metrics(self._trainer))
         self._records.save()
         self._metrics, self._large = [metric for metric in metrics if isinstance(metric, Metric)], {}
-        self._buffers.survey(self._written())
+        self._unsaved = list if self._frozen is None else self._frozen.watch_for_writes()
+        self._buffers.survey(() if self._frozen is None else self._frozen.to_undo_steps())
         self._buffers.save()
         self._attributes = SavedAttributes(own_modules(self._module), large=large)
 
@@ -65,6 +69,9 @@ class Savepoint:
             if isinstance(state := getattr(metric, name), list | Tensor)
         ]
         yield writes
+        unsaved, self._unsaved = self._unsaved(), list  # one pass shows them
+        if unsaved:
+            raise CannotCut(f"the step writes to {unsaved[0]}, which had not been saved")
         writes += [*self._attributes.writes(), *self._buffer_writes()]
         for write in writes:
             write.undo()

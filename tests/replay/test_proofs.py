@@ -49,8 +49,8 @@ def time_first(data):
 def test_a_module_may_say_how_its_batches_are_cut():
     data, (callback, incidents) = sequences(4), monitor()
     assert actions(assert_as_with_room(Declaring, 20, time_first(data))[1]) == ["split"]
-    fit(TimeFirst(20), time_first(data), callback)
-    assert set(actions(incidents)) == {"skip"}
+    fit(TimeFirst(60), time_first(sequences(3, long=[1])), callback)
+    assert actions(incidents) == ["skip"]
     data[1][0][5, 0, 0] = NAN
     salvaged = fit(Declaring(), time_first(data), salvaging()[0])
     data[1] = tuple(torch.cat([part[:5], part[6:]]) for part in data[1])

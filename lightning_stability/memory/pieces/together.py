@@ -40,7 +40,7 @@ class PiecesTogether(Guard):
     def __init__(self, runner: Runner, undo: Undo, reporter: Reporter, reports: Reports) -> None:
         self._runner, self._ranks, self._batches, self._trainer = runner, runner.ranks, runner.batches, runner.trainer
         self._undo, self._reporter, self._reports = undo, reporter, reports
-        saved = Savepoint(runner.trainer, runner.frozen.to_undo_steps)
+        saved = Savepoint(runner.trainer, runner.frozen)
         self._splitter = Splitter(runner.trainer, Sizes(), saved, reports.shortage, together=True)
         self._pieces, self._steps = 2, 0
 

@@ -37,9 +37,7 @@ class TrainingPieces:
         trainer = self._trainer = runner.trainer
         self._runner, self._reporter, self._reports = runner, reporter, reports
         self.sizes, self._source = reports.sizes("train"), runner.batches.source
-        self._splitter = Splitter(
-            trainer, self.sizes, Savepoint(trainer, runner.frozen.to_undo_steps), reports.shortage
-        )
+        self._splitter = Splitter(trainer, self.sizes, Savepoint(trainer, runner.frozen), reports.shortage)
         self.ddp: Any = model if isinstance(model := trainer.strategy.model, DistributedDataParallel) else None
 
     def rows(self, batch: Batch, size: float, *, intact: bool = True) -> Rows:
@@ -76,11 +74,8 @@ class TrainingPieces:
         gradients: Gradients,
     ) -> Combined:
         """Run the pieces for their ``gradients``, and make their writes and logs, unless ``check`` raises."""
-        unsaved_weights = self._runner.frozen.watch_for_writes()
 
         def check_all(done: Combined) -> None:
-            for name in unsaved_weights():
-                raise CannotCut(f"the step writes to {name}, which had not been saved")
             refuse_lawless_state(done)
             check(done)
 
