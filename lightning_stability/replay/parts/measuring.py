@@ -39,7 +39,9 @@ from lightning_stability.tensors.devices import is_out_of_memory
 
 MOST_ROWS = 32  # of a group; more would cost time and tell no more
 _ENOUGH_ROWS, _MOST_GROUPS = 16, 4  # in a small group several laws may hold by chance, so others follow
-_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2  # relative; kernels round differently at different batch sizes
+# Relative. Kernels round differently at different batch sizes; more so in a backward pass, or in an accelerator's TF32.
+_TOLERANCE, _TOLERANCE_ON_THE_HOST, _TOLERANCE_IN_16_BITS = 1e-3, 1e-4, 3e-2
+_NEGLIGIBLE = 1e-6  # a logged value this small may be all rounding, as the mean of normalised features is
 _REPEATS = 8  # of a step that draws random numbers, to know its noise
 _ROUNDING = 1e-6  # relative; laws that differ by less are told apart by which is likelier
 _SAME = 1e-4  # relative; two runs that differ by more have drawn random numbers
@@ -63,10 +65,9 @@ class _Evidence:
 
 @dataclass
 class Measured(Laws):
-    """The laws of one step's values, with the evidence for them. The ``tolerance`` is that in full precision."""
+    """The laws of one step's values, with the evidence for them."""
 
     evidence: dict[Path, _Evidence] = field(default_factory=dict)
-    tolerance: float = _TOLERANCE
 
     def uneven_sites(self) -> set[Site]:
         """The reductions whose divisors are needed, since they do not go by rows."""
@@ -163,8 +164,12 @@ def measure(
     finally:
         torch.clear_autocast_cache()  # or later passes would use casts of the weights that have no graph
         saved.restore()
-    in_16_bits = not str(trainer.precision).startswith(("32", "64"))
-    _learn(rounds, noisy, known, _TOLERANCE_IN_16_BITS if in_16_bits else known.tolerance)
+    tolerance = (
+        _TOLERANCE_ON_THE_HOST if gradients is None and trainer.strategy.root_device.type == "cpu" else _TOLERANCE
+    )
+    _learn(
+        rounds, noisy, known, tolerance if str(trainer.precision).startswith(("32", "64")) else _TOLERANCE_IN_16_BITS
+    )
 
 
 def _values(passes: list[Pass]) -> list[dict[Path, Any]]:
@@ -196,6 +201,8 @@ def _learn(rounds: list[list[Pass]], noisy: set[Path], known: Measured, toleranc
             miss = math.inf
         elif all(isinstance(t.whole[1], Tensor) and all(part is t.whole[1] for _, part in t.parts) for t in trials):
             known.known[path] = _ROWS
+        elif path[:1] == ("logs",) and all(map(_is_negligible, trials)):
+            continue
         elif weighed := list(filter(_can_be_weighed, trials)):
             evidence = known.evidence.setdefault(path, _Evidence(declared.get(path, _ROWS)))
             known.known[path], miss = _choose(weighed, evidence, tolerance, noisy=path in noisy, path=path)
@@ -223,6 +230,11 @@ def _error_when_joined(trial: _Trial) -> float:
     if len(whole) != sum(map(len, parts)) or not whole.any():
         return 0.0
     return float((whole.sort().values - torch.cat(parts).sort().values).norm() / whole.norm())
+
+
+def _is_negligible(trial: _Trial) -> bool:
+    values = [value for _, value in (trial.whole, *trial.parts)]
+    return all(_is_comparable(value) and bool(_on_host(value).norm() < _NEGLIGIBLE) for value in values)
 
 
 def _is_comparable(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """Running ``validation_step`` so that what it records can still be taken back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -20,17 +20,18 @@ from lightning_stability.salvage.validation.stored import StoredValues
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs, spoiled
 from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.buffers import SavedBuffers
-from lightning_stability.state.forward import Savepoint
+from lightning_stability.state.forward import Savepoint, own_modules
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import Saved, SavedState, save_random_streams
-from lightning_stability.tensors.batches import row_count
+from lightning_stability.state.writes import Write
+from lightning_stability.tensors.batches import leaves, row_count
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.rows import nonfinite_fields
 from lightning_stability.tensors.tree import as_container
+from lightning_stability.tensors.values import nonfinite_in
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_stability")
-_TOLERANCE = 2e-5  # strict, since there are no gradients to go by, and a refusal costs only one batch
 _STORED = "what it stores"
 
 
@@ -88,19 +89,21 @@ class Bench:
 
     def measure(self, step: Callable[[Any], Any], batch: Any, as_given: Any) -> Run:
         """``as_given`` is a copy that the step cannot have taken apart."""
+        attributes = SavedAttributes(own_modules(self.trainer.lightning_module)) if self.stored.blamed else None
         run, data = self.call(step, batch), as_container(as_given)
         run.fields = nonfinite_fields(data, row_count(data, None), masks_too=True)
         if run.error is None:
             logs = probe_logs(run.logs)
             logged, others = spoiled([logs, self.metrics.probe(lists=not run.fields)])
-            others += [_STORED] if self.stored.blamed.intersection(run.fields) else []
+            made_its_own = attributes is not None and not run.fields and _hold_nan(attributes.writes(), run.output)
+            others += [_STORED] if made_its_own or self.stored.blamed.intersection(run.fields) else []
             run.spoiled = {*logged, *others}
             run.scores = {*others, *(name for name in logged if name == logs[0].name or self.is_score(name))}
         return run
 
     def parts_add_up(self, step: Callable[[Any], Any], subsets: Subsets, rows: list[int]) -> bool:
         """On this rank alone, leaving no trace."""
-        savepoint, known, several = Savepoint(self.trainer), Measured(tolerance=_TOLERANCE), self.trainer.world_size > 1
+        savepoint, known, several = Savepoint(self.trainer), Measured(), self.trainer.world_size > 1
         savepoint.save()
         with suppress(CannotRerun), without_collectives(CannotRerun) if several else nullcontext():
             measure_what_fits(Attempts(self.trainer, step, subsets, savepoint, several), rows, len(rows), known, None)
@@ -132,3 +135,7 @@ class Bench:
         buffers.save()
         streams = save_random_streams(self.trainer.strategy.root_device)
         return SavedState([self.save_metrics(), buffers, SavedAttributes(module.modules()), streams])
+
+
+def _hold_nan(writes: Iterable[Write], output: object) -> bool:
+    return any("NaN" in nonfinite_in(leaf) for _, leaf in leaves([output, *(write.after for write in writes)]))
