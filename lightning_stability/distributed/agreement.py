@@ -56,7 +56,7 @@ class Agreement:
         vector = self._stack(gradients, shares, buffers, loss, own_scale)
         weights, flags = self._on_device(index, shares, [loss is not None, raised, blank, len(ranks.outbox)])
         vector[:count].square_().mul_(weights)
-        values = ranks.sum(torch.cat([vector, flags]))
+        values = ranks.all_reduce(torch.cat([vector, flags]))
 
         squares, present = values[:count], values[count + 3 : -4]
         buffer_sum, losses, loss_scale = values[count : count + 3]
@@ -80,7 +80,8 @@ class Agreement:
         everyone = [] if optimizer is None else parameters_of(optimizer)
         gradients, shares = self._own_gradients(everyone)
         own, count = iter(host_norms(gradients)), len(shares)
-        values = self._ranks.sum([*(share and share * (norm := next(own)) * norm for share in shares), *shares, 0.0])
+        squares = [share and share * (norm := next(own)) * norm for share in shares]
+        values = self._ranks.all_reduce([*squares, *shares, 0.0])  # as numbers, so that `Lockstep` sees whose are NaN
         present = values[count:-1]
         norms = list(map(math.sqrt, compress(values, present)))
         return Reading(index, None, list(compress(everyone, present)), norms, loss_scale, True)

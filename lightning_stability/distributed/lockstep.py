@@ -7,7 +7,6 @@ A step that uses ``send`` and ``recv``, or whose ranks make different collective
 """
 
 import enum
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -26,7 +25,7 @@ class _Next(enum.IntEnum):
     COLLECTIVE, END, ERROR, OUT_OF_MEMORY, MESSAGE = range(5)
 
 
-class _OutOfStep(BaseException):
+class _Leave(BaseException):
     """No ``except Exception`` on the way can swallow it."""
 
 
@@ -66,7 +65,7 @@ class Lockstep:
         try:
             with ahead_of_collectives(self._ahead_of):
                 sound = passes()
-        except _OutOfStep:
+        except _Leave:
             pass
         except Exception as error:
             if not self._over:
@@ -85,13 +84,13 @@ class Lockstep:
             group, members, form, _ = collective
             self._over = not self._meet(state, group, members, form or "", spoiled=bool(spoiled))
         if self._over:
-            raise _OutOfStep
+            raise _Leave
 
     def _meet(self, state: _Next, group: str, members: int, form: str, *, spoiled: bool) -> bool:
         """Return whether all can go on."""
         self._meeting = True
         try:
-            rows = self._ranks.table([state, _digest(group), _digest(form), spoiled, members])
+            rows = self._ranks.gather((state, group, form, spoiled, members))
         finally:
             self._meeting = False
         ending, states = self._ending, {row[0] for row in rows}
@@ -116,7 +115,3 @@ def _is_spoiled(tensor: Tensor) -> bool:
     """A forward pass may well send a mask."""
     kinds = nonfinite_in(tensor)
     return bool(kinds - {"-inf"} if running_node() is None else kinds)
-
-
-def _digest(text: str) -> int:
-    return zlib.crc32(text.encode()) >> 1

@@ -1,6 +1,14 @@
-"""Agreeing with the other ranks. With one rank, nothing here communicates."""
+"""Agreeing with the other ranks. With one rank, nothing here communicates.
 
-from collections.abc import Callable, Iterator, Sequence
+There are two ways. ``Ranks.all_reduce`` adds up a vector as long as the model's list of parameters. All else is built
+on ``Ranks.gather``, which begins with the same collective whatever it carries. So ranks that have come to different
+exchanges still hear each other, and can say where they are.
+"""
+
+import inspect
+import pickle
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -13,6 +21,14 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+_ROOM = 376  # bytes; a value that is longer when pickled takes a second collective
+_ENVELOPE = struct.Struct(f"128sQ{_ROOM}s")  # the purpose of an exchange, the length of its value, and the value
+_MOST_GATHERED = 32  # numbers of a sum, which fit in that room
+
+
+class OutOfStep(RuntimeError):
+    """The ranks have met in different exchanges. All of them raise it, there and in any later one."""
+
 
 class Ranks:
     """Every method is a collective: all ranks must call it at the same point, so branch only on what it returns."""
@@ -23,6 +39,7 @@ class Ranks:
         self.device = device or torch.device("cpu")
         self.several = size > 1
         self._replicas: list[int] = []  # by rank, which of the step's batches it gets, if some get the same
+        self._out_of_step: OutOfStep | None = None  # kept, since an `except Exception` may have swallowed it
         self.outbox: list[tuple[str, Any]] = []
         self.subscribers: dict[str, Callable[[int, Any], None]] = {}
 
@@ -68,39 +85,46 @@ class Ranks:
         finally:
             self.several = several
 
-    def sum(self, values: Tensor | list[float]) -> list[float]:
-        """One collective on the strategy's device, as NCCL requires, and one read to the host.
+    def all_reduce(self, values: Tensor | list[float]) -> list[float]:
+        """Their sums, by one collective on the strategy's device and one read to the host. It carries no purpose.
 
         A tensor is summed in place, in its own precision. Plain numbers are summed in double precision on any device.
         """
+        if self._out_of_step is not None:
+            raise self._out_of_step
         if not isinstance(values, Tensor):
-            if not self.several:
-                return list(map(float, values))
             if self.dtype is not torch.float64:
-                return self._sum_on_host(values)
+                return _added(np.frombuffer(part).tolist() for part in self._carry(np.array(values, float).tobytes()))
             values = torch.tensor(values, dtype=torch.float64, device=self.device)
-        if self.several:
-            dist.all_reduce(values)
+        dist.all_reduce(values)
         return values.tolist()
 
-    def _sum_on_host(self, values: list[float]) -> list[float]:
-        """The device only carries each rank's bits. All add them up in the same order, and so get the same sums."""
-        bits = np.array(self.table(np.array(values, np.float64).view(np.int32).tolist()), np.int32)
-        return list(map(sum, zip(*bits.view(np.float64).tolist(), strict=True)))
-
-    def table(self, values: list[int]) -> list[list[int]]:
-        """Each rank's numbers, of 32 bits, with one collective."""
-        own = torch.tensor(values, dtype=torch.int32, device=self.device)
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(parts, own)
-        return torch.stack(parts).tolist()
+    def sum(self, values: list[float]) -> list[float]:
+        """In double precision, and by one collective however many there are."""
+        if self.several and len(values) > _MOST_GATHERED:
+            return self.all_reduce(values)
+        return _added(self.gather(list(map(float, values))))
 
     def gather(self, value: T) -> list[T]:
-        """Each rank's value. It pickles, so it belongs on the fault path."""
-        values = [value] * (self.size if self.several else 1)
-        if self.several:
-            dist.all_gather_object(values, value)
-        return values
+        """Each rank's value, pickled. All must ask from the same line, which is the purpose of the exchange."""
+        if not self.several:
+            return [value]
+        if self._out_of_step is not None:
+            raise self._out_of_step
+        own = pickle.dumps(value)
+        envelopes = self._carry(_ENVELOPE.pack(_calling_line().encode(), len(own), own))
+        purposes, lengths, parts = zip(*map(_ENVELOPE.unpack, envelopes), strict=True)
+        if len(set(purposes)) > 1:
+            self._out_of_step = OutOfStep(_describe_mismatch(purposes))
+            raise self._out_of_step
+        return list(map(pickle.loads, self._carry(own.ljust(max(lengths))) if max(lengths) > _ROOM else parts))
+
+    def _carry(self, data: bytes) -> list[bytes]:
+        """Each rank's bytes, which must be equally many. They go by the strategy's device, as NCCL requires."""
+        own = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own)
+        return [part.tobytes() for part in torch.stack(parts).cpu().numpy()]
 
     def all(self, value: bool) -> bool:
         return all(self.gather(value))
@@ -133,6 +157,29 @@ class Ranks:
         for rank, letters in enumerate(self.gather(outbox)):
             for topic, payload in letters:
                 self.subscribers[topic](rank, payload)
+
+
+def _added(by_rank: Iterable[list[float]]) -> list[float]:
+    """All ranks add in the same order, and so get the same sums."""
+    return list(map(sum, zip(*by_rank, strict=True)))
+
+
+def _calling_line() -> str:
+    """The innermost line outside this module. Ranks may come to it by different ways, and from different folders."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    assert frame is not None
+    return f"{frame.f_globals.get('__name__')}:{frame.f_lineno} ({frame.f_code.co_name})"
+
+
+def _describe_mismatch(purposes: Sequence[bytes]) -> str:
+    places = [purpose.rstrip(b"\0").decode(errors="replace") for purpose in purposes]
+    firsts = "; ".join(f"rank {places.index(place)} is at {place}" for place in dict.fromkeys(places))
+    return (
+        f"The ranks are out of step: {firsts}. Unless your code makes some call, such as `save_checkpoint`, on only "
+        "some of the ranks, this is a bug in lightning_stability."
+    )
 
 
 def average_gradients(ranks: Ranks, parameters: Sequence[Tensor]) -> None:
