@@ -1,7 +1,7 @@
 """The inside of torch's process groups: counting collectives, stepping in ahead of one, and breaking them off."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 _BETWEEN_TWO = ("send", "recv_", "recv_any_source_")
-_OF_ANY_SIZE = ("alltoall_", "alltoall_base_", "gather_", "gather_into_tensor_", "scatter_", "reduce_scatter_")
+_ALL_TO_ALL = ("alltoall_", "alltoall_base_")
+_OUTPUTS_MAY_DIFFER = ("gather_", "gather_into_tensor_", "reduce_scatter_")  # between ranks, but not the inputs
 _ONLY_RECEIVED = ("broadcast_", "barrier", "monitored_barrier_", "recv_", "recv_any_source_")  # may be fresh memory
 _UNUSED_TAG = 2**30
+
+Part = tuple[int, int, int]  # of an all-to-all: the sender's global rank, the receiver's, and the bytes
 
 
 class Collective(NamedTuple):
@@ -26,12 +29,15 @@ class Collective(NamedTuple):
         members: The size of that group.
         form: What all members of that group must have in common; ``None`` for a message between two ranks.
         sent: This rank's contribution.
+        outgoing: Of an all-to-all, the parts that this rank sends; and in ``incoming``, those that it has room for.
     """
 
     group: str
     members: int
     form: str | None
     sent: list[Tensor]
+    outgoing: Sequence[Part] = ()
+    incoming: Sequence[Part] = ()
 
 
 @contextmanager
@@ -66,10 +72,26 @@ def _operators() -> dict[str, Any]:
 def _describe(name: str, args: tuple[Any, ...]) -> Collective:
     """The arguments ahead of the group are the outputs and then the inputs, or tensors that are both."""
     at = next(index for index, value in enumerate(args) if isinstance(value, torch.ScriptObject))
-    sizes = [] if name in _OF_ANY_SIZE else [(tensor.numel(), tensor.dtype) for tensor in tree_leaves(args[0])]
     sent = [] if name in _ONLY_RECEIVED else tree_leaves(args[at - 1])
     group = dist.ProcessGroup.unbox(args[at])
+    if name in _ALL_TO_ALL:
+        own, peers = dist.get_rank(), dist.get_process_group_ranks(group)
+        splits = args[at + 1 : at + 3] if name == "alltoall_base_" else ([], [])
+        room, given = map(partial(_part_sizes, len(peers)), args[:at], splits)
+        outgoing = [(own, peer, size) for peer, size in zip(peers, given, strict=True)]
+        incoming = [(peer, own, size) for peer, size in zip(peers, room, strict=True)]
+        return Collective(group.group_name, group.size(), name, sent, outgoing, incoming)
+    sizes = [
+        (tensor.numel(), tensor.dtype) for tensor in (sent if name in _OUTPUTS_MAY_DIFFER else tree_leaves(args[0]))
+    ]
     return Collective(group.group_name, group.size(), None if name in _BETWEEN_TWO else f"{name}{sizes}", sent)
+
+
+def _part_sizes(members: int, data: Tensor | list[Tensor], splits: list[int]) -> list[int]:
+    """In bytes, by member. One tensor is split along its rows: as ``splits`` say, or else evenly."""
+    if not isinstance(data, Tensor):
+        return [tensor.nbytes for tensor in data]
+    return [data.nbytes * rows // max(1, len(data)) for rows in splits] or [data.nbytes // members] * members
 
 
 def collective_counts() -> dict[str, int]:

@@ -8,9 +8,10 @@ A step that uses ``send`` and ``recv``, or whose ranks make different collective
 
 import enum
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import compress
 
 from torch import Tensor
 
@@ -70,7 +71,7 @@ class Lockstep:
         except Exception as error:
             if not self._over:
                 state, self._ending.error = _Next.OUT_OF_MEMORY if is_out_of_memory(error) else _Next.ERROR, type(error)
-        self._ending.complete = not self._over and self._meet(state, "", 1, "", spoiled=not sound)
+        self._ending.complete = not self._over and self._meet(state, Collective("", 1, "", []), spoiled=not sound)
         return self._ending
 
     def _ahead_of(self, collective: Collective) -> None:
@@ -81,25 +82,31 @@ class Lockstep:
             if self._inspect is not None and not self._ending.origins:
                 self._inspect(spoiled)
             state = _Next.MESSAGE if collective.form is None else _Next.COLLECTIVE
-            group, members, form, _ = collective
-            self._over = not self._meet(state, group, members, form or "", spoiled=bool(spoiled))
+            self._over = not self._meet(state, collective, spoiled=bool(spoiled))
         if self._over:
             raise _Leave
 
-    def _meet(self, state: _Next, group: str, members: int, form: str, *, spoiled: bool) -> bool:
+    def _meet(self, state: _Next, collective: Collective, *, spoiled: bool) -> bool:
         """Return whether all can go on."""
         self._meeting = True
         try:
-            rows = self._ranks.gather((state, group, form, spoiled, members))
+            own = int(state), spoiled, collective._replace(sent=[])
+            states, spoiled_on, collectives = zip(*self._ranks.gather(own), strict=True)
         finally:
             self._meeting = False
-        ending, states = self._ending, {row[0] for row in rows}
-        ending.origins = ending.origins or tuple(rank for rank, row in enumerate(rows) if row[3])
+        ending = self._ending
+        ending.origins = ending.origins or tuple(compress(range(len(states)), spoiled_on))
         ending.raised, ending.out_of_memory = _Next.ERROR in states, _Next.OUT_OF_MEMORY in states
-        alike = len({row[1] for row in rows}) == len({(row[1], row[2]) for row in rows})
-        # Ranks may be bound for different groups, if each group is complete. Sibling groups may share a name.
-        complete = not any(count % size for (_, size), count in Counter((row[1], row[4]) for row in rows).items())
-        return alike and complete and states in ({_Next.COLLECTIVE}, {_Next.END})
+        return set(states) in ({_Next.COLLECTIVE}, {_Next.END}) and _fit_together(collectives)
+
+
+def _fit_together(collectives: Sequence[Collective]) -> bool:
+    """Ranks may be bound for different groups, if each group is complete. Sibling groups may share a name."""
+    alike = len({each.group for each in collectives}) == len({(each.group, each.form) for each in collectives})
+    bound_for = Counter((each.group, each.members) for each in collectives)
+    complete = all(count % members == 0 for (_, members), count in bound_for.items())
+    outgoing = {part for each in collectives for part in each.outgoing}
+    return alike and complete and outgoing == {part for each in collectives for part in each.incoming}
 
 
 def without_collectives(refusal: type[BaseException]) -> AbstractContextManager[None]:
