@@ -124,7 +124,7 @@ class Ranks:
         own = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(parts, own)
-        return [part.tobytes() for part in torch.stack(parts).cpu().numpy()]
+        return [part.tobytes() for part in torch.stack(parts).numpy(force=True)]
 
     def all(self, value: bool) -> bool:
         return all(self.gather(value))
