@@ -258,13 +258,14 @@ def test_batches_are_compared_in_any_form(form):
 def unequal_reads(rank, how):
     rows = {
         "once": Drive(32, lambda read: rank == 1 and read == 13),
-        "different files": Rows(32, {11 + rank: TimeoutError("no answer")}),
-    }.get(how, Rows(32, {12: TimeoutError("no answer")} if rank == 1 else {}))
+        "different files": Rows(32, {11 + rank: TimeoutError("timed out")}),
+    }.get(how, Rows(32, {12: TimeoutError("timed out")} if rank == 1 else {}))
     train, val = (batches(2), in_batches(rows)) if how == "validation" else (in_batches(rows), None)
     fit_on("tensor parallel", train, stabilizer()[0], val=val)
 
 
 @pytest.mark.parametrize("how", ["training", "validation", "once", "different files"])
 def test_read_that_fails_on_one_rank_of_a_group_ends_the_run_with_its_error(how):
+    words = "no answer" if how == "once" else "timed out"  # other ranks are told only words that cannot be a sample's
     for outcome, text in launch(unequal_reads, how, timeout=50):  # less than a rank would wait for an answer
-        assert outcome == "raised" and "no answer" in text and "might then get different ones" in text
+        assert outcome == "raised" and words in text and "might then get different ones" in text
