@@ -22,6 +22,7 @@ what is patched; these are the ones that last:
 The one patch of the whole process is the kernel ahead of each collective in ``compat.collectives``, during a replay.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -49,6 +50,11 @@ class _Override(partial[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial, (self.original,)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Lightning passes ``batch_idx`` only to a step that takes it, and takes the first parameter for ``self``."""
+        return inspect.signature(getattr(self.original, "__func__", self.original))
 
     def __getattr__(self, name: str) -> Any:
         """The original may be a wrapper of the user's, with attributes such as a count of calls."""

@@ -1,7 +1,7 @@
 """The one budget that all skipped steps count against, whichever guard has skipped them."""
 
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from lightning_stability.diagnosis.faults import Fault
@@ -38,6 +38,7 @@ class SkipBudget:
         self._reasons: deque[_Reason] = deque(maxlen=max_skips + 1)
         self._count = 0
         self.budget = Budget(max_skips, window)
+        self._without_data = defaultdict[int, Budget](lambda: Budget(max_skips, window))  # by rank
         self.clock: Callable[[], int] = int
         self.trained = False
 
@@ -64,6 +65,19 @@ class SkipBudget:
         advice = f"{reason.remedy or _GENERAL_ADVICE} If this much bad data is expected, raise NaNRollback's max_skips."
         budget.recent = []  # or a run resumed from the checkpoint would stop at its first fault
         return Stop("skip_budget", why, advice, reason.text, fault.error)
+
+    def spend_for_ranks(self, ranks: Iterable[int], fault: Fault) -> Stop | None:
+        """These ranks have lost all their samples of a step that the others have made. To each, that is a skip."""
+        for rank in ranks:
+            if not (budget := self._without_data[rank]).spend(self.clock()):
+                why = (
+                    f"Rank {rank} has no data left: it lost all its samples in more than {budget.limit} of the last "
+                    f"{budget.window} steps."
+                )
+                advice = "check that rank's share of the data, and the disk that it reads from."
+                cause = fault.describe() if fault.diagnosis is None else fault.diagnosis.describe()
+                return Stop("skip_budget", why, advice, cause, fault.error)
+        return None
 
     @property
     def last_remedy(self) -> str | None:

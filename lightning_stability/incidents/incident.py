@@ -51,7 +51,8 @@ class Incident:
       and in training ``suggested_accumulate_grad_batches``; a salvage has ``rows_left_out``; a skip has ``batch``,
       ``first_batch``, and memory figures such as ``host_bytes``. It is a stop if an update is left half made.
     - ``shrinking_pieces`` (alert): the input elements that ``fitted``, and that are now ``failing``.
-    - ``inexact_pieces``, ``onednn_off``, ``memory_unreadable`` (alert); ``invalid_precision_setting`` (alert, stop).
+    - ``inexact_pieces`` (alert): the relative ``error``, if it could be measured.
+    - ``onednn_off``, ``memory_unreadable`` (alert); ``invalid_precision_setting`` (alert, stop).
     - ``skip_budget``, ``rollback_budget``, ``out_of_memory_budget``, ``invalid_learning_rate``, ``device_lost``,
       ``rank_failed`` (stop).
 

@@ -180,7 +180,8 @@ class StepBatches:
         self._earlier = [batch for batch in batches if batch.index != self.current.index]
         self.current.blank = len(self._earlier) == len(batches)
         self.current = self.current if self.current.blank else batches[-1]
-        self.originals = self.originals and [batch.parked() for batch in batches]
+        # With a blank one too: ranks branch on whether there are any originals, so none may be left without.
+        self.originals = self.originals and [batch.parked() for batch in (*self._earlier, self.current)]
 
     def draws(self) -> dict[int, Draw | None]:
         """Those of the step's batches, by index."""

@@ -105,7 +105,7 @@ class Trials:
             if not self._ranks.all(fits and all(batch.replayable for batch in batches)):
                 self.give_up()
                 return True
-            ignored = {entry.batch for entry in step.ignored if entry.rank == self._ranks.rank}
+            ignored = step.blank | {entry.batch for entry in step.ignored if entry.rank == self._ranks.rank}
             self._gathered.append([batch for batch in batches if batch.index not in ignored and not batch.blank])
             self._losses.append(losses[0])
             self.host_bytes += size

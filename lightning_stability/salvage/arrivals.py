@@ -199,6 +199,9 @@ class Arrivals:
         return data
 
     def _without_nonfinite(self, data: Any, arrival: Arrival, log: SampleLog) -> Any:
+        """A shared batch is left to the search, in which the ranks agree: the others may have read other values."""
+        if self._feed is None or self._feed.shared:
+            return data
         draw = log.current(ahead=1)
         count = row_count(data, draw.keys() if draw.loader.batches else None)
         fields = {name: rows for name, rows in nonfinite_fields(data, count).items() if name in self.harmful}

@@ -151,7 +151,8 @@ class TolerantFetcher:
         for key in self._others():
             sample, failure = self._load(key)
             if not failure:
-                return Shortened(self._collated([key], [sample]), [], unreadable, error, cause, probed=not clash)
+                stand_in = self._collated([key] * len(keys), [sample] * len(keys))  # as large as other ranks' batches
+                return Shortened(stand_in, [], unreadable, error, cause, probed=not clash)
         return None
 
     def _load(self, key: Any) -> tuple[Any, str | None]:

@@ -8,6 +8,7 @@ Not salvaged are a row that only outgrows fp16, an exception in the backward pas
 closure more than once, and the first bad step of a module that writes to its batch.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -91,7 +92,7 @@ class SalvageGuard(Guard):
         self._left_out: Fault | None = None  # why this step goes without some samples, on any rank
         self._searched = False  # this step's fault has been
         self._pending: tuple[str, Skip] | None = None  # the report of a rerun, until its update is made
-        self._lost = 0.0  # in batches, what this step has left out on all ranks
+        self._lost = defaultdict[int, float](float)  # by rank and in batches, what this step has left out
         self._debt = 0.0  # in steps, what was left out and has not yet counted as a skip
         self._ranks.subscribers["left out"] = self._hear
         self._ranks.subscribers["did well"] = lambda _, indices: self._arrivals.failures.forgive(indices)
@@ -136,7 +137,8 @@ class SalvageGuard(Guard):
 
     def _hear(self, rank: int, arrival: Arrival) -> None:
         if arrival.lost:
-            self._left_out, self._lost = self._left_out or LeftOut(), self._lost + arrival.lost
+            self._left_out = self._left_out or LeftOut()
+            self._lost[rank] += arrival.lost
         if rank != self._ranks.leader_of(rank):  # a sample has failed once, however many ranks share it
             return
         self._arrivals.failures.pass_over(map(as_index, arrival.excluded))
@@ -206,10 +208,11 @@ class SalvageGuard(Guard):
         again, evened = made
         told = [rank for rank, text in enumerate(words) if text and rank == ranks.leader_of(rank)]
         what = "; ".join(f"{words[rank]}{ranks.naming(rank)}" for rank in told)
-        what += "; and as much on the other ranks, whose batches must match" * bool(evened)
+        what += "; and some good rows, for the ranks whose batches must match" * bool(evened)
         headline = f"left out {what}, in epoch {step.trainer.current_epoch}, and made the update from the rest."
         self._pending, self._left_out = (f"{headline} {fault.describe()}", explained), explained.fault
-        self._lost += sum(tried) - sum(share) + evened
+        for rank in range(ranks.size):
+            self._lost[rank] += tried[rank] - share[rank] + evened / ranks.size
         return again
 
     # The step's end.
@@ -224,14 +227,20 @@ class SalvageGuard(Guard):
             headline, explained = self._pending
             message = compose(headline, **{**explained.lines, "batch": None})
             self._reporter.report(explained.fault.kind, "salvage", message, explained.details)
-        if fault is not None:
-            batches = self._ranks.size * (batch_index(step.trainer) - step.first_batch + 1)
-            self._debt += 1.0 if self._spends_budget else self._lost / max(1, batches)
+        stop = None if fault is None else self._spend(step, fault)
         self._end_step(bad=fault is not None)
-        if fault is None or self._debt < 1:
+        return stop
+
+    def _spend(self, step: Step, fault: Fault) -> Stop | None:
+        """Count what a step has gone without against the budget of skips."""
+        skips, batches = self._bad_batches.skips, max(1, batch_index(step.trainer) - step.first_batch + 1)
+        if stop := skips.spend_for_ranks([rank for rank, lost in self._lost.items() if lost >= batches], fault):
+            return stop
+        self._debt += 1.0 if self._spends_budget else sum(self._lost.values()) / (self._ranks.size * batches)
+        if self._debt < 1:
             return None
         self._debt -= 1
-        return self._bad_batches.skips.spend(fault, salvaged=True)
+        return skips.spend(fault, salvaged=True)
 
     def skipped(self, step: Step, fault: Fault) -> None:
         if self._attributes is not None and step.first_batch == batch_index(step.trainer):  # so no hook has written
@@ -273,7 +282,7 @@ class SalvageGuard(Guard):
 
     def _end_step(self, *, bad: bool) -> None:
         self._costs.observe(bad=bad)
-        self._left_out, self._pending, self._attributes, self._lost = None, None, None, 0.0
+        self._left_out, self._pending, self._attributes, self._lost = None, None, None, defaultdict(float)
         self._searched, self._versions, self._originals = False, {}, self._originals and {}
 
 

@@ -99,6 +99,7 @@ class Feed:
 
     Attributes:
         receive: Takes each batch, or its ``Shortened``, and returns the one to give.
+        shared: Other ranks work on the same batches.
     """
 
     def __init__(
@@ -106,6 +107,7 @@ class Feed:
     ) -> None:
         self._loader, self._losses, self._hands_over, self._sharers = loader, losses, hands_over, sharers
         self.receive: Callable[[Any], Any] | None = None
+        self.shared = bool(sharers.others)
         loader.intercept(self)
 
     @classmethod
@@ -121,7 +123,7 @@ class Feed:
         take = partial(Incomplete, loader=self._loader) if self._hands_over() else self.receive
         alike = True
         if not self._losses.are_too_many(data, self._loader) and take and (alike := self._alike_where_shared(data)):
-            return take(replace(data, shared=bool(self._sharers.others)))
+            return take(replace(data, shared=self.shared))
         try:
             raise data.error if isinstance(data.error, Exception) else data.error.reraise()
         except Exception as error:
@@ -138,7 +140,7 @@ class Feed:
 
         A batch that has loaded at the second try does not tell how many random numbers the first has used.
         """
-        if not self._sharers.others:
+        if not self.shared:
             return True
         lost = [key for key, _ in shortened.unreadable]
         return bool(lost) and self._sharers.all_say(repr((shortened.keys, lost, _checksums(shortened.data))))

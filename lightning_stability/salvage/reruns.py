@@ -37,14 +37,19 @@ class Reruns:
         return None if again is None else (again, lost + evened[1])
 
     def _evened(self, batches: list[Batch]) -> tuple[list[Batch], float] | None:
-        """Each cut to the fewest rows that it has on any rank, and what that loses on them all."""
+        """Each cut to the fewest rows that it has on any rank, and what that loses on them all.
+
+        Ranks that share a batch may deal its rows out among themselves, so their number is to divide it if it can.
+        """
         own = [row_count(as_container(batch.data), batch.indices) or 0 for batch in batches]
         by_batch = list(zip(*self._ranks.gather(own), strict=True))
         if not all(fewest := list(map(min, by_batch))):
             return None
+        sharers = len(self._ranks.sharing_with(0))
+        fewest = [least - least % sharers or least for least in fewest]
         sizes = zip(batches, own, fewest, strict=True)
         cut = [batch if rows == least else self._search.shortened(batch, least) for batch, rows, least in sizes]
-        lost = sum(1 - min(counts) / count for counts in by_batch for count in counts)
+        lost = sum(1 - least / count for least, counts in zip(fewest, by_batch, strict=True) for count in counts)
         return (list(filter(None, cut)), lost) if self._ranks.all(all(cut)) else None
 
     def _run(self, batches: list[Batch], drawn: int, *, lockstep: bool) -> RanAgain | None:

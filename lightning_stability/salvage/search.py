@@ -119,7 +119,9 @@ class Search:
             return None
         nonfinite = set(subsets.nonfinite_rows())
         indices = found if isinstance(found := batch.indices, list) else []
-        likely = nonfinite | {row for row, index in enumerate(indices) if as_index(index) in suspected}
+        likely = {row for row, index in enumerate(indices) if as_index(index) in suspected}
+        if not runner.ranks.share_batches:  # those must try the same rows, whatever values each has read
+            likely |= nonfinite
         if (bad := find_bad_rows(subsets.count, is_sound, likely)) is None:
             return None
         kept = [row for row in range(subsets.count) if row not in bad]

@@ -11,11 +11,11 @@ from lightning_stability import NaNRollback
 from lightning_stability.distributed.lockstep import Lockstep
 from lightning_stability.distributed.ranks import Ranks
 from tests.distributed.launch import on_ranks
-from tests.distributed.sharding import Model, fit_on, shards
+from tests.distributed.sharding import Model, fit_on, shards, size_of
 from tests.distributed.support import stabilizer
 from tests.distributed.test_tensor_parallel import ShardsItsRows
 from tests.helpers import actions, assert_identical
-from tests.salvage.support import Rows, assert_close, in_batches, without_the_bad
+from tests.salvage.support import Rows, assert_close, in_batches, read_list, without_the_bad
 
 
 def uneven_collectives(rank):
@@ -61,12 +61,12 @@ class SwapsItsRows(Model):
 
 
 def odd_rows(rank, plan):
-    """Seven good rows cannot be shared evenly."""
+    """Seven good rows cannot be shared evenly, so the last goes too."""
     rows, (callback, incidents) = Rows(24, {11: "nan"}), stabilizer(rollback=NaNRollback(salvage=True))
     guarded = fit_on("tensor parallel", in_batches(rows), callback, module=plan())
     clean = without_the_bad(rows)
-    del clean[1]
-    assert rank or actions(incidents) == ["skip"], incidents
+    clean[1] = tuple(part[:6] for part in clean[1])
+    assert rank or actions(incidents) == ["salvage"], incidents
     assert_identical(shards(guarded), shards(fit_on("tensor parallel", clean, module=plan())))
 
 
@@ -97,3 +97,20 @@ def pieces(rank):
 
 def test_plan_that_shards_the_rows_runs_only_pieces_that_it_can_share():
     on_ranks(pieces)
+
+
+def nan_on_one_rank(rank, name):
+    """Both ranks of the first group read sample 3 as NaN, which shows that the field is harmful. Then only one does."""
+    own = {0: [3, 11, 36], 1: [3, 27, 37]}.get(rank, [])
+    rows, in_its_group = (
+        Rows(48, dict.fromkeys(bad, "nan"), seed=rank // 2) for bad in (own, own and [3, 11, 27, 36, 37])
+    )
+    callback, incidents = stabilizer(rollback=NaNRollback(salvage=True))
+    guarded = fit_on(name, in_batches(rows), callback)
+    assert_identical(shards(guarded), shards(fit_on(name, without_the_bad(in_its_group))))
+    assert rank or (actions(incidents) == ["salvage"] * 4 and set(read_list()) == {3, 11, 27, 36, 37}), incidents
+
+
+@pytest.mark.parametrize("name", ["tensor parallel", "both"])
+def test_row_that_is_nan_on_one_rank_is_left_out_by_its_whole_group(name):
+    on_ranks(nan_on_one_rank, name, size=size_of(name))
