@@ -138,6 +138,11 @@ def loader(data):
     return DataLoader(data, batch_size=None)
 
 
+def by_sample(data):
+    """The same batches from a map-style dataset, so that a cut needs no measurement."""
+    return DataLoader([sample for batch in data for sample in zip(*batch, strict=True)], batch_size=len(data[0][0]))
+
+
 def fp16(**scaler):
     """Real fp16 with a real GradScaler; `precision="16-mixed"` would turn into bf16 on a CPU."""
     return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", **scaler))]

@@ -34,6 +34,7 @@ from tests.helpers import (
     actions,
     assert_identical,
     batches,
+    by_sample,
     error_on,
     finite,
     fit,
@@ -295,7 +296,7 @@ def soak(rank, salvage):
             damaged.append(index)
     callback, incidents = stabilizer(clipping=AdaptiveGradientClipping(), rollback=NaNRollback(salvage=salvage))
     module = Fragile()
-    fit_ddp(module, data, callback, After(damaged, poison_weight), val=batches(1), val_check_interval=100)
+    fit_ddp(module, by_sample(data), callback, After(damaged, poison_weight), val=batches(1), val_check_interval=100)
     return dict(module.named_parameters()), error_on(module), actions(incidents)
 
 

@@ -17,7 +17,7 @@ from tests.amp.support import in_large_units
 from tests.distributed.launch import on_ranks
 from tests.distributed.sharding import Rooted, fit_on, in_each, own_batches, shards
 from tests.distributed.support import NAN_GRADIENTS, stabilizer
-from tests.helpers import actions, assert_identical, batches, finite, fp16, spoiled, without
+from tests.helpers import actions, assert_identical, batches, by_sample, finite, fp16, spoiled, without
 from tests.memory.pieces.support import exhaust
 
 
@@ -120,7 +120,7 @@ def salvage(rank, name, gathers):
     for index, row in bad.items():
         data[index][1][row] = math.nan if index == 4 else NAN_GRADIENTS
     callback, incidents = stabilizer(rollback=NaNRollback(salvage=True))
-    guarded = fit_on(name, data, callback, module=Rooted(gathers=gathers))
+    guarded = fit_on(name, by_sample(data), callback, module=Rooted(gathers=gathers))
     assert rank or actions(incidents) == ["salvage"] * 2, incidents
     assert_identical(shards(guarded), shards(fit_on(name, clean, module=Rooted(gathers=gathers))))
     assert rank or ("whose batches must match" in incidents[1].message) == gathers

@@ -14,7 +14,7 @@ from tests.amp.support import in_large_units
 from tests.distributed.launch import launch, on_ranks
 from tests.distributed.sharding import Model, Rooted, fit_on, shards, size_of
 from tests.distributed.support import NAN_GRADIENTS, stabilizer
-from tests.helpers import actions, assert_identical, batches, finite, fp16, spoiled
+from tests.helpers import actions, assert_identical, batches, by_sample, finite, fp16, spoiled
 from tests.memory.pieces.support import Cramped, assert_near, sequences, token_entropy
 from tests.memory.support import monitor
 from tests.salvage.support import Drive, Rows, assert_close, in_batches, read_list
@@ -29,7 +29,7 @@ def salvage(rank, name):
         clean[index] = tuple(each[torch.arange(8) != row] for each in data[index])
         data[index][part][row] = value
     callback, incidents = stabilizer(rollback=NaNRollback(salvage=True))
-    guarded = fit_on(name, data, callback, module=Rooted())
+    guarded = fit_on(name, by_sample(data), callback, module=Rooted())
     assert rank or actions(incidents) == ["salvage"] * 3, incidents
     assert_identical(shards(guarded), shards(fit_on(name, clean, module=Rooted())))
 
@@ -60,7 +60,7 @@ def salvage_of_one_shard(rank, name):
         data[index][0][row, 0] = mark
     for checks in (False, True):
         callback, incidents = stabilizer(rollback=NaNRollback(salvage=True))
-        guarded = fit_on(name, data, callback, module=Marked(checks=checks))
+        guarded = fit_on(name, by_sample(data), callback, module=Marked(checks=checks))
         assert rank or actions(incidents) == ["salvage"] * 4, incidents
         assert rank or "left out row 6 of batch 4 on rank 0, in epoch 0" in incidents[1].message
         assert_identical(shards(guarded), shards(fit_on(name, clean, module=Marked())))
@@ -141,7 +141,7 @@ def splitting(rank, name):
     """Only the second rank is short of room."""
     data, (callback, incidents) = sequences(4, seed=rank // 2, long=[0, 3]), monitor()
     cramped, roomy = (
-        fit_on(name, data, *callbacks, module=Parallel(room, loss=token_entropy))
+        fit_on(name, by_sample(data), *callbacks, module=Parallel(room, loss=token_entropy))
         for room, callbacks in ((100 if rank == 1 else None, [callback]), (None, []))
     )
     assert_near((shards(cramped), cramped.callback_metrics), (shards(roomy), roomy.callback_metrics))

@@ -9,12 +9,11 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_stability.rollback.trials import Trials
-from tests.helpers import NAN, Net, actions, adamw, assert_identical, batches, fit, guard, outcome, sgd
+from tests.helpers import NAN, Net, actions, adamw, assert_identical, batches, by_sample, fit, guard, outcome, sgd
 from tests.memory.pieces.support import (
     Cramped,
     assert_as_with_room,
     assert_near,
-    by_sample,
     exhaust,
     mean_error,
     result,

@@ -116,11 +116,6 @@ def sequences(count, rows=12, length=4, seed=1, long=(), times=6):
     return made
 
 
-def by_sample(data):
-    """The same batches from a map-style dataset, so that a cut needs no measurement."""
-    return DataLoader([sample for batch in data for sample in zip(*batch, strict=True)], batch_size=len(data[0][0]))
-
-
 def pad(samples):
     x, target = (nn.utils.rnn.pad_sequence(list(part), batch_first=True) for part in zip(*samples, strict=True))
     return x, target

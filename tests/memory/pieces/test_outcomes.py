@@ -10,12 +10,11 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import default_collate
 
 from lightning_stability import NaNRollback, StabilityError, Stabilizer
-from tests.helpers import NAN, actions, assert_identical, fit, logged, outcome, read_incidents, sgd, without
+from tests.helpers import NAN, actions, assert_identical, by_sample, fit, logged, outcome, read_incidents, sgd, without
 from tests.memory.pieces.support import (
     Cramped,
     assert_as_with_room,
     assert_near,
-    by_sample,
     clips,
     exhaust,
     mean_error,

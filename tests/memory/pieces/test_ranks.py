@@ -8,7 +8,7 @@ from lightning_stability import Stabilizer
 from tests.distributed.launch import on_ranks
 from tests.distributed.sharding import fit_on, shards
 from tests.distributed.support import SET_UPS, fit_ddp
-from tests.helpers import actions, assert_identical
+from tests.helpers import actions, assert_identical, by_sample
 from tests.memory.pieces.support import Cramped, assert_near, clips, result, sequences, token_entropy
 from tests.memory.support import monitor
 from tests.salvage.support import read_list
@@ -101,6 +101,7 @@ class Comparing(Cramped):
 def all_ranks_split(rank):
     """The ranks' batches differ in their rows, and in how many tokens of each count."""
     data = sequences(4, rows=12 - 2 * rank, seed=rank, long=[0, 3] if rank else [3])
+    data = by_sample(data)
     for name, make, accumulate in (("fsdp2", Sharded, 1), ("fsdp1", Sharded, 2), ("ddp", Comparing, 1)):
         callback, incidents = monitor()
         cramped, roomy = (

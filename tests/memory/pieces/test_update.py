@@ -9,13 +9,12 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from lightning_stability import NaNRollback, Stabilizer
-from tests.helpers import actions, adamw, assert_identical, fit, fp16, outcome, without
+from tests.helpers import actions, adamw, assert_identical, by_sample, fit, fp16, outcome, without
 from tests.memory.pieces.support import (
     Cramped,
     Hooks,
     assert_as_with_room,
     assert_near,
-    by_sample,
     exhaust,
     masked_error,
     mean_error,

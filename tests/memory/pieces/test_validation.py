@@ -9,13 +9,12 @@ from lightning.pytorch import Callback
 from torchmetrics.classification import MulticlassF1Score
 
 from lightning_stability import NaNRollback, Stabilizer
-from tests.helpers import NAN, actions, fit, loader, make_trainer
+from tests.helpers import NAN, actions, by_sample, fit, loader, make_trainer
 from tests.memory.pieces.support import (
     CLASSES,
     Cramped,
     assert_as_with_room,
     assert_near,
-    by_sample,
     clips,
     exhaust,
     masked_error,
