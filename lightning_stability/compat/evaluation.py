@@ -1,6 +1,7 @@
 """The validation loop of a fit, and what ``self.log`` accumulates in it. Other evaluations have loops of their own."""
 
 import math
+import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -36,12 +37,16 @@ def _run(loop: Any) -> Any:
     return type(loop).run(loop)
 
 
+_VOIDED: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()  # by Lightning's loop
+
+
 class ValidationLoop:
     """Lightning's, which also runs the sanity check.
 
     Attributes:
         logged: The calls of ``self.log`` that have counted, until somebody takes them.
         weightless: Calls are made, so that the ranks stay in step, but add nothing to the epoch's values.
+        voided: The names that we have made NaN ourselves, for all who follow this loop.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -52,6 +57,7 @@ class ValidationLoop:
         self._hook_arguments: dict[str, Any] = {}
         self.logged: list[LogCall] = []
         self.weightless = False
+        self.voided = _VOIDED.setdefault(self._loop, set())
 
     @contextmanager
     def around_runs(self, run: Callable[..., Any]) -> Iterator[None]:
@@ -179,7 +185,7 @@ class ValidationLoop:
         results = self._results
         log = partial(type(results).log, results, call.hook, call.name, call.value, **call.options)
         if not self.weightless:
-            self.logged.append(call)
+            self.logged += [call] * (call.name not in self.voided)
             log()
             return
         before = {key: vars(result).copy() for key, result in results.items()}
@@ -201,16 +207,16 @@ class ValidationLoop:
         means = (r for r in self._results.values() if r.is_tensor and r.meta.on_epoch and r.meta.is_mean_reduction)
         return [r for r in means if r.meta.sync.should and not (r.meta.sync.rank_zero_only or r.has_reset)]
 
-    def monitored(self) -> set[str]:
-        """The names, as they are logged, that a callback or a plateau scheduler goes by."""
+    def is_score(self, name: str) -> bool:
+        """Whether it is a loss, or a callback or a plateau scheduler goes by what is logged under that name."""
         watchers = [*callbacks_of(self._trainer), *self._trainer.lr_scheduler_configs]
-        names = [name for watcher in watchers if isinstance(name := getattr(watcher, "monitor", None), str)]
-        names = [name.partition("/dataloader_idx_")[0] for name in names]
-        return {*names, *(name.removesuffix("_epoch") for name in names)}
+        monitors = (getattr(watcher, "monitor", None) for watcher in watchers)
+        names = [each.partition("/dataloader_idx_")[0] for each in monitors if isinstance(each, str)]
+        return name.endswith("loss") or name in names or f"{name}_epoch" in names
 
     def scores(self) -> list[tuple[str, Tensor]]:
         """The epoch's values, by the names that they were logged under."""
-        return [(result.meta.name, result._computed) for result in self._computed()]
+        return [(r.meta.name, r._computed) for r in self._computed() if r.meta.name not in self.voided]
 
     def void_scores(self, loaders: Container[int], for_loggers: dict[str, Any]) -> None:
         """Make NaN of the epoch's values of these loaders, and of those that belong to no one loader."""

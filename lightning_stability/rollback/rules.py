@@ -95,8 +95,6 @@ RULES: list[tuple[Action, str, Callable[[Evidence], bool]]] = [
     (Action.CUT, "divergence", lambda e: e.tripled and e.thrown_up and e.blocks_up == 2),
     (Action.CUT, "divergence", lambda e: e.tripled and e.thrown_up and e.blocks_up > 0 and e.just_begun),
     (Action.CUT, "divergence", lambda e: e.spiked and e.just_begun and not e.lr_proven),
-    # A loss that is bounded, as a language model's is, need not rise for all that the first steps have thrown away.
-    (Action.CUT, "divergence", lambda e: e.reckless and e.stalled and e.thrown_up and e.just_begun),
     (Action.ROLL_BACK, "divergence", lambda e: e.stalled and e.returned and not e.rivals_are_well),
     (Action.GIVE_UP, "collapse", lambda e: e.collapsed),
     (Action.LEAVE, "", lambda e: e.has_own_alert),

@@ -4,10 +4,11 @@ import operator
 import random
 import sys
 from argparse import Namespace
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import is_dataclass
 from functools import partial
+from numbers import Real
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -90,7 +91,9 @@ def _writes_to(held: _Held, copy: Any) -> Iterator[Write]:
             if earlier.get(key, _MISSING) is not item and not is_view_of_a_parameter(item):
                 put = partial(operator.setitem, value, key)
                 label = name if len(place) > 1 else f"{name}.{key}"
-                yield Write((*place, key), label, "attribute", value, earlier.get(key), item, put, undo)
+                counts = isinstance(value, Counter | defaultdict) and isinstance(item, Real | Tensor)
+                before = earlier.get(key, 0 if counts else None)
+                yield Write((*place, key), label, "attribute", value, before, item, put, undo)
     else:
         start = len(copy) if len(value) > len(copy) and all(map(operator.is_, value, copy)) else 0
         yield Write(place, name, "list", value, None, list(value)[start:], partial(put_tail, value, start), undo)

@@ -29,6 +29,9 @@ class Savepoint:
 
     Args:
         frozen: Knows the frozen parameters that a training step writes to.
+
+    Attributes:
+        running: The places of objects whose attributes go on from one attempt to the next.
     """
 
     _attributes: SavedAttributes
@@ -39,17 +42,21 @@ class Savepoint:
         self._records, self._buffers = SavedRecords(trainer), SavedBuffers(self._module)
         self._metrics: list[Metric] = []
         self._large: dict[object, Tensor] = {}  # by place, the last value that was written there
+        self._latest: dict[object, object] = {}  # the same for the attributes that go on
+        self.running: set[tuple[object, ...]] = set()
 
     def save(self, *, large: bool = True) -> None:
         self._records.follow(metrics := find_metrics(self._trainer))
         self._records.save()
         self._metrics, self._large = [metric for metric in metrics if isinstance(metric, Metric)], {}
+        self._latest = {}
         self._unsaved = list if self._frozen is None else self._frozen.watch_for_writes()
         self._buffers.survey(() if self._frozen is None else self._frozen.to_undo_steps())
         self._buffers.save()
         self._attributes = SavedAttributes(own_modules(self._module), large=large)
 
     def restore(self) -> None:
+        self._latest = {}
         for write in list(self._buffer_writes()):  # even those that have changed their shape
             write.undo()
         SavedState([self._records, self._buffers, self._attributes]).restore()
@@ -74,8 +81,11 @@ class Savepoint:
             raise CannotCut(f"the step writes to {unsaved[0]}, which had not been saved")
         writes += [*self._attributes.writes(), *self._buffer_writes()]
         for write in writes:
-            write.undo()
-            self._share(write)
+            if write.kind == "attribute" and write.place[:-1] in self.running:
+                write.before, self._latest[write.place] = self._latest.get(write.place, write.before), write.after
+            else:
+                write.undo()
+                self._share(write)
         writes += filter(None, (_metric_write(*state) for state in states))
 
     def _share(self, write: Write) -> None:

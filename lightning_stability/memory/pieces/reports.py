@@ -97,6 +97,13 @@ class Reports:
         samples = rows.subsets.samples(done.lost, split, _TOO_LARGE) if done.lost else []
         self._post(split, notes + ([_left_out(where, done, samples)] if done.lost else []), samples)
 
+    def voided(self, split: str, names: list[str]) -> None:
+        """These logged values of a validation batch were made NaN."""
+        named = ", ".join(first(names, 8))
+        headline = f"{named} of a validation batch cannot be made from its pieces', and is logged as NaN."
+        advice = "lower that loader's batch_size, or compute the value from a metric as the epoch ends."
+        self._post(split, [_Note("inexact_pieces", "alert", headline, {"try_": advice}, topic=named)], [])
+
     def too_large(self, rows: Subsets) -> None:
         """A training batch of one row."""
         self._post("train", [], rows.samples([0], "train", _TOO_LARGE))

@@ -77,14 +77,23 @@ class Splitter:
 
     Args:
         together: All ranks make its passes, which may therefore communicate.
+        is_score: In validation, tells the logged values that must add up. Others are made NaN if they do not.
     """
 
     def __init__(
-        self, trainer: Trainer, sizes: Sizes, savepoint: Savepoint, shortage: Shortage, *, together: bool = False
+        self,
+        trainer: Trainer,
+        sizes: Sizes,
+        savepoint: Savepoint,
+        shortage: Shortage,
+        *,
+        together: bool = False,
+        is_score: Callable[[str], bool] = bool,
     ) -> None:
         self._apart = trainer.world_size > 1 and not together
         self._trainer, self.sizes, self._savepoint, self._shortage = trainer, sizes, savepoint, shortage
         self._measured = {True: Measured(), False: Measured()}  # by whether the way to make pieces is proven
+        self._is_score = is_score
         self._unmeasurable: set[Path] = set()
         self._batches, self._measure_at = 0, 1
         self._eager = together  # pieces leave compiled code if it hides a divisor, and no rank can start again alone
@@ -140,7 +149,9 @@ class Splitter:
         self, rows: Rows, gradients: Gradients | None, failure: Exception | None = None
     ) -> bool:
         """Return whether the rows are now collated anew. ``failure`` is what kept the cut from being measured."""
-        if rows.subsets.proven or self._measured[False].prove_the_cut(training=gradients is not None):
+        if rows.subsets.proven or self._measured[False].prove_the_cut(
+            training=gradients is not None, matters=self._is_score
+        ):
             return False
         if failure is None:
             rows.collate_anew("its parts could not be shown to add up")
@@ -165,7 +176,7 @@ class Splitter:
             self._savepoint.restore()
             if combined is not None:  # the step has given or written something new
                 self._unmeasurable |= combined.laws.guessed
-                self._measure(step, rows, kept, pieces, gradients)
+                self._measure(step, rows, kept, pieces, gradients, every_row=True)
             elif not unfit:
                 continue
             elif (failed := len(unfit[-1])) > 1:
@@ -230,7 +241,14 @@ class Splitter:
         return _combined(passes, measured, weights, rows.count)
 
     def _measure(
-        self, step: Step, rows: Rows, kept: Sequence[int], pieces: int, gradients: Gradients | None
+        self,
+        step: Step,
+        rows: Rows,
+        kept: Sequence[int],
+        pieces: int,
+        gradients: Gradients | None,
+        *,
+        every_row: bool = False,
     ) -> Exception | None:
         def is_shortage(error: Exception) -> bool:
             if no_room := self._shortage.is_behind(error):
@@ -238,7 +256,9 @@ class Splitter:
             return no_room
 
         known, piece = self._measured[rows.subsets.proven], -(-len(kept) // pieces)
-        return measure_what_fits(self._attempts(step, rows), kept, piece, known, gradients, is_shortage)
+        return measure_what_fits(
+            self._attempts(step, rows), kept, piece, known, gradients, is_shortage, every_row=every_row
+        )
 
 
 class _Weights:

@@ -4,6 +4,7 @@ A row that does not fit alone is left out, unless the step returns outputs by ro
 error is raised.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -11,10 +12,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_stability.compat.evaluation import ValidationLoop
 from lightning_stability.compat.graphs import sizes_and_versions
-from lightning_stability.compat.held_logs import holding_logs, make_logs
+from lightning_stability.compat.held_logs import LogCall, holding_logs, make_logs, set_step_value, step_value
 from lightning_stability.compat.loop import takes_a_batch
 from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.pytorch import collectives_made
@@ -157,10 +159,15 @@ class ValidationPieces:
         trainer, reports = self._trainer, self._reports
         if place.split not in self._splitters:
             sizes = reports.sizes(place.split)
-            self._splitters[place.split] = Splitter(trainer, sizes, Savepoint(trainer), reports.shortage)
+            self._splitters[place.split] = Splitter(
+                trainer, sizes, Savepoint(trainer), reports.shortage, is_score=self._loop.is_score
+            )
         done = self._splitters[place.split].run(step, rows, pieces, partial(self._check, place, was_undone))
         self._lost[place.split] += bool(done.lost)
-        make_logs(trainer, done.logs)
+        if lawless := _lawless_logs(done):
+            self._loop.voided |= lawless
+            reports.voided(place.split, sorted(lawless))
+        make_logs(trainer, [_as_nan(call) if call.name in lawless else call for call in done.logs])
         when = "the sanity check" if trainer.sanity_checking else f"epoch {trainer.current_epoch}"
         loader = f" of loader {place.loader}" * self._loop.several_loaders
         reports.split(
@@ -171,11 +178,23 @@ class ValidationPieces:
     def _check(self, place: _Place, was_undone: Callable[[Write], bool], done: Combined) -> None:
         """No score is published that is not known to be the whole batch's."""
         refuse_traces(done, was_undone)
-        paths = [*done.laws.misses, *done.laws.guessed]
-        names = [path[1][0] if path[0] == "logs" else "its output" for path in paths if path[0] in ("logs", "output")]
-        if names := sorted({*names, *(write.name for write in done.unproven)}):
-            raise CannotCut(f"{', '.join(first(names, 8))} could not be shown to add up")
+        names = {name for name in _lawless_logs(done) if self._loop.is_score(name)}
+        names |= {"its output" for path in (*done.laws.misses, *done.laws.guessed) if path[0] == "output"}
+        if names := names | {write.name for write in done.unproven}:
+            raise CannotCut(f"{', '.join(first(sorted(names), 8))} could not be shown to add up")
         if done.lost and self._lost[place.split] >= self._most_lost:
             raise CannotCut(f"more than {self._most_lost} batches have rows that do not fit even alone")
         if done.lost and any(getattr(part, "ndim", 0) or type(part) is list for _, part in parts_of(done.output)):
             raise CannotCut("a row does not fit even alone, and the hooks expect an output for each")
+
+
+def _lawless_logs(done: Combined) -> set[str]:
+    return {path[1][0] for path in (*done.laws.misses, *done.laws.guessed) if path[0] == "logs"}
+
+
+def _as_nan(call: LogCall) -> LogCall:
+    """A metric keeps its own account of the epoch."""
+    if isinstance(call.value, Tensor):
+        return call._replace(value=call.value * math.nan)
+    set_step_value(call.value, step_value(call.value) * math.nan)
+    return call

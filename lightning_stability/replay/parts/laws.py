@@ -162,8 +162,8 @@ def parts_of(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def merge(laws: Laws, given: Sequence[tuple[Pass, Any]], path: Path = ()) -> Any:
     """What the whole batch would have given, from what each pass gave. What cannot be combined is the first's."""
     given = [(run, value) for run, value in given if value is not None]
-    if not given:
-        return None
+    if len(given := [pair for pair in given if type(pair[1]) is not list or pair[1]] or given[:1]) < 2:
+        return given[0][1] if given else None
     law, first = laws.known.get(path), given[0][1]
     if all(is_numeric(value) for _, value in given):
         if law is None:
@@ -180,6 +180,8 @@ def merge(laws: Laws, given: Sequence[tuple[Pass, Any]], path: Path = ()) -> Any
         return first
     if type(first) in (list, tuple):
         by_row = all(len(value) == run.rows for run, value in given) or len({len(value) for _, value in given}) > 1
+        if law is None and not by_row:
+            laws.guessed.update([path] * (path[:1] == ("writes",)))  # each piece may as well have added one sample's
         if law.kind == "joined" if law else by_row:
             return type(first)(chain.from_iterable(value for _, value in given))
     if len(path) >= _DEEPEST:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -34,8 +35,10 @@ from lightning_stability.replay.parts.laws import (
     parts_of,
 )
 from lightning_stability.replay.parts.writes import add_written_values, way_to_add
+from lightning_stability.state.forward import Savepoint
 from lightning_stability.state.saved import SavedState, save_random_streams
 from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.values import differ, is_ordinary
 
 MOST_ROWS = 32  # of a group; more would cost time and tell no more
 _ENOUGH_ROWS, _MOST_GROUPS = 16, 4  # in a small group several laws may hold by chance, so others follow
@@ -44,6 +47,7 @@ _TOLERANCE, _TOLERANCE_ON_THE_HOST, _TOLERANCE_IN_16_BITS = 1e-3, 1e-4, 3e-2
 _NEGLIGIBLE = 1e-6  # a logged value this small may be all rounding, as the mean of normalised features is
 _REPEATS = 8  # of a step that draws random numbers, to know its noise
 _ROUNDING = 1e-6  # relative; laws that differ by less are told apart by which is likelier
+_HIDDEN = 10  # tolerances; a smaller change could miss its law by a tenth, and not show in the total
 _SAME = 1e-4  # relative; two runs that differ by more have drawn random numbers
 _LIKELY, _CERTAIN = 3, 6  # standard errors within which a law is taken, and past which it is said to fail
 _CLEARLY = 4  # times nearer than the likelier law must another be, to take its place
@@ -74,12 +78,15 @@ class Measured(Laws):
         uneven = (path for path, known in self.evidence.items() if known.misses.get(_ROWS, 0.0) > _ROUNDING)
         return {site for path in uneven if (site := self.known[path].site) is not None}
 
-    def prove_the_cut(self, *, training: bool) -> bool:
-        """Whether the rows are shown to be independent: by the gradients, or in validation by all the values."""
+    def prove_the_cut(self, *, training: bool, matters: Callable[[str], bool] = bool) -> bool:
+        """Whether the rows are shown to be independent: by the gradients, or in validation by all the values.
+
+        A logged value counts if its name ``matters``.
+        """
         if training:
             return GRADIENT in self.known and GRADIENT not in self.misses
         failing = [path for path in self.misses if path[0] != "writes" or way_to_add(path[1], self) is None]
-        return bool(self.known) and not failing
+        return bool(self.known) and not any(path[0] != "logs" or matters(path[1][0]) for path in failing)
 
 
 class _NoDropout(TorchFunctionMode):
@@ -109,6 +116,8 @@ def measure_what_fits(
     known: Measured,
     gradients: Gradients | None,
     is_shortage: Callable[[Exception], bool] = is_out_of_memory,
+    *,
+    every_row: bool = False,
 ) -> Exception | None:
     """In ever smaller groups, and at last without a graph. If that cannot be done, return why."""
     failure = None
@@ -120,7 +129,9 @@ def measure_what_fits(
         while size > 1:
             try:
                 with mode():
-                    measure(attempts, rows, size, known, wanted)
+                    measure(attempts, rows, size, known, wanted, every_row=every_row)
+                    if _let_meters_run(attempts.savepoint, known):
+                        measure(attempts, rows, size, known, wanted, every_row=every_row)
                 return None
             except Exception as error:
                 of_the_step, no_room = attempts.came_from_the_step(error), is_shortage(error)
@@ -131,16 +142,37 @@ def measure_what_fits(
     return failure
 
 
+def _let_meters_run(savepoint: Savepoint, known: Measured) -> bool:
+    """An attribute that follows no law may be made from its neighbours, as a meter's average is from its sum and count.
+
+    Such an object is tried again, going on from part to part. Return whether there is a new one.
+    """
+    places = {path[1] for path in known.misses if path[0] == "writes" and way_to_add(path[1], known) is None}
+    owners = {place[:-1] for place in places if isinstance(place[0], int)} - savepoint.running
+    savepoint.running |= owners
+    for table in (known.known, known.misses, known.evidence):
+        for path in [path for path in table if path[:1] == ("writes",) and path[1][:-1] in owners]:
+            del table[path]
+    return bool(owners)
+
+
 def measure(
-    attempts: Attempts, rows: Sequence[int], size: int, known: Measured, gradients: Gradients | None = None
+    attempts: Attempts,
+    rows: Sequence[int],
+    size: int,
+    known: Measured,
+    gradients: Gradients | None = None,
+    *,
+    every_row: bool = False,
 ) -> None:
-    """Add to what is ``known``, from groups of ``size`` of these rows, and leave no trace.
+    """Add to what is ``known``, from groups of up to ``size`` of these rows, and leave no trace.
 
     Groups are spread, as a batch may be sorted by length. Contiguous parts are uneven, to show a mean's weights.
     """
-    trainer, count, cut = attempts.trainer, len(rows), max(min(2, size // 2), size // 4)
-    firsts = range(min(count // size, _MOST_GROUPS, math.ceil(_ENOUGH_ROWS / size)))
-    groups = [[rows[start + row * count // size] for row in range(size)] for start in firsts]
+    trainer, stride = attempts.trainer, math.ceil(len(rows) / size)
+    firsts = range(stride if every_row else min(stride, _MOST_GROUPS, math.ceil(_ENOUGH_ROWS / size)))
+    groups = [list(rows[start::stride]) for start in firsts]
+    groups = [group if len(group) > 1 else [rows[0], *group] for group in groups]
     eager = replace(attempts, eager=True, setting=_without_batch_effects)  # or each new shape is compiled
 
     def backward(run: Pass) -> None:
@@ -153,6 +185,7 @@ def measure(
 
     def compare(number: int) -> list[Pass]:
         group = groups[number % len(groups)]
+        cut = max(min(2, len(group) // 2), len(group) // 4)
         return passes(group) + (passes(group[::2], group[1::2]) if number % 2 else passes(group[:cut], group[cut:]))
 
     saved = SavedState([attempts.savepoint, save_random_streams(trainer.strategy.root_device)])
@@ -178,47 +211,80 @@ def _values(passes: list[Pass]) -> list[dict[Path, Any]]:
 
 
 def _learn(rounds: list[list[Pass]], noisy: set[Path], known: Measured, tolerance: float) -> None:
+    rounds = [passes for passes in rounds if passes[0].loss is None or passes[0].loss.isfinite().all()]  # no bad row
+    if not rounds:
+        return
     tables, declared = list(map(_values, rounds)), declared_laws([rounds[0][0]])
     joined = set[Path]()
     for path in dict.fromkeys(path for whole, *_ in tables for path in whole):
-        if any(path[:end] in joined for end in range(len(path))) or (path == GRADIENT and path in noisy):
-            continue
-        found = (
-            [(run, table.get(path)) for run, table in zip(*pair, strict=True)]
-            for pair in zip(rounds, tables, strict=True)
-        )
-        trials = [_Trial(whole, [part for part in parts if part[1] is not None]) for whole, *parts in found]
-        if not (trials := [trial for trial in trials if trial.whole[1] is not None and trial.parts]):
-            continue
-        if path[:1] + path[2:] == ("writes", "change") and _is_lost_in_rounding(trials, tables, path):
+        is_inside_joined = any(path[:end] in joined for end in range(len(path)))
+        trials = list(filter(None, map(partial(_trial, path), rounds, tables)))
+        if is_inside_joined or not trials or (path == GRADIENT and path in noisy):
             continue
         miss = 0.0
-        if (law := next(filter(None, map(_joining, trials)), None)) is not None:
+        if (law := _joining(trials)) is not None:
             joined.add(path)
             miss = 0.0 if path in noisy else max(map(_error_when_joined, trials))
             known.known[path], miss = law, miss * (miss > tolerance)
-        elif any(len({_shape(value) for _, value in (trial.whole, *trial.parts)}) > 1 for trial in trials):
+        elif not all(map(_has_one_shape, trials)):
             miss = math.inf
-        elif all(isinstance(t.whole[1], Tensor) and all(part is t.whole[1] for _, part in t.parts) for t in trials):
+        elif all(map(_is_constant, trials)) and path not in known.evidence:
             known.known[path] = _ROWS
         elif path[:1] == ("logs",) and all(map(_is_negligible, trials)):
             continue
         elif weighed := list(filter(_can_be_weighed, trials)):
             evidence = known.evidence.setdefault(path, _Evidence(declared.get(path, _ROWS)))
-            known.known[path], miss = _choose(weighed, evidence, tolerance, noisy=path in noisy, path=path)
+            allowed = tolerance + _rounding_of_a_change(weighed, tables, path)
+            known.known[path], miss = _choose(weighed, evidence, allowed, noisy=path in noisy, path=path)
+            if known.known[path].kind != "sum" and _hides_its_change(weighed, tables, path, tolerance):
+                miss = math.inf
         elif type(trials[0].whole[1]) in (list, tuple):
             known.known[path] = Law("each")
         if miss:
             known.misses[path] = max(miss, known.misses.get(path, 0.0))
 
 
-def _is_lost_in_rounding(trials: list[_Trial], tables: list[list[dict[Path, Any]]], path: Path) -> bool:
-    """Whether a change is so small beside its running total that the total's precision hides its law."""
+def _trial(path: Path, passes: list[Pass], tables: list[dict[Path, Any]]) -> _Trial | None:
+    """Of one round, if the whole and a part have a value there."""
+    whole, *parts = ((run, table.get(path)) for run, table in zip(passes, tables, strict=True))
+    parts = [part for part in parts if part[1] is not None]
+    return _Trial(whole, parts) if whole[1] is not None and parts else None
+
+
+def _has_one_shape(trial: _Trial) -> bool:
+    """A part may have added nothing to a list."""
+    shapes = {_shape(value) for _, value in trial.parts if type(value) is not list or value}
+    return shapes <= {_shape(trial.whole[1])}
+
+
+def _is_constant(trial: _Trial) -> bool:
+    """Whether it is a tensor that does not depend on the rows, as a cached mask or a teacher's weight is."""
+    whole, parts = trial.whole[1], [value for _, value in trial.parts]
+    if not (isinstance(whole, Tensor) and whole.ndim and len(parts) > 1 and is_ordinary(whole)):
+        return False
+    return all(part is whole or (isinstance(part, Tensor) and not differ(part, whole)) for part in parts) and bool(
+        whole.any()
+    )
+
+
+def _hides_its_change(trials: list[_Trial], tables: list[list[dict[Path, Any]]], path: Path, tolerance: float) -> bool:
+    """Whether it is a running total so large that it would pass for a mean, whatever was added to it."""
+    changes = [whole[change] for whole, *_ in tables if (change := (*path[:2], "change")) in whole]
+    if path[:1] + path[2:] != ("writes", "value") or not changes:
+        return False
+    value = max(float(_on_host(trial.whole[1]).norm()) for trial in trials)
+    return max(float(_on_host(each).norm()) for each in changes) < _HIDDEN * tolerance * value
+
+
+def _rounding_of_a_change(trials: list[_Trial], tables: list[list[dict[Path, Any]]], path: Path) -> float:
+    """Relative to the change. It is that of the running total, and so may be large."""
+    if path[:1] + path[2:] != ("writes", "change"):
+        return 0.0
     totals = [as_tensor(whole[*path[:2], "value"]) for whole, *_ in tables if path in whole]
     rounding = max(
         torch.finfo(each.dtype).eps * float(each.norm()) if each.is_floating_point() else 0 for each in totals
     )
-    return rounding > _SAME * min(float(_on_host(trial.whole[1]).norm()) for trial in trials)
+    return _CLEARLY * rounding / min(float(_on_host(trial.whole[1]).norm()) or math.inf for trial in trials)
 
 
 def _error_when_joined(trial: _Trial) -> float:
@@ -258,13 +324,26 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value),) if type(value) in (list, tuple) else tuple(getattr(value, "shape", ()))
 
 
-def _joining(trial: _Trial) -> Law | None:
-    """If the parts' lengths along some dimension add up to the whole's."""
-    whole, parts = _shape(trial.whole[1]), [_shape(value) for _, value in trial.parts]
-    if len(parts) < 2 or any(len(part) != len(whole) for part in parts):
-        return None
-    adds_up = (d for d, size in enumerate(whole) if size and size == sum(part[d] for part in parts))
-    return next((Law("joined", dimension=dimension) for dimension in adds_up), None)
+def _joining(trials: list[_Trial]) -> Law | None:
+    """If the parts' lengths along some dimension always add up to the whole's."""
+    shapes = [(_shape(trial.whole[1]), [_shape(value) for _, value in trial.parts]) for trial in trials]
+    shapes = [(whole, parts) for whole, parts in shapes if len(parts) > 1]
+    alike = [(whole, parts) for whole, parts in shapes if all(len(part) == len(whole) for part in parts)]
+    for dimension in range(min((len(whole) for whole, _ in alike), default=0)):
+        sizes = [(whole[dimension], sum(part[dimension] for part in parts)) for whole, parts in alike]
+        if all(size == total for size, total in sizes) and any(size for size, _ in sizes):
+            return Law("joined", dimension=dimension)
+    return None
+
+
+def _is_a_count(law: Law, trials: Sequence[_Trial]) -> bool:
+    """Whether its divisors add up. A constant, as in ``(first + second) / 2``, would weigh all pieces alike."""
+
+    def divisor(run: Pass) -> float:
+        return (found.divisor or 0.0) if (found := run.reductions.get(law.site)) else 0.0  # type: ignore[arg-type]
+
+    totals = ((divisor(trial.whole[0]), sum(divisor(run) for run, _ in trial.parts)) for trial in trials)
+    return law.site is None or all(math.isclose(*pair, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE) for pair in totals)
 
 
 def _can_be_weighed(trial: _Trial) -> bool:
@@ -285,7 +364,8 @@ def _choose(
         found = [(site, each.divisor, run.rows) for run, _ in wholes for site, each in reversed(run.reductions.items())]
         others = [Law("mean", site, divisor / rows) for site, divisor, rows in found if divisor]
         laws[2:] = [*others, *evidence.misses, _SUM, *([] if path in (LOSS, GRADIENT) else [Law("max"), Law("min")])]
-    noise = dict.fromkeys(laws, 0.0)
+    are_integers = not as_tensor(trials[0].whole[1]).is_floating_point()  # small ones fit far-fetched means by chance
+    noise = {law: 0.0 for law in laws if law.site is None or (_is_a_count(law, trials) and not are_integers)}
     for law in noise:
         errors = torch.stack([_error(law, trial) for trial in trials])
         if noisy and len(trials) > 1:

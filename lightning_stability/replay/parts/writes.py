@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torchmetrics.aggregation import BaseAggregator
 
 from lightning_stability.replay.parts.laws import Laws, Pass, as_tensor, is_numeric, like, merge
 from lightning_stability.state.writes import SMALL, Write
@@ -28,7 +29,8 @@ def add_written_values(passes: Sequence[Pass]) -> dict[object, list[Write | None
 
 def _views(writes: list[Write | None]) -> list[dict[str, Any]]:
     first = next(filter(None, writes))
-    views = [{"value": first.before if write is None else write.after} for write in writes]
+    unwritten = [] if first.before is None and type(first.after) is list else first.before
+    views = [{"value": unwritten if write is None else write.after} for write in writes]
     is_large_and_alike = all(view["value"] is first.after for view in views) and _size(first.after) > SMALL
     if is_large_and_alike or not all(map(_has_a_change, filter(None, writes))):
         return views
@@ -58,8 +60,7 @@ def way_to_add(place: object, laws: Laws, *, has_a_change: bool | None = None) -
         has_a_change = bool(laws.kinds_under(change))
     if has_a_change and laws.hold_under(change):
         return "change"
-    # A change is small beside a running total, so that any total passes for a mean.
-    return "value" if laws.hold_under(value) and (not has_a_change or laws.kinds_under(value) == {"sum"}) else None
+    return "value" if laws.hold_under(value) and (not has_a_change or laws.kinds_under(value)) else None
 
 
 def commit_writes(passes: Sequence[Pass], laws: Laws) -> list[Write]:
@@ -68,6 +69,8 @@ def commit_writes(passes: Sequence[Pass], laws: Laws) -> list[Write]:
     for place, writes in add_written_values(passes).items():
         made, views = list(filter(None, writes)), [(run, run.values["writes"][place]) for run in passes]
         first, path = made[0], ("writes", place)
+        if first.kind == "metric" and _counts_samples(first.holder):
+            continue
         merged = {way: merge(laws, [(run, view[way]) for run, view in views], (*path, way)) for way in views[0][1]}
         way = way_to_add(place, laws, has_a_change="change" in merged)
         if first.kind == "metric":  # it has kept its own account, which is right unless it was given means
@@ -82,6 +85,11 @@ def commit_writes(passes: Sequence[Pass], laws: Laws) -> list[Write]:
         else:
             first.put(_changed(first, merged[way]) if way == "change" else merged[way])
     return unproven
+
+
+def _counts_samples(metric: object) -> bool:
+    """torchmetrics' own give the same for any batch size, unless they aggregate what they are handed."""
+    return type(metric).__module__.startswith("torchmetrics.") and not isinstance(metric, BaseAggregator)
 
 
 def _changed(write: Write, change: Tensor) -> Any:

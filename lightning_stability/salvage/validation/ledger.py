@@ -72,7 +72,9 @@ class Ledger:
     def failed(self) -> set[str]:
         """The non-finite scores that some input may be behind. In a module that has no scores, any value is one."""
         has_scores = self._has_a_score([name for name, _ in self._bench.loop.scores()])
-        return {name for name in self._nonfinite if self._bench.is_score(name) or not has_scores} - self._from_finite
+        return {
+            name for name in self._nonfinite if self._bench.loop.is_score(name) or not has_scores
+        } - self._from_finite
 
     def close(self, *, inputs_cleared: bool) -> Tally:
         """``inputs_cleared``: if leaving out non-finite inputs could have mended a score, that has been tried."""
@@ -95,7 +97,7 @@ class Ledger:
         alerts.insert(0, replace(suspected or Finding(None, "val", _AT_THE_END), names=names))
 
     def _has_a_score(self, names: Sequence[str]) -> bool:
-        return any(map(self._bench.is_score, names))
+        return any(map(self._bench.loop.is_score, names))
 
     def _read(self) -> None:
         unread, self._unread, tally = self._unread, [], self.tally
@@ -115,7 +117,9 @@ class Ledger:
 
     def _due(self, names: Sequence[str]) -> list[str]:
         times = {name: self._history[name] + 1 for name in names}
-        return [name for name, n in times.items() if n <= _ALWAYS_TOLD or not n & (n - 1) or self._bench.is_score(name)]
+        return [
+            name for name, n in times.items() if n <= _ALWAYS_TOLD or not n & (n - 1) or self._bench.loop.is_score(name)
+        ]
 
 
 def about_the_lost(batch: ValidationBatch) -> Finding:

@@ -69,9 +69,6 @@ class Bench:
         self.sharded = self.communicates = sharded
         self.stored = StoredValues()
 
-    def is_score(self, name: str) -> bool:
-        return name.endswith("loss") or name in self.loop.monitored()
-
     def call(self, step: Callable[[Any], Any], batch: Any) -> Run:
         """Waits for nothing, and so does not tell what is spoiled."""
         run, several = Run(batch), self.trainer.world_size > 1
@@ -93,12 +90,12 @@ class Bench:
         run, data = self.call(step, batch), as_container(as_given)
         run.fields = nonfinite_fields(data, row_count(data, None), masks_too=True)
         if run.error is None:
-            logs = probe_logs(run.logs)
+            logs = probe_logs(call for call in run.logs if call.name not in self.loop.voided)
             logged, others = spoiled([logs, self.metrics.probe(lists=not run.fields)])
             made_its_own = attributes is not None and not run.fields and _hold_nan(attributes.writes(), run.output)
             others += [_STORED] if made_its_own or self.stored.blamed.intersection(run.fields) else []
             run.spoiled = {*logged, *others}
-            run.scores = {*others, *(name for name in logged if name == logs[0].name or self.is_score(name))}
+            run.scores = {*others, *(name for name in logged if name == logs[0].name or self.loop.is_score(name))}
         return run
 
     def parts_add_up(self, step: Callable[[Any], Any], subsets: Subsets, rows: list[int]) -> bool:
