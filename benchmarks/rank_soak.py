@@ -126,7 +126,8 @@ def soak(set_up: str, steps: int, seed: int, rank: int, ranks: int) -> dict[str,
     with tempfile.TemporaryDirectory() as folder:
         options = {**QUIET, "devices": ranks, "use_distributed_sampler": False, "default_root_dir": folder}
         trainer = Trainer(**options, strategy=strategy, callbacks=[guard], max_epochs=1)
-        trainer.fit(module, DataLoader(data, batch_size=None))
+        samples: Any = [sample for batch in data for sample in zip(*batch, strict=True)]
+        trainer.fit(module, DataLoader(samples, batch_size=_ROWS))
     x, target = draw(512, torch.Generator().manual_seed(99))
     consistent = _is_consistent(trainer.optimizers[0], {"fsdp2": ranks, "gathered": 1, "hybrid": ranks // 2}[set_up])
     with torch.no_grad():

@@ -71,7 +71,7 @@ def stand_in_speech(sample_rate: int) -> dict[Path, Waveform]:
         formants = rng.uniform((300, 900), (800, 2200))
         gains = np.exp(-(((harmonics * pitch[0] - formants) / 250) ** 2)).sum(axis=1, keepdims=True) + 0.3 / harmonics
         voice = (gains * np.sin(2 * np.pi * harmonics * pitch.cumsum() / sample_rate)).sum(axis=0)
-        clips[Path(f"vowel-{i}")] = (voice * np.hanning(samples)).astype(np.float32)
+        clips[Path(f"vowel-{i}.wav")] = (voice * np.hanning(samples)).astype(np.float32)
     return clips
 
 

@@ -175,8 +175,8 @@ class Cut:
     best: Trial
 
 
-_At = TypeVar("_At")
-Run = Callable[[Callable[[Trial], bool], _At], Trial]
+At = TypeVar("At")
+Run = Callable[[Callable[[Trial], bool], At], Trial]
 """Makes a trial at a scale or at some factors, and cuts it short once the given test is true of it."""
 
 

@@ -61,6 +61,10 @@ class Savepoint:
             write.undo()
         SavedState([self._records, self._buffers, self._attributes]).restore()
 
+    def release(self) -> None:
+        """Its copies hold on to all that the step has since replaced."""
+        self._attributes, self._large, self._latest = SavedAttributes(()), {}, {}
+
     def covers(self, write: Write) -> bool:
         """Whether ``restore`` undoes a write to that place."""
         return write.kind in ("buffer", "metric") or self._attributes.holds(write.holder)

@@ -10,7 +10,9 @@ from torch import Tensor
 from lightning_stability.tensors.values import overwrite
 
 SMALL = 2**16
-"""Elements. A copy of a larger tensor goes to the host, since the device may be short of room."""
+"""Elements of a tensor that is cheap to copy and to compare."""
+
+_KEPT_ON_THE_DEVICE = 2**10  # elements. A larger copy goes to the host, since the device may be short of room
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Write:
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu" if tensor.numel() > SMALL else tensor.device, copy=True)
+    return tensor.detach().to("cpu" if tensor.numel() > _KEPT_ON_THE_DEVICE else tensor.device, copy=True)
 
 
 def put_values(tensor: Tensor, values: Tensor) -> None:

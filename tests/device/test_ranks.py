@@ -5,7 +5,7 @@ from tests.device.running import on_devices
 from tests.device.two_ranks import recover_by_trials, roll_back_one_rank, skip_on_one_rank
 from tests.distributed.sharding import Rooted, shards
 from tests.distributed.support import NAN_GRADIENTS, stabilizer
-from tests.helpers import actions, assert_identical, batches, spoiled, without
+from tests.helpers import actions, assert_identical, batches, by_sample, spoiled, without
 from tests.rollback.support import rate
 
 
@@ -39,7 +39,7 @@ def test_passes_that_communicate_are_survived_explained_and_salvaged(device):
             ]
             assert "sqrt of 0 in the backward pass" in incidents[0].message
         callback, incidents = stabilizer(rollback=NaNRollback(salvage=True))
-        run(Rooted(gathers=gathers), data[:3], callback)
+        run(Rooted(gathers=gathers), by_sample(data[:3]), callback)
         assert device.rank or actions(incidents) == ["salvage"]
 
 

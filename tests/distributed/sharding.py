@@ -5,6 +5,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.distributed import launch as ranks
@@ -129,3 +130,20 @@ def in_each(rank, scenario, set_ups):
         except Exception as error:
             error.add_note(f"Under {name}, with gathers={gathers}.")
             raise
+
+
+class ShardsItsRows(Model):
+    """Its collectives fail on a batch that the ranks cannot share evenly."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(6, 2)
+
+    def configure_model(self):
+        head = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate())
+        plan = {"up": ColwiseParallel(), "down": RowwiseParallel(output_layouts=Shard(0)), "head": head}
+        parallelize_module(self, self.device_mesh["tensor_parallel"], plan)
+
+    def training_step(self, batch):
+        x, y = batch
+        return (self.head(self.down(self.up(x).relu())).sum(1) - y).square().mean()

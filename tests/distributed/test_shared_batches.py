@@ -11,9 +11,8 @@ from lightning_stability import NaNRollback
 from lightning_stability.distributed.lockstep import Lockstep
 from lightning_stability.distributed.ranks import Ranks
 from tests.distributed.launch import on_ranks
-from tests.distributed.sharding import Model, fit_on, shards, size_of
+from tests.distributed.sharding import Model, ShardsItsRows, fit_on, shards, size_of
 from tests.distributed.support import stabilizer
-from tests.distributed.test_tensor_parallel import ShardsItsRows
 from tests.helpers import actions, assert_identical
 from tests.salvage.support import Rows, assert_close, in_batches, read_list, without_the_bad
 

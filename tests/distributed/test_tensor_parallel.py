@@ -5,14 +5,14 @@ import math
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, Subset, default_collate
 
 from lightning_stability import NaNRollback
 from tests.amp.support import in_large_units
 from tests.distributed.launch import launch, on_ranks
-from tests.distributed.sharding import Model, Rooted, fit_on, shards, size_of
+from tests.distributed.sharding import Model, Rooted, ShardsItsRows, fit_on, shards, size_of
 from tests.distributed.support import NAN_GRADIENTS, stabilizer
 from tests.helpers import actions, assert_identical, batches, by_sample, finite, fp16, spoiled
 from tests.memory.pieces.support import Cramped, assert_near, sequences, token_entropy
@@ -62,7 +62,7 @@ def salvage_of_one_shard(rank, name):
         callback, incidents = stabilizer(rollback=NaNRollback(salvage=True))
         guarded = fit_on(name, by_sample(data), callback, module=Marked(checks=checks))
         assert rank or actions(incidents) == ["salvage"] * 4, incidents
-        assert rank or "left out row 6 of batch 4 on rank 0, in epoch 0" in incidents[1].message
+        assert rank or "left out row 6 of batch 4 (dataset index 38) on rank 0, in epoch 0" in incidents[1].message
         assert_identical(shards(guarded), shards(fit_on(name, clean, module=Marked())))
 
 
@@ -154,23 +154,6 @@ def splitting(rank, name):
 )
 def test_remedy(scenario, name):
     on_ranks(scenario, name, size=size_of(name))
-
-
-class ShardsItsRows(Model):
-    """Its collectives fail on a batch that the ranks cannot share evenly."""
-
-    def __init__(self):
-        super().__init__()
-        self.head = torch.nn.Linear(6, 2)
-
-    def configure_model(self):
-        head = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate())
-        plan = {"up": ColwiseParallel(), "down": RowwiseParallel(output_layouts=Shard(0)), "head": head}
-        parallelize_module(self, self.device_mesh["tensor_parallel"], plan)
-
-    def training_step(self, batch):
-        x, y = batch
-        return (self.head(self.down(self.up(x).relu())).sum(1) - y).square().mean()
 
 
 def sharded_rows(rank):

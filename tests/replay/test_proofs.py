@@ -14,13 +14,13 @@ from tests.memory.pieces.support import (
     Cramped,
     assert_as_with_room,
     assert_near,
+    contrastive,
     exhaust,
     mean_error,
     result,
     sequences,
     token_entropy,
 )
-from tests.memory.pieces.test_update import contrastive
 from tests.memory.support import monitor, only
 from tests.salvage.support import Rows, Touchy, assert_close, read_list, salvaging, without_the_bad
 

@@ -90,7 +90,7 @@ class PiecesGuard(Guard):
 
     def _forward(self, in_shield: bool, step: _Original, /, *args: Any, **kwargs: Any) -> Any:
         """The shield catches exceptions inside DDP's forward, so where there is one, this comes inside it."""
-        batch, self._whole = self._batches.current, None
+        batch, self._whole, self._before = self._batches.current, None, None
         if batch is None or self._mode.manual or (not in_shield and (batch.shielded or batch.blank)):
             return step(*args, **kwargs)
         whole, self._sizes.settled = sum(batch.sizes) or 1, self._skips.trained
@@ -124,7 +124,7 @@ class PiecesGuard(Guard):
     @contextmanager
     def _taken_back(self, batch: Batch) -> Iterator[Callable[[Combined], None]]:
         """Undo the whole batch's forward pass. Gives the check that its pieces write to nothing that was not undone."""
-        before = self._before
+        before, self._before = self._before, None
         assert before is not None
 
         def was_undone(write: Write) -> bool:

@@ -115,6 +115,8 @@ class Splitter:
         except BaseException:
             self._savepoint.restore()
             raise
+        finally:
+            self._savepoint.release()
         return combined
 
     def run_once(self, step: Step, rows: Rows, gradients: Gradients) -> Combined:
@@ -122,6 +124,7 @@ class Splitter:
         self._savepoint.save()
         parts = divide(list(range(rows.count)), self.sizes.pieces(rows.size, rows.count))
         combined = self._attempt(step, rows, parts, gradients, None)
+        self._savepoint.release()
         assert combined is not None
         return combined
 
@@ -142,6 +145,7 @@ class Splitter:
         self._savepoint.restore()
         streams.restore()
         combined = self._attempt(step, rows, parts, _Backward(backward, dry.correction), None)
+        self._savepoint.release()
         assert combined is not None
         return combined
 

@@ -68,7 +68,7 @@ class ValidationPieces:
         self._records, self._before_whole = SavedRecords(trainer), Savepoint(trainer)
         self._splitters: dict[str, Splitter] = {}
         self._lost = Counter[str]()
-        self._following = False
+        self._following = self._in_doubt = False
         self._patch = ExitStack()
 
     def before_batch(self, batch: object, index: int, loader: int) -> None:
@@ -86,6 +86,9 @@ class ValidationPieces:
 
     def after_batch(self) -> None:
         self._patch.close()
+        if self._in_doubt:
+            self._in_doubt = False
+            self._before_whole.release()
 
     def _step(self, real: Callable[..., Any], place: _Place, data: Any, /, *others: Any) -> Any:
         tree, sizes, trainer = Tree(data), self._reports.sizes(place.split), self._trainer
@@ -132,6 +135,7 @@ class ValidationPieces:
     def _save(self, *, in_doubt: bool, large: bool) -> tuple[Saved, Callable[[Write], bool]]:
         """Return the state, and which writes it undoes. Only a batch that may well fail is worth a full copy."""
         if in_doubt:
+            self._in_doubt = True
             self._before_whole.save(large=large)
             return self._before_whole, self._before_whole.covers
         self._records.save()

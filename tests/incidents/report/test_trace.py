@@ -19,10 +19,17 @@ class Witness(Callback):
     def __init__(self):
         self.seen = []
 
+    def on_train_start(self, trainer, pl_module):
+        def note_rate(optimizer, *_):
+            """A cut exists only inside the update."""
+            self.seen[-1] = (*self.seen[-1], optimizer.param_groups[0]["lr"])
+
+        trainer.optimizers[0].register_step_post_hook(note_rate)
+
     def on_before_optimizer_step(self, trainer, pl_module, optimizer):
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in pl_module.parameters()])
         loss = trainer.callback_metrics["loss"]
-        self.seen.append((trainer.global_step, float(loss), float(norm), optimizer.param_groups[0]["lr"]))
+        self.seen.append((trainer.global_step, float(loss), float(norm)))
 
 
 def test_trace_has_what_each_update_was_made_with():

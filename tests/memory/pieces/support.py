@@ -34,6 +34,11 @@ def masked_error(module, output, target):
     return 0.5 * ((output[..., 0] - target).square() * mask).sum() / mask.sum()
 
 
+def contrastive(module, output, target):
+    rows = functional.normalize(output.flatten(1))
+    return functional.cross_entropy(rows @ rows.T, torch.arange(len(rows)))
+
+
 class Cramped(LightningModule):
     """Batches are `(rows, length, WIDTH)`. `room` is in rows times length, or a function of the module that gives it.
 

@@ -15,6 +15,7 @@ from tests.memory.pieces.support import (
     Hooks,
     assert_as_with_room,
     assert_near,
+    contrastive,
     exhaust,
     masked_error,
     mean_error,
@@ -261,11 +262,6 @@ def test_a_run_with_room_is_untouched():
     make, data = partial(Cramped, norm=True, optimizer=adamw()), sequences(12, long=[3])
     guarded = fit(make(), data, Stabilizer(clipping=False), val=data[:3], accumulate_grad_batches=2)
     assert_identical(outcome(guarded), outcome(fit(make(), data, val=data[:3], accumulate_grad_batches=2)))
-
-
-def contrastive(module, output, target):
-    rows = functional.normalize(output.flatten(1))
-    return functional.cross_entropy(rows @ rows.T, torch.arange(len(rows)))
 
 
 def dice(module, output, target):
