@@ -13,7 +13,8 @@ from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.parts.attempts import Attempts, training_step_of
 from lightning_stability.replay.parts.gradients import Gradients
-from lightning_stability.replay.parts.measuring import Measured, measure_what_fits
+from lightning_stability.replay.parts.judging import Measured
+from lightning_stability.replay.parts.measuring import measure_what_fits
 from lightning_stability.replay.rerun import Change, Rerun
 from lightning_stability.replay.runner import Runner
 from lightning_stability.replay.samples import Collated

@@ -18,8 +18,9 @@ from lightning_stability.memory.pieces.shortage import Shortage, free_memory
 from lightning_stability.memory.pieces.sizes import Sizes, divide
 from lightning_stability.replay.parts.attempts import Attempts, Step
 from lightning_stability.replay.parts.gradients import Gradients
+from lightning_stability.replay.parts.judging import Measured
 from lightning_stability.replay.parts.laws import GRADIENT, LOSS, Law, Laws, Pass, Path, declared_laws, merge
-from lightning_stability.replay.parts.measuring import MOST_ROWS, Measured, measure, measure_what_fits
+from lightning_stability.replay.parts.measuring import MOST_ROWS, measure, measure_what_fits
 from lightning_stability.replay.parts.writes import commit_writes
 from lightning_stability.state.forward import Savepoint
 from lightning_stability.state.saved import save_random_streams

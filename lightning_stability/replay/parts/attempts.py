@@ -42,7 +42,7 @@ class Attempts:
     savepoint: Savepoint
     apart: bool
     eager: bool = False
-    setting: Callable[[nn.Module], AbstractContextManager[Any]] = nullcontext
+    setting: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def run(self, part: list[int], backward: Callable[[Pass], object] = lambda run: None) -> Pass:
         """If this raises, the savepoint must be restored."""
@@ -50,7 +50,7 @@ class Attempts:
         data = self.rows.of(part)
         collectives = collectives_made() if self.apart else 0
         divisors = Divisors(module.stability_weight(data) if hasattr(module, "stability_weight") else None)
-        with self.savepoint.taking_back() as writes, self.setting(module), ExitStack() as stack:
+        with self.savepoint.taking_back() as writes, self.setting(), ExitStack() as stack:
             if len(part) == 1:
                 _let_single_values_through(module, stack)
             if self.eager:

@@ -13,7 +13,8 @@ from lightning_stability.compat.evaluation import LogCall, ValidationLoop
 from lightning_stability.compat.pytorch import collectives_made
 from lightning_stability.distributed.lockstep import without_collectives
 from lightning_stability.replay.parts.attempts import Attempts
-from lightning_stability.replay.parts.measuring import Measured, measure_what_fits
+from lightning_stability.replay.parts.judging import Measured
+from lightning_stability.replay.parts.measuring import measure_what_fits
 from lightning_stability.replay.rerun import CannotRerun
 from lightning_stability.replay.subsets import Subsets
 from lightning_stability.salvage.validation.stored import StoredValues

@@ -1,0 +1,271 @@
+"""Choosing the law of each value, from rounds in which some rows were run whole and in two parts."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_stability.replay.parts.divisors import Site
+from lightning_stability.replay.parts.laws import (
+    GRADIENT,
+    LOSS,
+    Law,
+    Laws,
+    Pass,
+    Path,
+    as_tensor,
+    combine,
+    declared_laws,
+    is_numeric,
+    parts_of,
+)
+from lightning_stability.replay.parts.writes import add_written_values, way_to_add
+from lightning_stability.tensors.values import differ, is_ordinary
+
+_NEGLIGIBLE = 1e-6  # a logged value this small may be all rounding, as the mean of normalised features is
+_ROUNDING = 1e-6  # relative; laws that differ by less are told apart by which is likelier
+_HIDDEN = 10  # tolerances; a smaller change could miss its law by a tenth, and not show in the total
+_NOISE = 0.2  # of the tolerance; two runs that differ by more have drawn random numbers
+_ADDS_UP = 1e-3  # relative, for a count, to which a step may have added a little
+_LIKELY, _CERTAIN = 3, 6  # standard errors within which a law is taken, and past which it is said to fail
+_CLEARLY = 4  # times nearer than the likelier law must another be, to take its place
+_ROWS, _SUM = Law(), Law("sum")
+
+
+class Tolerance(NamedTuple):
+    """Relative. Kernels round differently at different batch sizes, and a ReLU that flips changes a gradient."""
+
+    values: float
+    gradient: float
+
+    def of(self, path: Path) -> float:
+        return self.gradient if path == GRADIENT else self.values
+
+
+class _Trial(NamedTuple):
+    whole: tuple[Pass, Any]
+    parts: list[tuple[Pass, Any]]
+
+
+@dataclass
+class _Evidence:
+    """On one value: the law of the very operation that gives it, and the worst that each law has missed by."""
+
+    own: Law = _ROWS
+    misses: dict[Law, float] = field(default_factory=dict)
+
+
+@dataclass
+class Measured(Laws):
+    """The laws of one step's values, with the evidence for them."""
+
+    evidence: dict[Path, _Evidence] = field(default_factory=dict)
+
+    def uneven_sites(self) -> set[Site]:
+        """The reductions whose divisors are needed, since they do not go by rows."""
+        uneven = (path for path, known in self.evidence.items() if known.misses.get(_ROWS, 0.0) > _ROUNDING)
+        return {site for path in uneven if (site := self.known[path].site) is not None}
+
+    def prove_the_cut(self, *, training: bool, matters: Callable[[str], bool] = bool) -> bool:
+        """Whether the rows are shown to be independent: by the gradients, or in validation by all the values.
+
+        A logged value counts if its name ``matters``.
+        """
+        if training:
+            return GRADIENT in self.known and GRADIENT not in self.misses
+        failing = [path for path in self.misses if path[0] != "writes" or way_to_add(path[1], self) is None]
+        return bool(self.known) and not any(path[0] != "logs" or matters(path[1][0]) for path in failing)
+
+
+def _values(passes: list[Pass]) -> list[dict[Path, Any]]:
+    add_written_values(passes)
+    return [dict(parts_of(run.values)) for run in passes]
+
+
+def learn(rounds: list[list[Pass]], noisy: set[Path], known: Measured, tolerances: Tolerance) -> None:
+    rounds = [passes for passes in rounds if passes[0].loss is None or passes[0].loss.isfinite().all()]  # no bad row
+    if not rounds:
+        return
+    tables, declared = list(map(_values, rounds)), declared_laws([rounds[0][0]])
+    joined = set[Path]()
+    for path in dict.fromkeys(path for whole, *_ in tables for path in whole):
+        is_inside_joined = any(path[:end] in joined for end in range(len(path)))
+        trials = list(filter(None, map(partial(_trial, path), rounds, tables)))
+        if is_inside_joined or not trials or (path == GRADIENT and path in noisy):
+            continue
+        miss, tolerance = 0.0, tolerances.of(path)
+        if (law := _joining(trials)) is not None:
+            joined.add(path)
+            miss = 0.0 if path in noisy else max(map(_error_when_joined, trials))
+            known.known[path], miss = law, miss * (miss > tolerance)
+        elif not all(map(_has_one_shape, trials)):
+            miss = math.inf
+        elif all(map(_is_constant, trials)) and path not in known.evidence:
+            known.known[path] = _ROWS
+        elif path[:1] == ("logs",) and all(map(_is_negligible, trials)):
+            continue
+        elif weighed := list(filter(_can_be_weighed, trials)):
+            evidence = known.evidence.setdefault(path, _Evidence(declared.get(path, _ROWS)))
+            allowed = tolerance + _rounding_of_a_change(weighed, tables, path)
+            known.known[path], miss = _choose(weighed, evidence, allowed, noisy=path in noisy, path=path)
+            if known.known[path].kind != "sum" and _hides_its_change(weighed, tables, path, tolerance):
+                miss = math.inf
+        elif type(trials[0].whole[1]) in (list, tuple):
+            known.known[path] = Law("each")
+        if miss:
+            known.misses[path] = max(miss, known.misses.get(path, 0.0))
+
+
+def _trial(path: Path, passes: list[Pass], tables: list[dict[Path, Any]]) -> _Trial | None:
+    """Of one round, if the whole and a part have a value there."""
+    whole, *parts = ((run, table.get(path)) for run, table in zip(passes, tables, strict=True))
+    parts = [part for part in parts if part[1] is not None]
+    return _Trial(whole, parts) if whole[1] is not None and parts else None
+
+
+def _has_one_shape(trial: _Trial) -> bool:
+    """A part may have added nothing to a list."""
+    shapes = {_shape(value) for _, value in trial.parts if type(value) is not list or value}
+    return shapes <= {_shape(trial.whole[1])}
+
+
+def _is_constant(trial: _Trial) -> bool:
+    """Whether it is a tensor that does not depend on the rows, as a cached mask or a teacher's weight is."""
+    whole, parts = trial.whole[1], [value for _, value in trial.parts]
+    if not (isinstance(whole, Tensor) and whole.ndim and len(parts) > 1 and is_ordinary(whole)):
+        return False
+    return all(part is whole or (isinstance(part, Tensor) and not differ(part, whole)) for part in parts) and bool(
+        whole.any()
+    )
+
+
+def _hides_its_change(trials: list[_Trial], tables: list[list[dict[Path, Any]]], path: Path, tolerance: float) -> bool:
+    """Whether it is a running total so large that it would pass for a mean, whatever was added to it."""
+    changes = [whole[change] for whole, *_ in tables if (change := (*path[:2], "change")) in whole]
+    if path[:1] + path[2:] != ("writes", "value") or not changes:
+        return False
+    value = max(float(_on_host(trial.whole[1]).norm()) for trial in trials)
+    return max(float(_on_host(each).norm()) for each in changes) < _HIDDEN * tolerance * value
+
+
+def _rounding_of_a_change(trials: list[_Trial], tables: list[list[dict[Path, Any]]], path: Path) -> float:
+    """Relative to the change. It is that of the running total, and so may be large."""
+    if path[:1] + path[2:] != ("writes", "change"):
+        return 0.0
+    totals = [as_tensor(whole[*path[:2], "value"]) for whole, *_ in tables if path in whole]
+    rounding = max(
+        torch.finfo(each.dtype).eps * float(each.norm()) if each.is_floating_point() else 0 for each in totals
+    )
+    return _CLEARLY * rounding / min(float(_on_host(trial.whole[1]).norm()) or math.inf for trial in trials)
+
+
+def _error_when_joined(trial: _Trial) -> float:
+    """The parts' order is not the whole's, so sorted values are compared. Padding of their own hides them."""
+    values = [value for _, value in (trial.whole, *trial.parts)]
+    if not all(_is_comparable(value) and as_tensor(value).is_floating_point() for value in values):
+        return 0.0
+    whole, *parts = (as_tensor(value).to_dense().cpu().flatten().float().nan_to_num(0, 0, 0) for value in values)
+    if len(whole) != sum(map(len, parts)) or not whole.any():
+        return 0.0
+    return float((whole.sort().values - torch.cat(parts).sort().values).norm() / whole.norm())
+
+
+def _is_negligible(trial: _Trial) -> bool:
+    values = [value for _, value in (trial.whole, *trial.parts)]
+    return all(_is_comparable(value) and bool(_on_host(value).norm() < _NEGLIGIBLE) for value in values)
+
+
+def _is_comparable(value: Any) -> bool:
+    return is_numeric(value) and not as_tensor(value).is_complex()
+
+
+def _on_host(value: Any) -> Tensor:
+    return as_tensor(value).to_dense().cpu().double()
+
+
+def _is_close(one: Any, other: Any, tolerance: float) -> bool:
+    if one is other:
+        return True
+    if not is_numeric(other) or (one := _on_host(one)).shape != (other := _on_host(other)).shape:
+        return False
+    one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
+    return float((one - other).norm()) <= tolerance * float(one.norm())
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return (len(value),) if type(value) in (list, tuple) else tuple(getattr(value, "shape", ()))
+
+
+def _joining(trials: list[_Trial]) -> Law | None:
+    """If the parts' lengths along some dimension always add up to the whole's."""
+    shapes = [(_shape(trial.whole[1]), [_shape(value) for _, value in trial.parts]) for trial in trials]
+    shapes = [(whole, parts) for whole, parts in shapes if len(parts) > 1]
+    alike = [(whole, parts) for whole, parts in shapes if all(len(part) == len(whole) for part in parts)]
+    for dimension in range(min((len(whole) for whole, _ in alike), default=0)):
+        sizes = [(whole[dimension], sum(part[dimension] for part in parts)) for whole, parts in alike]
+        if all(size == total for size, total in sizes) and any(size for size, _ in sizes):
+            return Law("joined", dimension=dimension)
+    return None
+
+
+def _is_a_count(law: Law, trials: Sequence[_Trial]) -> bool:
+    """Whether its divisors add up. A constant, as in ``(first + second) / 2``, would weigh all pieces alike."""
+
+    def divisor(run: Pass) -> float:
+        return (found.divisor or 0.0) if (found := run.reductions.get(law.site)) else 0.0  # type: ignore[arg-type]
+
+    totals = ((divisor(trial.whole[0]), sum(divisor(run) for run, _ in trial.parts)) for trial in trials)
+    return law.site is None or all(math.isclose(*pair, rel_tol=_ADDS_UP, abs_tol=_ADDS_UP) for pair in totals)
+
+
+def _can_be_weighed(trial: _Trial) -> bool:
+    values = [value for _, value in (trial.whole, *trial.parts)]
+    alike = all(map(_is_comparable, values)) and len(set(map(_shape, values))) == 1
+    numbers = list(map(_on_host, values)) if alike else []
+    return all(each.isfinite().all() for each in numbers) and any(each.any() for each in numbers)  # zeros obey any law
+
+
+def _choose(
+    trials: Sequence[_Trial], evidence: _Evidence, tolerance: float, *, noisy: bool, path: Path
+) -> tuple[Law, float]:
+    """The likeliest law that has always held; or else the nearer of a mean and a sum, and what it misses by."""
+    wholes = [(run, run.loss if path == GRADIENT else value) for run, value in (trial.whole for trial in trials)]
+    evidence.own = next((law for run, value in wholes if (law := run.guess(value)) != _ROWS), evidence.own)
+    laws = [evidence.own, _ROWS, _SUM]
+    if not noisy:  # noise would let any of the far-fetched ones through
+        found = [(site, each.divisor, run.rows) for run, _ in wholes for site, each in reversed(run.reductions.items())]
+        others = [Law("mean", site, divisor / rows) for site, divisor, rows in found if divisor]
+        laws[2:] = [*others, *evidence.misses, _SUM, *([] if path in (LOSS, GRADIENT) else [Law("max"), Law("min")])]
+    are_integers = not as_tensor(trials[0].whole[1]).is_floating_point()  # small ones fit far-fetched means by chance
+    noise = {law: 0.0 for law in laws if law.site is None or (_is_a_count(law, trials) and not are_integers)}
+    for law in noise:
+        errors = torch.stack([_error(law, trial) for trial in trials])
+        if noisy and len(trials) > 1:
+            evidence.misses[law], noise[law] = float(errors.mean()), float(errors.std()) / math.sqrt(len(trials))
+        else:
+            evidence.misses[law] = max(evidence.misses.get(law, 0.0), float(errors.abs().max()))
+    misses = {law: abs(evidence.misses[law]) for law in noise}
+    near = min(tolerance, _CLEARLY * min(misses.values()) + _ROUNDING)
+    if holds := [law for law, miss in misses.items() if miss - _LIKELY * noise[law] <= near]:
+        return holds[0], 0.0
+    mean = next(law for law in misses if law.kind == "mean")
+    law = _SUM if _CLEARLY * misses[_SUM] <= misses[mean] else mean
+    return law, misses[law] if misses[law] - _CERTAIN * noise[law] > tolerance else 0.0
+
+
+def _error(law: Law, trial: _Trial) -> Tensor:
+    """Relative to the largest value. That of a single number keeps its sign, so that noise averages out."""
+    whole, parts = _on_host(trial.whole[1]), [(run, _on_host(value)) for run, value in trial.parts]
+    error = (whole - combine(law, parts)) / (max(float(x.norm()) for x in (whole, *(x for _, x in parts))) or 1.0)
+    return error.sum() if error.numel() == 1 else error.norm()
+
+
+def noisy_paths(one: Pass, again: Pass, tolerance: Tolerance) -> set[Path]:
+    """The values that differ between two runs on the same rows."""
+    first, second = _values([one, again])
+    numbers = (path for path in first if _is_comparable(first[path]))
+    return {path for path in numbers if not _is_close(first[path], second.get(path), _NOISE * tolerance.of(path))}
