@@ -90,6 +90,8 @@ class Engine:
         original(*args, **kwargs)
         if self._trainer.state.stage is not self._training:
             return
+        if self._batches.source.watches:
+            self._batches.source.before_hooks(args[0])
         if self._reporter.unlogged:
             self._reporter.flush_metrics()
         index = self._batch_index = batch_index(self._trainer)

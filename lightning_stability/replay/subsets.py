@@ -14,6 +14,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.compat.batch_hooks import has_start_hooks, has_transfer_hooks, stacks_by_default
+from lightning_stability.compat.graphs import sizes_and_versions
 from lightning_stability.compat.loop import to_device
 from lightning_stability.incidents.bad_samples import MOST_SAMPLES, BadSample
 from lightning_stability.replay.samples import Collated, Draw, dataset_indices
@@ -72,14 +73,30 @@ class Source:
         loader: The number of a validation loader; ``None`` in training.
 
     Attributes:
-        hooked: The user's code may change a batch between the loader and the step.
+        watches: The user has a hook at the start of a training batch, which is not yet known to change any.
     """
 
     def __init__(self, trainer: Trainer, loader: int | None = None) -> None:
-        self._trainer, self._loader = trainer, loader
-        self._edited = has_start_hooks(trainer, "train" if loader is None else "validation")
-        self._transformed = has_transfer_hooks(trainer)
-        self.hooked = self._edited or self._transformed
+        self._trainer, self._loader, self._transformed = trainer, loader, has_transfer_hooks(trainer)
+        self.watches = loader is None and has_start_hooks(trainer, "train")
+        # In validation they are taken to, since tensors keep no count of their writes there.
+        self._edited = loader is not None and has_start_hooks(trainer, "validation")
+        self._arrived: tuple[Tree, list[int]] | None = None
+
+    def before_hooks(self, data: Any) -> None:
+        tree = Tree(data)
+        self._arrived = tree, sizes_and_versions(tree.tensors)[1]
+
+    def after_hooks(self, data: Any) -> None:
+        if self._arrived is not None:
+            (tree, versions), self._arrived = self._arrived, None
+            self._edited = sizes_and_versions(tree.tensors)[1] != versions or not tree.holds_the_same_as(Tree(data))
+            self.watches = not self._edited
+
+    @property
+    def hooked(self) -> bool:
+        """Whether the user's code may change a batch between the loader and the step."""
+        return self._edited or self._transformed
 
     @property
     def stacked(self) -> bool:

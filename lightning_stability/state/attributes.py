@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import is_dataclass
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Real
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from lightning_stability.compat.pytorch import is_view_of_a_parameter, version_of
 from lightning_stability.state.writes import SMALL, Write, copy_of, put_tail, put_values
-from lightning_stability.tensors.tree import own_attributes
+from lightning_stability.tensors.tree import ATOMS, own_attributes
 from lightning_stability.tensors.values import differ
 from lightning_stability.util.origin import is_users
 
@@ -110,14 +110,21 @@ def _reachable(owners: Iterable[object]) -> Iterator[_Held]:
             continue
         seen.add(id(value))
         yield _Held(place, name, value)
-        is_table = table is not None or len(place) == 1
         is_small = isinstance(value, dict | list | tuple) and len(value) <= _MOST_NESTED
-        if (is_table or is_small) and len(place) <= _DEEPEST and not _OF_EVERY_MODULE.intersection(place[1:2]):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if type(item) not in (bool, int, float, str, type(None)):
-                    waiting.append(_Held((*place, key), f"{name}.{key}" if len(place) == 1 else name, item))
+        if len(place) == 1:
+            attributes = ((key, item) for key, item in list(value.items()) if type(item) not in ATOMS)
+            for key, item in attributes:
+                held = _Held((*place, key), f"{name}.{key}", item)
+                if key in _OF_EVERY_MODULE:  # torch's own tables, such as those of hooks, are not looked into
+                    yield held
+                else:
+                    waiting.append(held)
+        elif (table is not None or is_small) and len(place) <= _DEEPEST:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            waiting += (_Held((*place, key), name, item) for key, item in items if type(item) not in ATOMS)
 
 
+@lru_cache(maxsize=1024)
 def _is_helper(kind: type) -> bool:
     """The user's own classes, plain records, and what can be ``reset``, as the meters of many libraries can."""
     if issubclass(kind, (nn.Module, Tensor, type, ModuleType, *_CONTAINERS)) or hasattr(

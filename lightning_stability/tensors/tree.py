@@ -8,13 +8,14 @@ So an item that a lazy batch has not loaded is not seen.
 import copy
 import gc
 import heapq
+import operator
 from collections import OrderedDict, UserDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from types import GetSetDescriptorType, MappingProxyType, MemberDescriptorType
 from typing import Any, NamedTuple, TypeVar
 
@@ -125,6 +126,11 @@ class Tree:
                     inside = contents(item if (table := table_of(item)) is None else table)
                     if inside.size <= _LONGEST_COPIED:
                         self._nodes.append((item, list(inside.keys), list(inside.items()), parent, position))
+
+    def holds_the_same_as(self, other: "Tree") -> bool:
+        """Whether both have the very same things in the same places."""
+        ours, theirs = ([[*keys, *items] for _, keys, items, _, _ in tree._nodes] for tree in (self, other))
+        return list(map(len, ours)) == list(map(len, theirs)) and all(map(operator.is_, chain(*ours), chain(*theirs)))
 
     def build(self, *, own_classes: bool = False) -> Any:
         """The same leaves in new containers. Making a mapping of the user's class runs its code, so a dict stands in.

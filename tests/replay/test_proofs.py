@@ -1,6 +1,7 @@
 """What the oracle does not cross: a module's own way to cut, large state, and what is said without a proof."""
 
 import copy
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -171,3 +172,17 @@ def test_silent_trials_leave_large_tensors_and_plain_records_as_they_were(monkey
     callback, incidents = guard()
     assert_identical(outcome(fit(Banked(), data, callback)), outcome(fit(Banked(), data)))
     assert any(asked) and not incidents
+
+
+@pytest.mark.parametrize("hook", ["looks", "flips in place", "replaces"])
+def test_samples_are_read_again_only_if_a_hook_at_the_start_changes_the_batch(hook):
+    class Hooked(Touchy):
+        def on_train_batch_start(self, batch, batch_idx):
+            for place, part in enumerate(batch if hook != "looks" else ()):
+                batch[place] = part.flip(0) if hook == "replaces" else part.copy_(part.flip(0))
+
+    rows = Rows(16, {11: "gradient"})
+    salvaged = fit(Hooked(sgd()), DataLoader(rows, 8), salvaging()[0])
+    assert_close(outcome(salvaged), outcome(fit(Touchy(sgd()), without_the_bad(rows))))
+    assert (len(rows.asked) == 16) == (hook == "looks")
+    assert ('"certain": true' in Path("stability/bad_samples.jsonl").read_text()) == (hook == "looks")
