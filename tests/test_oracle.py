@@ -34,6 +34,9 @@ ON_RANKS = [
     "flattened/map/token_mean/no_room/train",
     "default/map/row_metric/no_room/val",
     "default/map/masked/nan/train",
+    "default/map/queue/nan/train",
+    "flattened/stream/row_metric/nan/train",
+    "flattened/stream/by_hand/nan/train",
     "graphs/map/row_mean/unreadable/train",
     "pairs/stream/row_mean/nan/train",
 ]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 _BETWEEN_TWO = ("send", "recv_", "recv_any_source_")
@@ -120,3 +121,11 @@ def break_off() -> None:
     if any("ccl" in backend for backend in backends.values()):
         with suppress(Exception):
             dist.distributed_c10d._abort_process_group()
+
+
+def broadcast_buffers(model: object) -> None:
+    """As DDP does ahead of a forward pass."""
+    if isinstance(model, DistributedDataParallel) and model.broadcast_buffers and model.modules_buffers:
+        with torch.no_grad():
+            model._assign_modules_buffers()  # a step may have replaced some
+            model._sync_module_buffers(0)

@@ -143,13 +143,19 @@ class Undo:
                 self.pause()
 
     @contextmanager
-    def running_again(self) -> Iterator[None]:
-        """Undo the step. If it is then run again, its hooks will not be, so what only they have recorded comes back."""
+    def running_again(self, ran_nothing: Callable[[], bool] = bool) -> Iterator[None]:
+        """Undo the step. If it is then run again, its hooks will not be, so what only they have recorded comes back.
+
+        If this rank then ``ran_nothing``, their metrics cannot be told from the step's, and all stay undone.
+        """
         self._end_pause()
         self._later.save()
         self.restore()
         yield
-        self._later.restore_hooks_records(self._records)
+        if ran_nothing():
+            self._later.logs.restore_hooks_values()
+        else:
+            self._later.restore_hooks_records(self._records)
 
     @contextmanager
     def batch_taken_back(self) -> Iterator[None]:

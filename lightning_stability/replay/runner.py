@@ -17,6 +17,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.compat.collectives import broadcast_buffers
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.pytorch import takes_step_hooks, without_step_hooks
@@ -193,6 +194,7 @@ class Runner:
         rerun, ranks, failures = Rerun(self.trainer, self.mode, Change()), self.ranks, list[bool]()
         rerun.callbacks = callbacks_of(self.trainer)
         with self.running(rerun, together=ranks if lockstep else None):
+            broadcast_buffers(self.trainer.strategy.model)
             rerun.in_pieces = in_pieces or rerun.in_pieces
             with _noting(failures):
                 failures += [False] * (rerun.run(batches, accumulate).error is not None)

@@ -10,7 +10,7 @@ closure more than once, and the first bad step of a module that writes to its ba
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -169,10 +169,19 @@ class SalvageGuard(Guard):
         self._searched = True
         if not self._backoff.due():
             return None
-        with self._undo.running_again(), self._attributes.running_again() if self._attributes else nullcontext():
+        again = None
+        with self._undo.running_again(lambda: again is not None and not again.batches), self._attributes_undone(step):
             again = None if self._bad_batches.find_damage() else self._salvage(step, fault)
         self._backoff.record(found=again is not None)
         return again
+
+    def _attributes_undone(self, step: Step) -> AbstractContextManager[None]:
+        if self._attributes is None:
+            return nullcontext()
+        if step.first_batch < batch_index(step.trainer):  # hooks have run between its batches
+            return self._attributes.running_again()
+        self._attributes.restore()
+        return nullcontext()
 
     def _can_run_again(self) -> bool:
         """A batch that the module has written to is not what it was."""
