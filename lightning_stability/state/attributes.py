@@ -105,7 +105,8 @@ def _reachable(owners: Iterable[object]) -> Iterator[_Held]:
     seen = set[int]()
     while waiting:
         place, name, value = waiting.popleft()
-        table = own_attributes(value) if _is_helper(type(value)) else None
+        kind: type = type(value)
+        table = own_attributes(value) if _is_helper(kind) else None
         if id(value := value if table is None else table) in seen:
             continue
         seen.add(id(value))
