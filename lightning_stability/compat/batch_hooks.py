@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, default_collate
 from lightning_stability.compat.callbacks import callbacks_of, without_hook
 from lightning_stability.compat.loaders import has_own_iter
 from lightning_stability.compat.patching import replaced
+from lightning_stability.util.origin import is_of_the_loop
 
-_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_stability")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -19,7 +19,7 @@ def with_own_hook(owners: Iterable[object], name: str) -> list[Any]:
     """Those whose hook of that name is neither Lightning's nor ours."""
 
     def is_own(hook: object) -> bool:
-        return callable(hook) and str(getattr(hook, "__module__", "")).partition(".")[0] not in _FRAMEWORKS
+        return callable(hook) and not is_of_the_loop(hook)
 
     return [owner for owner in owners if is_own(getattr(owner, name, None))]
 

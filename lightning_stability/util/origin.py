@@ -14,6 +14,11 @@ def is_users(path: str) -> bool:
     return not path.startswith((OURS, *_LIBRARIES))
 
 
+def is_of_the_loop(definition: object) -> bool:
+    """Whether a class or a function is Lightning's or ours."""
+    return str(getattr(definition, "__module__", "")).partition(".")[0] in _LOOP
+
+
 def in_lightning(frame: FrameType) -> bool:
     return _package(frame) in _LIGHTNING
 

@@ -31,8 +31,8 @@ from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.rows import nonfinite_fields
 from lightning_stability.tensors.tree import as_container
 from lightning_stability.tensors.values import nonfinite_in
+from lightning_stability.util.origin import is_of_the_loop
 
-_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_stability")
 _STORED = "what it stores"
 
 
@@ -121,7 +121,7 @@ class Bench:
         return SavedAttributes([module, *self.users_callbacks()])
 
     def users_callbacks(self) -> list[Callback]:
-        return [c for c in callbacks_of(self.trainer) if type(c).__module__.partition(".")[0] not in _FRAMEWORKS]
+        return [c for c in callbacks_of(self.trainer) if not is_of_the_loop(type(c))]
 
     def save(self) -> SavedState:
         """All that a step may change; of a sharded model, which no step is run on again, only its metrics."""
