@@ -10,7 +10,7 @@ closure more than once, and the first bad step of a module that writes to its ba
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -170,18 +170,18 @@ class SalvageGuard(Guard):
         if not self._backoff.due():
             return None
         again = None
-        with self._undo.running_again(lambda: again is not None and not again.batches), self._attributes_undone(step):
+
+        def ran_nothing() -> bool:
+            return again is not None and not again.batches
+
+        with ExitStack() as stack:
+            stack.enter_context(self._undo.running_again(ran_nothing))
+            if self._attributes is not None:
+                accumulated = step.first_batch < batch_index(step.trainer)
+                stack.enter_context(self._attributes.running_again(ran_nothing, accumulated=accumulated))
             again = None if self._bad_batches.find_damage() else self._salvage(step, fault)
         self._backoff.record(found=again is not None)
         return again
-
-    def _attributes_undone(self, step: Step) -> AbstractContextManager[None]:
-        if self._attributes is None:
-            return nullcontext()
-        if step.first_batch < batch_index(step.trainer):  # hooks have run between its batches
-            return self._attributes.running_again()
-        self._attributes.restore()
-        return nullcontext()
 
     def _can_run_again(self) -> bool:
         """A batch that the module has written to is not what it was."""

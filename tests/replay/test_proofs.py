@@ -186,3 +186,35 @@ def test_samples_are_read_again_only_if_a_hook_at_the_start_changes_the_batch(ho
     assert_close(outcome(salvaged), outcome(fit(Touchy(sgd()), without_the_bad(rows))))
     assert (len(rows.asked) == 16) == (hook == "looks")
     assert ('"certain": true' in Path("stability/bad_samples.jsonl").read_text()) == (hook == "looks")
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_salvage_keeps_what_the_modules_hooks_have_written(accumulate):
+    class Noting(Touchy):
+        def __init__(self):
+            super().__init__(sgd())
+            self.calls, self.zeroed = [], 0
+
+        def training_step(self, batch, batch_idx):
+            self.calls.append("step")
+            return super().training_step(batch, batch_idx)
+
+        def on_before_zero_grad(self, optimizer):
+            self.zeroed += 1
+
+        def on_train_batch_end(self, *_):
+            self.calls.append("end")
+
+    rows, guarded, plain = Rows(32, {11: "gradient"}), Noting(), Noting()
+    fit(guarded, DataLoader(rows, 8), salvaging()[0], accumulate_grad_batches=accumulate)
+    fit(plain, without_the_bad(rows), accumulate_grad_batches=accumulate)
+    assert (guarded.calls, guarded.zeroed) == (plain.calls, plain.zeroed)
+
+
+def test_a_loss_term_that_joins_later_is_measured_at_once():
+    def joined(module, output, target):
+        return mean_error(module, output, target) + (output.std(0).mean() if module.global_step >= 3 else 0)
+
+    callback, incidents = monitor()
+    fit(Cramped(20, loss=joined), by_sample(sequences(4)), callback)
+    assert [(each.action, each.step) for each in incidents] == [("split", 0), ("alert", 3)]

@@ -295,6 +295,8 @@ def _combined(passes: list[Pass], measured: Measured, weights: _Weights, count: 
     known = declared_laws(passes) | measured.known | ({} if weights.law is None else {LOSS: weights.law})
     laws = Laws(known, dict(measured.misses))
     values = merge(laws, [(run, run.values) for run in passes])
+    if measured.sites:  # a loss term that joins later has not been measured
+        laws.guessed |= {("reductions", site) for run in passes for site in run.reductions.keys() - measured.sites}
     unproven, writes = commit_writes(passes, laws), [write for run in passes for write in run.writes]
     ran = sum(run.rows for run in passes)
     logs = _logs_of(passes, values, None if ran == count else ran)

@@ -4,6 +4,7 @@ No row is left out, and a batch that fits only in pieces is not replayed for a c
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.parts.attempts import as_mapping
 from lightning_stability.replay.rerun import Rerun
 from lightning_stability.replay.runner import Runner
+from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.forward import SavedShallow, Savepoint
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.rows import CannotCut
@@ -58,7 +60,9 @@ class PiecesTogether(Guard):
         cut = {batch.index: (each, least) for batch, each, least in zip(batches, rows, fewest, strict=True)}
         self._steps += 1
         pieces = max(2, self._pieces // 2) if self._steps % _RETRY_FEWER == 0 else self._pieces
-        with self._undo.running_again():
+        with self._undo.running_again(), ExitStack() as stack:
+            if len(batches) > 1:  # hooks have run between them, and do not run again
+                stack.callback(SavedAttributes([self._trainer.lightning_module]).restore)
             self._before_step.restore()
             made = self._fitting(batches, cut, pieces) if max(fewest) > 1 else None
         if made is None:

@@ -61,9 +61,10 @@ class _Evidence:
 
 @dataclass
 class Measured(Laws):
-    """The laws of one step's values, with the evidence for them."""
+    """The laws of one step's values, with the evidence for them, and the ``sites`` of the reductions that it made."""
 
     evidence: dict[Path, _Evidence] = field(default_factory=dict)
+    sites: set[Site] = field(default_factory=set)
 
     def uneven_sites(self) -> set[Site]:
         """The reductions whose divisors are needed, since they do not go by rows."""
@@ -90,6 +91,7 @@ def learn(rounds: list[list[Pass]], noisy: set[Path], known: Measured, tolerance
     rounds = [passes for passes in rounds if passes[0].loss is None or passes[0].loss.isfinite().all()]  # no bad row
     if not rounds:
         return
+    known.sites.update(site for passes in rounds for run in passes for site in run.reductions)
     tables, declared = list(map(_values, rounds)), declared_laws([rounds[0][0]])
     joined = set[Path]()
     for path in dict.fromkeys(path for whole, *_ in tables for path in whole):
