@@ -34,6 +34,12 @@ def has_start_hooks(trainer: Trainer, stage: str) -> bool:
     return bool(with_own_hook([*callbacks_of(trainer), trainer.lightning_module], f"on_{stage}_batch_start"))
 
 
+def has_batch_hooks(trainer: Trainer) -> bool:
+    """Whether the user's code runs at the start or the end of each training batch."""
+    owners = [*callbacks_of(trainer), trainer.lightning_module]
+    return has_start_hooks(trainer, "train") or bool(with_own_hook(owners, "on_train_batch_end"))
+
+
 def stacks_by_default(trainer: Trainer, validation_loader: int | None) -> bool:
     """Whether the batches of that loader, or else of training, come straight from torch's default collate function."""
     loader: Any = trainer.train_dataloader

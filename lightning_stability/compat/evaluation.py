@@ -5,26 +5,17 @@ import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
 from lightning_stability.compat.callbacks import callbacks_of
+from lightning_stability.compat.logs import LogCall, intercepting_logs, log_past_us
 from lightning_stability.compat.loop import loader_iterator, takes_a_batch
 from lightning_stability.compat.patching import overridden, replaced
-
-
-class LogCall(NamedTuple):
-    """One ``self.log``, which may be yet to be made."""
-
-    hook: str
-    name: str
-    value: Any
-    options: dict[str, Any]
+from lightning_stability.compat.steps import around
 
 
 def syncing_methods_of(metrics: Sequence[object]) -> list[tuple[object, str]]:
@@ -53,7 +44,6 @@ class ValidationLoop:
         self._trainer, self._connector = trainer, trainer._logger_connector
         self._loop: Any = trainer.fit_loop.epoch_loop.val_loop
         self._results: Any = self._loop._results
-        self._held: list[LogCall] | None = None
         self._hook_arguments: dict[str, Any] = {}
         self.logged: list[LogCall] = []
         self.weightless = False
@@ -85,10 +75,10 @@ class ValidationLoop:
             return self._hook_arguments
 
         with ExitStack() as stack:
-            for route, (owner, name) in places.items():
-                stack.enter_context(overridden(owner, name, partial(routes[route], getattr(owner, name))))
-            stack.enter_context(overridden(loop, "_build_kwargs", partial(build, loop._build_kwargs)))
-            stack.enter_context(overridden(self._results, "log", self._log))
+            for route, method in places.items():
+                stack.enter_context(around([method], routes[route]))
+            stack.enter_context(around([(loop, "_build_kwargs")], build))
+            stack.enter_context(intercepting_logs(self._results, self._log))
             stack.callback(self.forget_batch)
             yield
 
@@ -157,39 +147,14 @@ class ValidationLoop:
 
     # Logged values.
 
-    @contextmanager
-    def holding_logs(self) -> Iterator[list[LogCall]]:
-        """Collect the calls of ``self.log`` in place of making them. Some are collectives."""
-        held = self._held = []
-        try:
-            yield held
-        finally:
-            self._held = None
-
-    def release(self, calls: Sequence[LogCall]) -> None:
-        for call in calls:
-            self._make(call)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _log(self, fx: str, name: str, value: Any, **options: Any) -> None:
-        if self._held is None:
-            self._make(LogCall(fx, name, value, options))
-            return
-        self._held.append(LogCall(fx, name, value, options))
-        results, mean = self._results, options["on_epoch"] and options["reduce_fx"] in ("mean", "avg", torch.mean)
-        unknown = options["batch_size"] is None and results.batch_size is None and results.batch is not None
-        if mean and unknown and isinstance(value, Tensor):  # now, as the step may go on to take its batch apart
-            results.batch_size = extract_batch_size(results.batch)
-
-    def _make(self, call: LogCall) -> None:
+    def _log(self, call: LogCall) -> None:
         results = self._results
-        log = partial(type(results).log, results, call.hook, call.name, call.value, **call.options)
         if not self.weightless:
             self.logged += [call] * (call.name not in self.voided)
-            log()
+            log_past_us(results, call)
             return
         before = {key: vars(result).copy() for key, result in results.items()}
-        log()
+        log_past_us(results, call)
         for key, result in results.items():
             result._forward_cache = None
             for name, default in result._defaults.items():

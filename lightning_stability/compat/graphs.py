@@ -91,6 +91,14 @@ def versions_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
+def backward_past_ddp(loss: Tensor, parameters: Sequence[Tensor], *, retain_graph: bool = False) -> None:
+    """DDP hooks the accumulation of gradients, which ``autograd.grad`` never reaches."""
+    found = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
+    for parameter, gradient in zip(parameters, found, strict=True):
+        if gradient is not None:
+            parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad + gradient
+
+
 def is_reentrant(loss: Tensor) -> bool:
     """Whether it comes through the kind of activation checkpointing that refuses ``autograd.grad``."""
     return any("CheckpointFunction" in type(node).__name__ for node in nodes_behind(loss.grad_fn, set()))

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_stability.compat.patching import overridden, replaced
 
@@ -31,33 +31,69 @@ def logged_batch(trainer: Trainer, batch: object) -> Iterator[None]:
         yield
 
 
+class LogCall(NamedTuple):
+    """One ``self.log``, which may be yet to be made."""
+
+    hook: str
+    name: str
+    value: Any
+    options: dict[str, Any]
+
+
+def intercepting_logs(results: Any, take: Callable[[LogCall], object]) -> AbstractContextManager[None]:
+    """Give each ``self.log`` of one loop to ``take``, which may make it with ``log_past_us``, now or later."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def log(fx: str, name: str, value: Any, **options: Any) -> None:
+        mean = options["on_epoch"] and options["reduce_fx"] in ("mean", "avg", torch.mean)
+        unknown = options["batch_size"] is None and results.batch_size is None and results.batch is not None
+        if mean and unknown and isinstance(value, Tensor):  # now, as the step may go on to take its batch apart
+            results.batch_size = extract_batch_size(results.batch)
+        take(LogCall(fx, name, value, options))
+
+    return overridden(results, "log", log)
+
+
+def log_past_us(results: Any, call: LogCall) -> None:
+    type(results).log(results, call.hook, call.name, call.value, **call.options)
+
+
+def holding_logs(trainer: Trainer, held: list[LogCall]) -> AbstractContextManager[None]:
+    """Collect the running loop's calls of ``self.log`` in place of making them."""
+    return intercepting_logs(trainer._results, held.append)
+
+
+def make_logs(trainer: Trainer, calls: Iterable[LogCall]) -> None:
+    """As if the running step made them now."""
+    results: Any = trainer._results
+    for call in calls:
+        results.log(call.hook, call.name, call.value, **call.options)
+
+
 class SyncedLogs:
     """Holds back each ``self.log(sync_dist=True, on_step=True)``, a collective that a rank which raised would miss."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._results = trainer.fit_loop.epoch_loop._results
-        self.waiting: list[partial[None]] = []
+        self.waiting: list[LogCall] = []
 
     def held(self, when: Callable[[], bool] = lambda: True) -> AbstractContextManager[None]:
-        results = self._results
-
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def log(fx: str, name: str, value: Any, **options: Any) -> None:
-            call = partial(type(results).log, results, fx, name, value, **options)
+        def take(call: LogCall) -> None:
+            _, name, value, options = call
             if not (options["sync_dist"] and options["on_step"] and isinstance(value, Tensor) and when()):
-                call()
+                log_past_us(self._results, call)
                 return
-            if options["on_epoch"] and options["batch_size"] is None and results.batch is not None:
-                call = partial(call, batch_size=extract_batch_size(results.batch))
+            if options["batch_size"] is None:  # another batch may be in hand when it is made
+                options["batch_size"] = self._results.batch_size
             self.waiting.append(call)
             for key in (name, f"{name}_step") if options["on_epoch"] else (name,):  # meanwhile, this rank's own value
                 self._trainer._logger_connector._callback_metrics[key] = value
 
-        return overridden(results, "log", log)
+        return intercepting_logs(self._results, take)
 
     def waiting_names(self) -> list[str]:
-        return [call.args[2] for call in self.waiting]
+        return [call.name for call in self.waiting]
 
     def sort_names(self) -> None:
         """That is the order in which the epoch's values are synced."""
@@ -69,7 +105,7 @@ class SyncedLogs:
         waiting, self.waiting = self.waiting, []
         for call in waiting:
             before = SavedLogs(self._trainer) if finite_only else None
-            call()
+            log_past_us(self._results, call)
             if before is not None:
                 before.leave_out_nonfinite(torch.tensor(True, device="cpu"))
 
@@ -130,12 +166,21 @@ def on_device_of(other: Tensor, scalar: Tensor) -> Tensor:
     return scalar if scalar.is_cpu else scalar.to(other.device)
 
 
-# torchmetrics. These take a copy of an object's ``__dict__``, which is how a metric is saved.
+# torchmetrics. A dict of attributes is a copy of a metric's ``__dict__``, which is how one is saved.
 
 
 def metric_states(attributes: dict[str, Any]) -> Iterable[str]:
     """The names of the attributes that ``add_state`` has made."""
     return attributes["_defaults"]  # type: ignore[no-any-return]
+
+
+def step_value(metric: Metric) -> Any:
+    """What a metric gave for its last batch, and what ``self.log(on_step=True)`` shows of it."""
+    return metric._forward_cache
+
+
+def set_step_value(metric: Metric, value: Any) -> None:
+    metric._forward_cache = value
 
 
 def metric_updated(before: dict[str, Any], now: dict[str, Any]) -> bool:

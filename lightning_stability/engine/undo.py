@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from lightning_stability.compat.batch_hooks import has_batch_hooks
 from lightning_stability.compat.logs import SyncedLogs
+from lightning_stability.compat.loop import batch_index
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.engine.step import Step
+from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.buffers import SavedBuffers
 from lightning_stability.state.frozen import FrozenWeights
 from lightning_stability.state.inventory import find_metrics
@@ -18,6 +21,7 @@ from lightning_stability.state.layers import LayerWrites
 from lightning_stability.state.optimizers import SavedScheduler, save_for_update
 from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import Saved
+from lightning_stability.state.savepoint import Attributes
 from lightning_stability.tensors.norms import parameters_of
 
 _SURVEY_EVERY = 100  # steps between searches for new metrics, buffers and layers, which are too slow for every step
@@ -143,23 +147,44 @@ class Undo:
                 self.pause()
 
     @contextmanager
-    def running_again(self, ran_nothing: Callable[[], bool] = bool) -> Iterator[None]:
-        """Undo the step. If it is then run again, its hooks will not be, so what only they have recorded comes back.
+    def running_again(self, attributes: Attributes | None, ran_nothing: Callable[[], bool] = bool) -> Iterator[None]:
+        """Undo the step. If it is then run again, its hooks will not be, so what only they have written comes back.
 
-        If this rank then ``ran_nothing``, their metrics cannot be told from the step's, and all stay undone.
+        If this rank then ``ran_nothing``, what they wrote cannot be told from the step's, and all stays undone.
+
+        Args:
+            attributes: The module's, from before the step.
         """
         self._end_pause()
         self._later.save()
         self.restore()
-        yield
+        with nullcontext() if attributes is None else self._writing_again(attributes, ran_nothing):
+            yield
         if ran_nothing():
             self._later.logs.restore_hooks_values()
         else:
             self._later.restore_hooks_records(self._records)
 
     @contextmanager
+    def _writing_again(self, saved: Attributes, ran_nothing: Callable[[], bool]) -> Iterator[None]:
+        """Hooks between accumulated batches may have used up what the step wrote to the module, which then stays."""
+        accumulated = self.step is not None and self.step.first_batch < batch_index(self._trainer)
+        stays = [self._trainer.lightning_module] if accumulated and has_batch_hooks(self._trainer) else []
+        earlier, as_now = list(saved.writes()), SavedAttributes(stays, large=False)
+        saved.restore()
+        try:
+            yield
+        finally:
+            if stays or not ran_nothing():
+                again = {write.place for write in saved.writes()}
+                for write in earlier:
+                    if write.place not in again:
+                        write.put(write.after)
+            as_now.restore()
+
+    @contextmanager
     def batch_taken_back(self) -> Iterator[None]:
-        """Likewise for the forward pass of the batch in hand alone."""
+        """Undo only the forward pass of the batch in hand. What its hooks have recorded comes back afterwards."""
         now = SavedRecords(self._trainer)
         now.follow(find_metrics(self._trainer))
         now.save()

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_stability.compat.graphs import sizes_and_versions
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.replay.samples import Draw, SampleLog
-from lightning_stability.replay.subsets import Source
+from lightning_stability.replay.subsets import Source, Subsets
 from lightning_stability.state.saved import SavedTorchRandom
 from lightning_stability.tensors.tree import ATOMS, Tree, deep_copy, survey
 from lightning_stability.tensors.values import plain_tensor
@@ -30,7 +30,7 @@ class Batch:
 
     Attributes:
         blank: It has nothing to train on, and counts for nothing. What it holds is only a stand-in.
-        sizes: The elements of each of its tensors.
+        sizes: The elements of each of its tensors; and ``elements``, of them all.
         shielded: If ``training_step`` raises, the step must still get as far as its update, to be run again there.
     """
 
@@ -46,7 +46,7 @@ class Batch:
         self.replayable = "batch" in arguments  # a step that takes `dataloader_iter` would draw new data
         self.tree = Tree(dict(arguments))
         self.sizes, self.versions = sizes_and_versions(self.tree.tensors)
-        self.random_state = SavedTorchRandom(device)
+        self.elements, self.random_state = sum(self.sizes) or 1, SavedTorchRandom(device)
 
     @property
     def data(self) -> object:
@@ -69,11 +69,13 @@ class Batch:
         parts = survey(self.data, "batch", lambda kind: kind not in ATOMS)
         return self.random_state.host.nbytes + sum(_bytes(x) for _, x in parts.found) if parts.complete else math.inf
 
-    def with_data(self, data: object, draw: Draw | None) -> "Batch":
-        """The same call of ``training_step``, on other data that is on the device."""
+    def of_rows(self, subsets: Subsets, rows: Sequence[int]) -> "Batch":
+        """The same call of ``training_step``, on some of its rows."""
         other = copy.copy(self)
-        other.tree, other.draw, other._devices = Tree({**self.tree.build(), "batch": data}), draw, None
+        other.tree, other._devices = Tree({**self.tree.build(), "batch": subsets.of(rows)}), None
+        other.draw = self.draw and self.draw.of_rows(rows)
         other.sizes, other.versions = sizes_and_versions(other.tree.tensors)
+        other.elements = sum(other.sizes) or 1
         return other
 
     def parked(self) -> "Batch":

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,8 +16,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stability.compat.batch_hooks import call_hook, without_backward_hooks
-from lightning_stability.compat.graphs import is_reentrant
+from lightning_stability.compat.batch_hooks import call_hook, with_own_hook, without_backward_hooks
+from lightning_stability.compat.graphs import backward_past_ddp, is_reentrant
 from lightning_stability.compat.logs import SyncedLogs
 from lightning_stability.compat.loop import call_training_step
 from lightning_stability.compat.optimization import Optimization
@@ -115,20 +115,24 @@ class Company:
 class Rerun:
     """Measures the gradients where the module would update with them, and updates nothing.
 
+    Args:
+        callbacks: If it is made for an update, those that hear of each batch's backward pass, as the module does.
+
     Attributes:
         company: If all ranks make it together. Without any, it makes no collective.
         buffers: Gives those that a reading is to check.
         losses: Of the last ``run``, after the index of their batch.
         outputs: What ``on_train_batch_end`` would be given for its last batch.
         synced_logs: Those that it has held back, since they are collectives.
-        callbacks: If it is made for an update, those that hear of each batch's backward pass, as the module does.
         kept: What it has done is to stay.
     """
 
     _finds_origins = True
 
-    def __init__(self, trainer: Trainer, mode: Optimization, change: Change) -> None:
-        self._trainer, self._mode, self._change = trainer, mode, change
+    def __init__(
+        self, trainer: Trainer, mode: Optimization, change: Change, callbacks: list[Any] | None = None
+    ) -> None:
+        self._trainer, self._mode, self._change, self._callbacks = trainer, mode, change, callbacks
         self._real_backward = trainer.strategy.backward
         self._inspect = getattr(change.watch, "inspect", lambda tensors: None)
         scale = loss_scale_of(trainer.precision_plugin)
@@ -144,7 +148,6 @@ class Rerun:
         self.synced_logs = SyncedLogs(trainer)
         self.in_pieces: InPieces | None = None
         self.company: Company | None = None
-        self.callbacks: list[Any] | None = None
         self.kept = False
 
     def keep(self) -> None:
@@ -152,8 +155,8 @@ class Rerun:
         self.kept = True
 
     def call_hook(self, name: str, *args: Any) -> None:
-        if self.callbacks is not None:
-            call_hook(self._trainer, self.callbacks, name, *args)
+        if self._callbacks is not None:
+            call_hook(self._trainer, self._callbacks, name, *args)
 
     def run(self, batches: Sequence[Batch], accumulate: float = 1) -> Outcome:
         """Make one step of these batches, each with its own random state and with its loss over ``accumulate``."""
@@ -184,11 +187,7 @@ class Rerun:
             self._raised_somewhere(ending)
 
     def _raised_somewhere(self, ending: Ending) -> None:
-        self.outcome.error, self.outcome.unsound_rank, self.outcome.unfit_elsewhere = (
-            ending.error,
-            ending.origins[0],
-            True,
-        )
+        self.outcome = replace(self.outcome, error=ending.error, unsound_rank=ending.origins[0], unfit_elsewhere=True)
 
     def _forget_pass(self) -> None:
         if self.company is not None:
@@ -204,17 +203,16 @@ class Rerun:
         self._inspect([loss])
         self._loss, self._unfinished = add_loss(self._loss, loss), False
         if self._trainer.world_size == 1 or self.sharded:  # the GradScaler is about to multiply by its own scale
-            with nullcontext() if self.callbacks is None else without_backward_hooks(self._trainer):
+            with nullcontext() if self._callbacks is None else without_backward_hooks(self._trainer):
                 return self._real_backward(loss * ((self._scale or 1.0) / (self._real_scale or 1.0)), *args, **kwargs)
+        # Compiled code refuses to keep its graph, so that is done only where the module may have asked for it.
+        asked = len(args) > 1 or kwargs.get("retain_graph") or kwargs.get("create_graph")
+        retain_graph = bool(asked or with_own_hook([self._trainer.lightning_module], "backward"))
         if is_reentrant(loss):  # DDP's hooks then run, but it expects no backward pass and only takes notes
-            (loss * (self._scale or 1.0)).backward(retain_graph=self._mode.manual)
+            (loss * (self._scale or 1.0)).backward(retain_graph=retain_graph)
             return loss.detach()
-        # DDP hooks the accumulation of gradients, which `autograd.grad` never reaches.
         parameters = [tensor for _, tensor in filled(parameter_slots(self._trainer)) if tensor.requires_grad]
-        found = torch.autograd.grad(loss * (self._scale or 1.0), parameters, retain_graph=True, allow_unused=True)
-        for parameter, gradient in zip(parameters, found, strict=True):
-            if gradient is not None:
-                parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad + gradient
+        backward_past_ddp(loss * (self._scale or 1.0), parameters, retain_graph=retain_graph)
         return loss.detach()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] = lambda: None, **_: Any) -> Any:

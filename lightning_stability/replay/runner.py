@@ -7,7 +7,7 @@ putting torch's back reseeds cuDNN's RNN dropout, so such a model then draws oth
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,8 +19,8 @@ from lightning.pytorch import Trainer
 from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.collectives import broadcast_buffers
 from lightning_stability.compat.optimization import Optimization
-from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.pytorch import takes_step_hooks, without_step_hooks
+from lightning_stability.compat.steps import diverting_updates
 from lightning_stability.distributed.ranks import Ranks, average_gradients
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.replay.batch import Batch, StepBatches, in_common
@@ -30,11 +30,9 @@ from lightning_stability.replay.signals import HeldSignals
 from lightning_stability.replay.training import Training
 from lightning_stability.replay.turns import Turns
 from lightning_stability.state.attributes import SavedAttributes
-from lightning_stability.state.buffers import SavedBuffers
 from lightning_stability.state.frozen import FrozenWeights
 from lightning_stability.state.inventory import (
     filled,
-    find_metrics,
     parameter_slots,
     private_optimizers,
     with_base,
@@ -42,8 +40,8 @@ from lightning_stability.state.inventory import (
 )
 from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.optimizers import SavedGradients, SavedScheduler, save_for_update
-from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import SavedState, save_random_streams
+from lightning_stability.state.savepoint import Depth, Savepoint
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.norms import parameters_of
 
@@ -90,7 +88,7 @@ class Runner:
         return self._turns is not None
 
     def needs_lockstep(self) -> bool:
-        """On all ranks together."""
+        """Whether any rank's pass needs the others. Ask on all ranks together."""
         return self.ranks.any(not self.self_contained())
 
     @contextmanager
@@ -99,14 +97,17 @@ class Runner:
         turns = None
         if self.ranks.several and self.possible and self.needs_lockstep():
             everyone = copy(self.ranks)  # `solo` does not reach this one
-            turns = Turns(everyone, self.batches, partial(self._replay_together, everyone))
+            turns = Turns(everyone, self.batches, partial(self._replay_one, everyone))
         serve = turns.serve if turns else lambda: None
+        outer, self._turns = self._turns, turns or self._turns
         try:
-            with self.ranks.solo(), replaced(self, "_turns", turns or self._turns):
+            with self.ranks.solo():
                 yield
         except Exception:
             serve()
             raise
+        finally:
+            self._turns = outer
         serve()
 
     def replay(
@@ -123,65 +124,64 @@ class Runner:
             return None
         change = change or Change()
         change = replace(change, loss_scale=change.loss_scale or self.lowest_loss_scale)
-        if self._turns is None and not self.needs_lockstep():
-            return self._replay_apart(batches, change, passes)
-        if self._turns is None and not self.ranks.several:
+        lockstep = self._turns is not None or self.needs_lockstep()
+        if lockstep and self._turns is None and not self.ranks.several:
             return None  # the others are out of reach
         outcome: Outcome | None = Outcome()
-        for batch in in_common(self.ranks, batches):
+        for batch in in_common(self.ranks, batches) if lockstep else batches:
             if self._turns is not None:
                 outcome = self._turns.ask(batch, change)
-            elif (outcome := self._replay_together(self.ranks, batch, change)) is not None:
-                outcome = outcome.agreed(self.ranks)
+            elif lockstep:
+                outcome = self._agreed(self._replay_one(self.ranks, batch, change))
+            else:
+                outcome = self._replay_one(None, batch, change)
             if outcome is None or not passes(outcome):
                 break
-        return outcome
+        return outcome if lockstep else self._agreed(outcome)
 
-    def _replay_apart(
-        self, batches: Sequence[Batch], change: Change, passes: Callable[[Outcome], bool]
-    ) -> Outcome | None:
-        outcome, failures = Outcome(), list[bool]()
-        with _noting(failures):
-            for batch in batches:
-                with self._ready_for(batch, change, None) as rerun:
-                    outcome = rerun.run([batch])
-                if not passes(outcome):
-                    break
-        return outcome.agreed(self.ranks) if self._none_of(self.ranks, failures) else None
-
-    def _replay_together(self, ranks: Ranks, batch: Batch, change: Change) -> Outcome | None:
-        """This rank's outcome; ``None`` on all ranks, if on any."""
-        failures = list[bool]()
+    def _replay_one(self, together: Ranks | None, batch: Batch, change: Change) -> Outcome | None:
+        """This rank's outcome. Ranks that are to make it ``together`` do not begin unless all of them can."""
+        rerun, self.ran_out_of_memory = None, False
         with ExitStack() as stack:
-            with _noting(failures):
-                rerun = stack.enter_context(self._ready_for(batch, change, ranks))
-            if not self._none_of(ranks, failures):
-                return None
-            with _noting(failures):
-                return rerun.run([batch])
-        self.ran_out_of_memory = any(failures)
+            with self._noting_failure():
+                if batch.replayable:
+                    rerun = stack.enter_context(self.running(Rerun(self.trainer, self.mode, change), together=together))
+            if (together is None or self._on_all(together, done=rerun is not None)) and rerun is not None:
+                with self._noting_failure():
+                    return rerun.run([batch])
         return None
 
-    def _ready_for(self, batch: Batch, change: Change, ranks: Ranks | None) -> AbstractContextManager[Rerun]:
-        if not batch.replayable:
-            raise CannotRerun
-        return self.running(Rerun(self.trainer, self.mode, change), together=ranks)
+    def _agreed(self, outcome: Outcome | None) -> Outcome | None:
+        return outcome.agreed(self.ranks) if self._on_all(self.ranks, done=outcome is not None) and outcome else None
 
-    def _none_of(self, ranks: Ranks, failures: list[bool]) -> bool:
-        failures = [failure for own in ranks.gather(failures) for failure in own]
-        self.ran_out_of_memory = any(failures)
-        return not failures
+    def _on_all(self, ranks: Ranks, *, done: bool) -> bool:
+        """Whether it was done on all of them. All learn if memory ran out on any."""
+        all_done, out_of_memory = zip(*ranks.gather((done, self.ran_out_of_memory and not done)), strict=True)
+        self.ran_out_of_memory = any(out_of_memory)
+        return all(all_done)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """That of the replay itself, which says nothing about the batch."""
+        try:
+            yield
+        except CannotRerun as error:
+            self.ran_out_of_memory = error.out_of_memory
+        except Exception as error:  # in the copies that were made for it
+            if not is_out_of_memory(error):
+                raise
+            self.ran_out_of_memory = True
 
     def replay_batch(self, change: Change | None = None) -> Outcome | None:
-        """The batch in hand."""
+        """Replay the batch in hand."""
         return None if self.batches.current is None else self.replay([self.batches.current], change)
 
     def replay_step(self, change: Change, passes: Callable[[Outcome], bool] = Outcome.is_sound) -> Outcome | None:
-        """The batch in hand, after those of its step that are still known."""
+        """Replay the batch in hand, after those of its step that are still known."""
         return None if self.batches.current is None else self.replay(self.batches.known, change, passes)
 
     def replay_step_unchanged(self) -> Outcome | None:
-        """Made only once, however often it is asked for."""
+        """That replay is made only once, however often it is asked for."""
         if self._unchanged is None or self._unchanged[0]() is not self.batches.current or self.batches.current is None:
             outcome, batch = self.replay_step(Change()), self.batches.current
             self._unchanged = None if outcome is None or batch is None else (weakref.ref(batch), outcome)
@@ -191,15 +191,15 @@ class Runner:
         self, batches: Sequence[Batch], accumulate: float, *, lockstep: bool, in_pieces: InPieces | None = None
     ) -> Rerun | None:
         """On all ranks together. If it succeeds on all, its gradients stay, and have been through the usual hooks."""
-        rerun, ranks, failures = Rerun(self.trainer, self.mode, Change()), self.ranks, list[bool]()
-        rerun.callbacks = callbacks_of(self.trainer)
+        rerun, ranks = Rerun(self.trainer, self.mode, Change(), callbacks_of(self.trainer)), self.ranks
+        done = self.ran_out_of_memory = False
         with self.running(rerun, together=ranks if lockstep else None):
             broadcast_buffers(self.trainer.strategy.model)
             rerun.in_pieces = in_pieces or rerun.in_pieces
-            with _noting(failures):
-                failures += [False] * (rerun.run(batches, accumulate).error is not None)
+            with self._noting_failure():
+                done = rerun.run(batches, accumulate).error is None
             rerun.in_pieces = None
-            if not self._none_of(ranks, failures):
+            if not self._on_all(ranks, done=done):
                 return None
             if ranks.several and not rerun.sharded:
                 average_gradients(ranks, parameters_of(*self.trainer.optimizers))
@@ -224,9 +224,7 @@ class Runner:
             saved = self._save(rerun)
             gradients = SavedGradients(tensor for _, tensor in filled(parameter_slots(trainer)))
             stack.callback(lambda: gradients.accumulate() if rerun.kept else SavedState([saved, gradients]).restore())
-            stack.enter_context(replaced(trainer, "callbacks", []))
-            stack.enter_context(replaced(trainer.strategy, "backward", rerun.backward))
-            stack.enter_context(replaced(trainer.strategy, "optimizer_step", rerun.optimizer_step))
+            stack.enter_context(diverting_updates(trainer, rerun.backward, rerun.optimizer_step))
             for optimizer in filter(takes_step_hooks, trainer.optimizers):
                 for stepped in with_base(optimizer):
                     stack.enter_context(stepped.register_step_pre_hook(partial(rerun.raw_step, optimizer)))
@@ -235,7 +233,7 @@ class Runner:
 
     @contextmanager
     def training(self, set_lrs: Callable[[], None] | None) -> Iterator[Training]:
-        """Likewise for real updates, which the optimizers' own hooks do not hear of."""
+        """As ``running``, but for real updates, which the optimizers' own hooks do not hear of."""
         optimizers = [inner for outer in self.trainer.optimizers for inner in with_inner(outer)]
         with ExitStack() as stack:
             stack.callback(SavedAttributes(optimizers).restore)
@@ -245,27 +243,9 @@ class Runner:
             yield stack.enter_context(self.running(training, together=self.ranks if self.ranks.several else None))
 
     def _save(self, rerun: Rerun) -> SavedState:
-        trainer, module = self.trainer, self.trainer.lightning_module
-        records, buffers = SavedRecords(trainer), SavedBuffers(module)
-        records.follow(find_metrics(trainer))
-        records.save()
-        buffers.survey(self.frozen.to_undo_a_replay())
-        buffers.save()
-        rerun.buffers = buffers.checked
+        savepoint = Savepoint(self.trainer).save(Depth.LAYERS, self.frozen.to_undo_a_replay())
+        rerun.buffers = savepoint.buffers.checked
         schedulers = [SavedScheduler(config.scheduler) for config in self.mode.own_schedulers]
-        private_updates = map(save_for_update, private_optimizers(trainer))
+        private_updates = map(save_for_update, private_optimizers(self.trainer))
         shards = [] if self.untrained_shards is None else self.untrained_shards.save()
-        return SavedState([records, buffers, *schedulers, SavedAttributes(module.modules()), *private_updates, *shards])
-
-
-@contextmanager
-def _noting(failures: list[bool]) -> Iterator[None]:
-    """If the replay itself fails, add whether that was for lack of memory."""
-    try:
-        yield
-    except CannotRerun as error:
-        failures.append(error.out_of_memory)
-    except Exception as error:  # in the copies that were made for it
-        if not is_out_of_memory(error):
-            raise
-        failures.append(True)
+        return SavedState([savepoint, *schedulers, *private_updates, *shards])

@@ -136,3 +136,8 @@ class SampleLog(Iterator[Any]):
     def detach(self) -> None:
         self.edit = None
         self._loader.swap_draws(self, self._source)
+
+
+def current_draw(iterator: object) -> Draw | None:
+    """That of the batch that this iterator over a loader gave last, if it can be known."""
+    return None if (log := SampleLog.attach(iterator)) is None else log.current()

@@ -14,7 +14,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_stability.compat.patching import overridden
+from lightning_stability.compat.steps import around_checkpoints
 
 _PATIENCE_SECONDS = 10.0  # a job that is told to save has a minute or two, and needs most of that for the saving
 _PROMPT = ("SIGCHLD", "SIGPROF", "SIGVTALRM")  # of loader workers and of profilers, whose handlers save nothing
@@ -49,12 +49,11 @@ class HeldSignals:
 
     def checkpoints_deferred(self) -> AbstractContextManager[None]:
         """For a step that saves one itself, or another thread."""
-        save = self._trainer.save_checkpoint
 
-        def later(filepath: Any, *args: Any, **kwargs: Any) -> None:
+        def later(save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
             self._waiting[str(filepath)] = partial(save, filepath, *args, **kwargs)
 
-        return overridden(self._trainer, "save_checkpoint", later)
+        return around_checkpoints(self._trainer, later)
 
     def release(self) -> None:
         """Run what has waited."""

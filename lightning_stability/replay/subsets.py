@@ -4,7 +4,7 @@ In order of trust: the module says how; torch's default collate function made th
 its samples are loaded, collated and transferred again. A trial cut comes last, and has no proof until it is measured.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,8 +16,9 @@ from torch import Tensor
 from lightning_stability.compat.batch_hooks import has_start_hooks, has_transfer_hooks, stacks_by_default
 from lightning_stability.compat.graphs import sizes_and_versions
 from lightning_stability.compat.loop import to_device
-from lightning_stability.incidents.bad_samples import MOST_SAMPLES, BadSample
-from lightning_stability.replay.samples import Collated, Draw, dataset_indices
+from lightning_stability.incidents.bad_samples import BadSample
+from lightning_stability.replay.naming import samples_at, samples_of
+from lightning_stability.replay.samples import Draw
 from lightning_stability.state.saved import save_random_streams
 from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.devices import is_out_of_memory
@@ -31,7 +32,6 @@ from lightning_stability.tensors.rows import (
 )
 from lightning_stability.tensors.tree import Tree, as_container
 from lightning_stability.tensors.values import differ
-from lightning_stability.util.names import as_index
 from lightning_stability.util.quoting import in_words
 
 
@@ -46,6 +46,7 @@ class Subsets:
         data: The batch, if the rows are its own. Otherwise they are its samples, as they were drawn.
         proven: It is right without a measurement.
         may_drop: Rows may be left out, since nothing that stays can have been made from them, as by a mixing hook.
+        with_shuffled_columns: Like ``of``, for a trial cut whose samples could be along the second dimension.
     """
 
     count: int
@@ -54,6 +55,7 @@ class Subsets:
     data: Any = None
     proven: bool = True
     may_drop: bool = True
+    with_shuffled_columns: Callable[[Sequence[int]], Any] | None = None
 
     @property
     def collated(self) -> bool:
@@ -130,8 +132,9 @@ class Source:
                 return subsets(count, partial(cut_stacked, data, count))
         with suppress(CannotCut):
             if count := row_count(data, _keys(draw)) or 0:
-                (cut := TrialCut(data, count))([0])
-                return subsets(count, cut, proven=False, may_drop=cut.may_drop and not self._transformed)
+                cut = TrialCut(data, count)
+                may_drop, shuffled = not (cut.shares or self._transformed), cut.with_shuffled_columns()
+                return subsets(count, cut, proven=False, may_drop=may_drop, with_shuffled_columns=shuffled)
         return None
 
     def collated(self, data: Any, draw: Draw | None) -> Subsets | None:
@@ -145,9 +148,8 @@ class Source:
                 return to_device(trainer, loader.collate_fn([_copy(samples[row]) for row in rows]), self._loader or 0)
 
         def named(rows: Sequence[int], split: str, cause: str) -> list[BadSample]:
-            indices = dataset_indices(loader.dataset, [keys[row] for row in rows]) or ()
-            names = [row_names([[samples[row]]], 1).get(0) for row in rows]
-            return [BadSample(split, as_index(at), name, cause) for at, name in zip(indices, names, strict=False)]
+            found = zip(samples_at(loader, split, [(keys[row], cause) for row in rows]), rows, strict=False)
+            return [replace(sample, name=row_names([[samples[row]]], 1).get(0)) for sample, row in found]
 
         try:
             with _users_code(trainer):  # a dataset may be readable only in its workers
@@ -156,6 +158,16 @@ class Source:
             return None
         subsets = Subsets(len(keys), of, named)
         return subsets if not self._edited or _gives(subsets, data) else None
+
+
+@contextmanager
+def unless_it_cannot_be_cut() -> Iterator[None]:
+    """Leave the block if there is no way to make a smaller batch, or no room for one."""
+    try:
+        yield
+    except Exception as error:
+        if not (isinstance(error, CannotCut) or is_out_of_memory(error)):
+            raise
 
 
 def _keys(draw: Draw | None) -> Any:
@@ -191,24 +203,3 @@ def _users_code(trainer: Trainer) -> Iterator[None]:
         raise CannotCut(f"making a smaller batch raised {in_words(error)}") from None
     finally:
         streams.restore()
-
-
-def whole_batch(data: object, draw: Draw | None, split: str, cause: str) -> list[BadSample]:
-    """All its samples, for a fault that cannot be put down to some of them."""
-    indices, cause = None if draw is None else draw.indices(), f"its batch was left out whole: {cause}"
-    count = row_count(as_container(data), indices) or 0
-    if named := samples_of(data, draw, range(min(count, MOST_SAMPLES)), split, cause):  # the list holds no more
-        return named if count == 1 else [replace(sample, certain=False) for sample in named]
-    if indices is not None and not isinstance(indices, list):  # a ready-made batch's index is that of no sample
-        return [BadSample(split, as_index(indices), None, cause)] * (count < 2)
-    return [BadSample(split, as_index(index), None, cause, len(indices or ()) == 1) for index in indices or ()]
-
-
-def samples_of(data: object, draw: Draw | None, rows: Iterable[int], split: str, cause: str) -> list[BadSample]:
-    """The samples in these rows of a batch, as far as an index or a name tells them."""
-    data, indices = as_container(data), None if draw is None else draw.indices()
-    count = row_count(data, indices)
-    names, certain = row_names(data, count), count == 1 or not isinstance(indices, Collated)
-    known = indices if isinstance(indices, list) and count is not None else ()
-    found = [BadSample(split, as_index(known[row]) if known else None, names.get(row), cause, certain) for row in rows]
-    return [sample for sample in found if sample.index is not None or sample.name is not None]

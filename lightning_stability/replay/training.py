@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from lightning_stability.compat.loop import call_hooks_before_update
 from lightning_stability.compat.optimization import Optimization
-from lightning_stability.compat.patching import replaced
 from lightning_stability.distributed.lockstep import Ending
 from lightning_stability.distributed.ranks import Ranks, average_gradients
 from lightning_stability.replay.batch import Batch, in_common
@@ -88,9 +87,13 @@ class Training(Rerun):
         if self._set_lrs is None:
             return evaluate()
         self._set_lrs()
-        with suppress(_Overflow), replaced(self, "_updating", True):
+        self._updating = True
+        try:
             return optimizer.step(closure=evaluate)
-        return None
+        except _Overflow:
+            return None
+        finally:
+            self._updating = False
 
     def raw_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not self._updating:

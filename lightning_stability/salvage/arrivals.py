@@ -6,7 +6,6 @@ its forward pass. A batch with no good sample is then replaced by other samples.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import cycle, islice
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -14,14 +13,15 @@ from torch.utils.data import DistributedSampler, Subset
 
 from lightning_stability.compat.loaders import LoaderInternals
 from lightning_stability.incidents.bad_samples import BadSample
+from lightning_stability.replay.naming import samples_at, samples_of
 from lightning_stability.replay.samples import Draw, SampleLog, dataset_indices
-from lightning_stability.replay.subsets import Source, samples_of
+from lightning_stability.replay.subsets import Source
 from lightning_stability.salvage.failures import Failures
 from lightning_stability.salvage.fetching import Shortened, fetch_again
 from lightning_stability.salvage.loading import Feed
-from lightning_stability.salvage.policy import LEAST_KEPT, Costs
+from lightning_stability.salvage.policy import LEAST_KEPT, Costs, repeated
 from lightning_stability.tensors.batches import row_count
-from lightning_stability.tensors.rows import CannotCut, cut_stacked, nonfinite_fields
+from lightning_stability.tensors.rows import CannotCut, cut_stacked, nonfinite_fields, rows_in
 from lightning_stability.util.names import as_index
 
 
@@ -145,7 +145,7 @@ class Arrivals:
         return self._filled([key for row, key in enumerate(draw) if row not in bad], len(draw))
 
     def _filled(self, kept: list[Any], count: int) -> list[Any]:
-        return kept if self._may_shorten() and len(kept) > self.too_few else list(islice(cycle(kept), count))
+        return kept if self._may_shorten() and len(kept) > self.too_few else repeated(kept, count)
 
     def _receive(self, data: Any) -> Any:
         self.latest = None
@@ -170,9 +170,7 @@ class Arrivals:
 
     def _without_unreadable(self, shortened: Shortened, arrival: Arrival, log: SampleLog) -> Any:
         loader, keys = log.current().loader, shortened.keys
-        indices = dataset_indices(loader.dataset, [key for key, _ in shortened.unreadable]) or ()
-        for index, (_, cause) in zip(indices, shortened.unreadable, strict=False):
-            arrival.unreadable.append(BadSample("train", as_index(index), None, cause))
+        arrival.unreadable = samples_at(loader, "train", shortened.unreadable)
         arrival.blank, arrival.retried = not keys, None if shortened.unreadable else shortened.cause
         if not loader.batches:
             return shortened.data
@@ -205,7 +203,7 @@ class Arrivals:
         draw = log.current(ahead=1)
         count = row_count(data, draw.keys() if draw.loader.batches else None)
         fields = {name: rows for name, rows in nonfinite_fields(data, count).items() if name in self.harmful}
-        bad = sorted({row for rows in fields.values() for row in rows})
+        bad = rows_in(fields)
         if count is None or not 0 < len(bad) <= (1 - LEAST_KEPT) * count:
             return data
         kept = self._filled([row for row in range(count) if row not in bad], count)

@@ -23,7 +23,7 @@ from xml.etree.ElementTree import ParseError
 from torch.utils.data import get_worker_info
 
 from lightning_stability.compat.loaders import LoaderInternals, WorkerError, fetcher, pin_memory
-from lightning_stability.salvage.collating import largest_group
+from lightning_stability.salvage.policy import largest_group
 from lightning_stability.tensors.tree import Tree
 from lightning_stability.util.quoting import in_words
 
@@ -140,9 +140,7 @@ class TolerantFetcher:
 
         data, clash = together(good) if good else (None, None)
         if clash:
-            readable = good
-            group = largest_group(len(good), lambda rows: not together([readable[row] for row in rows])[1])
-            good = [readable[row] for row in group]
+            good = largest_group(good, lambda rows: not together(rows)[1])
             data, again = together(good) if good else (None, None)
             good = [] if again else good
         unreadable = [(key, failures[row] or str(clash)) for row, key in enumerate(keys) if row not in good]

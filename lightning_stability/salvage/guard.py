@@ -10,13 +10,12 @@ closure more than once, and the first bad step of a module that writes to its ba
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lightning_stability.compat.loop import batch_index
-from lightning_stability.compat.pytorch import version_of
 from lightning_stability.diagnosis.faults import (
     Fault,
     ListedError,
@@ -32,10 +31,9 @@ from lightning_stability.engine.undo import Undo
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import Batch
+from lightning_stability.replay.naming import samples_of
 from lightning_stability.replay.runner import Runner
-from lightning_stability.replay.subsets import samples_of
 from lightning_stability.salvage.arrivals import Arrival, Arrivals
-from lightning_stability.salvage.attributes import StepAttributes
 from lightning_stability.salvage.listing import Listing
 from lightning_stability.salvage.messages import (
     FIXED_SIZE,
@@ -49,6 +47,7 @@ from lightning_stability.salvage.messages import (
 from lightning_stability.salvage.policy import LEAST_KEPT, Backoff, Costs, is_about_a_size
 from lightning_stability.salvage.reruns import Reruns
 from lightning_stability.salvage.search import Findings, Search, left_out_whole
+from lightning_stability.state.savepoint import Attributes, Depth, save_attributes
 from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.rows import nonfinite_fields
 from lightning_stability.tensors.tree import as_container
@@ -86,9 +85,8 @@ class SalvageGuard(Guard):
         self._reruns = Reruns(runner, self._search)
         self._arrivals = Arrivals(runner.trainer, self._costs, runner.batches.source, may_shorten)
         self._listing = Listing(self._ranks, reporter, self._arrivals)
-        self._versions: dict[int, list[int]] = {}  # of the tensors of the step's batches, by batch
-        self._originals: dict[int, Batch] | None = None  # copies of those, once the module is known to write to them
-        self._attributes: StepAttributes | None = None
+        self._originals: dict[int, Batch] | None = None  # copies of the step's batches, if the module writes to them
+        self._attributes: Attributes | None = None  # of the module, from before the step
         self._left_out: Fault | None = None  # why this step goes without some samples, on any rank
         self._searched = False  # this step's fault has been
         self._pending: tuple[str, Skip] | None = None  # the report of a rerun, until its update is made
@@ -116,9 +114,8 @@ class SalvageGuard(Guard):
     def before_batch(self, batch: Batch) -> None:
         if self._costs.salvaging and not self._runner.mode.manual and self._runner.possible:
             batch.shielded = True
-            self._attributes = self._attributes or StepAttributes(self._runner.trainer.lightning_module)
+            self._attributes = self._attributes or save_attributes(self._runner.trainer.lightning_module, Depth.LIKELY)
             self._batches.keep_large_ones()
-            self._versions[batch.index] = list(map(version_of, batch.tree.tensors))
             if self._originals is not None:
                 self._originals[batch.index] = batch.parked()
         if (arrival := self._arrivals.latest) is not None:
@@ -169,16 +166,8 @@ class SalvageGuard(Guard):
         self._searched = True
         if not self._backoff.due():
             return None
-        again = None
-
-        def ran_nothing() -> bool:
-            return again is not None and not again.batches
-
-        with ExitStack() as stack:
-            stack.enter_context(self._undo.running_again(ran_nothing))
-            if self._attributes is not None:
-                accumulated = step.first_batch < batch_index(step.trainer)
-                stack.enter_context(self._attributes.running_again(ran_nothing, accumulated=accumulated))
+        again: RanAgain | None = None
+        with self._undo.running_again(self._attributes, lambda: again is not None and not again.batches):
             again = None if self._bad_batches.find_damage() else self._salvage(step, fault)
         self._backoff.record(found=again is not None)
         return again
@@ -186,9 +175,7 @@ class SalvageGuard(Guard):
     def _can_run_again(self) -> bool:
         """A batch that the module has written to is not what it was."""
         known = self._batches.known
-        written = any(
-            self._versions.get(b.index) != list(map(version_of, b.tree.tensors)) for b in known if not b.host_bytes
-        )
+        written = not all(batch.intact for batch in known)
         intact = not written if self._originals is None else all(batch.index in self._originals for batch in known)
         if written and self._originals is None:
             self._originals = {}
@@ -292,7 +279,7 @@ class SalvageGuard(Guard):
     def _end_step(self, *, bad: bool) -> None:
         self._costs.observe(bad=bad)
         self._left_out, self._pending, self._attributes, self._lost = None, None, None, defaultdict(float)
-        self._searched, self._versions, self._originals = False, {}, self._originals and {}
+        self._searched, self._originals = False, self._originals and {}
 
 
 def _is_in_the_data(fault: Fault) -> bool:

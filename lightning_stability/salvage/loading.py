@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_stability.compat.loaders import LoaderInternals, has_own_iter, stop_wrapping, wrap_fetcher
-from lightning_stability.compat.patching import overridden
+from lightning_stability.compat.steps import around_new_loaders
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharers import Sharers
 from lightning_stability.replay.samples import NotedSampler, dataset_indices
@@ -161,8 +161,7 @@ class Loaders:
         self.reader: Reader | None = None
         self._sharers = Sharers(Ranks.of(trainer))
         self._patches.enter_context(self._sharers.connected())
-        process = partial(self._process, trainer.strategy.process_dataloader)
-        self._patches.enter_context(overridden(trainer.strategy, "process_dataloader", process))
+        self._patches.enter_context(around_new_loaders(trainer, self._process))
 
     def close(self) -> None:
         self._patches.close()

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from itertools import cycle, islice
+from typing import Any, TypeVar
 
 _SPAN = 100  # steps that are looked back on
 _COSTLY = 10  # of them with a bad sample: a tenth of the training is lost, and salvage begins
@@ -10,6 +11,8 @@ _RARE = 2  # with fewer it ends; far below the start, so that a steady share doe
 _FAILURES_ALLOWED = 3  # searches in a row that find nothing, before the next ones are put off
 _LONGEST_DELAY = 64  # faults that are then passed over
 _COMPANIONS = 3  # good rows that a lone one is run with: BatchNorm needs two, and a masked mean some labels
+
+T = TypeVar("T")
 
 LEAST_KEPT = 0.5
 """Of a batch, and of a step. With less, the fault is not in a few samples, and the budget must stop the run."""
@@ -89,3 +92,27 @@ def find_bad_rows(count: int, is_sound: Callable[[list[int]], bool], likely: Col
         failing, untested = [] if not untested or passes(untested) else untested, []
     bad = [row for row in suspects if not passes([row])] if good else []
     return sorted(bad) if 0 < len(bad) <= (1 - LEAST_KEPT) * count else None
+
+
+def sift(kept: list[int], candidates: list[int], go_together: Callable[[list[int]], bool]) -> list[int]:
+    """``kept``, with all the candidates that can join it. They are taken in by halves, so few tries are needed."""
+    waiting = [candidates] if candidates else []
+    while waiting:
+        group = waiting.pop()
+        if go_together(sorted(kept + group)):
+            kept = sorted(kept + group)
+        elif len(group) > 1:
+            waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
+    return kept
+
+
+def largest_group(rows: list[int], go_together: Callable[[list[int]], bool]) -> list[int]:
+    """At least half of the rows, or else none. Groups are grown from several rows, as any may be the odd one."""
+    seeds = dict.fromkeys((rows[0], rows[-1], rows[len(rows) // 2]))
+    groups = (sift([seed], [row for row in rows if row != seed], go_together) for seed in seeds)
+    return next((group for group in groups if 2 * len(group) >= len(rows)), [])
+
+
+def repeated(items: Iterable[T], count: int) -> list[T]:
+    """To fill a batch that must keep its size."""
+    return list(islice(cycle(items), count))

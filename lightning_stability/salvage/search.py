@@ -1,28 +1,27 @@
 """Finding out, by running parts of them, which batches of a failed step are bad, and which of their rows."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle, islice
 
 import torch
 
 from lightning_stability.compat.precision import loss_scale_of
 from lightning_stability.incidents.bad_samples import BadSample
+from lightning_stability.replay.attempt import training_step_of
 from lightning_stability.replay.batch import Batch
-from lightning_stability.replay.parts.attempts import Attempts, training_step_of
+from lightning_stability.replay.naming import samples_of, whole_batch
 from lightning_stability.replay.parts.gradients import Gradients
-from lightning_stability.replay.parts.judging import Measured
-from lightning_stability.replay.parts.measuring import measure_what_fits
+from lightning_stability.replay.parts.measuring import rows_are_samples
+from lightning_stability.replay.parts.running import PartRunner
+from lightning_stability.replay.parts.tracking import WriteTracker
 from lightning_stability.replay.rerun import Change, Rerun
 from lightning_stability.replay.runner import Runner
 from lightning_stability.replay.samples import Collated
-from lightning_stability.replay.subsets import Source, Subsets, samples_of, whole_batch
-from lightning_stability.salvage.policy import find_bad_rows
-from lightning_stability.state.forward import Savepoint
+from lightning_stability.replay.subsets import Source, Subsets, unless_it_cannot_be_cut
+from lightning_stability.salvage.policy import find_bad_rows, repeated
 from lightning_stability.tensors.batches import row_count
-from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.rows import CannotCut, nonfinite_fields, rows_in
 from lightning_stability.tensors.tree import as_container
 from lightning_stability.util.names import as_index
@@ -77,7 +76,7 @@ class Search:
             outcome = self._runner.replay([batch], self._change)
             if self._runner.in_turns if outcome is None else outcome.is_sound():  # another rank's may be in the way
                 return Findings(batch, batch)
-        with _unless_it_cannot_be_cut():
+        with unless_it_cannot_be_cut():
             for subsets in self._source.ways(batch.fresh_arguments()["batch"], batch.draw):
                 if (found := self._examine_rows(batch, subsets, suspected)) is not None:
                     return found
@@ -85,21 +84,21 @@ class Search:
 
     def shortened(self, batch: Batch, count: int) -> Batch | None:
         """Its first rows, if it can be cut."""
-        with _unless_it_cannot_be_cut():
+        with unless_it_cannot_be_cut():
             if (subsets := self._source.proven(batch.fresh_arguments()["batch"], batch.draw)) is not None:
-                return _only(batch, subsets, list(range(count)))
+                return batch.of_rows(subsets, list(range(count)))
         return None
 
     def is_too_short(self, batch: Batch, drawn: int, error: Exception) -> bool | None:
         """Whether it raises that again as it is, and not when it is filled up; ``None`` if that cannot be tried."""
         runner = self._runner
-        with runner.ranks.solo(), _unless_it_cannot_be_cut():
+        with runner.ranks.solo(), unless_it_cannot_be_cut():
             if (short := runner.replay([batch])) is None:
                 return None
             if short.error is not type(error):
                 return False
             for subsets in self._source.ways(batch.fresh_arguments()["batch"], batch.draw):
-                full = runner.replay([_only(batch, subsets, list(islice(cycle(range(subsets.count)), drawn)))])
+                full = runner.replay([batch.of_rows(subsets, repeated(range(subsets.count), drawn))])
                 return None if full is None else full.error is None
         return None
 
@@ -108,7 +107,7 @@ class Search:
 
         def is_sound(rows: list[int]) -> bool:
             """In lockstep they are repeated to fill the batch, since the ranks may exchange a tensor of its size."""
-            tried = _only(batch, subsets, list(islice(cycle(rows), subsets.count)) if runner.in_turns else rows)
+            tried = batch.of_rows(subsets, repeated(rows, subsets.count) if runner.in_turns else rows)
             outcome = runner.replay([tried], self._change)
             if outcome is None and runner.in_turns:
                 raise CannotCut  # nothing can be said about these rows
@@ -126,34 +125,17 @@ class Search:
         if (bad := find_bad_rows(subsets.count, is_sound, likely)) is None:
             return None
         kept = [row for row in range(subsets.count) if row not in bad]
-        if not (subsets.proven or self._parts_add_up(batch, subsets, kept)):
+        if not (subsets.proven or self._rows_are_samples(batch, subsets, kept)):
             return None
         fields = {} if subsets.collated else nonfinite_fields(subsets.data, subsets.count)
         harmful = list(fields) if len(fields) == 1 and nonfinite <= set(bad) else []
         name = partial(subsets.samples, bad, "train")
-        return Findings(batch, _only(batch, subsets, kept), bad, len(kept) / subsets.count, harmful, name)
+        return Findings(batch, batch.of_rows(subsets, kept), bad, len(kept) / subsets.count, harmful, name)
 
-    def _parts_add_up(self, batch: Batch, subsets: Subsets, rows: list[int]) -> bool:
-        runner, trainer, known = self._runner, self._runner.trainer, Measured()
-        others = tuple(value for name, value in batch.tree.build().items() if name != "batch")
-        savepoint, several = Savepoint(trainer, runner.frozen), trainer.world_size > 1
+    def _rows_are_samples(self, batch: Batch, subsets: Subsets, rows: list[int]) -> bool:
+        runner, trainer = self._runner, self._runner.trainer
         scale = loss_scale_of(trainer.precision_plugin)
-        gradients = Gradients(trainer, 1.0 if scale is None else float(scale), past_ddp=several)
+        gradients = Gradients(trainer, 1.0 if scale is None else float(scale), past_ddp=trainer.world_size > 1)
+        parts = PartRunner(training_step_of(trainer, batch), subsets, WriteTracker(trainer, runner.frozen))
         with runner.running(Rerun(trainer, runner.mode, Change())), gradients.gathering():
-            savepoint.save()
-            attempts = Attempts(trainer, training_step_of(trainer, others), subsets, savepoint, several)
-            measure_what_fits(attempts, rows, len(rows), known, gradients)
-        return known.prove_the_cut(training=True)
-
-
-def _only(batch: Batch, subsets: Subsets, rows: list[int]) -> Batch:
-    return batch.with_data(subsets.of(rows), batch.draw and batch.draw.of_rows(rows))
-
-
-@contextmanager
-def _unless_it_cannot_be_cut() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not (isinstance(error, CannotCut) or is_out_of_memory(error)):
-            raise
+            return rows_are_samples(parts, rows, gradients)

@@ -155,7 +155,7 @@ class SavedBuffers:
         held = [(slot.name, tensor, copies.get(slot)) for slot, tensor in filled(self._checked)]
         return {name: copy.clone() for name, tensor, copy in held if copy is not None and not tensor.isfinite().all()}
 
-    def restore(self) -> None:
+    def restore(self, *, keep_caches: bool = True) -> None:
         if self._flags.any:
             self._flags.restore(dict(zip(self._held, self._copies, strict=True)))
         for slot, tensor, copy in self.saved():
@@ -164,7 +164,8 @@ class SavedBuffers:
                     tensor.data = copy.clone()
                 else:
                     overwrite(tensor, copy)
-            if not is_rebuilt_cache(slot.get(), copy) and (tensor is not None or slot in self._empty):
+            stays = keep_caches and is_rebuilt_cache(slot.get(), copy)
+            if not stays and (tensor is not None or slot in self._empty):
                 slot.holder[slot.key] = tensor
 
 

@@ -1,5 +1,6 @@
 """Cutting the tensors and lists of a batch down to some of its rows."""
 
+import copy
 import math
 from collections.abc import Sequence
 from enum import Enum
@@ -43,24 +44,29 @@ class TrialCut:
     """Takes whatever has the batch's length to be its rows. That proves nothing, so its parts must be measured.
 
     It refuses what may point to rows by their position, since a wrong index can make a device unusable.
+
+    Attributes:
+        shares: A number or tensor stays whole, which may have been made from the rows, as a count of tokens is.
     """
 
     def __init__(self, batch: Any, count: int) -> None:
         self._batch, self._count = batch, count
         self._per_sample = set(sample_lists(batch, count))
-        self._shares, self._square = False, True
-
-    @property
-    def may_drop(self) -> bool:
-        """Whether rows may be left out of the batch that was last cut.
-
-        They may not if a number or tensor stays whole, which may have been made from them as a count of tokens is; or
-        if the second dimension could as well be the samples'.
-        """
-        return not (self._shares or self._square)
+        self._widths: set[int] = set()  # the second dimensions of all that is cut; 0 for what has none
+        self._columns: list[int] | None = None
+        self._varies = self.shares = False
+        self([0])
 
     def __call__(self, rows: Sequence[int]) -> Any:
         return self._cut(self._batch, "batch", 0, rows)
+
+    def with_shuffled_columns(self) -> "TrialCut | None":
+        """The same cut with the second dimension in another order, if that could as well be the samples'."""
+        if len(self._widths) > 1 or not self._varies:
+            return None
+        [width], other = self._widths, copy.copy(self)
+        other._columns = [*range(1, width, 2), *range(0, width, 2)]
+        return other
 
     def _cut(self, value: Any, path: str, depth: int, rows: Sequence[int]) -> Any:
         kind, count = type(value), self._count
@@ -72,7 +78,7 @@ class TrialCut:
             raise CannotCut
         if isinstance(value, list | tuple) and not is_namedtuple(value):
             if path in self._per_sample or (depth and len(value) == count and not _are_stacked(value, count)):
-                self._square = False
+                self._widths.add(0)
                 return (list if isinstance(value, list) else tuple)(with_own_tensors(value[row]) for row in rows)
             if depth and value and all(type(item) is int for item in value):  # as offsets are
                 raise CannotCut
@@ -91,11 +97,12 @@ class TrialCut:
         if shape[:1] == (count,):
             if integers and len(shape) == 1 and count >= _FEWEST_POSITIONS and _are_positions(value.tolist()):
                 raise CannotCut
-            self._square &= shape[1:2] == (count,)
-            return value[list(rows)]
+            self._widths.add(shape[1] if len(shape) > 1 else 0)
+            self._varies = self._varies or (len(shape) > 1 and bool((value != value[:, :1]).any()))
+            return value[list(rows)] if self._columns is None else value[list(rows)][:, self._columns]
         if integers or count in shape:
             raise CannotCut
-        self._shares = True
+        self.shares = True
         return with_own_tensors(value)
 
 

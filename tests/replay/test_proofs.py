@@ -211,10 +211,38 @@ def test_salvage_keeps_what_the_modules_hooks_have_written(accumulate):
     assert (guarded.calls, guarded.zeroed) == (plain.calls, plain.zeroed)
 
 
-def test_a_loss_term_that_joins_later_is_measured_at_once():
+def test_salvage_counts_each_sample_of_accumulated_batches_once():
+    class Counting(Touchy):
+        count = 0
+
+        def training_step(self, batch, batch_idx):
+            self.count += len(batch[0])
+            return super().training_step(batch, batch_idx)
+
+    fit(module := Counting(sgd()), DataLoader(Rows(32, {11: "gradient"}), 8), salvaging()[0], accumulate_grad_batches=2)
+    assert module.count == 31
+
+
+class Recurrent(Cramped):
+    def forward(self, x):
+        return super().forward(x.cumsum(1) / 4)
+
+
+@pytest.mark.parametrize(("make", "action"), [(Cramped, "skip"), (Recurrent, "salvage")])
+def test_a_row_is_dropped_from_a_ready_made_batch_only_if_it_cannot_be_a_time_step(make, action):
+    data, (callback, incidents) = sequences(3), salvaging()
+    data[1][0][5, 0, 0] = NAN
+    guarded = fit(make(), data, callback)
+    data[1:2] = [tuple(torch.cat([part[:5], part[6:]]) for part in data[1])] * (action == "salvage")
+    assert_near(*(list(each.lightning_module.parameters()) for each in (guarded, fit(make(), data))))
+    assert actions(incidents) == [action]
+
+
+@pytest.mark.parametrize("room", [12, 20])
+def test_a_loss_term_that_joins_later_is_measured_at_once(room):
     def joined(module, output, target):
         return mean_error(module, output, target) + (output.std(0).mean() if module.global_step >= 3 else 0)
 
     callback, incidents = monitor()
-    fit(Cramped(20, loss=joined), by_sample(sequences(4)), callback)
+    fit(Cramped(room, loss=joined), by_sample(sequences(4)), callback)
     assert [(each.action, each.step) for each in incidents] == [("split", 0), ("alert", 3)]

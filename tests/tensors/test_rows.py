@@ -103,8 +103,7 @@ def test_never_cuts_blindly(field):
 @pytest.mark.parametrize("other", [5, torch.tensor(40), torch.ones(8, 6)], ids=["rows", "tokens", "boxes"])
 def test_no_row_is_dropped_beside_what_may_have_been_made_from_it(other):
     whole, beside = TrialCut([x(list(range(5)))], 5), TrialCut([x(list(range(5))), other], 5)
-    whole([0]), beside([0])
-    assert whole.may_drop and not beside.may_drop
+    assert beside.shares and not whole.shares
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])

@@ -1,10 +1,11 @@
 """The rows of a batch that is to be run in pieces."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
+from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.samples import Draw
 from lightning_stability.replay.subsets import Source, Subsets
 from lightning_stability.tensors.rows import CannotCut
@@ -29,6 +30,10 @@ class Rows:
             self.collate_anew(why)
         else:
             self.subsets = cut
+
+    @classmethod
+    def of(cls, source: Source, batch: Batch) -> Self:
+        return cls(source, batch.fresh_arguments()["batch"], batch.draw, batch.elements, intact=batch.intact)
 
     @property
     def count(self) -> int:

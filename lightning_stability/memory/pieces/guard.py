@@ -1,21 +1,28 @@
 """Catching a training batch as it runs out of memory, in its forward or its backward pass, or foreseeing that.
 
-They do not help where most rows fail alone, where the module needs a fixed batch size, or for the first failed batch of
-a module that writes to its batches, unless that can be collated anew. Nor do they after a backward pass if it is not
-certain which gradients it wrote, as under reentrant checkpointing. A backward pass that fails under DDP's
+Each rank splits its own batches, and the others notice nothing. A split batch waits for the device in each piece. In
+the middle of an accumulation window, it needs room for one more set of gradients.
+
+Pieces do not help where most rows fail alone, where the module needs a fixed batch size, or for the first failed batch
+of a module that writes to its batches, unless that can be collated anew. Nor do they after a backward pass if it is
+not certain which gradients it wrote, as under reentrant checkpointing. A backward pass that fails under DDP's
 ``static_graph``, or with ``gradient_as_bucket_view`` and ``zero_grad(set_to_none=False)``, is not caught at all.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_stability.compat.graphs import Marks, mark_gradients, written_since
-from lightning_stability.compat.patching import overridden
+from lightning_stability.compat.logs import make_logs
+from lightning_stability.compat.loop import zero_gradients_early
+from lightning_stability.compat.precision import scaler_of
 from lightning_stability.compat.pytorch import collectives_made
+from lightning_stability.compat.steps import around_passes
 from lightning_stability.diagnosis.exceptions import could_be_about_sizes, release_frames
 from lightning_stability.diagnosis.faults import Fault
 from lightning_stability.engine.forward import ForwardShield
@@ -27,14 +34,15 @@ from lightning_stability.memory.out_of_memory import OutOfMemorySkips
 from lightning_stability.memory.pieces.cutting import Rows
 from lightning_stability.memory.pieces.reports import Reports
 from lightning_stability.memory.pieces.shortage import free_memory
-from lightning_stability.memory.pieces.splitter import Combined
-from lightning_stability.memory.pieces.training import TrainingPieces, refuse_traces
+from lightning_stability.memory.pieces.splitter import Check, Splitter
+from lightning_stability.replay.attempt import training_step_of
 from lightning_stability.replay.batch import Batch
+from lightning_stability.replay.parts.combining import Combined
+from lightning_stability.replay.parts.gradients import Gradients
+from lightning_stability.replay.parts.tracking import WriteTracker
 from lightning_stability.replay.runner import Runner
-from lightning_stability.state.attributes import SavedAttributes
-from lightning_stability.state.forward import SavedShallow, own_modules
 from lightning_stability.state.saved import SavedState
-from lightning_stability.state.writes import Write
+from lightning_stability.state.savepoint import Attributes, save_attributes
 from lightning_stability.tensors.norms import parameters_of
 from lightning_stability.tensors.rows import CannotCut
 from lightning_stability.util.quoting import in_words
@@ -62,25 +70,23 @@ class PiecesGuard(Guard):
         reports: Reports,
     ) -> None:
         trainer = self._trainer = runner.trainer
-        self._batches, self._mode, self._several = runner.batches, runner.mode, runner.ranks.several
-        self._undo, self._shield, self._skips, self._reports = undo, shield, skips, reports
-        pieces = self._pieces = TrainingPieces(runner, reporter, reports)
-        self._sizes, self._module = pieces.sizes, trainer.lightning_module
+        self._runner, self._batches, self._several = runner, runner.batches, runner.ranks.several
+        self._undo, self._shield, self._reporter, self._skips, self._reports = undo, shield, reporter, skips, reports
+        self._sizes, self._module = reports.sizes("train"), trainer.lightning_module
+        self._splitter = Splitter(WriteTracker(trainer, runner.frozen), self._sizes, reports.shortage)
+        self._ddp: Any = model if isinstance(model := trainer.strategy.model, DistributedDataParallel) else None
         # DDP waits for every parameter of the module, be it optimized or not.
         known = dict.fromkeys([*self._module.parameters(), *parameters_of(*trainer.optimizers)])
-        self._groups = None if pieces.ddp is None else [{"params": list(known)}]
-        self._whole: int | None = None  # the elements of a batch that is run whole, between its two passes
-        self._before: SavedAttributes | SavedShallow | None = None  # the module's attributes ahead of that batch
+        self._groups = None if self._ddp is None else [{"params": list(known)}]
+        self._whole: Batch | None = None  # one that is run whole, between its two passes
+        self._before: Attributes | None = None  # the module's, ahead of that batch
         self._logs_before = 0
         self._copy: Batch | None = None
         self._copying = False  # the module writes to its batches, and they cannot be collated anew
         self._piece_error: _PieceError | None = None
         self._patches = ExitStack()
-        strategy, precision = trainer.strategy, trainer.precision_plugin
-        if not self._several:  # several ranks always have the shield
-            forward = partial(self._forward, False, strategy.training_step)
-            self._patches.enter_context(overridden(strategy, "training_step", forward))
-        self._patches.enter_context(overridden(precision, "backward", partial(self._backward, precision.backward)))
+        forward = None if self._several else partial(self._forward, False)  # several ranks always have the shield
+        self._patches.enter_context(around_passes(trainer, forward, self._backward))
         shield.call, runner.in_pieces, undo.takes_batches_back = partial(self._forward, True), self, True
 
     def close(self) -> None:
@@ -90,18 +96,15 @@ class PiecesGuard(Guard):
 
     def _forward(self, in_shield: bool, step: _Original, /, *args: Any, **kwargs: Any) -> Any:
         """The shield catches exceptions inside DDP's forward, so where there is one, this comes inside it."""
-        batch, self._whole, self._before = self._batches.current, None, None
-        if batch is None or self._mode.manual or (not in_shield and (batch.shielded or batch.blank)):
+        batch, self._whole, self._before, self._copy = self._batches.current, None, None, None
+        if batch is None or self._runner.mode.manual or (not in_shield and (batch.shielded or batch.blank)):
             return step(*args, **kwargs)
-        whole, self._sizes.settled = sum(batch.sizes) or 1, self._skips.trained
-        if whole > self._sizes.bound and (output := self._as_foreseen(batch, whole)) is not None:
-            return output[0]
+        self._sizes.settled = self._skips.trained
+        if batch.elements > self._sizes.bound:
+            with suppress(Exception):  # whole, it may fit after all, or raise an error of its own
+                return self._in_pieces(batch, None)
         self._copy = batch.parked() if self._copying else None
-        # Only a batch that may well fail is worth more than the cheapest copy.
-        if self._sizes.wary or whole > self._sizes.fits:
-            self._before = SavedAttributes(own_modules(self._module), large=self._sizes.wary)
-        else:
-            self._before = SavedShallow(self._module)
+        self._before = save_attributes(self._module, self._splitter.depth_for(batch.elements))
         self._logs_before = len(self._undo.synced_logs.waiting)
         collectives = collectives_made() if self._several else 0
         try:
@@ -111,51 +114,62 @@ class PiecesGuard(Guard):
                 raise
             try:
                 free_memory(error, self._module)
-                rows, pieces = self._after_failure(batch, whole)
-                with self._taken_back(batch) as check:
-                    return self._pieces.forward(batch, rows, pieces, error, check)
+                return self._in_pieces(batch, error)
             except Exception as failure:
                 if self._is_its_own(failure, error):
                     raise
             raise
-        self._whole = whole
+        self._whole = batch
         return result
 
-    @contextmanager
-    def _taken_back(self, batch: Batch) -> Iterator[Callable[[Combined], None]]:
-        """Undo the whole batch's forward pass. Gives the check that its pieces write to nothing that was not undone."""
-        before, self._before = self._before, None
-        assert before is not None
+    def _in_pieces(self, batch: Batch, error: Exception | None) -> Any:
+        """In place of ``training_step``. ``error`` is that of the whole batch, if it was tried."""
+        zero_gradients_early(self._trainer)
+        gradients = self._gradients(past_ddp=getattr(self._ddp, "static_graph", False))  # which counts every hook
+        rows, done = self._gather(batch, error, gradients, lambda done: None)
+        if done.lost:
+            kept = [row for row in range(rows.count) if row not in done.lost]
+            self._batches.current = batch.of_rows(rows.subsets, kept)
+        return done.with_loss(gradients.stand_in)
 
-        def was_undone(write: Write) -> bool:
-            return write.kind in ("buffer", "metric") or before.holds(write.holder)
+    def _gradients(self, *, past_ddp: bool) -> Gradients:
+        scale = 1.0 if (scaler := scaler_of(self._trainer)) is None else scaler.get_scale()
+        return Gradients(self._trainer, scale / self._trainer.accumulate_grad_batches, past_ddp=past_ddp)
 
-        del self._undo.synced_logs.waiting[self._logs_before :]
-        with self._undo.batch_taken_back():
-            SavedState([before, batch.random_state]).restore()
-            yield partial(refuse_traces, was_undone=was_undone)
-
-    def _as_foreseen(self, batch: Batch, size: int) -> tuple[Any] | None:
-        """``None`` if the batch is to be tried whole after all. It may fit, or raise an error of its own."""
-        with suppress(Exception):
-            rows = self._pieces.rows(batch, size)
-            if (pieces := self._sizes.plan(size, rows.count)) > 1:
-                return (self._pieces.forward(batch, rows, pieces, None, lambda done: None),)
-        batch.random_state.restore()
-        return None
-
-    def _after_failure(self, batch: Batch, size: int) -> tuple[Rows, int]:
-        intact = self._copy is not None or batch.intact
-        try:
-            rows = self._pieces.rows(self._copy or batch, size, intact=intact)
-        except CannotCut:
-            self._copying |= not intact
-            raise
-        if rows.count < 2:
+    def _gather(
+        self, batch: Batch, error: Exception | None, gradients: Gradients, check: Check
+    ) -> tuple[Rows, Combined]:
+        """Undo the whole batch's forward pass, if it has had one, and run the pieces for their ``gradients``."""
+        rows, before, self._before = self._rows(self._copy or batch), self._before, None
+        if rows.count < 2 and error is not None:
             self._reports.too_large(rows.subsets)
-            raise CannotCut("it has only one row")
-        self._sizes.whole_failed(size)
-        return rows, self._sizes.pieces(size, rows.count)
+
+        def check_all(done: Combined) -> None:
+            done.refuse_unproven_state()
+            if before is not None:
+                done.refuse_traces(lambda write: write.kind in ("buffer", "metric") or before.holds(write.holder))
+            check(done)
+
+        with nullcontext() if before is None else self._undo.batch_taken_back():
+            if before is not None:
+                del self._undo.synced_logs.waiting[self._logs_before :]
+                SavedState([before, batch.random_state]).restore()
+            with gradients.gathering():
+                step = training_step_of(self._trainer, batch)
+                done = self._splitter.run(step, rows, check_all, gradients, whole_failed=error is not None)
+            make_logs(self._trainer, done.logs)
+        with self._reporter.surviving("report a split batch"):
+            self._reports.split("train", batch.index, batch.data, rows, done, error)
+        return rows, done
+
+    def _rows(self, batch: Batch) -> Rows:
+        if not (self._runner.possible and self._runner.self_contained() and batch.replayable):
+            raise CannotCut("training_step cannot be run twice on a batch in this fit")
+        try:
+            return Rows.of(self._batches.source, batch)
+        except CannotCut:
+            self._copying |= not batch.intact
+            raise
 
     def _is_its_own(self, failure: Exception, error: Exception) -> bool:
         """Whether the pieces have failed for a reason of their own, which may be bad data, a bug, or being cut."""
@@ -176,52 +190,47 @@ class PiecesGuard(Guard):
     # The backward pass.
 
     def _backward(self, original: _Original, loss: Tensor, /, *args: Any, **kwargs: Any) -> None:
-        whole, self._whole = self._whole, None
-        if whole is None:
+        batch, self._whole = self._whole, None
+        if batch is None:
             original(loss, *args, **kwargs)
             return
         marks = mark_gradients(self._groups or args[1].param_groups)
         try:
             original(loss, *args, **kwargs)
         except Exception as error:
-            if (
-                not self._reports.shortage.is_behind(error)
-                or (rest := self._rest_of(loss, marks, whole, error)) is None
-            ):
+            rest = self._rest_of(batch, loss, marks, error) if self._reports.shortage.is_behind(error) else None
+            if rest is None:
                 raise
             original(rest, *args, **kwargs)
         else:
-            if self._sizes.wary or whole > self._sizes.fits:
-                self._sizes.whole_fitted(whole)
+            if self._sizes.wary or batch.elements > self._sizes.fits:
+                self._sizes.whole_fitted(batch.elements)
         finally:
             self._before = None  # it holds on to what the step has since replaced
 
-    def _rest_of(self, loss: Tensor, marks: Marks, whole: int, error: Exception) -> Tensor | None:
+    def _rest_of(self, batch: Batch, loss: Tensor, marks: Marks, error: Exception) -> Tensor | None:
         """A loss that gives the gradients which the failed pass has not written. The pieces replace its forward pass.
 
         Autograd adds to a parameter's gradient at one stroke, so each has either all of this batch's part or none.
         """
-        batch, step, ddp = self._batches.current, self._undo.step, self._pieces.ddp
-        if batch is None or step is None or getattr(ddp, "static_graph", False) or not self._shield.self_contained:
+        step, ddp = self._undo.step, self._ddp
+        if step is None or getattr(ddp, "static_graph", False) or not self._shield.self_contained:
             return None
         reached = free_memory(error, self._module, [loss])
         if ddp is None and not marks[0]:  # nothing is lost by starting afresh, and there is more room
             self._trainer.optimizers[0].zero_grad()
-        gradients = self._pieces.gradients(past_ddp=ddp is not None and ddp.require_backward_grad_sync)
+        gradients = self._gradients(past_ddp=ddp is not None and ddp.require_backward_grad_sync)
         if (written := written_since(marks, gradients.parameters)) is None:
             return None
         all_are_used = ddp is not None and not ddp.find_unused_parameters
         expected = set(gradients.parameters if all_are_used else reached) - written
 
-        def check(check_writes: Callable[[Combined], None], done: Combined) -> None:
-            check_writes(done)
+        def check(done: Combined) -> None:
             if gradients.repeated & written or (all_are_used and any(each.grad is None for each in expected)):
                 raise CannotCut("it is not certain which gradients the failed pass had written")
 
         try:
-            rows, pieces = self._after_failure(batch, whole)
-            with self._taken_back(batch) as check_writes:
-                self._pieces.gather(batch, rows, pieces, error, partial(check, check_writes), gradients)
+            self._gather(batch, error, gradients, check)
         except Exception as failure:
             if self._is_its_own(failure, error):
                 self._skips.why_whole, self._piece_error = f"a piece raised {in_words(failure)}", None
@@ -236,8 +245,20 @@ class PiecesGuard(Guard):
     # Replays.
 
     def splits(self, batch: Batch) -> bool:
-        return self._pieces.splits(batch)
+        """Whether a replay of it is made in pieces. That gets no second try, so whatever is not known to fit is."""
+        return self._sizes.short_of_room and batch.elements > self._sizes.fits
 
     def call(self, batch: Batch, factor: float, step: _Original, /, *args: Any) -> Any:
         self._whole = None
-        return self._pieces.replay(batch, factor, step, *args) if self.splits(batch) else step(*args)
+        if not self.splits(batch):
+            return step(*args)
+        gradients = Gradients(self._trainer, factor, past_ddp=self._ddp is not None)
+        try:
+            rows = Rows(self._batches.source, args[0], batch.draw, batch.elements)
+            self._splitter.give_up_an_unproven_cut(rows, gradients)
+        except CannotCut:
+            return step(*args)
+        with gradients.gathering():
+            done = self._splitter.run_once(training_step_of(self._trainer, batch), rows, gradients)
+        make_logs(self._trainer, done.logs)
+        return done.with_loss(gradients.stand_in)

@@ -1,5 +1,6 @@
 """What is learned and said about the split batches of a fit, in training and in validation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,16 +17,16 @@ from lightning_stability.memory.out_of_memory import OutOfMemorySkips
 from lightning_stability.memory.pieces.cutting import Rows
 from lightning_stability.memory.pieces.shortage import Shortage
 from lightning_stability.memory.pieces.sizes import Sizes, to_configure
-from lightning_stability.memory.pieces.splitter import Combined
+from lightning_stability.replay.naming import in_brackets, name_rows, some
+from lightning_stability.replay.parts.combining import Combined
 from lightning_stability.replay.parts.laws import GRADIENT, LOSS
 from lightning_stability.replay.subsets import Subsets
-from lightning_stability.tensors.batches import describe, name_indices
+from lightning_stability.tensors.batches import describe
 from lightning_stability.util.quoting import quote
-from lightning_stability.util.text import first
 
 _TOO_LARGE = "it does not fit in memory, even alone"
 _CROP = "crop or drop the largest samples."
-_NO_LAW = "{} of a batch is neither the mean nor the sum of its pieces', and was {:.1%} off where it was measured"
+_NO_LAW = "{} of a batch is neither the mean nor the sum of its pieces', and was {} where it was measured"
 _GUESSED = "how the loss reduces could not be measured, as when no two rows fit together, so it is taken for a mean"
 _WRITES = "what the step writes to {} could not be shown to add up"
 _BATCH_NORM = "BatchNorm takes its statistics from each piece"
@@ -90,8 +91,11 @@ class Reports:
         own = {f"{split} {self._trainer.global_rank}": sizes.state_dict() for split, sizes in self._sizes.items()}
         return {key: state for key, state in (self._stored | own).items() if state}
 
-    def split(self, split: str, where: str, data: object, rows: Rows, done: Combined, error: Exception | None) -> None:
-        """``error`` is that of the whole batch, if it was tried."""
+    def split(self, split: str, index: int, data: object, rows: Rows, done: Combined, error: Exception | None) -> None:
+        """Tell of a batch that was run in pieces. ``error`` is that of the whole, if it was tried."""
+        when = "the sanity check" if self._trainer.sanity_checking else f"epoch {self._trainer.current_epoch}"
+        loader = f" of loader {number}" if (number := split.partition("/")[2]) else ""
+        where = f"batch {index} of {when}" if split == "train" else f"validation batch {index}{loader} in {when}"
         notes = [self._describe(split, where, data, rows.count, done, error)]
         notes += self._warnings(done) if split == "train" else []
         samples = rows.subsets.samples(done.lost, split, _TOO_LARGE) if done.lost else []
@@ -99,7 +103,7 @@ class Reports:
 
     def voided(self, split: str, names: list[str]) -> None:
         """These logged values of a validation batch were made NaN."""
-        named = ", ".join(first(names, 8))
+        named = some(names)
         headline = f"{named} of a validation batch cannot be made from its pieces', and is logged as NaN."
         advice = "lower that loader's batch_size, or compute the value from a metric as the epoch ends."
         self._post(split, [_Note("inexact_pieces", "alert", headline, {"try_": advice}, topic=named)], [])
@@ -156,10 +160,14 @@ class Reports:
     def _warnings(self, done: Combined) -> list[_Note]:
         misses, modules = done.laws.misses, self._trainer.lightning_module.modules()
         what, miss = ("the gradient", misses.get(GRADIENT)) if GRADIENT in misses else ("the loss", misses.get(LOSS))
-        causes = [_NO_LAW.format(what, miss)] if miss else [_GUESSED] * done.loss_guessed
+        causes = (
+            [_NO_LAW.format(what, f"{miss:.1%} off" if miss < math.inf else "not finite")]
+            if miss
+            else [_GUESSED] * done.loss_guessed
+        )
         causes += [_BATCH_NORM] * any(isinstance(part, BATCH_NORMS) and part.training for part in modules)
         if names := sorted({write.name for write in done.unproven}):
-            causes.append(_WRITES.format(", ".join(first(names, 8))))
+            causes.append(_WRITES.format(some(names)))
         shrunk = self.sizes("train").shrunk
         return ([_inexact(causes, miss)] if causes else []) + ([] if shrunk is None else [_shrinking(*shrunk)])
 
@@ -168,7 +176,14 @@ def _inexact(causes: Sequence[str], error: float | None) -> _Note:
     headline = "pieces change the update, as a smaller batch would. Training goes on."
     advice = "if that matters, make room for whole batches, as with activation checkpointing or mixed precision."
     lines: dict[str, str | None] = {"cause": "; ".join(causes), "try_": advice}
-    return _Note("inexact_pieces", "alert", headline, lines, {"error": error} if error else {}, f"update {len(causes)}")
+    return _Note(
+        "inexact_pieces",
+        "alert",
+        headline,
+        lines,
+        {"error": error} if error and error < math.inf else {},
+        f"update {len(causes)}",
+    )
 
 
 def _shrinking(fitted: float, failing: float) -> _Note:
@@ -187,9 +202,6 @@ def _no_kernels(error: Exception) -> _Note:
 
 
 def _left_out(where: str, done: Combined, samples: list[BadSample]) -> _Note:
-    indices = [sample.index for sample in samples if sample.index is not None]
-    names = [name_indices(indices or None), *first([repr(sample.name) for sample in samples if sample.name], 8)]
-    rows = f"row{'s' * (len(done.lost) > 1)} {', '.join(first(list(map(str, done.lost)), 8))}"
-    known = f" ({text})" if (text := ", ".join(filter(None, names))) else ""
-    headline = f"left out {rows} of {where}{known}, and ran the rest. Even alone, such a row runs out of memory."
+    what = f"{name_rows(done.lost)} of {where}{in_brackets(samples)}"
+    headline = f"left out {what}, and ran the rest. Even alone, such a row runs out of memory."
     return _Note("out_of_memory", "salvage", headline, {"try_": _CROP}, {"rows_left_out": len(done.lost)})

@@ -3,28 +3,24 @@
 import copy
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
-from torchmetrics import Metric
 
-from lightning_stability.compat.held_logs import LogCall, set_step_value
 from lightning_stability.diagnosis.exceptions import could_be_about_sizes
 from lightning_stability.memory.pieces.cutting import Rows
 from lightning_stability.memory.pieces.shortage import Shortage, free_memory
 from lightning_stability.memory.pieces.sizes import Sizes, divide
-from lightning_stability.replay.parts.attempts import Attempts, Step
-from lightning_stability.replay.parts.gradients import Gradients
+from lightning_stability.replay.attempt import StepFunction
+from lightning_stability.replay.parts.combining import Combined, LossWeights, combine_parts
+from lightning_stability.replay.parts.gradients import Gradients, widened
 from lightning_stability.replay.parts.judging import Measured
-from lightning_stability.replay.parts.laws import GRADIENT, LOSS, Law, Laws, Pass, Path, declared_laws, merge
+from lightning_stability.replay.parts.laws import GRADIENT, LOSS, Pass, Path
 from lightning_stability.replay.parts.measuring import MOST_ROWS, measure, measure_what_fits
-from lightning_stability.replay.parts.writes import commit_writes
-from lightning_stability.state.forward import Savepoint
-from lightning_stability.state.saved import save_random_streams
-from lightning_stability.state.writes import Write
+from lightning_stability.replay.parts.running import PartRunner
+from lightning_stability.replay.parts.tracking import WriteTracker
+from lightning_stability.state.savepoint import Depth
 from lightning_stability.tensors.rows import CannotCut
 from lightning_stability.util.quoting import in_words
 
@@ -32,28 +28,8 @@ _FIRST_MEASURED = 3  # split batches; then ever more rarely, since an untrained 
 _LEAST_KEPT = 0.5  # of the rows. If more do not fit, the fault is not in a few samples
 
 
-@dataclass
-class Combined:
-    """What the pieces of a batch have given.
-
-    Attributes:
-        logs: The calls of ``self.log``, which are yet to be made.
-        piece: The most rows in one.
-        laws: By which its values were combined.
-        writes: What the step has written in any piece; and of those, the ``unproven`` ones, which may not add up.
-        loss_guessed: How the loss reduces could not be measured, and is in doubt.
-        lost: The rows that fit in no piece.
-    """
-
-    output: Any
-    logs: list[LogCall]
-    piece: int
-    pieces: int
-    laws: Laws
-    writes: list[Write]
-    unproven: list[Write]
-    loss_guessed: bool
-    lost: list[int] = field(default_factory=list)
+Check = Callable[[Combined], None]
+"""Raises ``CannotCut`` if what the pieces have given must not count."""
 
 
 class _Backward:
@@ -64,13 +40,10 @@ class _Backward:
 
     def add(self, loss: Tensor, weight: float) -> None:
         if self._backward is not None:
-            self._backward(loss.to(torch.promote_types(loss.dtype, torch.float32)) * (weight * self.correction))
+            self._backward(widened(loss) * (weight * self.correction))
 
     def clear(self) -> None:
         torch.clear_autocast_cache()  # of casts of the weights that have no graph
-
-    def correct(self, by: float) -> None:
-        self.correction = by
 
 
 class Splitter:
@@ -83,72 +56,73 @@ class Splitter:
 
     def __init__(
         self,
-        trainer: Trainer,
+        savepoint: WriteTracker,
         sizes: Sizes,
-        savepoint: Savepoint,
         shortage: Shortage,
         *,
         together: bool = False,
         is_score: Callable[[str], bool] = bool,
     ) -> None:
-        self._apart = trainer.world_size > 1 and not together
-        self._trainer, self.sizes, self._savepoint, self._shortage = trainer, sizes, savepoint, shortage
+        self._savepoint, self.sizes, self._shortage = savepoint, sizes, shortage
+        self._together, self._is_score = together, is_score
         self._measured = {True: Measured(), False: Measured()}  # by whether the way to make pieces is proven
-        self._is_score = is_score
         self._unmeasurable: set[Path] = set()
         self._batches, self._measure_at = 0, 1
         self._eager = together  # pieces leave compiled code if it hides a divisor, and no rank can start again alone
 
+    def depth_for(self, size: float) -> Depth:
+        """What to save ahead of a whole batch. Only one that may well fail is worth more than the cheapest copy."""
+        return Depth.FULL if self.sizes.wary else Depth.LIKELY if size > self.sizes.fits else Depth.SHALLOW
+
     def run(
-        self, step: Step, rows: Rows, pieces: int, check: Callable[[Combined], None], gradients: Gradients | None = None
+        self, step: StepFunction, rows: Rows, check: Check, gradients: Gradients | None, *, whole_failed: bool
     ) -> Combined:
-        """If this raises, as ``check`` may, the step leaves no trace."""
-        self._savepoint.save()
+        """If this raises, the step leaves no trace. Now and then it refuses, so that a whole batch is tried again."""
+        if whole_failed and rows.count > 1:
+            self.sizes.whole_failed(rows.size)
+        pieces = (self.sizes.pieces if whole_failed else self.sizes.plan)(rows.size, rows.count)
+        if pieces < 2:
+            raise CannotCut("it has only one row")
         self._batches += 1
-        try:
-            due = self._batches >= self._measure_at
-            failure = self._measure(step, rows, range(rows.count), pieces, gradients) if due else None
+        remeasure = partial(self._measure, step, rows, range(rows.count), pieces, gradients)
+        with self._savepoint.saved():
+            failure = remeasure() if (due := self._batches >= self._measure_at) else None
             if self.give_up_an_unproven_cut(rows, gradients, failure) and (due or not self._measured[True].known):
-                self._measure(step, rows, range(rows.count), pieces, gradients)
+                remeasure()
             if due:
                 self._measure_at = self._batches + 1 if self._batches < _FIRST_MEASURED else 2 * self._batches
             check(combined := self._fitting(step, rows, pieces, gradients))
-        except BaseException:
-            self._savepoint.restore()
-            raise
-        finally:
-            self._savepoint.release()
         return combined
 
-    def run_once(self, step: Step, rows: Rows, gradients: Gradients) -> Combined:
-        """For a replay, which learns nothing and has its own way back."""
-        self._savepoint.save()
+    def run_once(self, step: StepFunction, rows: Rows, gradients: Gradients) -> Combined:
+        """For a replay, which learns nothing and gets no second try."""
         parts = divide(list(range(rows.count)), self.sizes.pieces(rows.size, rows.count))
-        combined = self._attempt(step, rows, parts, gradients, None)
-        self._savepoint.release()
-        assert combined is not None
-        return combined
+        with self._savepoint.saved():
+            return self._combined(rows, *self._passes(step, rows, parts, gradients), gradients)
 
     def run_together(
-        self, step: Step, rows: Rows, pieces: int, fewest: int, backward: Callable[[Tensor], None], *, measuring: bool
+        self,
+        step: StepFunction,
+        rows: Rows,
+        pieces: int,
+        fewest: int,
+        backward: Callable[[Tensor], None],
+        *,
+        measuring: bool,
     ) -> Combined:
         """With the same passes on all ranks, whose batches have the ``fewest`` rows or more. It catches nothing.
 
         A first round without a graph finds out what the loss is divided by in all.
         """
-        parts, dry = divide(list(range(rows.count)), pieces), _Backward(None)
-        streams = save_random_streams(self._trainer.strategy.root_device)
-        self._savepoint.save()
-        with torch.no_grad():
-            if measuring and (size := min(-(-fewest // pieces), MOST_ROWS)) > 1:
-                measure(self._attempts(step, rows), range(fewest), size, self._measured[True])
-            self._attempt(step, rows, parts, dry, None)
-        self._savepoint.restore()
-        streams.restore()
-        combined = self._attempt(step, rows, parts, _Backward(backward, dry.correction), None)
-        self._savepoint.release()
-        assert combined is not None
-        return combined
+        parts = divide(list(range(rows.count)), pieces)
+        with self._savepoint.saved():
+            with torch.no_grad():
+                if measuring and (size := min(-(-fewest // pieces), MOST_ROWS)) > 1:
+                    measure(self._runner(step, rows), range(fewest), size, self._measured[True])
+                _, weights = self._passes(step, rows, parts, _Backward(None))
+            self._savepoint.restore()
+            reduced = _Backward(backward, weights.correction)
+            return self._combined(rows, *self._passes(step, rows, parts, reduced), None)
 
     def give_up_an_unproven_cut(
         self, rows: Rows, gradients: Gradients | None, failure: Exception | None = None
@@ -168,22 +142,23 @@ class Splitter:
             raise failure  # a bug, or bad data, that the whole batch did not get as far as
         return True
 
-    def _fitting(self, step: Step, rows: Rows, pieces: int, gradients: Gradients | None) -> Combined:
+    def _fitting(self, step: StepFunction, rows: Rows, pieces: int, gradients: Gradients | None) -> Combined:
         sizes, before = self.sizes, copy.copy(self.sizes)
         kept, collected = list(range(rows.count)), False
         while True:
             unfit = list[list[int]]()
-            combined = self._attempt(step, rows, divide(kept, pieces), gradients, unfit)
-            if combined is not None and combined.laws.guessed <= self._unmeasurable:
-                combined.lost = [row for row in range(rows.count) if row not in kept]
-                sizes.piece_fitted(rows.size_of(combined.piece), combined.piece)
-                return combined
-            self._savepoint.restore()
-            if combined is not None:  # the step has given or written something new
-                self._unmeasurable |= combined.laws.guessed
-                self._measure(step, rows, kept, pieces, gradients, every_row=True)
+            passes, weights = self._passes(step, rows, divide(kept, pieces), gradients, unfit)
+            needed = self._measured[rows.subsets.proven].uneven_sites()
+            if not (unfit or self._eager) and any(needed - run.reductions.keys() for run in passes):
+                self._eager = True
             elif not unfit:
-                continue
+                combined = self._combined(rows, passes, weights, gradients)
+                if combined.laws.guessed <= self._unmeasurable:
+                    combined.lost = [row for row in range(rows.count) if row not in kept]
+                    sizes.piece_fitted(rows.size_of(combined.piece), combined.piece)
+                    return combined
+                self._unmeasurable |= combined.laws.guessed  # the step has given or written something new
+                self._measure(step, rows, kept, pieces, gradients, every_row=True)
             elif (failed := len(unfit[-1])) > 1:
                 sizes.piece_failed(rows.size_of(failed), failed)
                 pieces = max(pieces + 1, sizes.pieces(rows.size_of(len(kept)), len(kept)))
@@ -200,21 +175,22 @@ class Splitter:
                 if GRADIENT not in self._measured[True].known:  # and why the measurement did
                     self._measured[True], self._unmeasurable = Measured(), set()
                 pieces = sizes.pieces(rows.size_of(len(kept)), len(kept))
+            self._savepoint.restore()
 
-    def _attempts(self, step: Step, rows: Rows) -> Attempts:
-        return Attempts(self._trainer, step, rows.subsets, self._savepoint, self._apart, self._eager)
+    def _runner(self, step: StepFunction, rows: Rows) -> PartRunner:
+        return PartRunner(step, rows.subsets, self._savepoint, self._together, self._eager)
 
-    def _attempt(
+    def _passes(
         self,
-        step: Step,
+        step: StepFunction,
         rows: Rows,
         parts: list[list[int]],
         gradients: Gradients | _Backward | None,
-        unfit: list[list[int]] | None,
-    ) -> Combined | None:
-        """After a single row that fails it goes on, only to find the others. With none, it is just to be made again."""
-        measured, attempts, passes = self._measured[rows.subsets.proven], self._attempts(step, rows), list[Pass]()
-        weights = _Weights(measured.known.get(GRADIENT) or measured.known.get(LOSS), sum(map(len, parts)))
+        unfit: list[list[int]] | None = None,
+    ) -> tuple[list[Pass], LossWeights]:
+        """A part that runs out of memory is added to ``unfit``. After a single row it goes on, to find the others."""
+        known, runner, passes = self._measured[rows.subsets.proven].known, self._runner(step, rows), list[Pass]()
+        weights = LossWeights(known.get(GRADIENT) or known.get(LOSS), sum(map(len, parts)))
         losses: list[Tensor] = []  # that of the pass in hand
 
         def backward(run: Pass) -> None:
@@ -226,28 +202,30 @@ class Splitter:
             gradients.clear()
         for part in parts:
             try:
-                passes.append(attempts.run(part, backward))
+                passes.append(runner.run(part, backward))
             except Exception as error:
-                if unfit is None or not self._shortage.is_behind(error):
+                if unfit is None or not self._is_shortage(error, losses):
                     raise
-                free_memory(error, self._trainer.lightning_module, losses)
                 unfit.append(part)
                 if len(part) > 1 or len(unfit) > (1 - _LEAST_KEPT) * rows.count or rows.has_padding():
                     break
-            else:
-                if unfit is not None and not self._eager and measured.uneven_sites() - passes[-1].reductions.keys():
-                    self._eager = True
-                    return None
             losses.clear()
-        if unfit:
-            return None
+        return passes, weights
+
+    def _combined(self, rows: Rows, passes: list[Pass], weights: LossWeights, gradients: Gradients | None) -> Combined:
         if gradients is not None:
-            gradients.correct(weights.correction)
-        return _combined(passes, measured, weights, rows.count)
+            gradients.correction = weights.correction
+        return combine_parts(passes, self._measured[rows.subsets.proven], weights, rows.count)
+
+    def _is_shortage(self, error: Exception, losses: Sequence[Tensor] = ()) -> bool:
+        """If it is, get the room back."""
+        if no_room := self._shortage.is_behind(error):
+            free_memory(error, self._savepoint.module, losses)
+        return no_room
 
     def _measure(
         self,
-        step: Step,
+        step: StepFunction,
         rows: Rows,
         kept: Sequence[int],
         pieces: int,
@@ -255,73 +233,5 @@ class Splitter:
         *,
         every_row: bool = False,
     ) -> Exception | None:
-        def is_shortage(error: Exception) -> bool:
-            if no_room := self._shortage.is_behind(error):
-                free_memory(error, self._trainer.lightning_module)
-            return no_room
-
-        known, piece = self._measured[rows.subsets.proven], -(-len(kept) // pieces)
-        return measure_what_fits(
-            self._attempts(step, rows), kept, piece, known, gradients, is_shortage, every_row=every_row
-        )
-
-
-class _Weights:
-    """Those of the pieces' losses. What a mean divides by in all is known only at the end, and is estimated first."""
-
-    def __init__(self, law: Law | None, rows: int) -> None:
-        self.law, self._rows = law, rows
-        self._estimate = self._total = 0.0
-        self.trained = self.guessed = False
-
-    def add(self, run: Pass, loss: Tensor) -> float:
-        self.guessed |= self.law is None and not run.is_plain_to_see(loss)
-        law = self.law = self.law or run.guess(loss)
-        if law.kind != "mean":
-            return 1.0
-        weight = run.weight(law, loss)
-        self._estimate = self._estimate or self._rows * max(law.per_row, weight / run.rows) or 1.0
-        self._total += weight
-        self.trained |= law.site in run.reductions and run.reductions[law.site].trained
-        return weight / self._estimate
-
-    @property
-    def correction(self) -> float:
-        return self._estimate / self._total if self._total else 1.0
-
-
-def _combined(passes: list[Pass], measured: Measured, weights: _Weights, count: int) -> Combined:
-    """It makes their writes."""
-    known = declared_laws(passes) | measured.known | ({} if weights.law is None else {LOSS: weights.law})
-    laws = Laws(known, dict(measured.misses))
-    values = merge(laws, [(run, run.values) for run in passes])
-    if measured.sites:  # a loss term that joins later has not been measured
-        laws.guessed |= {("reductions", site) for run in passes for site in run.reductions.keys() - measured.sites}
-    unproven, writes = commit_writes(passes, laws), [write for run in passes for write in run.writes]
-    ran = sum(run.rows for run in passes)
-    logs = _logs_of(passes, values, None if ran == count else ran)
-    in_doubt = GRADIENT not in measured.known and (weights.guessed or weights.trained or _has_rival_weights(passes))
-    return Combined(values["output"], logs, passes[0].rows, len(passes), laws, writes, unproven, in_doubt)
-
-
-def _has_rival_weights(passes: list[Pass]) -> bool:
-    """Whether the loss may go by a count other than its rows, which only the gradients could have told."""
-    if all(run.loss is None or run.is_plain_to_see(run.loss) for run in passes):
-        return False
-    by_site = [
-        [(run.reductions[site].divisor or 0, run.rows) for run in passes if site in run.reductions]
-        for site in passes[0].reductions
-    ]
-    return any(len({count for count, _ in each}) > 1 < len({count / rows for count, rows in each}) for each in by_site)
-
-
-def _logs_of(passes: list[Pass], values: dict[str, Any], rows: int | None) -> list[LogCall]:
-    """``rows`` is the size of a batch that has lost some."""
-    calls = []
-    for key, call in {key: call for run in passes for key, call in run.logs.items()}.items():
-        size = values["batch_sizes"][key]
-        options = call.options | {"batch_size": rows if size is None else round(float(size))}
-        if isinstance(value := call.value, Metric):
-            set_step_value(value, values["logs"][key])
-        calls.append(call._replace(value=value if isinstance(value, Metric) else values["logs"][key], options=options))
-    return calls
+        runner, known, piece = self._runner(step, rows), self._measured[rows.subsets.proven], -(-len(kept) // pieces)
+        return measure_what_fits(runner, kept, piece, known, gradients, self._is_shortage, every_row=every_row)

@@ -16,29 +16,27 @@ from torch import Tensor
 
 from lightning_stability.compat.evaluation import ValidationLoop
 from lightning_stability.compat.graphs import sizes_and_versions
-from lightning_stability.compat.held_logs import LogCall, holding_logs, make_logs, set_step_value, step_value
+from lightning_stability.compat.logs import LogCall, make_logs, set_step_value, step_value
 from lightning_stability.compat.loop import takes_a_batch
-from lightning_stability.compat.patching import overridden
-from lightning_stability.compat.pytorch import collectives_made
+from lightning_stability.compat.steps import around_validation_step
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.engine.forward import in_a_step, naming_collectives
 from lightning_stability.memory.pieces.cutting import Rows
 from lightning_stability.memory.pieces.reports import Reports
 from lightning_stability.memory.pieces.shortage import free_memory
-from lightning_stability.memory.pieces.splitter import Combined, Splitter
-from lightning_stability.memory.pieces.training import refuse_traces
+from lightning_stability.memory.pieces.splitter import Splitter
+from lightning_stability.replay.attempt import attempt
+from lightning_stability.replay.naming import some
+from lightning_stability.replay.parts.combining import Combined
 from lightning_stability.replay.parts.laws import parts_of
-from lightning_stability.replay.samples import SampleLog
+from lightning_stability.replay.parts.tracking import WriteTracker
+from lightning_stability.replay.samples import current_draw
 from lightning_stability.replay.subsets import Source
-from lightning_stability.state.forward import SavedShallow, Savepoint
 from lightning_stability.state.inventory import find_metrics
-from lightning_stability.state.records import SavedRecords
-from lightning_stability.state.saved import Saved, SavedState
-from lightning_stability.state.writes import Write
+from lightning_stability.state.savepoint import Savepoint
 from lightning_stability.tensors.rows import CannotCut
 from lightning_stability.tensors.tree import Tree
 from lightning_stability.util.quoting import add_note, in_words
-from lightning_stability.util.text import first
 
 
 class _Place(NamedTuple):
@@ -65,10 +63,9 @@ class ValidationPieces:
         # Until a step has been seen to its end, all there is to go by is its code.
         self._may_communicate = in_a_step(naming_collectives(trainer))
         self._communicates = False
-        self._records, self._before_whole = SavedRecords(trainer), Savepoint(trainer)
+        self._before_whole = Savepoint(trainer)
         self._splitters: dict[str, Splitter] = {}
         self._lost = Counter[str]()
-        self._following = self._in_doubt = False
         self._patch = ExitStack()
 
     def before_batch(self, batch: object, index: int, loader: int) -> None:
@@ -76,116 +73,77 @@ class ValidationPieces:
         self.after_batch()
         if not self._possible:
             return
-        if index == 0 or not self._following:
-            self._records.follow(find_metrics(self._trainer))
-            self._following, self._lost = True, Counter()
-        module = self._trainer.lightning_module
-        place = _Place(id(batch), index, loader, f"val/{loader}" if self._loop.several_loaders else "val")
-        step = partial(self._step, module.validation_step, place)
-        self._patch.enter_context(overridden(module, "validation_step", step))
+        split = f"val/{loader}" if self._loop.several_loaders else "val"
+        if index == 0 or split not in self._splitters:
+            self._before_whole.records.follow(find_metrics(self._trainer))
+            self._lost = Counter()
+        if split not in self._splitters:
+            needed = WriteTracker(self._trainer), self._reports.sizes(split), self._reports.shortage
+            self._splitters[split] = Splitter(*needed, is_score=self._loop.is_score)
+        step = partial(self._step, _Place(id(batch), index, loader, split))
+        self._patch.enter_context(around_validation_step(self._trainer.lightning_module, step))
+        self._patch.callback(self._before_whole.release)
 
     def after_batch(self) -> None:
         self._patch.close()
-        if self._in_doubt:
-            self._in_doubt = False
-            self._before_whole.release()
 
-    def _step(self, real: Callable[..., Any], place: _Place, data: Any, /, *others: Any) -> Any:
-        tree, sizes, trainer = Tree(data), self._reports.sizes(place.split), self._trainer
+    def _step(self, place: _Place, real: Callable[..., Any], data: Any, /, *others: Any) -> Any:
+        tree, trainer, splitter = Tree(data), self._trainer, self._splitters[place.split]
         elements, versions = sizes_and_versions(tree.tensors)
-        size = sum(elements)
-        size, as_given = size or 1, id(data) == place.arrived
+        size = sum(elements) or 1
 
         def step(piece: Any) -> Any:
             return real(piece, *others)
 
-        if size > sizes.bound:
-            with suppress(Exception):  # it may fit after all, or raise an error of its own
-                rows = self._rows(place, tree, size, as_given=as_given, intact=True)
-                if (pieces := sizes.plan(size, rows.count)) > 1:
-                    return self._in_pieces(step, place, tree, rows, pieces, None, lambda write: True)
-        before, was_undone = self._save(in_doubt=sizes.wary or size > sizes.fits, large=sizes.wary)
-        collectives = collectives_made() if self._several else 0
-        try:
-            with holding_logs(trainer) as logs:
-                output = step(data)
-        except Exception as error:
-            self._communicates |= self._several and collectives_made() > collectives
-            if not self._reports.shortage.is_behind(error):
-                raise
+        def in_pieces(error: Exception | None) -> Any:
+            if self._communicates or self._may_communicate:
+                raise CannotCut("the step may communicate with the other ranks")
+            # The loader's samples are not those of a batch that has been changed since.
+            as_given = id(data) == place.arrived and self._loop.takes_batches_as_given
+            draw = current_draw(self._loop.iterator()) if as_given else None
+            intact = sizes_and_versions(tree.tensors)[1] == versions
+            rows = Rows(Source(trainer, place.loader), tree.build(own_classes=True), draw, size, intact=intact)
+            check = partial(self._check, place, whole_failed=error is not None)
+            done = splitter.run(step, rows, check, None, whole_failed=error is not None)
+            self._commit(place, done)
+            self._reports.split(place.split, place.number, tree.build(), rows, done, error)
+            return done.output
+
+        if size > splitter.sizes.bound:
+            with suppress(Exception):  # whole, it may fit after all, or raise an error of its own
+                return in_pieces(None)
+        self._before_whole.save(splitter.depth_for(size))
+        whole = attempt(trainer, step, data)
+        self._communicates |= whole.communicated
+        if whole.error is None:
+            self._may_communicate = False
+            splitter.sizes.whole_fitted(size)
+        elif self._reports.shortage.is_behind(whole.error):
             try:
-                logs.clear()
-                free_memory(error, trainer.lightning_module)
-                intact = sizes_and_versions(tree.tensors)[1] == versions
-                if (rows := self._rows(place, tree, size, as_given=as_given, intact=intact)).count < 2:
-                    raise CannotCut("it has only one row")
-                before.restore()
-                sizes.whole_failed(size)
-                return self._in_pieces(step, place, tree, rows, sizes.pieces(size, rows.count), error, was_undone)
+                whole.logs.clear()
+                free_memory(whole.error, trainer.lightning_module)
+                self._before_whole.restore()
+                return in_pieces(whole.error)
             except Exception as failure:
                 why = str(failure) if isinstance(failure, CannotCut) else f"a piece raised {in_words(failure)}"
-                add_note(error, f"Validation batch {place.number} could not be run in pieces, since {why}.")
-            raise
-        self._communicates |= self._several and collectives_made() > collectives
-        self._may_communicate = False
-        sizes.whole_fitted(size)
-        make_logs(trainer, logs)
-        return output
+                add_note(whole.error, f"Validation batch {place.number} could not be run in pieces, since {why}.")
+        return whole.commit(trainer)
 
-    def _save(self, *, in_doubt: bool, large: bool) -> tuple[Saved, Callable[[Write], bool]]:
-        """Return the state, and which writes it undoes. Only a batch that may well fail is worth a full copy."""
-        if in_doubt:
-            self._in_doubt = True
-            self._before_whole.save(large=large)
-            return self._before_whole, self._before_whole.covers
-        self._records.save()
-        shallow = SavedShallow(self._trainer.lightning_module)
-        return SavedState([self._records, shallow]), lambda write: write.kind == "metric" or shallow.holds(write.holder)
-
-    def _rows(self, place: _Place, tree: Tree, size: int, *, as_given: bool, intact: bool) -> Rows:
-        if self._communicates or self._may_communicate:
-            raise CannotCut("the step may communicate with the other ranks")
-        # The loader's samples are not those of a batch that has been changed since.
-        log = SampleLog.attach(self._loop.iterator()) if as_given and self._loop.takes_batches_as_given else None
-        source, draw = Source(self._trainer, place.loader), None if log is None else log.current()
-        return Rows(source, tree.build(own_classes=True), draw, size, intact=intact)
-
-    def _in_pieces(
-        self,
-        step: Callable[[Any], Any],
-        place: _Place,
-        tree: Tree,
-        rows: Rows,
-        pieces: int,
-        error: Exception | None,
-        was_undone: Callable[[Write], bool],
-    ) -> Any:
-        trainer, reports = self._trainer, self._reports
-        if place.split not in self._splitters:
-            sizes = reports.sizes(place.split)
-            self._splitters[place.split] = Splitter(
-                trainer, sizes, Savepoint(trainer), reports.shortage, is_score=self._loop.is_score
-            )
-        done = self._splitters[place.split].run(step, rows, pieces, partial(self._check, place, was_undone))
+    def _commit(self, place: _Place, done: Combined) -> None:
         self._lost[place.split] += bool(done.lost)
         if lawless := _lawless_logs(done):
             self._loop.voided |= lawless
-            reports.voided(place.split, sorted(lawless))
-        make_logs(trainer, [_as_nan(call) if call.name in lawless else call for call in done.logs])
-        when = "the sanity check" if trainer.sanity_checking else f"epoch {trainer.current_epoch}"
-        loader = f" of loader {place.loader}" * self._loop.several_loaders
-        reports.split(
-            place.split, f"validation batch {place.number}{loader} in {when}", tree.build(), rows, done, error
-        )
-        return done.output
+            self._reports.voided(place.split, sorted(lawless))
+        make_logs(self._trainer, [_as_nan(call) if call.name in lawless else call for call in done.logs])
 
-    def _check(self, place: _Place, was_undone: Callable[[Write], bool], done: Combined) -> None:
+    def _check(self, place: _Place, done: Combined, *, whole_failed: bool) -> None:
         """No score is published that is not known to be the whole batch's."""
-        refuse_traces(done, was_undone)
+        if whole_failed:
+            done.refuse_traces(self._before_whole.covers)
         names = {name for name in _lawless_logs(done) if self._loop.is_score(name)}
         names |= {"its output" for path in (*done.laws.misses, *done.laws.guessed) if path[0] == "output"}
         if names := names | {write.name for write in done.unproven}:
-            raise CannotCut(f"{', '.join(first(sorted(names), 8))} could not be shown to add up")
+            raise CannotCut(f"{some(sorted(names))} could not be shown to add up")
         if done.lost and self._lost[place.split] >= self._most_lost:
             raise CannotCut(f"more than {self._most_lost} batches have rows that do not fit even alone")
         if done.lost and any(getattr(part, "ndim", 0) or type(part) is list for _, part in parts_of(done.output)):

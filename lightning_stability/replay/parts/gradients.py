@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stability.compat.graphs import graph_is_kept, without_tensor_hooks
+from lightning_stability.compat.graphs import backward_past_ddp, graph_is_kept, without_tensor_hooks
 from lightning_stability.state.optimizers import SavedGradients
 from lightning_stability.tensors.norms import parameters_of
 
@@ -32,6 +32,7 @@ class Gradients:
     Attributes:
         parameters: All that are trained.
         found: By parameter.
+        correction: What the weights that were given are out by, which is known only once all pieces have run.
         repeated: Those that one backward pass writes to more than once, as reentrant checkpointing can.
     """
 
@@ -40,7 +41,7 @@ class Gradients:
         self.parameters = [parameter for parameter in known if parameter.requires_grad]
         self._device, self.factor, self._past_ddp = trainer.strategy.root_device, factor, past_ddp
         self._written: list[Tensor] = []
-        self._correction = 1.0
+        self.correction = 1.0
         self.found: dict[Tensor, Tensor] = {}
         self.repeated: set[Tensor] = set()
 
@@ -59,16 +60,13 @@ class Gradients:
         if not loss.requires_grad:
             return
         with torch.autocast(self._device.type, enabled=False):
-            scaled = _widened(loss) * (weight * self.factor)
-            if not self._past_ddp:
-                self._written.clear()
-                scaled.backward()
-                self.repeated |= {parameter for parameter, count in Counter(self._written).items() if count > 1}
+            scaled = widened(loss) * (weight * self.factor)
+            if self._past_ddp:
+                backward_past_ddp(scaled, self.parameters)
                 return
-            found = torch.autograd.grad(scaled, self.parameters, allow_unused=True)
-        for parameter, gradient in zip(self.parameters, found, strict=True):
-            if gradient is not None:
-                parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad.add_(gradient)
+            self._written.clear()
+            scaled.backward()
+        self.repeated |= {parameter for parameter, count in Counter(self._written).items() if count > 1}
 
     def sample(self, loss: Tensor) -> Tensor:
         """Evenly spaced elements of this loss's gradients, on the host, with about the norm of them all."""
@@ -86,19 +84,15 @@ class Gradients:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def correct(self, by: float) -> None:
-        """The weights so far are out by this much, which is known only once all pieces have run."""
-        self._correction = by
-
     def stand_in(self, loss: Tensor, parameters: Iterable[Tensor] | None = None) -> Tensor:
         """It has the value of ``loss``. Any of the ``parameters`` that no piece has reached gets zeros."""
         found, self.found = self.found, {}
         chosen = list(found if parameters is None else parameters)
         gradients = [found[each] if each in found else torch.zeros_like(each) for each in chosen]
-        return _HandOver.apply(_widened(loss.detach()), gradients, self._correction / self.factor, *chosen)  # type: ignore[no-any-return]
+        return _HandOver.apply(widened(loss.detach()), gradients, self.correction / self.factor, *chosen)  # type: ignore[no-any-return]
 
 
-def _widened(loss: Tensor) -> Tensor:
+def widened(loss: Tensor) -> Tensor:
     """A loss scale does not fit into fp16."""
     return loss.to(torch.promote_types(loss.dtype, torch.float32))
 

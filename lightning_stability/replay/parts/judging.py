@@ -104,7 +104,7 @@ def learn(rounds: list[list[Pass]], noisy: set[Path], known: Measured, tolerance
             joined.add(path)
             miss = 0.0 if path in noisy else max(map(_error_when_joined, trials))
             known.known[path], miss = law, miss * (miss > tolerance)
-        elif not all(map(_has_one_shape, trials)):
+        elif not all(map(_has_one_shape, trials)) or any(map(_fails_in_a_part, trials)):
             miss = math.inf
         elif all(map(_is_constant, trials)) and path not in known.evidence:
             known.known[path] = _ROWS
@@ -133,6 +133,13 @@ def _has_one_shape(trial: _Trial) -> bool:
     """A part may have added nothing to a list."""
     shapes = {_shape(value) for _, value in trial.parts if type(value) is not list or value}
     return shapes <= {_shape(trial.whole[1])}
+
+
+def _fails_in_a_part(trial: _Trial) -> bool:
+    """As a variance does on one row."""
+    values = [value for _, value in (trial.whole, *trial.parts)]
+    whole, *parts = (not _is_comparable(value) or bool(_on_host(value).isfinite().all()) for value in values)
+    return whole and not all(parts)
 
 
 def _is_constant(trial: _Trial) -> bool:
@@ -187,15 +194,6 @@ def _is_comparable(value: Any) -> bool:
 
 def _on_host(value: Any) -> Tensor:
     return as_tensor(value).to_dense().cpu().double()
-
-
-def _is_close(one: Any, other: Any, tolerance: float) -> bool:
-    if one is other:
-        return True
-    if not is_numeric(other) or (one := _on_host(one)).shape != (other := _on_host(other)).shape:
-        return False
-    one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
-    return float((one - other).norm()) <= tolerance * float(one.norm())
 
 
 def _shape(value: Any) -> tuple[int, ...]:
@@ -266,8 +264,18 @@ def _error(law: Law, trial: _Trial) -> Tensor:
     return error.sum() if error.numel() == 1 else error.norm()
 
 
-def noisy_paths(one: Pass, again: Pass, tolerance: Tolerance) -> set[Path]:
-    """The values that differ between two runs on the same rows."""
-    first, second = _values([one, again])
-    numbers = (path for path in first if _is_comparable(first[path]))
-    return {path for path in numbers if not _is_close(first[path], second.get(path), _NOISE * tolerance.of(path))}
+def differing_paths(one: Pass, other: Pass, tolerance: Tolerance, *, in_any_order: bool = False) -> set[Path]:
+    """The values that differ by more than rounding between two runs on the same rows."""
+
+    def numbers(value: Any) -> Tensor:
+        flat = _on_host(value).flatten().nan_to_num(0, 0, 0)
+        return flat.sort().values if in_any_order else flat
+
+    def is_close(path: Path, value: Any, again: Any) -> bool:
+        if not is_numeric(again) or (value := numbers(value)).shape != (again := numbers(again)).shape:
+            return False
+        return bool((value - again).norm() <= _NOISE * tolerance.of(path) * value.norm())
+
+    first, second = _values([one, other])
+    pairs = ((path, value, second.get(path)) for path, value in first.items() if _is_comparable(value))
+    return {path for path, value, again in pairs if not (value is again or is_close(path, value, again))}

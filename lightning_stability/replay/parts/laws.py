@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_stability.compat.held_logs import LogCall
+from lightning_stability.compat.logs import LogCall
 from lightning_stability.replay.parts.divisors import DECLARED, Reduction, Site
 from lightning_stability.state.writes import Write
 from lightning_stability.tensors.tree import children, is_container, rebuilt

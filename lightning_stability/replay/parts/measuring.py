@@ -10,27 +10,21 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.precision import autocasting_to
-from lightning_stability.compat.pytorch import BATCH_NORMS, DROPOUTS
-from lightning_stability.replay.parts.attempts import Attempts
+from lightning_stability.compat.steps import without_dropout_or_batch_statistics
 from lightning_stability.replay.parts.gradients import Gradients
-from lightning_stability.replay.parts.judging import Measured, Tolerance, learn, noisy_paths
+from lightning_stability.replay.parts.judging import Measured, Tolerance, differing_paths, learn
 from lightning_stability.replay.parts.laws import (
     GRADIENT,
     Pass,
 )
+from lightning_stability.replay.parts.running import PartRunner, is_the_users
+from lightning_stability.replay.parts.tracking import WriteTracker
 from lightning_stability.replay.parts.writes import way_to_add
-from lightning_stability.state.forward import Savepoint
-from lightning_stability.state.saved import SavedState, save_random_streams
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.values import HALF
 
@@ -42,38 +36,70 @@ _REPEATS = 8  # of a step that draws random numbers, to know its noise
 _ON_THE_HOST, _IN_TF32, _IN_16_BITS = Tolerance(1e-4, 1e-3), Tolerance(1e-3, 2e-2), Tolerance(3e-2, 0.25)
 
 
-class _NoDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.scaled_dot_product_attention and len(args) < 5:
-            kwargs = {**(kwargs or {}), "dropout_p": 0.0}
-        return args[0] if func is functional.dropout and args else func(*args, **(kwargs or {}))
+def _precisions(trainer: Trainer) -> tuple[bool, ...]:
+    """Whether to leave autocast, in the order to try. Rounding in 16 bits hides a wrong weighting."""
+    return (True, False) if str(trainer.precision).endswith("mixed") else (False,)
 
 
-@contextmanager
-def _steady(trainer: Trainer, *, widened: bool) -> Iterator[None]:
-    """Dropout would blur the comparison, and BatchNorm is known to tie rows together."""
-    with ExitStack() as stack:
-        if widened:  # a validation step is called from inside the plugin's context
-            stack.enter_context(autocasting_to(trainer, torch.float32))
-            stack.enter_context(torch.autocast(trainer.strategy.root_device.type, enabled=False))
-        for part in trainer.lightning_module.modules():
-            if isinstance(part, (*BATCH_NORMS, *DROPOUTS)):
-                stack.enter_context(replaced(part, "training", False))
-            elif isinstance(part, nn.RNNBase | nn.MultiheadAttention):  # cuDNN's backward pass needs training mode
-                stack.enter_context(replaced(part, "dropout", 0.0))
-        stack.enter_context(_NoDropout())
-        yield
+def _steadied(parts: PartRunner, *, widened: bool) -> tuple[PartRunner, Tolerance]:
+    """Dropout would blur a comparison, and BatchNorm is known to tie rows together."""
+    trainer, module = parts.savepoint.trainer, parts.savepoint.module
+    device = trainer.strategy.root_device.type
 
+    @contextmanager
+    def setting() -> Iterator[None]:
+        with without_dropout_or_batch_statistics(module), ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)  # or later passes would use casts of weights that have no graph
+            if widened:  # a validation step is called from inside the plugin's context
+                stack.enter_context(autocasting_to(trainer, torch.float32))
+                stack.enter_context(torch.autocast(device, enabled=False))
+            yield
 
-def _tolerance(trainer: Trainer, *, widened: bool) -> Tolerance:
     autocasts = not (widened or str(trainer.precision).startswith(("32", "64")))
-    if autocasts or any(parameter.dtype in HALF for parameter in trainer.lightning_module.parameters()):
-        return _IN_16_BITS
-    return _ON_THE_HOST if trainer.strategy.root_device.type == "cpu" else _IN_TF32
+    narrow = autocasts or any(parameter.dtype in HALF for parameter in module.parameters())
+    tolerance = _IN_16_BITS if narrow else _ON_THE_HOST if device == "cpu" else _IN_TF32
+    return replace(parts, eager=True, setting=setting), tolerance
+
+
+def _run(parts: PartRunner, gradients: Gradients | None, *groups: list[int]) -> list[Pass]:
+    """One after the other, from the savepoint but with new random numbers."""
+
+    def backward(run: Pass) -> None:
+        if gradients is not None and run.loss is not None:
+            run.values[GRADIENT[0]] = gradients.sample(run.loss)
+
+    parts.savepoint.restore(random_streams=False)
+    return [parts.run(rows, backward) for rows in groups]
+
+
+def rows_are_samples(parts: PartRunner, rows: list[int], gradients: Gradients | None) -> bool:
+    """Whether a trial cut is proven, so that the rows other than these good ones may be dropped. It leaves no trace.
+
+    Their parts must add up. So do the time steps of a model that treats each by itself. But the order of samples never
+    matters, so a second dimension whose order does matter cannot be theirs.
+    """
+    known = Measured()
+    with parts.savepoint.saved():
+        measure_what_fits(parts, rows, len(rows), known, gradients)
+        if not known.prove_the_cut(training=gradients is not None):
+            return False
+        if (shuffled := parts.subsets.with_shuffled_columns) is None:
+            return True
+        steady, tolerance = _steadied(parts, widened=_precisions(parts.savepoint.trainer)[0])
+        try:
+            [as_given] = _run(steady, gradients, rows[:MOST_ROWS])
+            [other] = _run(replace(steady, subsets=replace(parts.subsets, of=shuffled)), gradients, rows[:MOST_ROWS])
+        except Exception as error:
+            if not (is_the_users(error) or is_out_of_memory(error)):
+                raise
+            return False
+        finally:
+            parts.savepoint.restore()
+        return bool(differing_paths(as_given, other, tolerance, in_any_order=True))
 
 
 def measure_what_fits(
-    attempts: Attempts,
+    parts: PartRunner,
     rows: Sequence[int],
     piece: int,
     known: Measured,
@@ -82,28 +108,21 @@ def measure_what_fits(
     *,
     every_row: bool = False,
 ) -> Exception | None:
-    """In ever smaller groups, and at last without a graph. If that cannot be done, return why.
-
-    Under mixed precision, full precision is tried first, since rounding in 16 bits hides a wrong weighting.
-    """
-    failure, trainer = None, attempts.trainer
-    graphs = (
-        [(nullcontext, gradients), (torch.no_grad, None)] if gradients else [(torch.no_grad, None), (nullcontext, None)]
-    )
-    precisions = (True, False) if str(trainer.precision).endswith("mixed") else (False,)
-    for (graph, wanted), widened in product(graphs, precisions):
+    """In ever smaller groups, and at last without a graph. If that cannot be done, return why."""
+    failure = None
+    ways = [(nullcontext, gradients), (torch.no_grad, None)]
+    for (graph, wanted), widened in product(ways if gradients else ways[::-1], _precisions(parts.savepoint.trainer)):
         size = min(max(2, piece), MOST_ROWS, len(rows))
         while size > 1:
-            once = partial(measure, attempts, rows, size, known, wanted, every_row=every_row, widened=widened)
+            once = partial(measure, parts, rows, size, known, wanted, every_row=every_row, widened=widened)
             try:
                 with graph():
                     once()
-                    if _let_meters_run(attempts.savepoint, known):
+                    if _let_meters_run(parts.savepoint, known):
                         once()
                 return None
             except Exception as error:
-                of_the_step, no_room = attempts.came_from_the_step(error), is_shortage(error)
-                if not (of_the_step or no_room):
+                if not ((no_room := is_shortage(error)) or is_the_users(error)):
                     raise
                 size = -(-size // 2) if no_room else 0
                 if not widened and (failure is None or (is_shortage(failure) and not no_room)):
@@ -111,7 +130,7 @@ def measure_what_fits(
     return failure
 
 
-def _let_meters_run(savepoint: Savepoint, known: Measured) -> bool:
+def _let_meters_run(savepoint: WriteTracker, known: Measured) -> bool:
     """An attribute that follows no law may be made from its neighbours, as a meter's average is from its sum and count.
 
     Such an object is tried again, going on from part to part. Return whether there is a new one.
@@ -126,7 +145,7 @@ def _let_meters_run(savepoint: Savepoint, known: Measured) -> bool:
 
 
 def measure(
-    attempts: Attempts,
+    parts: PartRunner,
     rows: Sequence[int],
     size: int,
     known: Measured,
@@ -139,32 +158,22 @@ def measure(
 
     Groups are spread, as a batch may be sorted by length. Contiguous parts are uneven, to show a mean's weights.
     """
-    trainer, stride = attempts.trainer, math.ceil(len(rows) / size)
+    stride = math.ceil(len(rows) / size)
     firsts = range(stride if every_row else min(stride, _MOST_GROUPS, math.ceil(_ENOUGH_ROWS / size)))
     groups = [list(rows[start::stride]) for start in firsts]
     groups = [group if len(group) > 1 else [rows[0], *group] for group in groups]
-    setting = partial(_steady, trainer, widened=widened)
-    eager, tolerance = replace(attempts, eager=True, setting=setting), _tolerance(trainer, widened=widened)
-
-    def backward(run: Pass) -> None:
-        if gradients is not None and run.loss is not None:
-            run.values[GRADIENT[0]] = gradients.sample(run.loss)
-
-    def passes(*parts: list[int]) -> list[Pass]:
-        attempts.savepoint.restore()
-        return [eager.run(part, backward) for part in parts]
+    steady, tolerance = _steadied(parts, widened=widened)
+    run = partial(_run, steady, gradients)
 
     def compare(number: int) -> list[Pass]:
         group = groups[number % len(groups)]
         cut = max(min(2, len(group) // 2), len(group) // 4)
-        return passes(group) + (passes(group[::2], group[1::2]) if number % 2 else passes(group[:cut], group[cut:]))
+        return run(group) + (run(group[::2], group[1::2]) if number % 2 else run(group[:cut], group[cut:]))
 
-    saved = SavedState([attempts.savepoint, save_random_streams(trainer.strategy.root_device)])
     try:
         rounds = list(map(compare, range(max(2, len(groups)))))
-        noisy = noisy_paths(rounds[0][0], passes(groups[0])[0], tolerance)
+        noisy = differing_paths(rounds[0][0], run(groups[0])[0], tolerance)
         rounds += map(compare, range(len(rounds), _REPEATS if noisy else 0))
     finally:
-        torch.clear_autocast_cache()  # or later passes would use casts of the weights that have no graph
-        saved.restore()
+        parts.savepoint.restore()
     learn(rounds, noisy, known, tolerance)

@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, islice
 from typing import Any
 
 from lightning_stability.incidents.bad_samples import BadSample
-from lightning_stability.replay.samples import Draw, dataset_indices
-from lightning_stability.replay.subsets import samples_of
+from lightning_stability.replay.naming import samples_at, samples_of
+from lightning_stability.replay.samples import Draw
 from lightning_stability.salvage.fetching import fetch_again
 from lightning_stability.salvage.loading import Incomplete
+from lightning_stability.salvage.policy import repeated
 from lightning_stability.salvage.validation.watch import finite, total
 from lightning_stability.tensors.batches import leaves, row_count
 from lightning_stability.tensors.rows import nonfinite_fields, rows_in
 from lightning_stability.tensors.tree import as_container
 from lightning_stability.tensors.values import as_floating
-from lightning_stability.util.names import as_index
 
 
 @dataclass
@@ -67,9 +66,7 @@ class ValidationBatch:
         """The batch of the samples that could be read; if there are none, a stand-in."""
         shortened, loader = incomplete
         data, keys, failures = shortened.data, shortened.keys, shortened.unreadable
-        indices = dataset_indices(loader.dataset, [key for key, _ in failures]) or ()
-        for index, (_, cause) in zip(indices, failures, strict=False):
-            self.left_out.append(BadSample(self.split, as_index(index), None, cause))
+        self.left_out = samples_at(loader, self.split, failures)
         self.lost = self.unreadable = len(failures)
         self.blank, self.count = not keys, len(keys)
         if keep_size and loader.batches and failures:
@@ -93,7 +90,3 @@ class ValidationBatch:
             self.rows_left_out, self.left_out = rows, self.left_out + samples
             self.lost += self.count if whole else min(len(rows), self.count)
         self.blank |= whole
-
-
-def repeated(items: Sequence[Any], count: int) -> list[Any]:
-    return list(islice(cycle(items), count))

@@ -1,14 +1,14 @@
 """Seeing whether the user's validation hooks make collectives, however deep in helpers those are."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from lightning_stability.compat.callbacks import has_hook
 from lightning_stability.compat.evaluation import syncing_methods_of
-from lightning_stability.compat.patching import overridden
 from lightning_stability.compat.pytorch import collectives_made
+from lightning_stability.compat.steps import around
 
 Method = tuple[object, str]
 
@@ -46,8 +46,8 @@ class Exchanges:
 
     @contextmanager
     def following(self, watched: Iterable[Method], excused: Iterable[Method] = ()) -> Iterator[None]:
-        with ExitStack() as stack:
-            for through, methods in ((self.watch, watched), (self.excuse, excused)) if self._several else ():
-                for owner, name in (method for method in methods if has_hook(*method)):
-                    stack.enter_context(overridden(owner, name, partial(through, getattr(owner, name))))
+        watched, excused = (
+            [each for each in methods if self._several and has_hook(*each)] for methods in (watched, excused)
+        )
+        with around(watched, self.watch), around(excused, self.excuse):
             yield

@@ -7,19 +7,21 @@ except for files and synced ``on_step`` values. The sanity check leaves the same
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_stability.compat.evaluation import LogCall, ValidationLoop
-from lightning_stability.compat.patching import overridden, replaced
+from lightning_stability.compat.evaluation import ValidationLoop
+from lightning_stability.compat.logs import LogCall, make_logs
+from lightning_stability.compat.steps import around_validation_step, around_validation_wrappers
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.engine.forward import naming_collectives
 from lightning_stability.incidents.reporter import Reporter
-from lightning_stability.replay.samples import SampleLog
+from lightning_stability.replay.attempt import StepFunction
+from lightning_stability.replay.samples import current_draw
 from lightning_stability.salvage.loading import Incomplete, Loaders
 from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.causes import look_into
@@ -28,7 +30,7 @@ from lightning_stability.salvage.validation.ledger import Ledger, about_the_lost
 from lightning_stability.salvage.validation.passes import Passes, last_hooks
 from lightning_stability.salvage.validation.reports import Finding, Tally, mostly_bad, note_on, report
 from lightning_stability.salvage.validation.rows import SuspectRows
-from lightning_stability.salvage.validation.search import Search, Step
+from lightning_stability.salvage.validation.search import Search
 from lightning_stability.salvage.validation.trials import Bench, Run
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs
 from lightning_stability.state.saved import SavedState, save_random_streams
@@ -194,8 +196,7 @@ class ValidationGuard:
     def _batch(self, original: Original, data: Any, index: int, loader: int, dataloader_iter: object) -> None:
         loop, bench = self._loop, self._bench
         self._fetching(False)
-        log = SampleLog.attach(loop.iterator()) if self._as_given else None
-        draw = None if log is None else log.current()
+        draw = current_draw(loop.iterator()) if self._as_given else None
         batch = ValidationBatch(index, loader, f"val/{loader}" if loop.several_loaders else "val", draw)
         if type(data) is Incomplete:
             data = batch.take_readable(data, keep_size=self._passes.keep_size)
@@ -205,11 +206,8 @@ class ValidationGuard:
         loop.weightless = batch.blank
         if suspect and not self._passes.keep_size:
             self._if_blank.append(bench.save_outputs())
-        with ExitStack() as patch:
-            if suspect or self._ranks.several:
-                strategy, run = self._trainer.strategy, partial(self._step, batch, data if suspect else None)
-                inside = partial(self._inside_wrappers, strategy.validation_step, run)
-                patch.enter_context(overridden(strategy, "validation_step", partial(self._exchanges.excuse, inside)))
+        inside = partial(self._inside_wrappers, partial(self._step, batch, data if suspect else None))
+        with around_validation_wrappers(self._trainer, inside) if suspect or self._ranks.several else nullcontext():
             try:
                 self._exchanges.watch(original, data, index, loader, dataloader_iter)
             except Exception as error:
@@ -229,12 +227,11 @@ class ValidationGuard:
         loop.forget_batch()
         self._fetching(True)
 
-    def _inside_wrappers(self, original: Original, run: Callable[[Step, Any], Any], *args: Any) -> Any:
+    def _inside_wrappers(self, run: Callable[[StepFunction, Any], Any], original: Original, /, *args: Any) -> Any:
         """DDP's forward may broadcast buffers, so it is entered once for each batch, and left in good order."""
-        module = self._trainer.lightning_module
-        real, failures = module.validation_step, list[_NoOutput]()
+        failures = list[_NoOutput]()
 
-        def once(given: Any, *rest: Any) -> Any:
+        def once(real: Original, given: Any, *rest: Any) -> Any:
             patch.close()
             try:
                 return run(lambda data: real(data, *rest), given)
@@ -243,13 +240,13 @@ class ValidationGuard:
                 return None
 
         with ExitStack() as patch:
-            patch.enter_context(replaced(module, "validation_step", once))
-            output = original(*args)
+            patch.enter_context(around_validation_step(self._trainer.lightning_module, once))
+            output = self._exchanges.excuse(original, *args)
         if failures:
             raise failures.pop()
         return output
 
-    def _step(self, batch: ValidationBatch, suspect: Any, step: Step, given: Any) -> Any:
+    def _step(self, batch: ValidationBatch, suspect: Any, step: StepFunction, given: Any) -> Any:
         """On several ranks even a sound batch logs only after its step, so that collectives come in one order."""
         run = self._bench.call(step, given) if suspect is None else self._examine(batch, suspect, step, given)
         self._loop.weightless = batch.blank
@@ -257,16 +254,15 @@ class ValidationGuard:
             self._loop.replace_batch(run.batch)
         if run.error is None:
             self._passes.left_in.update({name: len(rows) or 1 for name, rows in run.fields.items() if not batch.blank})
-            self._loop.release(run.logs)
-            return run.output
+            return run.commit(self._trainer)
         # Other ranks wait for this one's logs, for which the last batch's stand in. Nothing can for a collective.
         in_step = not self._ranks.several or (batch.loader in self._last_logs and not self._passes.exchange_rows)
         if not (batch.blank and batch.fields and in_step) or self._bench.communicates:
             raise run.error
-        self._loop.release(self._last_logs.get(batch.loader, ()))
+        make_logs(self._trainer, self._last_logs.get(batch.loader, ()))
         raise _NoOutput
 
-    def _examine(self, batch: ValidationBatch, arrived: Any, step: Step, given: Any) -> Run:
+    def _examine(self, batch: ValidationBatch, arrived: Any, step: StepFunction, given: Any) -> Run:
         bench = self._bench
         assert self._search is not None
         before = bench.save()

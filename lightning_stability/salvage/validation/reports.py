@@ -8,12 +8,10 @@ from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.incidents.causes import counted
 from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.replay.naming import in_brackets, name_rows, some
+from lightning_stability.salvage.messages import FIX_THE_DATA
 from lightning_stability.salvage.policy import LEAST_KEPT
-from lightning_stability.tensors.batches import name_indices
-from lightning_stability.util.text import first
 
-_MOST_NAMED = 8  # rows, samples, batches or values in a message
-_FIX = "fix or drop the samples that bad_samples.jsonl lists."
 _FIX_OR_MASK = "fix or drop these samples, or mask them in validation_step."
 _IF_MEANT = "if it is meant, as for a mean over no samples, do not log it then."
 _REPEATED = " It was run more than once to find that out."
@@ -40,11 +38,8 @@ class Finding:
         rank = "" if self.rank is None else f" on rank {self.rank}"
         if self.batch is None:
             return f"the epoch's end{rank}"
-        rows = f", row{'s' * (len(self.rows) > 1)} {_some(self.rows)}" if self.rows else ""
-        indices = [sample.index for sample in self.samples if sample.index is not None]
-        named = [name_indices(indices or None), _some([repr(s.name) for s in self.samples if s.name is not None])]
-        samples = f" ({', '.join(filter(None, named))})" if any(named) else ""
-        return f"batch {self.batch}{'' if self.split == 'val' else f' of {self.split}'}{rank}{rows}{samples}"
+        rows = f", {name_rows(self.rows)}" * bool(self.rows) + in_brackets(self.samples)
+        return f"batch {self.batch}{'' if self.split == 'val' else f' of {self.split}'}{rank}{rows}"
 
 
 @dataclass
@@ -90,7 +85,7 @@ def report(reporter: Reporter, tallies: Sequence[Tally]) -> None:
 
 def note_on(findings: Sequence[Finding]) -> str:
     """For an exception, which a batch that is short of samples may have caused."""
-    places = _some([f"{finding.place}: {finding.cause}" for finding in findings], "; ")
+    places = some([f"{finding.place}: {finding.cause}" for finding in findings], "; ")
     return f"Samples were left out of this validation, so some batches were short. In {places}."
 
 
@@ -104,7 +99,7 @@ def _report_left_out(reporter: Reporter, tallies: Sequence[Tally], findings: lis
     }
     why = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)
     details: dict[str, Detail] = {"left_out": lost, "samples": rows, "cause": findings[0].cause.partition(": ")[0]}
-    lines = {"where": _some([f.place for f in findings], "; "), "cause": findings[0].cause, "try_": _FIX}
+    lines = {"where": some([f.place for f in findings], "; "), "cause": findings[0].cause, "try_": FIX_THE_DATA}
     if mostly_bad(tallies):
         headline = f"most of a validation set is bad, so its scores are NaN. Of {counted(rows, 'sample')}, {why}."
         reporter.report("bad_validation_set", "alert", compose(headline, **lines), details)
@@ -121,16 +116,12 @@ def _alert(reporter: Reporter, tallies: Sequence[Tally], findings: list[Finding]
     names, found = list(dict.fromkeys(name for finding in findings for name in finding.names)), findings[0]
     values = [f"{name} ({spoiled[name]:,} batches)" if spoiled[name] > 1 else name for name in names]
     message = compose(
-        f"{_some(values)} turned non-finite in validation. The scores are left as they are."
+        f"{some(values)} turned non-finite in validation. The scores are left as they are."
         + _REPEATED * tallies[0].repeated,
-        where=_some([finding.place for finding in findings], "; "),
+        where=some([finding.place for finding in findings], "; "),
         cause=found.cause,
         try_=found.remedy or (_FIX_OR_MASK if found.in_the_input else _IF_MEANT),
     )
-    details: dict[str, Detail] = {"values": _some(names), "batch": found.batch, "cause": found.cause}
+    details: dict[str, Detail] = {"values": some(names), "batch": found.batch, "cause": found.cause}
     rank = {} if found.rank is None else {"rank": found.rank}
     reporter.report("nonfinite_validation", "alert", message, details | rank)
-
-
-def _some(items: Sequence[object], separator: str = ", ") -> str:
-    return separator.join(first(list(map(str, items)), _MOST_NAMED))

@@ -9,8 +9,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stability.replay.subsets import Source, Subsets, whole_batch
-from lightning_stability.salvage.validation.batch import ValidationBatch, repeated
+from lightning_stability.replay.naming import whole_batch
+from lightning_stability.replay.subsets import Source, Subsets
+from lightning_stability.salvage.policy import repeated
+from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.tensors.rows import CannotCut
 from lightning_stability.tensors.tree import Tree, deep_copy
 from lightning_stability.tensors.values import is_ordinary, nonfinite_in

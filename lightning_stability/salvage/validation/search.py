@@ -10,14 +10,14 @@ from functools import partial
 from typing import Any
 
 from lightning_stability.diagnosis.exceptions import could_be_numerical
+from lightning_stability.replay.attempt import StepFunction
 from lightning_stability.replay.subsets import Subsets
+from lightning_stability.salvage.policy import sift
 from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.rows import SuspectRows, mended
 from lightning_stability.salvage.validation.trials import Bench, Run
 from lightning_stability.state.saved import SavedState
 from lightning_stability.tensors.rows import CannotCut, rows_in
-
-Step = Callable[[Any], Any]
 
 
 class _CannotGoOn(Exception):
@@ -35,7 +35,7 @@ class Search:
         self._harmful: set[tuple[int, str]] = set()  # fields, with their loader
         self._harmless: set[tuple[int, str]] = set()
 
-    def with_replays(self, step: Step, given: Any, rows: SuspectRows, before: SavedState) -> Run:
+    def with_replays(self, step: StepFunction, given: Any, rows: SuspectRows, before: SavedState) -> Run:
         bench = self._bench
         first = bench.measure(step, given, rows.given)
         if bench.communicates:
@@ -46,7 +46,7 @@ class Search:
 
         def add_up(subsets: Subsets, some: list[int]) -> bool:
             before.restore()
-            return bench.parts_add_up(step, subsets, some)
+            return bench.rows_are_samples(step, subsets, some)
 
         rows.add_up = add_up
 
@@ -72,7 +72,7 @@ class Search:
             after.restore()
         return found or first
 
-    def in_one_run(self, step: Step, given: Any, rows: SuspectRows, batch: ValidationBatch) -> Run:
+    def in_one_run(self, step: StepFunction, given: Any, rows: SuspectRows, batch: ValidationBatch) -> Run:
         """The first batch that a field spoils is lost whole. From then on, that field's rows are cut out beforehand."""
         bench, fields = self._bench, {(batch.loader, name) for name in batch.fields}
         known = rows_in({name: batch.fields[name] for _, name in fields & self._harmful})
@@ -113,18 +113,18 @@ def _without_the_bad(first: Run, rows: SuspectRows, attempt: Callable[[Callable[
     def is_cured(run: Run) -> bool:
         return run.error is None and not (run.spoiled & cured or (first.error and run.scores - without_any))
 
-    without_any, latest, waiting = best.spoiled, best, [suspects] if suspects else []
-    bad, innocent = list[int](), list[int]()
-    while waiting:  # take back those that the step copes with, such as rows with a missing label
-        group = waiting.pop()
-        with_them = partial(rows.only, sorted(kept + group))
-        if group is not suspects and is_cured(latest := attempt(with_them)):
-            kept, best = sorted(kept + group), latest
-        elif len(group) > 1:
-            waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
-        else:  # a row is to blame only if it is its own values that do the harm
-            latest = attempt(lambda: mended(with_them()))  # noqa: B023 (it is called at once)
-            (bad if is_cured(latest) else innocent).extend(group)
+    def copes_with(group: list[int]) -> bool:
+        """As with rows that have a missing label."""
+        return len(group) < len(kept) + len(suspects) and is_cured(attempt(partial(rows.only, group)))
+
+    def is_to_blame(row: int) -> bool:
+        """Only if it is its own values that do the harm."""
+        return is_cured(attempt(lambda: mended(rows.only(sorted([*kept, row])))))
+
+    without_any = best.spoiled
+    kept = sift(kept, suspects, copes_with)
+    bad = [row for row in suspects if row not in kept and is_to_blame(row)]
+    innocent = [row for row in suspects if row not in kept + bad]
     if innocent and not bad:
         return None
     if bad:
@@ -132,4 +132,4 @@ def _without_the_bad(first: Run, rows: SuspectRows, attempt: Callable[[Callable[
     elif not kept:
         rows.leave_out_all()
     kept = sorted(kept + innocent)
-    return best if latest is best and not innocent else attempt(partial(rows.only, kept) if kept else rows.mended)
+    return attempt(partial(rows.only, kept) if kept else rows.mended)

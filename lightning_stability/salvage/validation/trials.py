@@ -1,6 +1,6 @@
 """Running ``validation_step`` so that what it records can still be taken back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -9,22 +9,21 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from lightning_stability.compat.callbacks import callbacks_of
-from lightning_stability.compat.evaluation import LogCall, ValidationLoop
-from lightning_stability.compat.pytorch import collectives_made
+from lightning_stability.compat.evaluation import ValidationLoop
 from lightning_stability.distributed.lockstep import without_collectives
-from lightning_stability.replay.parts.attempts import Attempts
-from lightning_stability.replay.parts.judging import Measured
-from lightning_stability.replay.parts.measuring import measure_what_fits
+from lightning_stability.replay.attempt import Attempt, StepFunction, attempt
+from lightning_stability.replay.parts.measuring import rows_are_samples
+from lightning_stability.replay.parts.running import PartRunner
+from lightning_stability.replay.parts.tracking import WriteTracker
 from lightning_stability.replay.rerun import CannotRerun
 from lightning_stability.replay.subsets import Subsets
 from lightning_stability.salvage.validation.stored import StoredValues
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs, spoiled
 from lightning_stability.state.attributes import SavedAttributes
-from lightning_stability.state.buffers import SavedBuffers
-from lightning_stability.state.forward import Savepoint, own_modules
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.records import SavedRecords
-from lightning_stability.state.saved import Saved, SavedState, save_random_streams
+from lightning_stability.state.saved import Saved, SavedState
+from lightning_stability.state.savepoint import Depth, Savepoint, save_attributes
 from lightning_stability.state.writes import Write
 from lightning_stability.tensors.batches import leaves, row_count
 from lightning_stability.tensors.devices import is_out_of_memory
@@ -37,8 +36,8 @@ _STORED = "what it stores"
 
 
 @dataclass
-class Run:
-    """One run of the step, whose calls of ``self.log`` are yet to be made.
+class Run(Attempt):
+    """An attempt of ``validation_step``, and what was found in it.
 
     Attributes:
         spoiled: The names of what it has made non-finite.
@@ -46,14 +45,9 @@ class Run:
         fields: By field, the rows of its batch that held non-finite values.
     """
 
-    batch: Any
-    output: Any = None
-    error: Exception | None = None
-    logs: list[LogCall] = field(default_factory=list)
     spoiled: set[str] = field(default_factory=set)
     scores: set[str] = field(default_factory=set)
     fields: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    communicated: bool = False
 
 
 class Bench:
@@ -70,24 +64,17 @@ class Bench:
         self.sharded = self.communicates = sharded
         self.stored = StoredValues()
 
-    def call(self, step: Callable[[Any], Any], batch: Any) -> Run:
+    def call(self, step: StepFunction, batch: Any) -> Run:
         """Waits for nothing, and so does not tell what is spoiled."""
-        run, several = Run(batch), self.trainer.world_size > 1
-        before = collectives_made() if several else 0
-        with self.loop.holding_logs() as run.logs:
-            try:
-                run.output = step(batch)
-            except Exception as error:
-                if is_out_of_memory(error):  # fewer rows would mend that too, whichever they were
-                    raise
-                run.error = error
-        run.communicated = several and collectives_made() > before
+        run = Run(**vars(attempt(self.trainer, step, batch)))
+        if run.error is not None and is_out_of_memory(run.error):  # fewer rows would mend that too, whichever they were
+            raise run.error
         self.communicates |= run.communicated
         return run
 
-    def measure(self, step: Callable[[Any], Any], batch: Any, as_given: Any) -> Run:
+    def measure(self, step: StepFunction, batch: Any, as_given: Any) -> Run:
         """``as_given`` is a copy that the step cannot have taken apart."""
-        attributes = SavedAttributes(own_modules(self.trainer.lightning_module)) if self.stored.blamed else None
+        attributes = save_attributes(self.trainer.lightning_module, Depth.FULL) if self.stored.blamed else None
         run, data = self.call(step, batch), as_container(as_given)
         run.fields = nonfinite_fields(data, row_count(data, None), masks_too=True)
         if run.error is None:
@@ -99,13 +86,11 @@ class Bench:
             run.scores = {*others, *(name for name in logged if name == logs[0].name or self.loop.is_score(name))}
         return run
 
-    def parts_add_up(self, step: Callable[[Any], Any], subsets: Subsets, rows: list[int]) -> bool:
+    def rows_are_samples(self, step: StepFunction, subsets: Subsets, rows: list[int]) -> bool:
         """On this rank alone, leaving no trace."""
-        savepoint, known, several = Savepoint(self.trainer), Measured(), self.trainer.world_size > 1
-        savepoint.save()
-        with suppress(CannotRerun), without_collectives(CannotRerun) if several else nullcontext():
-            measure_what_fits(Attempts(self.trainer, step, subsets, savepoint, several), rows, len(rows), known, None)
-        return known.prove_the_cut(training=False)
+        with suppress(CannotRerun), without_collectives(CannotRerun) if self.trainer.world_size > 1 else nullcontext():
+            return rows_are_samples(PartRunner(step, subsets, WriteTracker(self.trainer)), rows, None)
+        return False
 
     def save_metrics(self) -> SavedState:
         records = SavedRecords(self.trainer)
@@ -125,14 +110,9 @@ class Bench:
 
     def save(self) -> SavedState:
         """All that a step may change; of a sharded model, which no step is run on again, only its metrics."""
-        if self.sharded:
-            return self.save_metrics()
-        module = self.trainer.lightning_module
-        buffers = SavedBuffers(module)
-        buffers.survey()
-        buffers.save()
-        streams = save_random_streams(self.trainer.strategy.root_device)
-        return SavedState([self.save_metrics(), buffers, SavedAttributes(module.modules()), streams])
+        return (
+            self.save_metrics() if self.sharded else SavedState([Savepoint(self.trainer).save(), self.metrics.save()])
+        )
 
 
 def _hold_nan(writes: Iterable[Write], output: object) -> bool:

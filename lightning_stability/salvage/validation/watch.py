@@ -9,8 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_stability.compat.evaluation import LogCall
-from lightning_stability.compat.logs import metric_states, metric_updated
+from lightning_stability.compat.logs import LogCall, metric_states, metric_updated
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.saved import OnRestore
 from lightning_stability.tensors.values import HALF, as_floating

@@ -202,7 +202,7 @@ def test_a_bad_batch_in_pieces_is_skipped_and_explained(where, bad):
 def test_it_is_salvaged_in_pieces_too(where):
     data, (callback, incidents) = sequences(6), monitor()
     data[2][0][7, 1, 1] = NAN
-    cramped = fit(Cramped(20, where), data, callback, NaNRollback(salvage=True))
+    cramped = fit(Cramped(20, where), by_sample(data), callback, NaNRollback(salvage=True))
     data[2] = tuple(torch.cat([part[:7], part[8:]]) for part in data[2])
     assert_near(result(cramped), result(fit(Cramped(), data)))
     assert actions(incidents) == ["split", "salvage"]

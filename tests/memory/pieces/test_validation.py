@@ -139,7 +139,7 @@ def test_a_batch_of_which_no_row_fits_raises_and_says_why():
 def test_a_bad_sample_in_a_batch_that_does_not_fit():
     val = sequences(3, long=[1])
     val[1][0][5, 2, 1] = NAN
-    cramped = fit(Cramped(100), sequences(2), Stabilizer(clipping=False), val=val)
+    cramped = fit(Cramped(100), sequences(2), Stabilizer(clipping=False), val=by_sample(val))
     val[1] = tuple(torch.cat([part[:5], part[6:]]) for part in val[1])
     assert_near(result(cramped), result(fit(Cramped(), sequences(2), val=val)))
 

@@ -1,0 +1,99 @@
+"""Getting between Lightning and the user's steps, to run them again or otherwise."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from lightning_stability.compat.patching import overridden, replaced
+from lightning_stability.compat.pytorch import BATCH_NORMS, DROPOUTS
+
+Around = Callable[..., Any]
+"""Stands in for a method, and gets the original as its first argument."""
+
+
+@contextmanager
+def around(methods: Iterable[tuple[object, str]], function: Around) -> Iterator[None]:
+    """Have calls of these methods, each given by its owner and its name, go through that function."""
+    with ExitStack() as stack:
+        for owner, name in methods:
+            stack.enter_context(overridden(owner, name, partial(function, getattr(owner, name))))
+        yield
+
+
+@contextmanager
+def around_passes(trainer: Trainer, forward: Around | None, backward: Around) -> Iterator[None]:
+    """Those of training batches: outside any wrapper of the module, and inside the hooks of the backward pass."""
+    with (
+        nullcontext() if forward is None else around([(trainer.strategy, "training_step")], forward),
+        around([(trainer.precision_plugin, "backward")], backward),
+    ):
+        yield
+
+
+def around_validation_step(module: LightningModule, step: Around) -> AbstractContextManager[None]:
+    """For one batch, since a module that stays patched does not pickle."""
+    return around([(module, "validation_step")], step)
+
+
+def around_validation_wrappers(trainer: Trainer, step: Around) -> AbstractContextManager[None]:
+    """Outside DDP's forward, which may broadcast buffers."""
+    return around([(trainer.strategy, "validation_step")], step)
+
+
+def around_new_loaders(trainer: Trainer, process: Around) -> AbstractContextManager[None]:
+    """Lightning passes each loader through this before it starts any worker."""
+    return around([(trainer.strategy, "process_dataloader")], process)
+
+
+def around_checkpoints(trainer: Trainer, save: Around) -> AbstractContextManager[None]:
+    return around([(trainer, "save_checkpoint")], save)
+
+
+@contextmanager
+def diverting_updates(trainer: Trainer, backward: Callable[..., Any], step: Callable[..., Any]) -> Iterator[None]:
+    """Call no callbacks, and send the module's backward passes and optimizer steps to these functions."""
+    with (
+        replaced(trainer, "callbacks", []),
+        replaced(trainer.strategy, "backward", backward),
+        replaced(trainer.strategy, "optimizer_step", step),
+    ):
+        yield
+
+
+class _NoDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.scaled_dot_product_attention and len(args) < 5:
+            kwargs = {**(kwargs or {}), "dropout_p": 0.0}
+        return args[0] if func is functional.dropout and args else func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def without_dropout_or_batch_statistics(module: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack, _NoDropout():
+        for part in module.modules():
+            if isinstance(part, (*BATCH_NORMS, *DROPOUTS)):
+                stack.enter_context(replaced(part, "training", False))
+            elif isinstance(part, nn.RNNBase | nn.MultiheadAttention):  # cuDNN's backward pass needs training mode
+                stack.enter_context(replaced(part, "dropout", 0.0))
+        yield
+
+
+@contextmanager
+def allowing_single_values(module: nn.Module) -> Iterator[None]:
+    """BatchNorm refuses to train on one value for each channel. Have it use its running statistics for that."""
+
+    def check(norm: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if inputs and inputs[0].numel() == norm.num_features:
+            stack.enter_context(replaced(norm, "training", False))
+
+    with ExitStack() as stack:
+        for part in module.modules():
+            if isinstance(part, BATCH_NORMS) and part.training:
+                stack.enter_context(part.register_forward_pre_hook(check))
+        yield

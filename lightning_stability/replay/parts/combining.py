@@ -1,0 +1,117 @@
+"""Making one output, one set of logs and one set of writes from those of a batch's pieces."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_stability.compat.logs import LogCall, set_step_value
+from lightning_stability.replay.parts.judging import Measured
+from lightning_stability.replay.parts.laws import GRADIENT, LOSS, Law, Laws, Pass, declared_laws, merge
+from lightning_stability.replay.parts.writes import commit_writes
+from lightning_stability.state.writes import Write
+from lightning_stability.tensors.rows import CannotCut
+
+
+@dataclass
+class Combined:
+    """What the pieces of a batch have given.
+
+    Attributes:
+        logs: The calls of ``self.log``, which are yet to be made.
+        piece: The most rows in one.
+        laws: By which its values were combined.
+        writes: What the step has written in any piece; and of those, the ``unproven`` ones, which may not add up.
+        loss_guessed: How the loss reduces could not be measured, and is in doubt.
+        lost: The rows that fit in no piece.
+    """
+
+    output: Any
+    logs: list[LogCall]
+    piece: int
+    pieces: int
+    laws: Laws
+    writes: list[Write]
+    unproven: list[Write]
+    loss_guessed: bool
+    lost: list[int] = field(default_factory=list)
+
+    def refuse_unproven_state(self) -> None:
+        """A tensor that is written in place may be what the model learns from, as a queue of negatives is."""
+        for write in self.unproven:
+            if write.kind in ("tensor", "buffer"):
+                raise CannotCut(f"what the step writes to {write.name} could not be shown to add up")
+
+    def refuse_traces(self, was_undone: Callable[[Write], bool]) -> None:
+        """The whole batch may have written anywhere that its pieces do, before it ran out of memory."""
+        for write in self.writes:
+            if not was_undone(write):
+                raise CannotCut(f"the step writes to {write.name}, which had not been saved")
+
+    def with_loss(self, stand_in: Callable[[Tensor], Tensor]) -> Any:
+        """The output, with what that function makes of its loss."""
+        loss = self.output.get("loss") if isinstance(self.output, dict) else None
+        return self.output | {"loss": stand_in(loss)} if isinstance(loss, Tensor) else self.output
+
+
+class LossWeights:
+    """Those of the pieces' losses. What a mean divides by in all is known only at the end, and is estimated first."""
+
+    def __init__(self, law: Law | None, rows: int) -> None:
+        self.law, self._rows = law, rows
+        self._estimate = self._total = 0.0
+        self.trained = self.guessed = False
+
+    def add(self, run: Pass, loss: Tensor) -> float:
+        self.guessed |= self.law is None and not run.is_plain_to_see(loss)
+        law = self.law = self.law or run.guess(loss)
+        if law.kind != "mean":
+            return 1.0
+        weight = run.weight(law, loss)
+        self._estimate = self._estimate or self._rows * max(law.per_row, weight / run.rows) or 1.0
+        self._total += weight
+        self.trained |= law.site in run.reductions and run.reductions[law.site].trained
+        return weight / self._estimate
+
+    @property
+    def correction(self) -> float:
+        return self._estimate / self._total if self._total else 1.0
+
+
+def combine_parts(passes: list[Pass], measured: Measured, weights: LossWeights, count: int) -> Combined:
+    """Make their writes, and return what a batch of ``count`` rows would have given."""
+    known = declared_laws(passes) | measured.known | ({} if weights.law is None else {LOSS: weights.law})
+    laws = Laws(known, dict(measured.misses))
+    values = merge(laws, [(run, run.values) for run in passes])
+    if measured.sites:  # a loss term that joins later has not been measured
+        laws.guessed |= {("reductions", site) for run in passes for site in run.reductions.keys() - measured.sites}
+    unproven, writes = commit_writes(passes, laws), [write for run in passes for write in run.writes]
+    ran = sum(run.rows for run in passes)
+    logs = _logs_of(passes, values, None if ran == count else ran)
+    in_doubt = GRADIENT not in measured.known and (weights.guessed or weights.trained or _has_rival_weights(passes))
+    return Combined(values["output"], logs, passes[0].rows, len(passes), laws, writes, unproven, in_doubt)
+
+
+def _has_rival_weights(passes: list[Pass]) -> bool:
+    """Whether the loss may go by a count other than its rows, which only the gradients could have told."""
+    if all(run.loss is None or run.is_plain_to_see(run.loss) for run in passes):
+        return False
+    by_site = [
+        [(run.reductions[site].divisor or 0, run.rows) for run in passes if site in run.reductions]
+        for site in passes[0].reductions
+    ]
+    return any(len({count for count, _ in each}) > 1 < len({count / rows for count, rows in each}) for each in by_site)
+
+
+def _logs_of(passes: list[Pass], values: dict[str, Any], rows: int | None) -> list[LogCall]:
+    """``rows`` is the size of a batch that has lost some."""
+    calls = []
+    for key, call in {key: call for run in passes for key, call in run.logs.items()}.items():
+        size = values["batch_sizes"][key]
+        options = call.options | {"batch_size": rows if size is None else round(float(size))}
+        if isinstance(value := call.value, Metric):
+            set_step_value(value, values["logs"][key])
+        calls.append(call._replace(value=value if isinstance(value, Metric) else values["logs"][key], options=options))
+    return calls

@@ -1,0 +1,103 @@
+"""The state that calling a step may change: logged values, metrics, buffers, attributes and random streams."""
+
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from typing import Self
+
+from lightning.pytorch import Trainer
+from torch import nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_stability.state.attributes import SavedAttributes
+from lightning_stability.state.buffers import SavedBuffers
+from lightning_stability.state.inventory import Slot, find_metrics
+from lightning_stability.state.records import SavedRecords
+from lightning_stability.state.saved import SavedState, save_random_streams
+from lightning_stability.state.writes import Write
+
+_IS_A_LIST = list.__instancecheck__
+
+
+class Depth(Enum):
+    """How much is saved. What it costs must be in proportion to the chance that it is needed."""
+
+    SHALLOW = auto()  # records, and the module's own attributes: cheap enough for every batch
+    LIKELY = auto()  # all, but for large tensors and arrays that show no sign of ever being written to
+    FULL = auto()
+    LAYERS = auto()  # even the attributes of torch's own layers, such as whether they are training
+
+
+class SavedShallow:
+    """An object's own attributes, and the lengths of its lists."""
+
+    def __init__(self, owner: object) -> None:
+        self._table = vars(owner)
+        self._copy = self._table.copy()
+        self._lists = list(filter(_IS_A_LIST, self._copy.values()))
+        self._lengths = list(map(len, self._lists))
+
+    def restore(self) -> None:
+        self._table.update(self._copy)
+        for held, length in zip(self._lists, self._lengths, strict=True):
+            del held[length:]
+
+    def holds(self, value: object) -> bool:
+        return value is self._table or any(value is held for held in self._lists)
+
+    def writes(self) -> Iterator[Write]:
+        """It does not tell them."""
+        return iter(())
+
+
+Attributes = SavedAttributes | SavedShallow
+
+
+def save_attributes(module: nn.Module, depth: Depth) -> Attributes:
+    """torch's layers keep nothing of a step by themselves, and metrics are saved as records."""
+    if depth is Depth.SHALLOW:
+        return SavedShallow(module)
+    if depth is Depth.LAYERS:
+        return SavedAttributes(module.modules())
+    others = (part for part in module.modules() if not isinstance(part, Metric | MetricCollection))
+    own = (part for part in others if not type(part).__module__.startswith("torch."))
+    return SavedAttributes(own, large=depth is Depth.FULL)
+
+
+class Savepoint:
+    """It can be saved anew, and is worth keeping for that, since it learns which large buffers are constants."""
+
+    attributes: Attributes
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.module = trainer, trainer.lightning_module
+        self.records, self.buffers = SavedRecords(trainer), SavedBuffers(self.module)
+        self._depth, self._streams = Depth.SHALLOW, SavedState()
+
+    def save(self, depth: Depth = Depth.FULL, frozen: Sequence[Slot] = ()) -> Self:
+        """``frozen`` are the parameters that the step writes to. A shallow save looks for no new metrics."""
+        self._depth, deep = depth, depth is not Depth.SHALLOW
+        if deep:
+            self.records.follow(find_metrics(self.trainer))
+            self.buffers.survey(frozen)
+            self.buffers.save()
+        self._streams = save_random_streams(self.trainer.strategy.root_device) if deep else SavedState()
+        self.records.save()
+        self.attributes = save_attributes(self.module, depth)
+        return self
+
+    def restore(self, *, random_streams: bool = True) -> None:
+        self.attributes.restore()
+        if self._depth is not Depth.SHALLOW:
+            self.buffers.restore(keep_caches=False)  # the attributes that describe them have gone back too
+        self.records.restore()
+        if random_streams:
+            self._streams.restore()
+
+    def release(self) -> None:
+        """Let go of the attributes' old values, which the step may since have replaced."""
+        self.attributes = SavedAttributes(())
+
+    def covers(self, write: Write) -> bool:
+        """Whether ``restore`` undoes a write to that place."""
+        is_saved_buffer = write.kind == "buffer" and self._depth is not Depth.SHALLOW
+        return write.kind == "metric" or is_saved_buffer or self.attributes.holds(write.holder)
