@@ -144,7 +144,7 @@ class Splitter:
 
     def _fitting(self, step: StepFunction, rows: Rows, pieces: int, gradients: Gradients | None) -> Combined:
         sizes, before = self.sizes, copy.copy(self.sizes)
-        kept, collected = list(range(rows.count)), False
+        kept, failed_alone = list(range(rows.count)), list[list[int]]()
         while True:
             unfit = list[list[int]]()
             passes, weights = self._passes(step, rows, divide(kept, pieces), gradients, unfit)
@@ -164,9 +164,9 @@ class Splitter:
                 pieces = max(pieces + 1, sizes.pieces(rows.size_of(len(kept)), len(kept)))
             elif rows.has_padding() or not rows.subsets.may_drop:
                 rows.collate_anew("a row does not fit even alone")
-            elif not collected:  # before any row is given up
+            elif any(part not in failed_alone for part in unfit):  # once may be chance, as on a fragmented heap
                 gc.collect()
-                collected = True
+                failed_alone += unfit
             else:
                 kept = [row for row in kept if [row] not in unfit]
                 if len(kept) < _LEAST_KEPT * rows.count:

@@ -150,3 +150,19 @@ def test_the_module_is_left_as_it_was_and_validate_is_not_split():
     assert "validation_step" not in vars(module)
     with pytest.raises(RuntimeError, match="allocate"):
         make_trainer(callback).validate(module, loader(val), verbose=False)
+
+
+def test_a_row_that_fails_by_chance_is_not_left_out():
+    class Fragmented(Cramped):
+        def fits(self, x):
+            unlucky = [row for row in (3, 7) if len(x) == 1 and x.equal(val[0][0][[row]]) and row not in failed]
+            if unlucky and self.trainer.validating and (unlucky == [3] or len(tries) > 12):
+                failed.extend(unlucky)
+                return False
+            tries.extend([1] * (len(x) == 1 and self.trainer.validating))
+            return self.training or super().fits(x)
+
+    val, failed, tries, (callback, incidents) = sequences(1), [], [], monitor()
+    cramped = fit(Fragmented(4), sequences(1), callback, val=by_sample(val))
+    assert_near(result(cramped), result(fit(Cramped(), sequences(1), val=val)))
+    assert failed == [3, 7] and actions(incidents) == ["split"]
