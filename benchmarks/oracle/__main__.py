@@ -72,6 +72,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 if __name__ == "__main__":
     quieten()
-    multiprocessing.set_forkserver_preload(["benchmarks.oracle.ranks", "torch._dynamo"])
+    multiprocessing.set_forkserver_preload(["benchmarks.oracle.runs", "torch._dynamo"])
     gc.freeze()  # spares each collection the objects that imports leave behind
     sys.exit(main())

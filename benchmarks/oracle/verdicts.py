@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.oracle.cases import Case
 from benchmarks.oracle.data import BUGS, ROOM, Batches, bad_indices, batches_of
-from benchmarks.oracle.ranks import Ranks
 from benchmarks.oracle.runs import Outcome, Run, fit
+from benchmarks.ranks import Ranks
 
 EXACT, FALLBACK, WRONG = VERDICTS = "exact", "fallback", "WRONG"
 Fit = Callable[[Run], list[Outcome]]
@@ -28,7 +28,7 @@ class Result(NamedTuple):
 
 def judge_all(cases: Sequence[Case], ranks: int = 1) -> Iterator[Result]:
     """Yield each case's result. Cases share their references, and ranks share a launch."""
-    with closing(Ranks(ranks)) as launched:
+    with closing(Ranks(ranks, fit, Outcome)) as launched:
         fit_all: Fit = launched if ranks > 1 else lambda run: [fit(run)]
         fit_once = cache(fit_all)
         batches = tuple(batches_of(rank, ranks) for rank in range(ranks))

@@ -1,4 +1,4 @@
-"""DDP ranks on this machine that make one fit after another, and are launched again after an error or a hang."""
+"""Ranks on this machine that make one fit after another, and are launched again after an error or a hang."""
 
 import gc
 import logging
@@ -7,19 +7,19 @@ import os
 import pickle
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from typing import Any
 
-from benchmarks.oracle.runs import Outcome, Run, fit
 from benchmarks.tasks import quieten
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_TIMEOUT = 60  # seconds for a fit, the launch included
 _AFTER_AN_ERROR = 2  # seconds for the other ranks, which may be waiting for the one that raised
 
 
-def _serve(connection: Connection, rank: int, size: int, port: int) -> None:
+def _serve(fit: Callable[[Any, int], Any], connection: Connection, rank: int, size: int, port: int) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME=socket.if_nameindex()[0][1])
     os.environ.update(WORLD_SIZE=str(size), RANK=str(rank), LOCAL_RANK=str(rank), NODE_RANK="0")
     quieten()
@@ -32,22 +32,32 @@ def _serve(connection: Connection, rank: int, size: int, port: int) -> None:
 
 
 class Ranks:
-    """Call it with a run to get each rank's outcome, and close it at the end."""
+    """Call it with a run to get each rank's outcome, and close it at the end.
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    Args:
+        fit: Makes a run on one rank, and returns an ``outcome``, which has an ``error``.
+        timeout: In seconds for a fit, the launch included.
+    """
+
+    def __init__(
+        self, size: int, fit: Callable[[Any, int], Any], outcome: Callable[..., Any], timeout: float = 60
+    ) -> None:
+        self._size, self._fit, self._outcome, self._timeout = size, fit, outcome, timeout
         self._processes: dict[Connection, BaseProcess] = {}
 
-    def __call__(self, run: Run) -> list[Outcome]:
+    def __call__(self, run: object) -> list[Any]:
         if not self._processes:
             self._launch()
         for connection in self._processes:
             connection.send(run)
-        outcomes = {connection: Outcome(error="no answer") for connection in self._processes}
-        waiting, deadline = list(self._processes), time.monotonic() + _TIMEOUT
+        outcomes = {connection: self._outcome(error="no answer") for connection in self._processes}
+        waiting, deadline = list(self._processes), time.monotonic() + self._timeout
         while waiting and wait(waiting, deadline - time.monotonic()):
             waiting.remove(ready := next(connection for connection in waiting if connection.poll()))
-            outcomes[ready] = _receive(ready)
+            try:
+                outcomes[ready] = pickle.loads(ready.recv_bytes())
+            except (EOFError, ConnectionError):
+                outcomes[ready] = self._outcome(error="the process died")
             if outcomes[ready].error:
                 deadline = time.monotonic() + _AFTER_AN_ERROR
         if any(outcome.error for outcome in outcomes.values()):
@@ -68,14 +78,6 @@ class Ranks:
             port = probe.getsockname()[1]
         for rank in range(self._size):
             ours, theirs = _CONTEXT.Pipe()
-            self._processes[ours] = _CONTEXT.Process(target=_serve, args=(theirs, rank, self._size, port))
+            self._processes[ours] = _CONTEXT.Process(target=_serve, args=(self._fit, theirs, rank, self._size, port))
             self._processes[ours].start()
             theirs.close()
-
-
-def _receive(connection: Connection) -> Outcome:
-    try:
-        outcome: Outcome = pickle.loads(connection.recv_bytes())
-    except (EOFError, ConnectionError):
-        return Outcome(error="the process died")
-    return outcome
