@@ -1,8 +1,7 @@
 """The ``AMPOverflowGuard`` callback."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, Literal
+from typing import Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -67,7 +66,6 @@ class AMPOverflowGuard(GuardCallback):
         options.choice("fallback", fallback, ("auto", "bf16", "fp32", "none"))
         self._min_scale = options.number("min_scale", min_scale)
         self._fallback = fallback
-        self._evaluation: ExitStack | None = None
 
     def _applies_to(self, trainer: Trainer) -> bool:
         return "16" in str(trainer.precision)
@@ -88,8 +86,7 @@ class AMPOverflowGuard(GuardCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage != "fit" and trainer.precision == "16-mixed":
-            self._evaluation = ExitStack()
-            restore_for_evaluation(trainer, self, self._evaluation)
+            restore_for_evaluation(trainer, self, self._patches[trainer])
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_start(trainer, pl_module)
@@ -103,30 +100,10 @@ class AMPOverflowGuard(GuardCallback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
-        self._narrow()
-
-    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._narrow()
-
-    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._narrow()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._narrow()
-        super().on_exception(trainer, pl_module, exception)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_evaluation": None}
+        self._release(trainer)  # a sanity check is followed by the fit, whose guard chooses the precision
 
     def _widen(self, trainer: Trainer) -> None:
         if self._joined is not None or trainer.precision != "16-mixed" or self._fallback == "none":
             return
         if (state := self._readable_state()) and state["guard"]["fallback"]["wide"]:
-            self._evaluation = ExitStack()
-            dtype = wider_dtype(self._fallback, trainer)
-            self._evaluation.enter_context(autocasting_to(trainer, dtype))
-
-    def _narrow(self) -> None:
-        if self._evaluation is not None:
-            self._evaluation.close()
-            self._evaluation = None
+            self._patches[trainer].enter_context(autocasting_to(trainer, wider_dtype(self._fallback, trainer)))

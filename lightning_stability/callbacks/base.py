@@ -7,8 +7,10 @@ own. A later format is refused only where the state is needed: to resume a fit, 
 import copy
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -32,6 +34,8 @@ _UNUSED = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on
 
 class Driver(EitherCallback):
     """An entry of ours in the Trainer's list. The first one sets up the fit for them all, and passes it the hooks."""
+
+    _OF_A_FIT: tuple[str, ...] = ("_driven",)  # attributes that a copy goes without, as it takes no part in that fit
 
     _on_incident: Callable[[Incident], object] | None
     _driven: GuardedFit | None = None
@@ -68,8 +72,8 @@ class Driver(EitherCallback):
         self._of_the_user = settings_of(trainer)  # a checkpoint is about to overwrite the learning rates
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._driven is not None and self._driven.stopper.requested:
-            self._driven.stopper.raise_if_requested()
+        if (fit := self._driven) is not None and fit.stopper.requested:
+            fit.stopper.raise_if_requested()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -103,10 +107,9 @@ class Driver(EitherCallback):
             fit.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the options and the state, but takes no part in a fit that is under way."""
-        return {
-            name: value for name, value in vars(self).items() if name != "_driven" and (name not in _UNUSED or value)
-        }
+        turned_off = (hook for hook in _UNUSED if getattr(self, hook) is None)
+        dropped = {*self._OF_A_FIT, *turned_off}
+        return {name: value for name, value in vars(self).items() if name not in dropped}
 
 
 def _drivers(trainer: Trainer) -> list[Driver]:
@@ -124,13 +127,21 @@ def replays_allowed(trainer: Trainer) -> bool:
 class GuardCallback(Driver):
     """Adds one guard to the fit, on its own or as a part of a ``Stabilizer``."""
 
+    _OF_A_FIT = (*Driver._OF_A_FIT, "_trainer", "_joined", "_stateful", "_patches")
+
     _trainer: "weakref.ref[Trainer] | None" = None  # of the latest fit
     _joined: tuple[GuardedFit, Guard] | None = None
+    _stateful: Mapping[str, Callable[[], object]] = {}  # what else goes into a checkpoint of that fit, by key
 
     def __init__(self, on_incident: Callable[[Incident], object] | None, *, replay: bool = True) -> None:
         self._on_incident = options.handler(on_incident)
         self._replay = options.flag("replay", replay)
         self._state: dict[str, Any] = {}  # between fits: loaded from a checkpoint, or left by the last fit
+
+    @cached_property
+    def _patches(self) -> defaultdict[Trainer, ExitStack]:
+        """For each Trainer, what to undo when its ``fit``, ``validate``, ``test`` or ``predict`` ends in any way."""
+        return defaultdict(ExitStack)
 
     def _parts(self) -> Sequence["GuardCallback"]:
         return [self]
@@ -159,10 +170,23 @@ class GuardCallback(Driver):
         guard = self._make_guard(fit.services)
         fit.add(guard, state.get("guard"))
         self._joined = fit, guard
-        fit.on_close.append(self._leave)
+        fit.on_close.append(partial(self._leave, fit.trainer))
 
-    def _leave(self) -> None:
-        self._state, self._joined = self.state_dict(), None
+    def _leave(self, trainer: Trainer) -> None:
+        self._state, self._joined, self._stateful = self.state_dict(), None, {}
+        self._release(trainer)
+
+    def _release(self, trainer: Trainer) -> None:
+        self._patches.pop(trainer, ExitStack()).close()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        within_its_fit = stage != "fit" and self._joined is not None and self._joined[0].trainer is trainer
+        if not within_its_fit:  # a hook may call `trainer.validate`
+            self._release(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        self._release(trainer)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -177,6 +201,8 @@ class GuardCallback(Driver):
             self._trainer = weakref.ref(trainer)
         if self._joined is not None:  # the last fit never got to its end
             self._joined[0].close()
+        for earlier in list(self._patches):
+            self._release(earlier)
         self._state = {}
         if sum(isinstance(part, type(self)) for part in _parts_of(trainer)) > 1:
             raise ValueError(
@@ -197,7 +223,8 @@ class GuardCallback(Driver):
         if self._joined is None:
             return copy.deepcopy(self._state)
         fit, guard = self._joined
-        return {"format": _FORMAT, **fit.state_dict(), "guard": guard.state_dict()}
+        others = {key: state_dict() for key, state_dict in self._stateful.items()}
+        return {"format": _FORMAT, **fit.state_dict(), "guard": guard.state_dict(), **others}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Find this callback's state, whether it was saved on its own or as part of a ``Stabilizer``."""
@@ -218,7 +245,7 @@ class GuardCallback(Driver):
         return self._state
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_state": self.state_dict(), "_joined": None, "_trainer": None}
+        return {**super().__getstate__(), "_state": self.state_dict()}
 
     def _serves_another(self, trainer: Trainer) -> bool:
         """Whether its fit is under way in another Trainer, which what happens in this one must not disturb."""

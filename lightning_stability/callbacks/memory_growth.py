@@ -10,13 +10,15 @@ from lightning_stability.callbacks.base import GuardCallback, replays_allowed
 from lightning_stability.engine.fit import GuardedFit
 from lightning_stability.engine.services import Services, Settings
 from lightning_stability.incidents.incident import Incident
-from lightning_stability.memory.guard import MemoryGuard, MemoryOptions
+from lightning_stability.memory.device import Device
+from lightning_stability.memory.guard import MemoryGuard
+from lightning_stability.memory.out_of_memory import OutOfMemorySkips
 from lightning_stability.memory.pieces.guard import PiecesGuard
 from lightning_stability.memory.pieces.reports import Reports
 from lightning_stability.memory.pieces.together import PiecesTogether
 from lightning_stability.memory.pieces.validation import ValidationPieces
+from lightning_stability.memory.pools import Pools
 from lightning_stability.util import options
-from lightning_stability.util.sizes import parse_size
 
 
 class MemoryGrowthMonitor(GuardCallback):
@@ -61,6 +63,7 @@ class MemoryGrowthMonitor(GuardCallback):
         ValueError: If an argument is out of range.
     """
 
+    _OF_A_FIT = (*GuardCallback._OF_A_FIT, "_pieces")
     _pieces: tuple[Reports, ValidationPieces | None] | None = None  # of the fit, from its sanity check on
 
     def __init__(
@@ -75,71 +78,48 @@ class MemoryGrowthMonitor(GuardCallback):
     ) -> None:
         super().__init__(on_incident)
         options.choice("near_limit", near_limit, ("alert", "checkpoint", "stop"))
-        self._options = MemoryOptions(
-            host_limit=None if host_limit is None else parse_size("host_limit", host_limit),
-            device_limit=None if device_limit is None else parse_size("device_limit", device_limit),
-            near_limit=near_limit,
-            max_oom_skips=options.count("max_oom_skips", max_oom_skips, 0),
-        )
+        self._host_limit = None if host_limit is None else options.size("host_limit", host_limit)
+        self._device_limit = None if device_limit is None else options.size("device_limit", device_limit)
+        self._near_limit = near_limit
+        self._max_oom_skips = options.count("max_oom_skips", max_oom_skips, 0)
         self._split_batches = options.flag("split_batches", split_batches)
 
     def _configure(self, settings: Settings) -> None:
         settings.skips_steps = True
 
-    def _make_guard(self, services: Services) -> MemoryGuard:
-        own_bytes = partial(services.hooks.each, "host_bytes")
-        outlets = services.ranks, services.reporter, services.stopper
-        return MemoryGuard(services.trainer, *outlets, own_bytes, services.figures, self._options)
+    def _make_guard(self, services: Services) -> OutOfMemorySkips:
+        trainer, ranks = services.trainer, services.ranks
+        pools = Pools(Device.of(ranks.device), self._host_limit, self._device_limit)
+        needed = trainer, ranks, services.reporter, services.stopper, partial(services.hooks.each, "host_bytes")
+        growth = MemoryGuard(*needed, services.figures, self._patches[trainer], pools, self._near_limit)
+        services.hooks.add(growth)
+        return OutOfMemorySkips(ranks, services.batches, pools, growth.training.known_growth, self._max_oom_skips)
 
     def _join(self, fit: GuardedFit) -> None:
         super()._join(fit)
-        if self._split_batches and self._joined is not None and isinstance(guard := self._joined[1], MemoryGuard):
+        if self._split_batches and self._joined is not None and isinstance(skips := self._joined[1], OutOfMemorySkips):
             services, (reports, _) = fit.services, self._pieces_of(fit.trainer)
-            reports.join(services.ranks, services.reporter, guard.skips)
+            reports.join(services.ranks, services.reporter, skips)
+            self._stateful = {"pieces": reports.state_dict}
             needed = services.runner, services.undo, services.shield, services.reporter
-            fit.hooks.add(PiecesGuard(*needed, guard.skips, reports))
+            fit.hooks.add(PiecesGuard(*needed, skips, reports))
             if services.ranks.several:
                 fit.hooks.add(PiecesTogether(services.runner, services.undo, services.reporter, reports))
 
     def _pieces_of(self, trainer: Trainer) -> tuple[Reports, ValidationPieces | None]:
         if self._pieces is None:
             reports = Reports(trainer, self._readable_state().get("pieces", {}))
-            replay = replays_allowed(trainer)
-            self._pieces = reports, ValidationPieces(trainer, reports, self._options.max_oom_skips) if replay else None
+            patches, validation = self._patches[trainer], None
+            if replays_allowed(trainer):
+                validation = ValidationPieces(trainer, reports, self._max_oom_skips)
+                patches.callback(validation.after_batch)
+            self._pieces = reports, validation
+            patches.callback(setattr, self, "_pieces", None)
         return self._pieces
 
-    def _leave(self) -> None:
-        super()._leave()
-        self._release()
-
-    def _release(self) -> None:
-        self._end_validation_batch()
-        self._pieces = None
-
-    def _end_validation_batch(self) -> None:
-        if self._pieces is not None and self._pieces[1] is not None:
+    def _end_validation_batch(self, trainer: Trainer) -> None:
+        if self._pieces is not None and self._pieces[1] is not None and not self._serves_another(trainer):
             self._pieces[1].after_batch()
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        if stage == "fit":
-            self._release()
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not self._serves_another(trainer):
-            self._release()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        super().on_exception(trainer, pl_module, exception)
-        if not self._serves_another(trainer):
-            self._release()
-
-    def state_dict(self) -> dict[str, Any]:
-        learned = self._pieces[0].state_dict() if self._joined is not None and self._pieces is not None else None
-        return super().state_dict() | ({"pieces": learned} if learned else {})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_pieces": None}
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -149,9 +129,7 @@ class MemoryGrowthMonitor(GuardCallback):
             validation.before_batch(batch, batch_idx, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_validation_epoch_end(trainer, pl_module)
-        if not self._serves_another(trainer):
-            self._end_validation_batch()  # one that had no output has had no hook
+        self._end_validation_batch(trainer)  # one that had no output has had no hook
 
     def on_validation_batch_end(
         self,
@@ -162,8 +140,6 @@ class MemoryGrowthMonitor(GuardCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._serves_another(trainer):
-            return
-        self._end_validation_batch()
-        if self._joined is not None:
+        self._end_validation_batch(trainer)
+        if self._joined is not None and not self._serves_another(trainer):
             self._joined[0].hooks.each("after_validation_batch")

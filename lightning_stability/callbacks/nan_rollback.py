@@ -1,7 +1,7 @@
 """The ``NaNRollback`` callback."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_stability.callbacks.base import GuardCallback, replays_allowed
-from lightning_stability.compat.patching import overridden
+from lightning_stability.compat.startup import call_before_weights_load
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.engine.bad_batches import BadBatchOptions
 from lightning_stability.engine.fit import GuardedFit
@@ -89,6 +89,9 @@ class NaNRollback(GuardCallback):
         ValueError: If an argument is out of range.
     """
 
+    _OF_A_FIT = (*GuardCallback._OF_A_FIT, "_validation")
+    _validation: ValidationGuard | None = None
+
     def __init__(
         self,
         *,
@@ -144,10 +147,6 @@ class NaNRollback(GuardCallback):
                 "would be replaced before it is known to be good."
             )
         self._design = Design()
-        self._awaiting_weights: ExitStack | None = None
-        self._loaders: Loaders | None = None
-        self._samples: SalvageGuard | None = None
-        self._validation: ValidationGuard | None = None
 
     # A checkpoint is broken if it holds non-finite values that neither the module nor the saved run held by design.
 
@@ -155,29 +154,14 @@ class NaNRollback(GuardCallback):
         super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
-        self._release()
-        self._design = Design()
+        self._design, patches, loaders = Design(), self._patches[trainer], None
         if self._salvage is not False:
-            self._loaders = Loaders(trainer, self._bad_batches.skip_exceptions)
-        self._validation = ValidationGuard(trainer, self._loaders, replay=replays_allowed(trainer))
-        strategy = trainer.strategy
-        if strategy.restore_checkpoint_after_setup:
-            return
-        # No hook comes between `configure_model` and the loading of weights. One of these two calls does.
-        self._awaiting_weights = ExitStack()
-        for name in ("load_checkpoint", "setup"):
-            first = partial(self._learn_design_before, getattr(strategy, name), pl_module)
-            self._awaiting_weights.enter_context(overridden(strategy, name, first))
-
-    def _learn_design_before(self, call: Callable[..., Any], module: LightningModule, *args: Any, **kwargs: Any) -> Any:
-        self._stop_waiting()
-        self._design.learn(module)
-        return call(*args, **kwargs)
-
-    def _stop_waiting(self) -> None:
-        if self._awaiting_weights is not None:
-            self._awaiting_weights.close()
-            self._awaiting_weights = None
+            loaders = patches.enter_context(closing(Loaders(trainer, self._bad_batches.skip_exceptions)))
+        self._validation = ValidationGuard(trainer, loaders, replay=replays_allowed(trainer))
+        patches.callback(self._validation.close)
+        patches.callback(setattr, self, "_validation", None)
+        if not trainer.strategy.restore_checkpoint_after_setup:
+            call_before_weights_load(trainer, partial(self._design.learn, pl_module), patches)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
@@ -201,28 +185,11 @@ class NaNRollback(GuardCallback):
             if trainer.strategy.reduce_boolean_decision(bool(scan.broken), all=False):
                 self.on_train_start(trainer, pl_module)
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        super().on_exception(trainer, pl_module, exception)
-        if not self._serves_another(trainer):
-            self._release()
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and not self._serves_another(trainer):
-            self._release()
-
-    def _release(self) -> None:
-        """Remove the patches that ``setup`` has made."""
-        self._stop_waiting()
-        for part in (self._validation, self._loaders):
-            if part is not None:
-                part.close()
-        self._loaders = self._validation = None
-
     def _join(self, fit: GuardedFit) -> None:
         state, services = self._readable_state(), fit.services
         super()._join(fit)
         assert services.bad_batches is not None
-        self._samples = SalvageGuard(
+        samples = SalvageGuard(
             services.runner,
             services.reporter,
             services.undo,
@@ -231,14 +198,10 @@ class NaNRollback(GuardCallback):
             forced=self._salvage,
             spends_budget=self._counts_salvage,
         )
-        fit.add(self._samples, state.get("samples"))
+        fit.add(samples, state.get("samples"))
+        self._stateful = {"by_design": self._design.state_dict, "samples": samples.state_dict}
         if self._validation is not None:
             self._validation.reporter = services.reporter
-
-    def _leave(self) -> None:
-        super()._leave()
-        self._samples = None
-        self._release()
 
     def _configure(self, settings: Settings) -> None:
         settings.skips_steps = settings.rolls_back = True
@@ -250,13 +213,3 @@ class NaNRollback(GuardCallback):
         needed = services.runner, services.reporter, services.undo, services.health, services.bad_batches
         save_guards = partial(services.hooks.each, "save")
         return RollbackGuard(*needed, services.stored_rates, save_guards, self._options, services.figures)
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        if self._joined is None or self._samples is None:
-            return state
-        return {**state, "by_design": self._design.state_dict(), "samples": self._samples.state_dict()}
-
-    def __getstate__(self) -> dict[str, Any]:
-        of_the_fit = "_awaiting_weights", "_loaders", "_samples", "_validation"
-        return {**super().__getstate__(), **dict.fromkeys(of_the_fit)}

@@ -33,14 +33,14 @@ _WARM_UP_GROWTH = 1024 * MIB  # and before one that may be only a heap or a kern
 _ALERT_SHARE_OF_ROOM = 0.25  # with little room, there is no waiting for either
 
 
-@dataclass
+@dataclass(slots=True)
 class Holding:
     """What one path holds, with all that is below it. In a large container, figures come from a sample.
 
     Attributes:
         parent: The path above it.
         role: Whether it is part of a metric, or a table of hooks.
-        length: Its items, a tensor's elements, or the nodes of a tensor's graph.
+        length: A container's items. For anything else, a number that goes up as it grows.
         host: Bytes of host memory, of which ``host_tensors`` are in tensors and graphs.
         graphs: How many of its ``tensors`` have a graph.
     """
@@ -55,6 +55,13 @@ class Holding:
     device: float = 0.0
     tensors: float = 0.0
     graphs: float = 0.0
+
+    def include(self, part: "Holding", times: float) -> None:
+        self.host += times * part.host
+        self.host_tensors += times * part.host_tensors
+        self.device += times * part.device
+        self.tensors += times * part.tensors
+        self.graphs += times * part.graphs
 
 
 @dataclass(frozen=True)
@@ -72,24 +79,24 @@ class Census:
     Attributes:
         holdings: By path.
         tally: ``None`` if there were too many objects to go through.
-        heap_free: Bytes that ``malloc`` holds unused; ``None`` where that cannot be asked.
+        heap_free: Bytes that ``malloc`` holds unused; 0 where that cannot be asked.
         shapes: How many different input shapes the run has seen.
     """
 
     holdings: dict[str, Holding] = field(default_factory=dict)
     tally: Tally | None = None
-    heap_free: int | None = None
+    heap_free: int = 0
     shapes: int = 0
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """A path that grew by ``size`` bytes and ``items`` items."""
+    """A path that grew by ``size`` bytes and ``items`` items a step."""
 
     path: str
     holding: Holding
     size: float
-    items: int
+    items: float
 
 
 @dataclass(frozen=True)
@@ -98,40 +105,34 @@ class Cause:
 
     Attributes:
         suspects: The paths to blame, worst first.
-        hooks: Tables of hooks that grew without being to blame. That is a mistake whatever it costs.
         new_shapes: Input shapes were often new, so kernel caches may still be filling.
     """
 
     kind: Kind
     suspects: tuple[Suspect, ...] = ()
-    hooks: tuple[Suspect, ...] = ()
     new_shapes: bool = False
 
 
 def find_cause(pool: Pool, before: Census, after: Census, gained: float, steps: int) -> Cause:
-    """Why ``pool`` gained that many bytes in the steps between two censuses."""
+    """Return why ``pool`` gained that many bytes in the steps between two censuses."""
     many_shapes = max(_FEWEST_NEW_SHAPES, _NEW_SHAPES_SHARE * steps)
     new_shapes = after.shapes < _CACHED_SHAPES and after.shapes - before.shapes >= many_shapes
     if pool == "workers":
         return Cause("workers", new_shapes=new_shapes)
     if pool == "device_cache":
         return Cause("fragmentation")
-    grown = sorted(_grown(before, after, on_device=pool == "device"), key=lambda suspect: -suspect.size)
-    unused = 0
-    if pool == "host" and before.heap_free is not None and after.heap_free is not None:
-        unused = max(0, after.heap_free - before.heap_free)
-    blamed = _blamed(grown, gained, unused)
-    hooks = tuple(other for other in grown if other.holding.role == "hooks" and other not in blamed)[:_MOST_NAMED]
-    if blamed:
-        return Cause(kind_of(blamed[0].holding), blamed, hooks)
+    grown = sorted(_grown(before, after, steps, on_device=pool == "device"), key=lambda suspect: -suspect.size)
+    unused = max(0, after.heap_free - before.heap_free) if pool == "host" and before.holdings else 0
+    if blamed := _blamed(grown, gained / steps, unused / steps):
+        return Cause(kind_of(blamed[0].holding), blamed)
     if unused >= _FRAGMENTED_SHARE * gained:
-        return Cause("fragmentation", (), hooks, new_shapes)
+        return Cause("fragmentation", new_shapes=new_shapes)
     if pool == "host" and before.tally is not None and after.tally is not None:
         in_tensors, graphs = after.tally.host - before.tally.host, after.tally.graphs - before.tally.graphs
         in_graphs = graphs > 0 or any(suspect.holding.graphs for suspect in grown)
         if in_tensors < _OUTSIDE_TENSORS_SHARE * gained and not in_graphs:
-            return Cause("outside_tensors", (), hooks, new_shapes)
-    return Cause("unknown", (), hooks, new_shapes and pool == "host")
+            return Cause("outside_tensors", new_shapes=new_shapes)
+    return Cause("unknown", new_shapes=new_shapes and pool == "host")
 
 
 def kind_of(holding: Holding) -> Kind:
@@ -151,16 +152,16 @@ def worth_an_alert(cause: Cause, total: float, room: float) -> bool:
 
 
 def _blamed(grown: list[Suspect], gained: float, unused: float) -> tuple[Suspect, ...]:
-    """The first of ``grown``, if they account for the bytes ``gained``, of which some are ``unused`` heap."""
-    main = [suspect for suspect in grown if suspect.size >= max(1.0, _MINOR_SHARE * grown[0].size)]
+    """Return the first of ``grown``, if they account for the bytes ``gained``, of which some are ``unused`` heap."""
+    main = [suspect for suspect in grown if suspect.size > 0 and suspect.size >= _MINOR_SHARE * grown[0].size]
     explained = sum(suspect.size for suspect in main)
     pinning = bool(main) and main[0].holding.tensors > 0 and explained >= _ENOUGH_IF_PINNING * (gained - unused)
     enough = explained >= _ENOUGH * gained or (pinning and unused >= _ENOUGH * gained)
     return tuple(main[:_MOST_NAMED]) if enough else ()
 
 
-def _grown(before: Census, after: Census, *, on_device: bool) -> list[Suspect]:
-    """The paths that got longer, each with the bytes that no path below it accounts for."""
+def _grown(before: Census, after: Census, steps: int, *, on_device: bool) -> list[Suspect]:
+    """Return the paths that got longer, each with the bytes that no path below it accounts for."""
     gains: dict[str, float] = {}
     below: defaultdict[str | None, float] = defaultdict(float)
     for path, now in after.holdings.items():
@@ -171,7 +172,7 @@ def _grown(before: Census, after: Census, *, on_device: bool) -> list[Suspect]:
         gains[path] = size * (1 - then.length / now.length) if now.sampled else size - earlier
         below[now.parent] += gains[path]
     return [
-        Suspect(path, after.holdings[path], max(0.0, gain - below[path]), items)
+        Suspect(path, after.holdings[path], max(0.0, gain - below[path]) / steps, items / steps)
         for path, gain in gains.items()
         if (items := after.holdings[path].length - before.holdings[path].length) > 0
     ]

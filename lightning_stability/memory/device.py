@@ -1,6 +1,6 @@
 """An accelerator's memory. These are the allocator's own counters, kept on the host: none waits for the device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,21 +11,13 @@ from lightning_stability.tensors.devices import offered
 
 
 def from_stats(stats: Mapping[str, Any]) -> DeviceReading:
-    """From ``memory_stats_as_nested_dict``, which is empty before the first allocation."""
-    if not stats:
-        return DeviceReading(0, 0, 0, 0)
-    allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-    split = stats.get("inactive_split_bytes", {}).get("all", {}).get("current", 0)
-    return DeviceReading(allocated["current"], reserved["current"], allocated["peak"], split)
+    """Read ``memory_stats``, flat or nested. It is empty before the first allocation."""
 
+    def counter(name: str, which: str = "current") -> Any:
+        return stats[name]["all"][which] if name in stats else stats.get(f"{name}.all.{which}", 0)
 
-def from_flat_stats(stats: Mapping[str, int]) -> DeviceReading:
-    """From ``memory_stats``, which has the same counters and takes longer."""
-    if not stats:
-        return DeviceReading(0, 0, 0, 0)
-    allocated, peak = stats["allocated_bytes.all.current"], stats["allocated_bytes.all.peak"]
-    split = stats.get("inactive_split_bytes.all.current", 0)
-    return DeviceReading(allocated, stats["reserved_bytes.all.current"], peak, split)
+    allocated, peak = counter("allocated_bytes"), counter("allocated_bytes", "peak")
+    return DeviceReading(allocated, counter("reserved_bytes"), peak, counter("inactive_split_bytes"))
 
 
 class Device:
@@ -33,7 +25,7 @@ class Device:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._nested_stats = offered(device, "memory_stats_as_nested_dict")
+        self._stats = self._function("memory_stats_as_nested_dict", "memory_stats")  # the first is much faster
 
     @classmethod
     def of(cls, device: torch.device) -> "Device | None":
@@ -49,26 +41,27 @@ class Device:
         if self._device.type == "mps":  # it has functions of its own, and keeps no peak
             allocated = torch.mps.current_allocated_memory()
             return DeviceReading(allocated, torch.mps.driver_allocated_memory(), allocated, 0)
-        if self._nested_stats is not None:
-            return from_stats(self._nested_stats(self._device))
-        return from_flat_stats(self._ask("memory_stats"))
+        return from_stats(self._stats(self._device))
 
     def capacity(self, reading: DeviceReading) -> int:
         """The most that this process could reserve, given the driver's share, other processes and any set fraction."""
         if self._device.type == "mps":
             return int(torch.mps.recommended_max_memory())
         try:
-            free, total = self._ask("mem_get_info", "get_memory_info")
+            free, total = self._function("mem_get_info", "get_memory_info")(self._device)
         except RuntimeError:  # not every driver says what is free
-            free = total = self._ask("get_device_properties").total_memory
+            free = total = self._function("get_device_properties")(self._device).total_memory
         fraction = offered(self._device, "get_per_process_memory_fraction")
         return int(min(free + reading.reserved, total * (fraction(self._device) if fraction else 1)))
 
     def release_cache(self) -> None:
-        if empty_cache := offered(self._device, "empty_cache"):
-            empty_cache()
+        with suppress(RuntimeError):
+            self._function("empty_cache")()
 
-    def _ask(self, *names: str) -> Any:
-        if (function := offered(self._device, *names)) is None:
+    def _function(self, *names: str) -> Callable[..., Any]:
+        """Return the first of these that torch has for the device, or else one that raises a ``RuntimeError``."""
+
+        def missing(*_: object) -> None:
             raise NotImplementedError(f"torch has no `{names[0]}` for {self._device.type}.")
-        return function(self._device)
+
+        return offered(self._device, *names) or missing

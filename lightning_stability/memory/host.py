@@ -54,16 +54,15 @@ class Workers:
     """
 
     def __init__(self) -> None:
-        self.count = 0
         self._shared: dict[int, int] = {}  # by process id: what to take off its resident size
         self._exact_due = 0.0
 
-    def read(self) -> int:
+    def read(self) -> int | None:
+        """Return their bytes, or ``None`` if there are no workers."""
         # A DataLoader starts daemons through multiprocessing. So does a Pool, under another name.
         pids = [p.pid for p in multiprocessing.active_children() if p.pid and p.daemon and "PoolWorker" not in p.name]
         if not pids:
-            self.count = 0
-            return 0
+            return None
         began, spent = monotonic(), thread_time()
         exact = began >= self._exact_due
         total, shared = 0, {}
@@ -75,8 +74,8 @@ class Workers:
                 total += max(0, resident - shared[pid])
         if exact:
             self._exact_due = began + max(thread_time() - spent, _LEAST_EXACT_SECONDS) / _EXACT_SHARE
-        self._shared, self.count = shared, len(shared)
-        return total
+        self._shared = shared
+        return total if shared else None
 
 
 def _resident(pid: int) -> int:

@@ -37,9 +37,6 @@ class DeviceReading:
         """Cache that cannot be released, and that not even the peak made use of. A merely large cache is harmless."""
         return max(0, min(self.split, self.reserved - self.peak))
 
-    def fragmented(self, capacity: int) -> bool:
-        return self.stranded >= STRANDED_SHARE * capacity
-
 
 class Peaks:
     """Learns from a high-water mark, which is never reset here because it is the user's too."""

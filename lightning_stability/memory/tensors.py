@@ -4,12 +4,12 @@ import ctypes
 import gc
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_stability.compat import dispatch
 from lightning_stability.compat.pytorch import node_number, saved_tensor_names, sparse_values, without_subclass_code
@@ -23,20 +23,20 @@ _FEWEST_NODES = 200  # walked even past the deadline, to have something to extra
 _MOST_BLOCKS = 6_000_000  # of Python's allocator; listing more objects than this takes too long
 
 
-class Block(NamedTuple):
-    """A storage. Views of one storage give equal blocks."""
+class Storage(NamedTuple):
+    """The memory behind a tensor, which is equal for all its views."""
 
     address: int
     size: int
     on_host: bool
 
 
-def block_of(tensor: Tensor) -> Block | None:
+def storage_of(tensor: Tensor) -> Storage | None:
     with suppress(Exception), without_subclass_code():  # lazy, nested or wrapped tensors have no storage
         values = sparse_values(tensor) if tensor.is_sparse else tensor
         if not values.is_meta:
             storage = values.untyped_storage()
-            return Block(storage.data_ptr(), storage.nbytes(), values.is_cpu)
+            return Storage(storage.data_ptr(), storage.nbytes(), values.is_cpu)
     return None
 
 
@@ -53,9 +53,9 @@ class Graphs:
         self._deadline = deadline
         self._seen: set[Any] = set()
 
-    def measure(self, head: Any) -> tuple[int, float, list[Block]]:
-        """The nodes walked, the factor by which the whole graph is larger, and the storages that they keep."""
-        blocks: list[Block] = []
+    def measure(self, head: Any) -> tuple[int, float, list[Storage]]:
+        """Return the nodes walked, the factor by which the whole graph is larger, and the storages that they keep."""
+        storages: list[Storage] = []
         newest = oldest = node_number(head)
         queue, walked = [head], 0
         for node in queue:
@@ -63,13 +63,13 @@ class Graphs:
                 continue
             if walked >= _MOST_NODES or (walked > _FEWEST_NODES and time.thread_time() > self._deadline):
                 # Nodes are numbered as they are made, so a chain too long to walk is taken to reach back to the first.
-                return walked, max(1.0, newest / max(1, newest - oldest)), blocks
+                return walked, max(1.0, newest / max(1, newest - oldest)), storages
             self._seen.add(node)
             walked += 1
             oldest = min(oldest, node_number(node))
-            blocks += filter(None, map(block_of, _kept_by(node)))
+            storages += filter(None, map(storage_of, _kept_by(node)))
             queue += (following for following, _ in node.next_functions if following is not None)
-        return walked, 1.0, blocks
+        return walked, 1.0, storages
 
 
 def _kept_by(node: Any) -> Iterator[Tensor]:
@@ -78,38 +78,41 @@ def _kept_by(node: Any) -> Iterator[Tensor]:
         with suppress(Exception):  # freed by the backward pass
             saved = getattr(node, name)
             kept += (one.data for one in (saved if isinstance(saved, tuple) else (saved,)))
-    if (leaf := dispatch.leaf_of(node)) is not None and not isinstance(leaf, torch.nn.Parameter):
+    if (leaf := dispatch.leaf_of(node)) is not None and not isinstance(leaf, nn.Parameter):
         kept += (leaf, leaf.grad if leaf.is_leaf else None)
     return (value for value in kept if issubclass(type(value), Tensor))
 
 
 def tally(deadline: float) -> Tally | None:
-    """Every tensor that Python holds, or ``None`` if they cannot all be gone through in time."""
+    """Count every tensor that Python holds; ``None`` if they cannot all be gone through in time."""
     if sys.getallocatedblocks() > _MOST_BLOCKS:
         return None
-    types, queue = set(), [Tensor]
-    for tensor_type in queue:
-        types.add(tensor_type)
-        queue += tensor_type.__subclasses__()
-    blocks, count, graphs = set(), 0, 0
-    for tensor in [value for value in gc.get_objects() if type(value) in types]:
+    storages, count, graphs = set(), 0, 0
+    for tensor in [value for value in gc.get_objects() if issubclass(type(value), Tensor)]:
         if time.thread_time() > deadline:
             return None
-        blocks.add(block_of(tensor))
+        storages.add(storage_of(tensor))
         count += 1
         graphs += graph_of(tensor) is not None
-    return Tally(count * TENSOR_BYTES + sum(block.size for block in blocks if block and block.on_host), graphs)
+    return Tally(count * TENSOR_BYTES + sum(each.size for each in storages if each and each.on_host), graphs)
+
+
+def state_bytes(module: nn.Module, optimizers: Iterable[Optimizer]) -> int:
+    """Return about the size of a checkpoint."""
+    states = (value for optimizer in optimizers for state in optimizer.state.values() for value in state.values())
+    tensors = (*module.parameters(), *module.buffers(), *(value for value in states if isinstance(value, Tensor)))
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if not nn.parameter.is_lazy(tensor))
 
 
 class _Mallinfo(ctypes.Structure):
     _fields_ = (("before", ctypes.c_size_t * 8), ("fordblks", ctypes.c_size_t), ("keepcost", ctypes.c_size_t))
 
 
-def heap_free() -> int | None:
-    """Bytes that ``malloc`` has taken from the system and is not using. Only glibc 2.33 and later will say."""
+def heap_free() -> int:
+    """Return the bytes that ``malloc`` has taken from the system and is not using; 0 without glibc 2.33 or later."""
     try:
         mallinfo = ctypes.CDLL(None).mallinfo2
     except (AttributeError, OSError, TypeError):
-        return None
+        return 0
     mallinfo.restype = _Mallinfo
     return int(mallinfo().fordblks)

@@ -1,11 +1,11 @@
 """From a rising floor to a few alerts: suspect, confirm, report, and keep quiet until things are much worse."""
 
 import math
+from collections import deque
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from lightning_stability.memory.jumps import Jumps
-from lightning_stability.memory.trend import NOISE, SOON, Rise, Trend
+from lightning_stability.memory.trend import NOISE, SOON, START_UP, Rise, Trend
 
 USUAL_STRIDE = 8  # steps between readings; every second step cost over 1% of a 10 ms step
 _SHORT_STRIDE = 2  # steps between readings while there may be few steps left to see a rise in
@@ -20,6 +20,11 @@ _EPOCH_WAIT = 1.5  # a wait may grow this much to become whole epochs: some thin
 _WAIT_SHARE_OF_ROOM = 0.25  # the most that a wait may use up, so that the alert is still early
 _SHORTEST_WAIT = 4  # steps; two readings at the short stride
 _MOST_DOUBLINGS = 4  # of the pause after a false suspicion: searches cost time, but a leak may begin late
+
+_REMEMBERED_JUMPS = 32
+_PEERS = 3  # other jumps of its size that make one a stair; fewer will do where there is no room to wait for them
+_PERIODIC_PEERS = 2  # if they come at the ends of successive epochs or validations
+_ALIKE = 2  # the factor within which two jumps are of one size
 
 _REPEAT_SHARE = 0.5  # of the room at the last alert: the same growth is news again only when that is left
 _QUIET_WAITS = 4  # without a rise before growth counts as over, since a slow one shows only now and then
@@ -71,7 +76,8 @@ class Watch:
         self.stride = _SHORT_STRIDE  # the steps until it wants its next reading
         self.inquiry: _Inquiry | None = None  # the rise that waits to be confirmed
         self._used = 0.0
-        self._trend, self._jumps = Trend(), Jumps()
+        self._trend = Trend()
+        self._jumps: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_JUMPS)  # of the highest level: step and size
         self._epoch_began = self._epoch_length = self._step = 0
         self._top = self._bar = -math.inf  # the highest level yet, and the level below which nothing is news
         self._dismissed = self._rest_until = 0
@@ -94,7 +100,8 @@ class Watch:
         self._step, self._used, self.stride = step, used, _SHORT_STRIDE if hurry else USUAL_STRIDE
         rise = self._trend.observe(step, used, room)
         level = self._trend.level
-        self._jumps.observe(step, level - self._top)
+        if step > START_UP and NOISE <= level - self._top < math.inf:
+            self._jumps.append((step, level - self._top))
         self._top = max(self._top, level)
         if rise is not None:
             self._prolong_episode(rise)
@@ -136,7 +143,7 @@ class Watch:
             return None
         if self._used - level > max(gained, NOISE) and self._trend.level_step <= inquiry.due:
             return None  # a jump that the level does not show yet
-        one_offs = self._jumps.one_offs(rise, room)
+        one_offs = self._one_offs(rise, room)
         if sum(size for step, size in one_offs if step > inquiry.step) > _ONE_OFF_SHARE * max(gained, NOISE):
             self._inquire(rise, room, inquiry.total + gained)  # the next wait shows whether they recur
             return Event.SUSPECTED
@@ -153,6 +160,16 @@ class Watch:
         self._prolong_episode(rise)
         self._inquire(replace(rise, rate=rate, span=steps, tentative=False), room, inquiry.total + gained)
         return Event.CONFIRMED
+
+    def _one_offs(self, rise: Rise, room: float) -> list[tuple[int, float]]:
+        """Return its jumps that have too few peers to be a leak's stairs, as when an allocator starts to keep more."""
+        jumps = [(step, size) for step, size in self._jumps if step > rise.began]
+
+        def is_stair(size: float) -> bool:
+            peers = sum(_ALIKE * other >= size for _, other in jumps) - 1
+            return peers >= min(_PERIODIC_PEERS if rise.period else _PEERS, max(1, room // size))
+
+        return [(step, size) for step, size in jumps if not is_stair(size)]
 
     def _prolong_episode(self, rise: Rise) -> None:
         quiet = max(SOON, _QUIET_WAITS * rise.wait) + self._epoch_length

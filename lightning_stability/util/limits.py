@@ -26,6 +26,9 @@ class Limit(NamedTuple):
     size: int
     name: str
 
+    def less(self, taken: int) -> "Limit":
+        return Limit(self.room - taken, self.size, self.name)
+
 
 def host_room(root: Path = Path("/")) -> int:
     """Bytes left before the machine, or any container that this process is in, runs out; endless if that is unknown."""
@@ -63,12 +66,9 @@ def process_limits() -> list[Limit]:
 
 
 def read_kernel_file(path: str) -> bytes:
-    """A small file of ``/proc`` or ``/sys``. These are read between steps, so without the cost of a file object."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, 16384)
-    finally:
-        os.close(descriptor)
+    """A small file of ``/proc`` or ``/sys``. These are read between steps, so without the cost of a buffer."""
+    with open(path, "rb", buffering=0) as file:
+        return file.read(16384)
 
 
 def _cgroup_limits(root: str) -> Iterator[Limit]:

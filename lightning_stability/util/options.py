@@ -4,10 +4,13 @@ import builtins
 import math
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE)
 
 
 def count(name: str, value: int, minimum: int) -> int:
@@ -70,6 +73,20 @@ def number(name: str, value: float, *, above: float = 0.0, up_to: float = math.i
         upper = "finite" if up_to == math.inf else f"at most {up_to:g}"
         raise ValueError(f"`{name}` must be above {above:g} and {upper}, not {value}.")
     return float(value)
+
+
+def size(name: str, value: int | float | str) -> int:
+    """Return bytes from a number, or from text such as ``"8GiB"`` (powers of 1024) or ``"8 GB"`` (powers of 1000)."""
+    forms = "such as '8GiB', '8 GB' or a number of bytes"
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        raise TypeError(f"`{name}` must be a size, {forms}, not {value!r}.")
+    amount = math.nan if isinstance(value, str) else value
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        amount = float(match[1]) * (1024 if match[3] else 1000) ** power
+    if not 2**20 <= amount < math.inf:
+        raise ValueError(f"`{name}` must be a finite size of at least 1 MiB, {forms}, not {value!r}.")
+    return int(amount)
 
 
 def names(name: str, values: Sequence[str]) -> tuple[str, ...]:

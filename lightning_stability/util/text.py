@@ -1,4 +1,4 @@
-"""Showing users' text, such as file names and error messages, as text."""
+"""Putting lists, sizes and times into words, and showing users' text, such as file names, as text."""
 
 import re
 from collections.abc import Sequence
@@ -22,3 +22,22 @@ def first(items: Sequence[str], count: int, *, complete: bool = True) -> list[st
     if len(items) > count:
         return [*items[:count], f"and {'' if complete else 'at least '}{len(items) - count} more"]
     return [*items, "and perhaps more"] if items and not complete else list(items)
+
+
+def plural(noun: str) -> str:
+    return re.sub("ry$", "rie", noun) + ("es" if noun.endswith("ch") else "s")
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size) < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1024
+    return f"{size:,.2f} TiB"
+
+
+def format_time(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} s"

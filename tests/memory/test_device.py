@@ -6,9 +6,10 @@ import random
 import pytest
 import torch
 
+from lightning_stability.memory.alerts import peak_alerts
 from lightning_stability.memory.cause import Census, Holding
-from lightning_stability.memory.device import from_flat_stats, from_stats
-from lightning_stability.memory.monitor import Monitor, peak_findings
+from lightning_stability.memory.device import from_stats
+from lightning_stability.memory.monitor import Monitor
 from lightning_stability.memory.peaks import DeviceReading, Peaks
 from lightning_stability.memory.pools import device_samples
 
@@ -33,7 +34,7 @@ def findings(trace, steps, epoch, capacity, kept=lambda step: 0):
         peaks.observe(reading.allocated, reading.peak, size)
         samples = device_samples(reading, peaks.extra, int(capacity * GIB), "the device's memory")
         found += [
-            (step, one) for one in (*watcher.observe(step, samples), *peak_findings(step, {"device": peaks}, samples))
+            (step, one) for one in (*watcher.observe(step, samples), *peak_alerts(step, {"device": peaks}, samples))
         ]
     return found
 
@@ -105,5 +106,5 @@ def test_the_counters_mean_what_torch_documents():
     }
     assert from_stats(stats) == DeviceReading(allocated=1, reserved=9, peak=3, split=4)
     flat = {f"{name}.all.{key}": size for name, pools in stats.items() for key, size in pools["all"].items()}
-    assert from_flat_stats(flat) == from_stats(stats)
-    assert from_stats({}) == from_flat_stats({}) == DeviceReading(0, 0, 0, 0)
+    assert from_stats(flat) == from_stats(stats)
+    assert from_stats({}) == DeviceReading(0, 0, 0, 0)

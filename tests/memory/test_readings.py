@@ -10,10 +10,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from lightning_stability.memory.cause import Census, find_cause
-from lightning_stability.memory.census import measure
 from lightning_stability.memory.host import read_portably, read_process
+from lightning_stability.memory.search import measure
+from lightning_stability.util import options
 from lightning_stability.util.limits import host_room, shared_limits
-from lightning_stability.util.sizes import parse_size
 from tests.memory.support import MIB, isolated, mebibytes
 
 CGROUPS = {
@@ -70,7 +70,7 @@ def test_readings_follow_an_allocation(read):
     [("8GiB", 2**33), ("8 GB", 8e9), (" 1.5 gib ", 1.5 * 2**30), ("512MiB", 2**29), ("2097152", 2**21), (8e9, 8e9)],
 )
 def test_sizes(value, size):
-    assert parse_size("limit", value) == size
+    assert options.size("limit", value) == size
 
 
 def holdings(root, seconds=60):
