@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral
 
-from lightning_stability.incidents.causes import counted
-from lightning_stability.util.text import one_line
+from lightning_stability.util.text import counted, one_line
 
 MOST_SAMPLES = 10_000  # more than anyone looks through, and a file of a few MB
 MOST_CHARACTERS = 300  # of a name or a cause
@@ -92,6 +91,12 @@ class BadSamples:
         failures = counted(sum(listed.count for listed in self), "failure")
         rest = f", and {self.unlisted:,} more of samples past the list's cap" if self.unlisted else ""
         return f"{counted(len(self), 'bad sample')}, {failures}{rest}"
+
+    def summary(self, path: str, most: int) -> list[str]:
+        """Return lines on how many there are, where they are listed, and the worst of them; none if there are none."""
+        lines = [f"{self.headline}. The list is {one_line(path)}", *(f"  {each.line}" for each in self.worst(most))]
+        rest = [f"  and {len(self) - most:,} more"] if len(self) > most else []
+        return lines + rest if self else []
 
 
 def _identity(sample: BadSample) -> tuple[object, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lightning_stability.incidents.incident import Incident
-from lightning_stability.util.text import one_line
+from lightning_stability.util.text import counted, one_line
 
 # The gravest first.
 _NOUNS = {
@@ -21,7 +21,6 @@ _NOUNS = {
     "clip": "clipped spike",
     "switchback": "precision retry",
 }
-_GRAVITY = {action: place for place, action in enumerate(_NOUNS)}
 _CAUSE_IS_A_KEYWORD = ("memory_growth", "memory_near_limit", "memory_peaks")
 
 
@@ -35,10 +34,6 @@ class Cause:
     lowest_step: int
     highest_step: int
     actions: Counter[str] = field(default_factory=Counter)
-
-    @property
-    def count(self) -> int:
-        return self.actions.total()
 
     @property
     def tally(self) -> str:
@@ -71,7 +66,7 @@ class Causes:
 
     def ranked(self) -> list[Cause]:
         """The gravest first, then the most frequent."""
-        return sorted(self._causes.values(), key=lambda cause: (min(map(_gravity, cause.actions)), -cause.count))
+        return sorted(self._causes.values(), key=lambda each: (min(map(_gravity, each.actions)), -each.actions.total()))
 
 
 def all_actions(causes: Iterable[Cause]) -> Counter[str]:
@@ -83,14 +78,10 @@ def count_actions(actions: Mapping[str, int]) -> str:
     return ", ".join(counted(actions[action], _NOUNS.get(action, action)) for action in sorted(actions, key=_gravity))
 
 
-def counted(number: int, noun: str) -> str:
-    plural = f"{noun[:-1]}ies" if noun.endswith("ry") else f"{noun}s"
-    return f"{number:,} {noun if number == 1 else plural}"
-
-
 def _words(name: str) -> str:
     return name.replace("nonfinite", "non-finite").replace("_", " ")
 
 
 def _gravity(action: str) -> int:
-    return _GRAVITY.get(action, len(_GRAVITY))
+    """Return its place in ``_NOUNS``. The action of a later release comes last."""
+    return [*_NOUNS, action].index(action)

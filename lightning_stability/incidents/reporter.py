@@ -3,20 +3,23 @@
 import posixpath
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from lightning.pytorch import Trainer
 
+from lightning_stability.compat.log_directory import run_directory
 from lightning_stability.compat.logs import logger_step
 from lightning_stability.distributed.ranks import Ranks
-from lightning_stability.incidents.bad_samples import BadSample, BadSamples
+from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.incidents.causes import Causes
-from lightning_stability.incidents.folder import run_directory
 from lightning_stability.incidents.incident import Detail, Incident
 from lightning_stability.incidents.sample_file import SampleFile
 from lightning_stability.incidents.sinks import Console, IncidentFile, say
-from lightning_stability.incidents.summary import summarise, summarise_samples
+from lightning_stability.incidents.summary import summarise
 from lightning_stability.util.quoting import quote
+
+_MOST_CAUSES = 100
+_SAMPLES_SHOWN = 3  # in the summary
 
 
 class Reporter:
@@ -30,14 +33,13 @@ class Reporter:
         self._ranks = ranks
         ranks.subscribers["incident"] = self._receive
         self._trainer = trainer
-        self.directory = posixpath.join(run_directory(trainer, ranks), "stability")
+        self.directory = posixpath.join(ranks.gather(run_directory(trainer))[0], "stability")
         self.handlers = list(handlers)
         self.counts: dict[str, int] = {}  # by action
         self.totals: dict[str, str] = {}  # lines for the summary, on what is counted and not reported
-        self._causes = Causes(most=100)
+        self._causes = Causes(_MOST_CAUSES)
         self._file = IncidentFile(self.directory)
         self._console = Console(self._file.path)
-        self._samples = BadSamples()  # of this fit; the file has those of earlier ones too
         self._sample_file = SampleFile(self.directory, self.surviving)
         self._mentioned: set[str] = set()
         self.unlogged: dict[str, float] = {}
@@ -87,8 +89,6 @@ class Reporter:
         """Add a failure of each to the list. All ranks are told the same ones, and the first keeps the list."""
         if self._ranks.rank == 0:
             with self.surviving("list a bad sample"):
-                for sample in (samples := list(samples)):
-                    self._samples.add(sample)
                 self._sample_file.add(samples)
 
     def write_samples(self) -> None:
@@ -102,9 +102,8 @@ class Reporter:
         self.report(kind, action, message, details, step=step)
 
     def _publish(self, incident: Incident) -> None:
-        with self.surviving("count the incident"):
-            self._causes.add(incident)
         with self.surviving("print to the console"):
+            self._causes.add(incident)
             self._console.write(incident)
         with self.surviving(f"write {self._file.path}"):
             self._file.write(incident)
@@ -134,19 +133,16 @@ class Reporter:
         self.flush_metrics(final=True)
         self.write_samples()
         with self.surviving("print the summary"):
-            if (causes := self._causes.ranked()) or self._samples:
-                samples = summarise_samples(self._samples, self._sample_file.path)
+            samples = self._sample_file.samples.summary(self._sample_file.path, _SAMPLES_SHOWN)
+            if (causes := self._causes.ranked()) or samples:
                 say(summarise(causes, posixpath.dirname(self.directory), [*self.totals.values(), *samples]))
 
     @contextmanager
     def surviving(self, task: str) -> Iterator[None]:
+        """Let training go on if the task fails, and say so once."""
         try:
             yield
         except Exception as error:
-            self.mention_failure(task, error)
-
-    def mention_failure(self, task: str, error: Exception) -> None:
-        with suppress(Exception):
             self.mention(task, f"Could not {task}: {quote(error)}.")
 
     def mention(self, topic: str, text: str) -> None:

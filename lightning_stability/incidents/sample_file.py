@@ -3,8 +3,8 @@
 import json
 import posixpath
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning_stability.incidents import lines
@@ -19,6 +19,9 @@ class SampleFile:
 
     A timer's thread writes what has gathered. A healthy step then has nothing to check, and the file is current even if
     the run hangs. Failures that could not be written are kept for the next write.
+
+    Attributes:
+        samples: Those of this fit. The file has those of earlier ones too.
     """
 
     DELAY_SECONDS = 30.0  # what a killed run loses of its list, unless a checkpoint came since
@@ -26,56 +29,45 @@ class SampleFile:
     def __init__(self, directory: str, surviving: Callable[[str], AbstractContextManager[None]]) -> None:
         self.path = posixpath.join(directory, FILE_NAME)
         self._surviving = surviving
-        self._unwritten = BadSamples()
+        self.samples, self._unwritten = BadSamples(), BadSamples()
         self._lock = threading.RLock()
-        self._busy = False
         self._timer: threading.Timer | None = None
-        self._begun = False
 
     def add(self, samples: Iterable[BadSample]) -> None:
-        with self._lock, self._at_work():
+        with self._lock:
+            first = not self.samples
             for sample in samples:
+                self.samples.add(sample)
                 self._unwritten.add(sample)
-            if not self._unwritten:
-                return
-            if not self._begun:
-                self._begun = True
-                self._write()
-            elif self._timer is None:
+            if first:
+                self.flush()
+            elif self._unwritten and self._timer is None:
                 self._timer = threading.Timer(self.DELAY_SECONDS, self.flush)
                 self._timer.daemon = True
                 self._timer.start()
 
     def flush(self) -> None:
-        """Write now. A signal handler that has interrupted this very work must neither wait for it nor repeat it."""
+        """Write now. A signal handler that interrupts this to call it again finds nothing left to write."""
         with self._lock:
-            if self._busy:
-                return
-            with self._at_work():
-                if self._timer is not None:
-                    self._timer.cancel()
-                    self._timer = None
-                if self._unwritten:
-                    self._write()
+            if (timer := self._timer) is not None:
+                timer.cancel()
+            waiting, self._unwritten, self._timer = self._unwritten, BadSamples(), None
+            if waiting:
+                with self._surviving(f"write {self.path}"):
+                    try:
+                        self._write(waiting)
+                    except BaseException:
+                        self._unwritten = waiting
+                        raise
 
-    @contextmanager
-    def _at_work(self) -> Iterator[None]:
-        self._busy = True
-        try:
-            yield
-        finally:
-            self._busy = False
-
-    def _write(self) -> None:
-        with self._surviving(f"write {self.path}"):
-            samples = read(self.path, unread := lines.Unread())
-            if unread.newer:
-                raise ValueError("it is in a newer format, and is left as it is")
-            for listed in self._unwritten:
-                samples.add(listed.sample, listed.count)
-            samples.unlisted += self._unwritten.unlisted
-            lines.replace(self.path, _encode(samples))
-            self._unwritten = BadSamples()
+    def _write(self, waiting: BadSamples) -> None:
+        samples = read(self.path, unread := lines.Unread())
+        if unread.newer:
+            raise ValueError("it is in a newer format, and is left as it is")
+        for listed in waiting:
+            samples.add(listed.sample, listed.count)
+        samples.unlisted += waiting.unlisted
+        lines.replace(self.path, _encode(samples))
 
 
 def read(url: str, unread: lines.Unread) -> BadSamples:

@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from contextlib import ExitStack, suppress
 
-import fsspec
 from tqdm import tqdm
 
 from lightning_stability.incidents import lines
@@ -28,25 +27,19 @@ def say(text: str) -> None:
             bars.enter_context(tqdm.external_write_mode(file=sys.stderr))
         try:
             _log.warning(printable(text))
-        except Exception as error:
-            _mention_broken_log(type(error))
-
-
-def _mention_broken_log(failure: type[Exception]) -> None:
-    """Straight to stderr, since the log cannot tell of its own failure."""
-    if failure in _mentioned:
-        return
-    _mentioned.add(failure)
-    sys.stderr.write(
-        f"[stability] Could not log a warning: a handler or filter of the {_log.name!r} logger raised "
-        f"{failure.__name__}. Training goes on; this is said only once.\n"
-    )
+        except Exception as error:  # the log cannot tell of its own failure
+            if type(error) not in _mentioned:
+                _mentioned.add(type(error))
+                sys.stderr.write(
+                    f"[stability] Could not log a warning: a handler or filter of the {_log.name!r} logger raised "
+                    f"{type(error).__name__}. Training goes on; this is said only once.\n"
+                )
 
 
 class IncidentFile:
-    """Appends to ``incidents.jsonl``, which is created by the first incident, and becomes the old file at its cap.
+    """Appends to ``incidents.jsonl``, which the first incident creates. At its cap, its lines move to the old file.
 
-    Where each append writes the file anew, it is kept far smaller, and the old file gathers its lines up to the cap.
+    Where each append writes the file anew, that cap is far smaller.
     """
 
     NAME = "incidents.jsonl"
@@ -61,16 +54,10 @@ class IncidentFile:
     def write(self, incident: Incident) -> None:
         line = to_json(incident).encode() + b"\n"
         if size := lines.size_of(self.path):
-            self._make_room(size + len(line))
-        lines.append(self.path, line)
-
-    def _make_room(self, size: int) -> None:
-        if not lines.can_append(posixpath.dirname(self.path)):
-            if size >= min(self.MAX_REWRITTEN_BYTES, self.MAX_BYTES):
+            cap = self.MAX_BYTES if lines.can_append(posixpath.dirname(self.path)) else self.MAX_REWRITTEN_BYTES
+            if size + len(line) >= cap:
                 lines.move_onto(self.path, self._old_path, self.MAX_BYTES)
-        elif size >= self.MAX_BYTES:
-            filesystem, path = fsspec.url_to_fs(self.path)
-            filesystem.mv(path, posixpath.join(posixpath.dirname(path), self.OLD_NAME))
+        lines.append(self.path, line)
 
 
 class Console:

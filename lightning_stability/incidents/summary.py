@@ -5,13 +5,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from lightning_stability.incidents.bad_samples import BadSamples
-from lightning_stability.incidents.causes import Cause, all_actions, counted
+from lightning_stability.incidents.causes import Cause, all_actions
 from lightning_stability.incidents.incident import Incident
-from lightning_stability.util.text import one_line
+from lightning_stability.util.text import counted, one_line
 
 _SHOWN = 5
-_SAMPLES_SHOWN = 3
 
 
 def summarise(causes: Sequence[Cause], log_directory: str, more: Sequence[str] = ()) -> str:
@@ -24,15 +22,6 @@ def summarise(causes: Sequence[Cause], log_directory: str, more: Sequence[str] =
     lines += [f"  {line}" for line in more]
     lines.append(f"  For the whole story: {report_command(log_directory)}")
     return "\n".join(lines)
-
-
-def summarise_samples(samples: BadSamples, path: str, most: int = _SAMPLES_SHOWN) -> list[str]:
-    """Lines on how many there are, where they are listed, and the worst of them. None if there are none."""
-    if not samples:
-        return []
-    lines = [f"{samples.headline}. The list is {one_line(path)}"]
-    lines += [f"  {listed.line}" for listed in samples.worst(most)]
-    return [*lines, f"  and {len(samples) - most:,} more"] if len(samples) > most else lines
 
 
 def report_command(log_directory: str, platform: str = sys.platform) -> str:

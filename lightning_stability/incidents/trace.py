@@ -9,9 +9,6 @@ has those of the first. Steps that a later fit in the folder went back behind ar
 
 import math
 import posixpath
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -39,14 +36,11 @@ _SUPERSEDED_BLOCKS = 500
 _LARGEST = 1e300  # leaves room to sum and round
 
 
-@dataclass(frozen=True, slots=True)
-class Block:
-    """``count`` steps from ``step`` to ``last_step``, with the minimum, mean and maximum of each series they had."""
-
-    step: int
-    last_step: int
-    count: int
-    series: dict[str, tuple[float, float, float]]
+# A block is `count` steps, with the minimum, mean and maximum of each of SERIES: NaN for one that they did not have.
+BLOCK = np.dtype(
+    [("step", np.int64), ("last_step", np.int64), ("count", np.int64), ("series", float, (len(SERIES), 3))]
+)
+Blocks = NDArray[np.void]
 
 
 class TraceFile:
@@ -59,92 +53,58 @@ class TraceFile:
 
     def write(self, samples: NDArray[np.float64]) -> None:
         """Each row holds a step, then a value for each of ``SERIES``. What is not finite counts as absent."""
-        blocks = _summarise(samples)
-        text = _encode(blocks)
+        blocks, values = np.ones(len(samples), BLOCK), samples[:, 1:, None]
+        blocks["step"] = blocks["last_step"] = samples[:, 0]
+        blocks["series"] = np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
+        text = _encode(blocks := coarsen(blocks, _BLOCKS))
         if lines.size_of(self.path) + len(text) < self.MAX_BYTES:
             lines.append(self.path, text)
         else:
-            lines.replace(self.path, _encode(_compact([*self.read(lines.Unread()), *blocks])))
+            superseded, standing = split(np.concatenate([self.read(lines.Unread()), blocks]))
+            superseded = coarsen(superseded, _SUPERSEDED_BLOCKS)[-_SUPERSEDED_BLOCKS:]
+            lines.replace(self.path, _encode(superseded) + _encode(coarsen(standing, _BLOCKS)))
 
-    def read(self, unread: lines.Unread) -> list[Block]:
-        return list(lines.read(self.path, FORMAT, _parse, unread))
-
-
-def split(blocks: Sequence[Block]) -> tuple[list[Block], list[Block]]:
-    """The blocks that a later fit went back behind, by a resume or a fresh start; and those that stand."""
-    superseded: list[Block] = []
-    standing: list[Block] = []
-    for block in reversed(blocks):
-        (superseded if standing and block.step >= standing[-1].step else standing).append(block)
-    return superseded[::-1], standing[::-1]
+    def read(self, unread: lines.Unread) -> Blocks:
+        return np.array(list(lines.read(self.path, FORMAT, _parse, unread)), BLOCK)
 
 
-def coarsen(blocks: Sequence[Block], most: int) -> list[Block]:
+def split(blocks: Blocks) -> tuple[Blocks, Blocks]:
+    """Return the blocks that a later fit went back behind, by a resume or a fresh start; and those that stand."""
+    lowest_later = np.minimum.accumulate(np.append(blocks["step"], np.inf)[::-1])[::-1][1:]
+    stands = blocks["step"] < lowest_later
+    return blocks[~stands], blocks[stands]
+
+
+def coarsen(blocks: Blocks, most: int) -> Blocks:
     """Merge neighbours, so that the steps up to the last one take at most that many blocks."""
-    width = _width(max((block.step for block in blocks), default=0), most)
-    return [_merge(list(group)) for _, group in groupby(blocks, lambda block: block.step // width)]
-
-
-def _compact(blocks: Sequence[Block]) -> list[Block]:
-    superseded, standing = split(blocks)
-    return [*coarsen(superseded, _SUPERSEDED_BLOCKS)[-_SUPERSEDED_BLOCKS:], *coarsen(standing, _BLOCKS)]
-
-
-def _width(last_step: int, most: int) -> int:
-    """A power of two, so that the blocks of a shorter run fit whole into those of a longer one."""
-    return 1 << (last_step // most).bit_length()
-
-
-def _summarise(samples: NDArray[np.float64]) -> list[Block]:
-    steps, values = samples[:, 0].astype(np.int64), samples[:, 1:]
-    starts = np.flatnonzero(np.diff(steps // _width(int(steps[-1]), _BLOCKS), prepend=-1))
-    ends = np.append(starts[1:], len(steps))
-    known = np.isfinite(values)
-    values = np.where(known, values.clip(-_LARGEST, _LARGEST), np.nan)
+    # A power of two, so that the blocks of a shorter run fit whole into those of a longer one.
+    width = 1 << (int(blocks["step"].max(initial=0)) // most).bit_length()
+    starts = np.flatnonzero(np.diff(blocks["step"] // width, prepend=np.nan))
+    merged = np.empty(len(starts), BLOCK)
+    for name, combine in (("step", np.minimum), ("last_step", np.maximum), ("count", np.add)):
+        merged[name] = combine.reduceat(blocks[name], starts)
+    low, mean, high = np.moveaxis(blocks["series"], -1, 0)
+    weights = blocks["count"][:, None] * ~np.isnan(mean)
     with np.errstate(all="ignore"):
-        means = np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(known, starts, dtype=np.int64)
-        figures = np.stack([np.fmin.reduceat(values, starts), means, np.fmax.reduceat(values, starts)], axis=-1)
-    columns = steps[starts].tolist(), steps[ends - 1].tolist(), (ends - starts).tolist(), figures.tolist()
-    blocks = []
-    for first, last, count, row in zip(*columns, strict=True):
-        series = {}
-        for name, (low, mean, high) in zip(SERIES, row, strict=True):
-            if not math.isnan(low):
-                series[name] = low, mean, high
-        blocks.append(Block(first, last, count, series))
-    return blocks
+        mean = np.add.reduceat(np.nan_to_num(mean) * weights, starts) / np.add.reduceat(weights, starts)
+    merged["series"] = np.stack([np.fmin.reduceat(low, starts), mean, np.fmax.reduceat(high, starts)], axis=-1)
+    return merged
 
 
-def _merge(blocks: Sequence[Block]) -> Block:
-    if len(blocks) == 1:
-        return blocks[0]
-    series = {}
-    for name in SERIES:
-        if parts := [(*block.series[name], block.count) for block in blocks if name in block.series]:
-            lows, means, highs, counts = zip(*parts, strict=True)
-            total = sum(counts)
-            series[name] = min(lows), sum(m * (n / total) for m, n in zip(means, counts, strict=True)), max(highs)
-    first, last = min(block.step for block in blocks), max(block.last_step for block in blocks)
-    return Block(first, last, sum(block.count for block in blocks), series)
-
-
-def _encode(blocks: Sequence[Block]) -> bytes:
+def _encode(blocks: Blocks) -> bytes:
     parts = []
-    for block in blocks:
-        parts.append(f'{{"format":{FORMAT},"step":{block.step},"last_step":{block.last_step},"count":{block.count}')
-        for name, (low, mean, high) in block.series.items():
-            parts.append(f',"{name}":[{low:.7g},{mean:.7g},{high:.7g}]')
+    for step, last_step, count, series in blocks.tolist():
+        parts.append(f'{{"format":{FORMAT},"step":{step},"last_step":{last_step},"count":{count}')
+        for name, (low, mean, high) in zip(SERIES, series.tolist(), strict=True):
+            if not math.isnan(low):
+                parts.append(f',"{name}":[{low:.7g},{mean:.7g},{high:.7g}]')
         parts.append("}\n")
     return "".join(parts).encode()
 
 
-def _parse(record: dict[str, Any]) -> Block:
-    series = {}
-    for name in SERIES:
-        if name in record:
-            low, mean, high = map(float, record[name])
-            series[name] = low, mean, high
-    block = Block(int(record["step"]), int(record["last_step"]), int(record["count"]), series)
-    if block.count < 1 or not all(math.isfinite(sum(figures)) for figures in series.values()):
+def _parse(record: dict[str, Any]) -> Blocks:
+    series = np.array([record.get(name, [np.nan] * 3) for name in SERIES], float)
+    block = np.array((record["step"], record["last_step"], record["count"], series), BLOCK)
+    if block["count"] < 1 or np.isfinite(series).all(axis=1).sum() != len(record.keys() & SERIES):
         raise ValueError("not a block of steps")
     return block

@@ -5,7 +5,7 @@ import re
 import time
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -138,12 +138,11 @@ class _Walk:
 
     def enter(self, visit: _Visit) -> None:
         """Measure the object itself, and queue what it holds."""
-        value, holding = visit.value, visit.holding
-        kind: type = type(value)
+        value, holding, kind = visit.value, visit.holding, type(visit.value)
         if issubclass(kind, Tensor):
             self._enter_tensor(visit)
         elif kind is not Storage:
-            holding.host = holding.length = _sizeof(kind)(value)
+            holding.host = holding.length = _sizeof(value)
             children = _attributes(value)
             if issubclass(kind, np.ndarray):
                 holding.length, children = np.asarray(value).size, [(None, value.base)]
@@ -190,11 +189,10 @@ class _Walk:
             self.add(item, visit, stands_for=length / count)
 
 
-@lru_cache(maxsize=256)
-def _sizeof(kind: type) -> Callable[[object], int]:
-    """Return the nearest ``__sizeof__`` that is written in C, and so is not the user's code."""
-    methods = (vars(base).get("__sizeof__") for base in kind.__mro__)
-    return next(method for method in methods if type(method) is types.MethodDescriptorType)
+def _sizeof(value: object) -> int:
+    """Return its bytes by the nearest ``__sizeof__`` that is written in C, and so is not the user's code."""
+    methods = (vars(base).get("__sizeof__") for base in type(value).__mro__)
+    return int(next(method for method in methods if type(method) is types.MethodDescriptorType)(value))
 
 
 def _attributes(value: object) -> list[tuple[str | None, object]]:

@@ -28,6 +28,10 @@ def plural(noun: str) -> str:
     return re.sub("ry$", "rie", noun) + ("es" if noun.endswith("ch") else "s")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun if number == 1 else plural(noun)}"
+
+
 def format_size(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(size) < 999.5:

@@ -32,7 +32,7 @@ def test_two_fits_keep_every_incident_and_step(protocol, tmp_path, caplog, recwa
     fit(Net(), spoiled(batches(6), [1, 3]), NaNRollback(), default_root_dir=root).save_checkpoint("six.ckpt")
     fit(Net(), spoiled(batches(6), [2]), NaNRollback(), default_root_dir=root, ckpt_path="six.ckpt", max_epochs=2)
     run = read_run(root)
-    assert run.steps == [[1, 3, 8]] and [block.step for block in run.blocks] == [0, 2, 4, 5, 6, 7, 9, 10, 11]
+    assert run.steps == [[1, 3, 8]] and run.blocks["step"].tolist() == [0, 2, 4, 5, 6, 7, 9, 10, 11]
     assert sizes(f"{root}/stability").keys() == {"incidents.jsonl", "trace.jsonl", "faults"}
     assert "Could not" not in caplog.text and not [warning for warning in recwarn if "append" in str(warning.message)]
 
@@ -66,7 +66,7 @@ def test_rewriting_costs_no_more_as_the_log_grows(small_caps):
 def test_trace_is_merged_at_its_cap(small_caps):
     for start in range(10**6, 10**6 + 300):
         write_trace([start], "replacing://merged", loss=1.0)
-    assert sum(block.count for block in read_run("replacing://merged").blocks) == 300 and max(Bucket.uploads) <= 10_000
+    assert read_run("replacing://merged").blocks["count"].sum() == 300 and max(Bucket.uploads) <= 10_000
 
 
 def test_failed_write_loses_only_its_own_line(monkeypatch):

@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from numpy.typing import NDArray
 
 from lightning_stability.incidents.report.run import Run
-from lightning_stability.incidents.trace import Block, coarsen
+from lightning_stability.incidents.trace import SERIES, Blocks, coarsen
 
 _COLOURS = ("#c8372d", "#b8620a", "#7b4fc0", "#0d7f6f", "#c2358a", "#5f7a14", "#8a5a3c", "#1f7fb5")
 _OTHERS = "#667085"
@@ -35,6 +35,9 @@ _STYLE: dict[Any, Any] = {
     "axes.titlesize": 10,
     "axes.titleweight": "bold",
     "axes.axisbelow": True,
+    "axes.xmargin": 0.01,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
     "grid.color": "#eceef2",
     "xtick.color": "#566070",
     "ytick.color": "#566070",
@@ -78,7 +81,7 @@ def colour(index: int) -> str:
 def draw(run: Run) -> str:
     """An ``svg`` element, or nothing if there is nothing to draw. It holds none of the user's text."""
     blocks, superseded = coarsen(run.blocks, _POINTS), coarsen(run.superseded, _POINTS)
-    present = {name for block in blocks for name in block.series}
+    present = {name for name in SERIES if len(_curve(blocks, name)[0])}
     panels = [panel for panel in _PANELS if present & panel.curves.keys()]
     lanes = run.steps[: len(_COLOURS)]
     if others := [step for steps in run.steps[len(_COLOURS) :] for step in steps]:
@@ -97,7 +100,6 @@ def draw(run: Run) -> str:
                 for step in steps if len(steps) <= _RULES else ():
                     axes.axvline(step, color=colour(index), linewidth=0.8, alpha=0.4, zorder=1)
         rows[-1].set_xlabel("step")
-        rows[-1].set_xmargin(0.01)
         rows[-1].xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
         rows[-1].xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
         svg = io.StringIO()
@@ -119,11 +121,9 @@ def _draw_lanes(axes: Axes, lanes: Sequence[Sequence[int]]) -> None:
         label.set_color(colour(index))
     axes.set_ylim(len(lanes) - 0.3, -0.7)
     axes.set_title("Incidents, by cause")
-    axes.grid(axis="y")
-    axes.margins(x=0.01)
 
 
-def _draw_panel(axes: Axes, panel: _Panel, blocks: Sequence[Block], superseded: Sequence[Block]) -> None:
+def _draw_panel(axes: Axes, panel: _Panel, blocks: Blocks, superseded: Blocks) -> None:
     extremes = []
     for name, (label, ink) in panel.curves.items():
         for part, shade, legend in ((superseded, _FADED, None), (blocks, ink, label)):
@@ -137,8 +137,6 @@ def _draw_panel(axes: Axes, panel: _Panel, blocks: Sequence[Block], superseded: 
                 extremes += [low, high]
     _fit_scale(axes, panel, np.concatenate(extremes))
     axes.set_title(panel.title)
-    axes.grid(axis="y")
-    axes.margins(x=0.01)
     if len(panel.curves) > 1:
         legend_box = axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0)
         legend_box.set_in_layout(False)
@@ -166,14 +164,10 @@ def _fit_scale(axes: Axes, panel: _Panel, values: NDArray[np.float64]) -> None:
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.7g}"))
 
 
-def _curve(blocks: Sequence[Block], name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The middle step of each block and its three figures, with a gap wherever the steps go back."""
-    rows: list[tuple[float, ...]] = []
-    for block in blocks:
-        if name in block.series:
-            step = (block.step + block.last_step) / 2
-            if rows and step <= rows[-1][0]:
-                rows.append((np.nan,) * 4)
-            rows.append((step, *block.series[name]))
-    table = np.array(rows, dtype=np.float64).reshape(-1, 4)
-    return table[:, 0], table[:, 1:].clip(-_LARGEST, _LARGEST)
+def _curve(blocks: Blocks, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return the middle step of each block that has that series, and its figures, with a gap where steps go back."""
+    figures = blocks["series"][:, SERIES.index(name)].clip(-_LARGEST, _LARGEST)
+    known = ~np.isnan(figures[:, 0])
+    steps = (blocks["step"][known] + blocks["last_step"][known]) / 2
+    gaps = np.flatnonzero(np.diff(steps) <= 0) + 1
+    return np.insert(steps, gaps, np.nan), np.insert(figures[known], gaps, np.nan, axis=0)

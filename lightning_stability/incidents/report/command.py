@@ -13,7 +13,6 @@ from typing import NoReturn
 from lightning_stability.incidents import sample_file
 from lightning_stability.incidents.report.locating import ReportError
 from lightning_stability.incidents.report.run import Run, list_steps, read_run
-from lightning_stability.incidents.summary import summarise_samples
 from lightning_stability.util.text import one_line, printable
 
 _MOST_SAMPLES = 200
@@ -55,7 +54,7 @@ def _render_text(run: Run) -> str:
     for number, (cause, steps) in enumerate(zip(run.causes, run.steps, strict=True), start=1):
         body = [cause.tally, *([f"at steps {list_steps(steps)}"] if len(steps) > 2 else []), cause.first.message]
         parts.append(f"{number}. {cause.title}\n" + textwrap.indent(printable("\n".join(body)), "   "))
-    if samples := summarise_samples(run.samples, posixpath.join(run.source, sample_file.FILE_NAME), _MOST_SAMPLES):
+    if samples := run.samples.summary(posixpath.join(run.source, sample_file.FILE_NAME), _MOST_SAMPLES):
         parts.append("\n".join(samples))
     parts += [f"Note: {note}" for note in run.notes]
     return printable("\n\n".join(parts))

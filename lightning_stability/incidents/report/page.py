@@ -40,8 +40,6 @@ dd { margin: 0; white-space: pre-wrap }
 summary { margin-top: 4px; cursor: pointer }
 @media (min-width: 1001px) and (min-height: 900px) { figure { position: sticky; top: 10px } }
 @media (max-width: 1000px) { main { display: block } body { padding: 12px } }
-"""
-_TABLE_STYLE = """
 #bad-samples { --cause: #667085 }
 table { width: 100%; margin-top: 6px; border-collapse: collapse; font-size: 13px }
 th, td { padding: 3px 16px 3px 0; border-top: 1px solid #eceef2; text-align: left; vertical-align: top }
@@ -62,7 +60,7 @@ def render_page(run: Run) -> str:
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Stability report: {name}</title>
-<style>{_STYLE}{_TABLE_STYLE if run.samples else ""}</style>
+<style>{_STYLE}</style>
 </head>
 <body>
 <header><h1>Stability report<span>{name}</span></h1><p>{_text(run.headline)}.</p></header>
@@ -79,16 +77,16 @@ def render_page(run: Run) -> str:
 def _caption(run: Run) -> str:
     sentences = {
         "Click a mark for its cause.": bool(run.causes),
-        "Lines are means over blocks of steps; bands span their extremes.": run.blocks,
-        "Grey curves were run again by a later fit.": run.superseded,
-        "There are no curves, since no trace was found.": not run.blocks,
+        "Lines are means over blocks of steps; bands span their extremes.": len(run.blocks),
+        "Grey curves were run again by a later fit.": len(run.superseded),
+        "There are no curves, since no trace was found.": not len(run.blocks),
     }
     return " ".join(sentence for sentence, applies in sentences.items() if applies)
 
 
 def _card(index: int, cause: Cause, steps: Sequence[int]) -> str:
     more = ""
-    if cause.count > 1:
+    if len(steps) > 1:
         listed = f'<p class="steps">At steps {list_steps(steps)}.</p>'
         more = (
             f"<details><summary>Their steps, and the latest</summary>{listed}{_message(cause.last.message)}</details>"

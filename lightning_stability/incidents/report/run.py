@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import fsspec
+import numpy as np
 
 from lightning_stability.incidents import incident, lines, sample_file, trace
 from lightning_stability.incidents.bad_samples import BadSamples
-from lightning_stability.incidents.causes import Cause, Causes, all_actions, count_actions, counted
+from lightning_stability.incidents.causes import Cause, Causes, all_actions, count_actions
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.incidents.report.locating import ReportError, locate, runs_below
 from lightning_stability.incidents.sinks import IncidentFile
 from lightning_stability.incidents.summary import report_command
+from lightning_stability.util.text import counted
 
 _MOST_CAUSES = 200
 _STEPS_LISTED = 12
@@ -37,17 +39,17 @@ class Run:
     source: str
     causes: list[Cause]
     steps: list[list[int]]
-    blocks: list[trace.Block]
-    superseded: list[trace.Block]
+    blocks: trace.Blocks
+    superseded: trace.Blocks
     samples: BadSamples
     notes: list[str]
 
     @property
     def headline(self) -> str:
         """Such as ``4 incidents in steps 0 to 999: 1 rollback, 3 skips``."""
-        ends = [step for block in (*self.superseded, *self.blocks) for step in (block.step, block.last_step)]
+        ends = [block[end] for block in (*self.superseded, *self.blocks) for end in ("step", "last_step")]
         ends += [step for cause in self.causes for step in (cause.lowest_step, cause.highest_step)]
-        span = f" in steps {min(ends)} to {max(ends)}" if self.blocks else ""
+        span = f" in steps {min(ends)} to {max(ends)}" if len(self.blocks) else ""
         actions = all_actions(self.causes)
         if not actions:
             return f"No incidents{span}"
@@ -62,30 +64,29 @@ def list_steps(steps: Sequence[int]) -> str:
 def read_run(given: str) -> Run:
     source = locate(given)
     filesystem, path = fsspec.url_to_fs(source)
-    is_folder = filesystem.isdir(path)
     unread: defaultdict[str, lines.Unread] = defaultdict(lines.Unread)  # by the file's name
+    logs, blocks, samples, notes = [source], np.empty(0, trace.BLOCK), BadSamples(), []
+    if is_folder := filesystem.isdir(path):
+        logs = [posixpath.join(source, name) for name in (IncidentFile.OLD_NAME, IncidentFile.NAME)]
+        blocks = trace.TraceFile(source).read(unread[trace.FILE_NAME])
+        samples = sample_file.read(posixpath.join(source, sample_file.FILE_NAME), unread[sample_file.FILE_NAME])
+        if filesystem.exists(logs[1]) and not lines.size_of(logs[1]):
+            notes.append(f"{IncidentFile.NAME} is empty, as a full disk leaves it, so incidents may be missing.")
     causes = Causes(_MOST_CAUSES)
     steps: defaultdict[int, list[int]] = defaultdict(list)  # by the cause's identity
-    names = (IncidentFile.OLD_NAME, IncidentFile.NAME)
-    for url in [posixpath.join(source, name) for name in names] if is_folder else [source]:
+    for url in logs:
         for found in lines.read(url, incident.FORMAT, _parse, unread[posixpath.basename(url)]):
             steps[id(causes.add(found))].append(found.step)
-    superseded, blocks = trace.split(trace.TraceFile(source).read(unread[trace.FILE_NAME]) if is_folder else [])
-    samples = BadSamples()
-    if is_folder:
-        samples = sample_file.read(posixpath.join(source, sample_file.FILE_NAME), unread[sample_file.FILE_NAME])
-    ranked = causes.ranked()
-    notes = [note for name, passed in unread.items() for note in _notes(name, passed)]
-    if is_folder and filesystem.exists(log := posixpath.join(path, IncidentFile.NAME)) and not filesystem.size(log):
-        notes.append(f"{IncidentFile.NAME} is empty, as a full disk leaves it, so incidents may be missing.")
-    if (notes or not is_folder) and not ranked and not blocks and not samples:
+    ranked, (superseded, blocks) = causes.ranked(), trace.split(blocks)
+    notes += [note for name, passed in unread.items() for note in _notes(name, passed)]
+    if (notes or not is_folder) and not (ranked or len(blocks) or samples):
         raise ReportError("\n  ".join([f"{source} holds nothing that can be read as a run.", *notes]))
     # A smaller old file is still gathering lines, as it does on a filesystem that cannot append.
-    if is_folder and lines.size_of(posixpath.join(source, IncidentFile.OLD_NAME)) > IncidentFile.MAX_BYTES / 2:
+    if is_folder and lines.size_of(logs[0]) > IncidentFile.MAX_BYTES / 2:
         notes.append("The incident file has reached its cap at least once, so the earliest incidents may be gone.")
     if source == posixpath.join(given, "stability") and (others := runs_below(given)):
         notes.append(f"{given} also holds {counted(len(others), 'other run')}. The latest: {report_command(others[0])}")
-    if superseded:
+    if len(superseded):
         notes.append("A resume or another fit in this folder ran some steps again. The incidents of all are counted.")
     return Run(source, ranked, [steps[id(cause)] for cause in ranked], blocks, superseded, samples, notes)
 

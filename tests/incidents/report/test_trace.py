@@ -97,7 +97,7 @@ def test_resume_continues_the_trace_and_a_fresh_fit_supersedes_it():
     fit(Net(), batches(10), NaNRollback()).save_checkpoint("ten.ckpt")
     fit(Net(), batches(10), NaNRollback(), ckpt_path="ten.ckpt", max_epochs=2)
     run = read_run(".")
-    assert [block.step for block in run.blocks] == list(range(20)) and not run.superseded and not run.notes
+    assert run.blocks["step"].tolist() == list(range(20)) and not len(run.superseded) and not run.notes
     fit(Net(), batches(4), NaNRollback())
     run = read_run(".")
     assert (len(run.blocks), len(run.superseded)) == (4, 20) and "another fit" in run.notes[0]
@@ -109,11 +109,11 @@ def test_million_steps_fit_the_cap_and_keep_a_spike():
     write_trace(np.arange(10**6), **dict.fromkeys(SERIES, values))
     assert [path.stat().st_size <= TraceFile.MAX_BYTES for path in Path("stability").iterdir()] == [True]
     blocks = read_run(".").blocks
-    assert sum(block.count for block in blocks) == 10**6 and blocks[-1].last_step == 10**6 - 1
-    [spike] = [block for block in blocks if block.series["loss"][2] > 2]
-    [dip] = [block for block in blocks if block.series["loss"][0] < 1]
-    assert spike.step <= 1234 <= spike.last_step and dip.step <= 500_000 <= dip.last_step
-    assert blocks[-2].series["loss"][1] == pytest.approx(1.5, abs=0.1)
+    assert blocks["count"].sum() == 10**6 and blocks[-1]["last_step"] == 10**6 - 1
+    low, mean, high = blocks["series"][:, SERIES.index("loss")].T
+    [spike], [dip] = blocks[high > 2], blocks[low < 1]
+    assert spike["step"] <= 1234 <= spike["last_step"] and dip["step"] <= 500_000 <= dip["last_step"]
+    assert mean[-2] == pytest.approx(1.5, abs=0.1)
 
 
 def test_many_fits_in_one_folder_fit_the_cap():
@@ -121,4 +121,4 @@ def test_many_fits_in_one_folder_fit_the_cap():
     for number in range(12):
         write_trace(np.arange(1000), folder, **dict.fromkeys(SERIES, number + 0.123456))
         assert fsspec.filesystem("memory").size("/many-fits/stability/trace.jsonl") <= TraceFile.MAX_BYTES
-    assert [block.series["loss"][1] for block in read_run(folder).blocks] == [11.12346] * 1000
+    assert read_run(folder).blocks["series"][:, SERIES.index("loss"), 1].tolist() == [11.12346] * 1000

@@ -1,4 +1,4 @@
-"""Choosing the folder for a run's files."""
+"""The folder for a run's files, which each of Lightning's loggers tells in its own way."""
 
 import posixpath
 import re
@@ -8,24 +8,22 @@ from contextlib import suppress
 
 from lightning.pytorch import Trainer
 
-from lightning_stability.distributed.ranks import Ranks
 
-
-def run_directory(trainer: Trainer, ranks: Ranks) -> str:
-    """On all ranks together, as ``log_dir`` is a collective. Only the first rank's loggers know their run."""
+def run_directory(trainer: Trainer) -> str:
+    """Call it on all ranks, as ``log_dir`` is a collective. Only the first one's loggers know their run."""
     log_dir = trainer.log_dir
     # For MLflow that is the root of its store, where it takes any folder for an experiment, and warns of a broken one.
     is_store = any(cls.__name__ == "MLFlowLogger" for cls in type(trainer.logger).__mro__)
     directory = str(log_dir if log_dir and not is_store else trainer.default_root_dir)
-    if ranks.rank == 0 and trainer.logger is not None:
+    if trainer.is_global_zero and trainer.logger is not None:
         with suppress(Exception):  # a logger may have to ask its server
             if log_dir == trainer.logger.save_dir:  # the root of all its runs, unlike TensorBoard's `log_dir`
                 directory = _below(directory, trainer)
-    return ranks.gather(directory)[0]
+    return directory
 
 
 def _below(root: str, trainer: Trainer) -> str:
-    """``root/name/version``, as for Lightning's checkpoints. If no logger has a version, each fit gets a new one."""
+    """Return ``root/name/version``, as for checkpoints. If no logger has a version, each fit gets a new one."""
     logger = next((logger for logger in trainer.loggers if logger.version is not None), trainer.loggers[0])
     version = logger.version
     if version is None:
