@@ -50,7 +50,7 @@ class MemoryGrowthMonitor(GuardCallback):
     Args:
         host_limit: A limit on this process and its DataLoader workers together, such as ``"8GiB"``, ``"8 GB"`` or a
             number of bytes. The container's and the machine's limits apply as well.
-        device_limit: Likewise for the accelerator.
+        device_limit: A limit on the accelerator's memory, in the same forms.
         near_limit: What to do when growing memory nears its limit: only alert, save a checkpoint too, or save one and
             end the fit.
         max_oom_skips: Stop when more than this many of the last 100 steps have lost samples to a lack of memory.

@@ -12,6 +12,7 @@ from lightning_stability.util.limits import Limit, shared_memory
 from lightning_stability.util.text import format_size, format_time, plural
 
 _SHARED_MARGIN_SHARE = 0.25  # shared memory is often small, and fills a whole batch at a time
+_WITHOUT_ITEMS = ("Tensor", "Parameter", "ndarray", "array", "str", "bytes", "bytearray", "BytesIO")
 
 _POOLS: dict[Pool, str] = {
     "host": "host memory",
@@ -127,7 +128,7 @@ def _explain(cause: Cause, unit: str) -> str:
 def _describe(suspect: Suspect, unit: str) -> str:
     holding, kind = suspect.holding, kind_of(suspect.holding)
     size = f"{format_size(suspect.size)} a {unit}"
-    if holding.type in ("Tensor", "Parameter", "ndarray", "str", "bytes", "bytearray", "BytesIO", "StringIO"):
+    if holding.type in _WITHOUT_ITEMS:
         what = f"+{size}" + (", holding the graph of every earlier step" if holding.graphs else "")
     else:
         noun = "hook" if kind == "hooks" else "item"

@@ -39,6 +39,7 @@ _SECONDS = 1.0  # of CPU time for the named paths, and as much again for all oth
 _MOST_OBJECTS = 60_000
 _SAMPLE = 24  # items; a longer container is sampled
 _NAMED = 1000  # but this many attributes, submodules or string keys are each looked at
+_ATTRIBUTE_BYTES = 48  # a guess at the table of an object's attributes, which `__sizeof__` leaves out
 _NOT_STATE = (type, types.ModuleType, types.CodeType, types.FrameType, types.GeneratorType)
 _OURS = re.compile(r"lightning_stability\.(?!callbacks)")  # what we hold is bounded; a callback may hold the user's
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
@@ -149,6 +150,7 @@ class _Walk:
             elif container := next((base for base in _CONTAINERS if issubclass(kind, base)), None):
                 self._enter_container(visit, container)
             else:
+                holding.host += _ATTRIBUTE_BYTES if children else 0
                 children = children or _referents(value)
                 holding.length += len(children)
             for suffix, child in children:

@@ -169,7 +169,8 @@ def _steady_rise(floors: deque[_Floor], room: float) -> Rise | None:
     steps, span = last.step - first.step, max(1, last.step - floors[2].step)
     rate = (last.value - floors[2].value) / span
     large = amount >= _SHARE_OF_ROOM * room
-    if (large or amount >= NOTABLE) if steps >= LONG else (large and room <= SOON * rate):
+    lasting, urgent = steps >= LONG and (large or amount >= NOTABLE), large and room <= SOON * rate
+    if lasting or urgent:
         return Rise(first.step, amount, rate, span, wait=max(1, int(_WAIT_SHARE * steps)))
     return None
 

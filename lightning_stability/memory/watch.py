@@ -113,9 +113,7 @@ class Watch:
                 return Event.NEAR
         if self.inquiry is not None:
             return self._follow(self.inquiry, level, room)
-        if rise is None or step < self._rest_until or level < self._bar + NOISE or room > horizon * rise.rate:
-            return None
-        if self._alerted is not None and (self._told_near or room > _REPEAT_SHARE * self._alerted[1]):
+        if rise is None or not self._is_news(level, room) or room > horizon * rise.rate:
             return None
         self._inquire(rise, room, rise.amount)
         self._room_at_suspicion = room
@@ -125,6 +123,11 @@ class Watch:
         """The confirmed growth was worth an alert."""
         room = min(room, self._room_at_suspicion)  # or room that comes and goes would look halved each time
         self.inquiry, self._alerted, self._dismissed = None, (self._trend.level, room), 0
+
+    def _is_news(self, level: float, room: float) -> bool:
+        if self._step < self._rest_until or level < self._bar + NOISE:
+            return False
+        return self._alerted is None or (not self._told_near and room <= _REPEAT_SHARE * self._alerted[1])
 
     def _inquire(self, rise: Rise, room: float, total: float) -> None:
         wait, epoch = rise.wait, self._epoch_length

@@ -66,9 +66,12 @@ def process_limits() -> list[Limit]:
 
 
 def read_kernel_file(path: str) -> bytes:
-    """A small file of ``/proc`` or ``/sys``. These are read between steps, so without the cost of a buffer."""
-    with open(path, "rb", buffering=0) as file:
-        return file.read(16384)
+    """A small file of ``/proc`` or ``/sys``. These are read between steps, so without the cost of a file object."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 16384)
+    finally:
+        os.close(descriptor)
 
 
 def _cgroup_limits(root: str) -> Iterator[Limit]:
