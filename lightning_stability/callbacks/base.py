@@ -30,16 +30,17 @@ _FORMAT = 1
 _CLAIMS = threading.Lock()
 # Lightning calls these in every step, and none of our callbacks has a use for them.
 _UNUSED = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+# The attributes that a copy of a callback goes without: it takes no part in a fit that is under way.
+_OF_A_FIT = ("_driven", "_trainer", "_joined", "_stateful", "_patches")
 
 
 class Driver(EitherCallback):
     """An entry of ours in the Trainer's list. The first one sets up the fit for them all, and passes it the hooks."""
 
-    _OF_A_FIT: tuple[str, ...] = ("_driven",)  # attributes that a copy goes without, as it takes no part in that fit
-
     _on_incident: Callable[[Incident], object] | None
     _driven: GuardedFit | None = None
     _of_the_user: Mapping[str, float] = {}
+    _also_of_a_fit: tuple[str, ...] = ()
 
     def _parts(self) -> Sequence["GuardCallback"]:
         raise NotImplementedError
@@ -108,7 +109,7 @@ class Driver(EitherCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         turned_off = (hook for hook in _UNUSED if getattr(self, hook) is None)
-        dropped = {*self._OF_A_FIT, *turned_off}
+        dropped = {*_OF_A_FIT, *self._also_of_a_fit, *turned_off}
         return {name: value for name, value in vars(self).items() if name not in dropped}
 
 
@@ -126,8 +127,6 @@ def replays_allowed(trainer: Trainer) -> bool:
 
 class GuardCallback(Driver):
     """Adds one guard to the fit, on its own or as a part of a ``Stabilizer``."""
-
-    _OF_A_FIT = (*Driver._OF_A_FIT, "_trainer", "_joined", "_stateful", "_patches")
 
     _trainer: "weakref.ref[Trainer] | None" = None  # of the latest fit
     _joined: tuple[GuardedFit, Guard] | None = None

@@ -63,8 +63,8 @@ class MemoryGrowthMonitor(GuardCallback):
         ValueError: If an argument is out of range.
     """
 
-    _OF_A_FIT = (*GuardCallback._OF_A_FIT, "_pieces")
     _pieces: tuple[Reports, ValidationPieces | None] | None = None  # of the fit, from its sanity check on
+    _also_of_a_fit = ("_pieces",)
 
     def __init__(
         self,

@@ -89,8 +89,8 @@ class NaNRollback(GuardCallback):
         ValueError: If an argument is out of range.
     """
 
-    _OF_A_FIT = (*GuardCallback._OF_A_FIT, "_validation")
     _validation: ValidationGuard | None = None
+    _also_of_a_fit = ("_validation",)
 
     def __init__(
         self,
