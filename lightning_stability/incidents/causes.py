@@ -1,7 +1,10 @@
 """Incidents grouped by cause, for the summary at the end of a fit and for the report."""
 
+import shlex
+import subprocess
+import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lightning_stability.incidents.incident import Incident
@@ -22,6 +25,7 @@ _NOUNS = {
     "switchback": "precision retry",
 }
 _CAUSE_IS_A_KEYWORD = ("memory_growth", "memory_near_limit", "memory_peaks")
+_SHOWN = 5  # causes in a summary
 
 
 @dataclass
@@ -76,6 +80,39 @@ def all_actions(causes: Iterable[Cause]) -> Counter[str]:
 def count_actions(actions: Mapping[str, int]) -> str:
     """Such as ``1 rollback, 3 skips``."""
     return ", ".join(counted(actions[action], _NOUNS.get(action, action)) for action in sorted(actions, key=_gravity))
+
+
+def summarise(causes: Sequence[Cause], log_directory: str, more: Sequence[str] = ()) -> str:
+    """Return the few lines that a fit ends with, if anything happened in it."""
+    lines = [f"[stability] This fit had {counted(all_actions(causes).total(), 'incident')}:"]
+    lines += [f"  {cause.title}: {cause.tally}" for cause in causes[:_SHOWN]]
+    if rest := causes[_SHOWN:]:
+        lines.append(f"  and {counted(all_actions(rest).total(), 'incident')} of {counted(len(rest), 'other cause')}")
+    if (lr := _suggested_lr(causes)) is not None:
+        lines.append(f"  Learning rate to configure next time: {lr}")
+    lines += [f"  {line}" for line in more]
+    lines.append(f"  For the whole story: {report_command(log_directory)}")
+    return "\n".join(lines)
+
+
+def report_command(log_directory: str, platform: str = sys.platform) -> str:
+    """To be pasted into a shell. Windows' ``cmd`` takes single quotes for part of the path."""
+    quoted = subprocess.list2cmdline([log_directory]) if platform == "win32" else shlex.quote(log_directory)
+    return f"lightning-stability report {one_line(quoted)}"
+
+
+def _suggested_lr(causes: Sequence[Cause]) -> str | None:
+    """The last one, unless the learning rate has been given back since, or lowering it did not help."""
+    incidents = [incident for cause in causes for incident in (cause.first, cause.last) if _is_about_lr(incident)]
+    last = max(incidents, key=lambda incident: (incident.step, incident.time), default=None)
+    details = {} if last is None else last.details
+    if isinstance(each := details.get("suggested_lrs"), str):
+        return f"{each}, by parameter group"
+    return f"{lr:.3g}" if isinstance(lr := details.get("suggested_lr"), float) else None
+
+
+def _is_about_lr(incident: Incident) -> bool:
+    return "suggested_lr" in incident.details or incident.action == "rescale" or incident.kind == "rollback_budget"
 
 
 def _words(name: str) -> str:

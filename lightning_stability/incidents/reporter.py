@@ -11,11 +11,10 @@ from lightning_stability.compat.log_directory import run_directory
 from lightning_stability.compat.logs import logger_step
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.incidents.bad_samples import BadSample
-from lightning_stability.incidents.causes import Causes
+from lightning_stability.incidents.causes import Causes, summarise
 from lightning_stability.incidents.incident import Detail, Incident
 from lightning_stability.incidents.sample_file import SampleFile
 from lightning_stability.incidents.sinks import Console, IncidentFile, say
-from lightning_stability.incidents.summary import summarise
 from lightning_stability.util.quoting import quote
 
 _MOST_CAUSES = 100

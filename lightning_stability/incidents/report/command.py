@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from lightning_stability.incidents import sample_file
-from lightning_stability.incidents.report.locating import ReportError
-from lightning_stability.incidents.report.run import Run, list_steps, read_run
+from lightning_stability.incidents.report.run import ReportError, Run, list_steps, read_run
 from lightning_stability.util.text import one_line, printable
 
 _MOST_SAMPLES = 200

@@ -1,9 +1,11 @@
 """All that is known of one run, read from its files."""
 
+import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import fsspec
@@ -11,15 +13,21 @@ import numpy as np
 
 from lightning_stability.incidents import incident, lines, sample_file, trace
 from lightning_stability.incidents.bad_samples import BadSamples
-from lightning_stability.incidents.causes import Cause, Causes, all_actions, count_actions
+from lightning_stability.incidents.causes import Cause, Causes, all_actions, count_actions, report_command
 from lightning_stability.incidents.incident import Incident
-from lightning_stability.incidents.report.locating import ReportError, locate, runs_below
 from lightning_stability.incidents.sinks import IncidentFile
-from lightning_stability.incidents.summary import report_command
 from lightning_stability.util.text import counted
 
+_FILES = (IncidentFile.NAME, IncidentFile.OLD_NAME, trace.FILE_NAME, sample_file.FILE_NAME)
+_DEPTH = 4
+_MOST_FOLDERS = 2000  # the path may hold a data set
+_MOST_LISTED = 20
 _MOST_CAUSES = 200
 _STEPS_LISTED = 12
+
+
+class ReportError(Exception):
+    """The report cannot be made. The message says why, and what to try."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,11 @@ def list_steps(steps: Sequence[int]) -> str:
 
 
 def read_run(given: str) -> Run:
-    source = locate(given)
+    """``given`` may be a log directory, a folder above one, its ``stability`` folder, a file in that, or a log's copy.
+
+    Several runs under one path are listed in the ``ReportError``, each with its command.
+    """
+    source = _locate(given)
     filesystem, path = fsspec.url_to_fs(source)
     unread: defaultdict[str, lines.Unread] = defaultdict(lines.Unread)  # by the file's name
     logs, blocks, samples, notes = [source], np.empty(0, trace.BLOCK), BadSamples(), []
@@ -84,11 +96,61 @@ def read_run(given: str) -> Run:
     # A smaller old file is still gathering lines, as it does on a filesystem that cannot append.
     if is_folder and lines.size_of(logs[0]) > IncidentFile.MAX_BYTES / 2:
         notes.append("The incident file has reached its cap at least once, so the earliest incidents may be gone.")
-    if source == posixpath.join(given, "stability") and (others := runs_below(given)):
+    if source == posixpath.join(given, "stability") and (others := _runs_below(given)):
         notes.append(f"{given} also holds {counted(len(others), 'other run')}. The latest: {report_command(others[0])}")
     if len(superseded):
         notes.append("A resume or another fit in this folder ran some steps again. The incidents of all are counted.")
     return Run(source, ranked, [steps[id(cause)] for cause in ranked], blocks, superseded, samples, notes)
+
+
+def _locate(given: str) -> str:
+    """Return the ``stability`` folder that ``given`` is, is in, or holds; or else ``given``, if it is a file."""
+    try:
+        filesystem, path = fsspec.url_to_fs(given)
+    except (ImportError, ValueError) as error:
+        raise ReportError(f"cannot open {given}: {error}") from error
+    if not filesystem.exists(path):
+        raise ReportError(f"{given} does not exist. Give the Trainer's log directory, as in lightning_logs/version_0.")
+    if not filesystem.isdir(path):  # only `given` may have the backslashes of Windows
+        return (os.path.dirname(given) or ".") if posixpath.basename(path) in _FILES else given
+    for relative in ("stability", ""):
+        if _holds_a_run(filesystem, posixpath.join(path, relative)):
+            return posixpath.join(given, relative) if relative else given
+    runs = _runs_below(given)
+    if len(runs) == 1:
+        return posixpath.join(runs[0], "stability")
+    if not runs:
+        raise ReportError(
+            f"found no run in {given}: there is no stability/{IncidentFile.NAME} or stability/{trace.FILE_NAME} in it "
+            "or just below. Give `trainer.log_dir` of a fit that had one of the lightning_stability callbacks."
+        )
+    commands = [f"  {report_command(run)}" for run in runs[:_MOST_LISTED]]
+    rest = [f"  and {len(runs) - _MOST_LISTED} older"] if len(runs) > _MOST_LISTED else []
+    raise ReportError(
+        "\n".join([f"{given} holds {len(runs)} runs. Choose one; the latest is first:", *commands, *rest])
+    )
+
+
+def _holds_a_run(filesystem: Any, folder: str) -> bool:
+    return any(filesystem.exists(posixpath.join(folder, name)) for name in _FILES)
+
+
+def _runs_below(given: str) -> list[str]:
+    """Return the log directories under that folder, the latest first."""
+    filesystem, root = fsspec.url_to_fs(given)
+    found: list[tuple[float, str]] = []
+    queue = [(root, 0)]
+    for folder, depth in islice(queue, _MOST_FOLDERS):
+        try:
+            if depth and _holds_a_run(filesystem, stability := posixpath.join(folder, "stability")):
+                times = (entry.get("mtime") for entry in filesystem.ls(stability, detail=True))
+                found.append((max((time for time in times if isinstance(time, float)), default=0.0), folder))
+            elif depth < _DEPTH:
+                names = [entry["name"] for entry in filesystem.ls(folder, detail=True) if entry["type"] == "directory"]
+                queue.extend((name, depth + 1) for name in names if not posixpath.basename(name).startswith("."))
+        except OSError:  # someone else's folder
+            continue
+    return [posixpath.join(given, posixpath.relpath(folder, root)) for _, folder in sorted(found, reverse=True)]
 
 
 def _parse(record: dict[str, Any]) -> Incident:

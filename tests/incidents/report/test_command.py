@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from lightning_stability.incidents.causes import summarise
 from lightning_stability.incidents.report.command import main
 from lightning_stability.incidents.report.run import read_run
-from lightning_stability.incidents.summary import summarise
 from tests.incidents.report.support import report, write_incident, write_trace
 
 SQRT = "sqrt of 0 in the backward pass of losses.py:31"

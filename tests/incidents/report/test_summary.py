@@ -6,7 +6,7 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_stability import NaNRollback, StabilityError, Stabilizer
-from lightning_stability.incidents.summary import report_command
+from lightning_stability.incidents.causes import report_command
 from tests.helpers import After, Net, batches, fit, poison_weight, spoiled
 from tests.incidents.report.support import report
 
