@@ -26,6 +26,9 @@ class Limit(NamedTuple):
     size: int
     name: str
 
+    def less(self, taken: int) -> "Limit":
+        return Limit(self.room - taken, self.size, self.name)
+
 
 def host_room(root: Path = Path("/")) -> int:
     """Bytes left before the machine, or any container that this process is in, runs out; endless if that is unknown."""
