@@ -40,8 +40,7 @@ class MemoryGrowthMonitor(GuardCallback):
       is taken for a DataLoader worker.
     - ``near_limit="stop"`` overrides ``min_epochs``, and Lightning validates once more first. If validation itself
       cannot finish, it raises ``StabilityError``, since nothing else ends that loop.
-    - In a split batch, state other than metrics, such as a list that the step appends to, moves once for each piece.
-      Under ``ulimit``, oneDNN may crash the process; if your shapes vary, turn off ``torch.backends.mkldnn.enabled``.
+    - Under ``ulimit``, oneDNN may crash the process; if your shapes vary, turn off ``torch.backends.mkldnn.enabled``.
 
     Example::
 

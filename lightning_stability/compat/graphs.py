@@ -93,9 +93,9 @@ def versions_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 def backward_past_ddp(loss: Tensor, parameters: Sequence[Tensor], *, retain_graph: bool = False) -> None:
     """DDP hooks the accumulation of gradients, which ``autograd.grad`` never reaches."""
-    found = torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True)
-    for parameter, gradient in zip(parameters, found, strict=True):
-        if gradient is not None:
+    found = list(torch.autograd.grad(loss, parameters, retain_graph=retain_graph, allow_unused=True))
+    for parameter in reversed(parameters):
+        if (gradient := found.pop()) is not None:  # each is let go once it is copied: two may share their memory
             parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad + gradient
 
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.nn import functional
@@ -64,6 +65,11 @@ def diverting_updates(trainer: Trainer, backward: Callable[..., Any], step: Call
         replaced(trainer.strategy, "optimizer_step", step),
     ):
         yield
+
+
+def without_compiling() -> AbstractContextManager[None]:
+    """Use the graphs that there are, and run all else eagerly. A new shape would make healthy steps' graph dynamic."""
+    return torch.compiler.set_stance("eager_on_recompile")  # type: ignore[no-any-return]
 
 
 class _NoDropout(TorchFunctionMode):

@@ -20,7 +20,7 @@ from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.collectives import broadcast_buffers
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.pytorch import takes_step_hooks, without_step_hooks
-from lightning_stability.compat.steps import diverting_updates
+from lightning_stability.compat.steps import diverting_updates, without_compiling
 from lightning_stability.distributed.ranks import Ranks, average_gradients
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.replay.batch import Batch, StepBatches, in_common
@@ -229,6 +229,7 @@ class Runner:
                 for stepped in with_base(optimizer):
                     stack.enter_context(stepped.register_step_pre_hook(partial(rerun.raw_step, optimizer)))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(without_compiling())
             yield rerun
 
     @contextmanager

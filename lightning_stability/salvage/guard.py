@@ -10,12 +10,13 @@ closure more than once, and the first bad step of a module that writes to its ba
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lightning_stability.compat.loop import batch_index
+from lightning_stability.compat.steps import without_compiling
 from lightning_stability.diagnosis.faults import (
     Fault,
     ListedError,
@@ -92,6 +93,7 @@ class SalvageGuard(Guard):
         self._pending: tuple[str, Skip] | None = None  # the report of a rerun, until its update is made
         self._lost = defaultdict[int, float](float)  # by rank and in batches, what this step has left out
         self._debt = 0.0  # in steps, what was left out and has not yet counted as a skip
+        self._while_short = ExitStack()
         self._ranks.subscribers["left out"] = self._hear
         self._ranks.subscribers["did well"] = lambda _, indices: self._arrivals.failures.forgive(indices)
 
@@ -107,6 +109,7 @@ class SalvageGuard(Guard):
         self._arrivals.follow(loader_iterator, self._batches.samples)
 
     def close(self) -> None:
+        self._while_short.close()
         self._arrivals.follow(None, None)
 
     # On arrival.
@@ -120,9 +123,14 @@ class SalvageGuard(Guard):
                 self._originals[batch.index] = batch.parked()
         if (arrival := self._arrivals.latest) is not None:
             batch.blank = arrival.blank
+            if arrival.short:
+                self._while_short.enter_context(without_compiling())
             if self._ranks.leader_of(self._ranks.rank) == self._ranks.rank:
                 report_arrival(self._reporter, arrival, self._where(batch))
             self._ranks.post("left out", arrival)
+
+    def after_batch(self) -> None:
+        self._while_short.close()
 
     def declined(self, batch: Batch) -> bool:
         if allowed := self._costs.forced is not False:

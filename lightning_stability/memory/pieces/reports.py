@@ -10,7 +10,6 @@ from lightning.pytorch import Trainer
 from lightning_stability.compat.pytorch import BATCH_NORMS
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.incidents.bad_samples import BadSample
-from lightning_stability.incidents.causes import counted
 from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.memory.out_of_memory import OutOfMemorySkips
@@ -23,6 +22,7 @@ from lightning_stability.replay.parts.laws import GRADIENT, LOSS
 from lightning_stability.replay.subsets import Subsets
 from lightning_stability.tensors.batches import describe
 from lightning_stability.util.quoting import quote
+from lightning_stability.util.text import counted
 
 _TOO_LARGE = "it does not fit in memory, even alone"
 _CROP = "crop or drop the largest samples."

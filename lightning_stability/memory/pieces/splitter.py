@@ -68,7 +68,6 @@ class Splitter:
         self._measured = {True: Measured(), False: Measured()}  # by whether the way to make pieces is proven
         self._unmeasurable: set[Path] = set()
         self._batches, self._measure_at = 0, 1
-        self._eager = together  # pieces leave compiled code if it hides a divisor, and no rank can start again alone
 
     def depth_for(self, size: float) -> Depth:
         """What to save ahead of a whole batch. Only one that may well fail is worth more than the cheapest copy."""
@@ -148,10 +147,7 @@ class Splitter:
         while True:
             unfit = list[list[int]]()
             passes, weights = self._passes(step, rows, divide(kept, pieces), gradients, unfit)
-            needed = self._measured[rows.subsets.proven].uneven_sites()
-            if not (unfit or self._eager) and any(needed - run.reductions.keys() for run in passes):
-                self._eager = True
-            elif not unfit:
+            if not unfit:
                 combined = self._combined(rows, passes, weights, gradients)
                 if combined.laws.guessed <= self._unmeasurable:
                     combined.lost = [row for row in range(rows.count) if row not in kept]
@@ -178,7 +174,7 @@ class Splitter:
             self._savepoint.restore()
 
     def _runner(self, step: StepFunction, rows: Rows) -> PartRunner:
-        return PartRunner(step, rows.subsets, self._savepoint, self._together, self._eager)
+        return PartRunner(step, rows.subsets, self._savepoint, self._together)
 
     def _passes(
         self,

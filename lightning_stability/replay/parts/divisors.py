@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections import Counter
-from collections.abc import Callable
 from numbers import Real
 from types import CodeType
 from typing import Any, NamedTuple
@@ -45,10 +44,7 @@ class Reduction(NamedTuple):
 
 
 class Divisors(TorchFunctionMode):
-    """A mean of nothing is made 0 in place of NaN: a piece may have no targets though its batch has some.
-
-    Compiled code is passed by.
-    """
+    """A mean of nothing is made 0 in place of NaN: a piece may have no targets though its batch has some."""
 
     def __init__(self, declared: float | None = None) -> None:
         super().__init__()
@@ -58,11 +54,8 @@ class Divisors(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not args or not isinstance(args[0], Tensor):
+        if not args or not isinstance(args[0], Tensor):
             return func(*args, **kwargs)
-        return self._follow(func, args, kwargs)
-
-    def _follow(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         first, reduction = args[0], kwargs.get("reduction")
         divisor = _number(args[1]) if func in _DIVISIONS and len(args) == 2 else None
         if divisor == 0 and not first.any():

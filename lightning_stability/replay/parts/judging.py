@@ -66,11 +66,6 @@ class Measured(Laws):
     evidence: dict[Path, _Evidence] = field(default_factory=dict)
     sites: set[Site] = field(default_factory=set)
 
-    def uneven_sites(self) -> set[Site]:
-        """The reductions whose divisors are needed, since they do not go by rows."""
-        uneven = (path for path, known in self.evidence.items() if known.misses.get(_ROWS, 0.0) > _ROUNDING)
-        return {site for path in uneven if (site := self.known[path].site) is not None}
-
     def prove_the_cut(self, *, training: bool, matters: Callable[[str], bool] = bool) -> bool:
         """Whether the rows are shown to be independent: by the gradients, or in validation by all the values.
 

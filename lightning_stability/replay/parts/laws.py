@@ -95,7 +95,7 @@ class Pass:
             return self.rows
         if (reduction := self.reductions.get(law.site)) is not None and reduction.divisor is not None:
             return reduction.divisor
-        # It was in compiled code; or the step had nothing to average here, and put a zero in its place.
+        # The step has taken another way here; or it had nothing to average, and put a zero in its place.
         return self.rows * law.per_row * bool(torch.as_tensor(value).any())
 
     def guess(self, value: Any) -> Law:

@@ -58,7 +58,7 @@ def _steadied(parts: PartRunner, *, widened: bool) -> tuple[PartRunner, Toleranc
     autocasts = not (widened or str(trainer.precision).startswith(("32", "64")))
     narrow = autocasts or any(parameter.dtype in HALF for parameter in module.parameters())
     tolerance = _IN_16_BITS if narrow else _ON_THE_HOST if device == "cpu" else _IN_TF32
-    return replace(parts, eager=True, setting=setting), tolerance
+    return replace(parts, setting=setting), tolerance
 
 
 def _run(parts: PartRunner, gradients: Gradients | None, *groups: list[int]) -> list[Pass]:

@@ -26,9 +26,11 @@ from lightning_stability.tensors.rows import CannotCut
 class PartRunner:
     """Each part starts from the savepoint, and what it writes is noted and undone.
 
+    Parts run eagerly. Compiled code hides what a mean divides by, would be compiled anew for their shapes, and with
+    CUDA graphs would write each part's outputs over the last one's.
+
     Attributes:
         together: All ranks run the same parts, which may therefore communicate.
-        eager: Leave compiled code, which hides what a mean divides by.
         setting: Is entered around each forward and backward pass.
     """
 
@@ -36,7 +38,6 @@ class PartRunner:
     subsets: Subsets
     savepoint: WriteTracker
     together: bool = False
-    eager: bool = False
     setting: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def run(self, rows: list[int], backward: Callable[[Pass], object] = lambda run: None) -> Pass:
@@ -48,7 +49,7 @@ class PartRunner:
             self.savepoint.taking_back() as writes,
             self.setting(),
             allowing_single_values(module) if len(rows) == 1 else nullcontext(),
-            torch.compiler.set_stance("force_eager") if self.eager else nullcontext(),
+            torch.compiler.set_stance("force_eager"),
         ):
             with divisors:
                 made = attempt(self.savepoint.trainer, self.step, data)

@@ -25,6 +25,7 @@ def look_into(bench: Bench, batch: ValidationBatch, finding: Finding) -> None:
     with ExitStack() as stack:
         stack.callback(before.restore)
         stack.enter_context(suppress(Exception))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # or operations are hidden
         step = stack.enter_context(bench.loop.step_outside_the_loop(batch.index, batch.loader))
         data = to_device(trainer, batch.draw.loader.fetch(keys), batch.loader)
         if batch.fields:  # what is still non-finite without those values is the step's own doing

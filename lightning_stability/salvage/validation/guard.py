@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 
 from lightning_stability.compat.evaluation import ValidationLoop
 from lightning_stability.compat.logs import LogCall, make_logs
-from lightning_stability.compat.steps import around_validation_step, around_validation_wrappers
+from lightning_stability.compat.steps import around_validation_step, around_validation_wrappers, without_compiling
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.engine.forward import naming_collectives
@@ -207,7 +207,10 @@ class ValidationGuard:
         if suspect and not self._passes.keep_size:
             self._if_blank.append(bench.save_outputs())
         inside = partial(self._inside_wrappers, partial(self._step, batch, data if suspect else None))
-        with around_validation_wrappers(self._trainer, inside) if suspect or self._ranks.several else nullcontext():
+        with (
+            around_validation_wrappers(self._trainer, inside) if suspect or self._ranks.several else nullcontext(),
+            without_compiling() if batch.lost else nullcontext(),
+        ):
             try:
                 self._exchanges.watch(original, data, index, loader, dataloader_iter)
             except Exception as error:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lightning_stability.incidents.bad_samples import BadSample
-from lightning_stability.incidents.causes import counted
 from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.naming import in_brackets, name_rows, some
 from lightning_stability.salvage.messages import FIX_THE_DATA
 from lightning_stability.salvage.policy import LEAST_KEPT
+from lightning_stability.util.text import counted
 
 _FIX_OR_MASK = "fix or drop these samples, or mask them in validation_step."
 _IF_MEANT = "if it is meant, as for a mean over no samples, do not log it then."

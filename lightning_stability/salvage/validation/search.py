@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from lightning_stability.compat.steps import without_compiling
 from lightning_stability.diagnosis.exceptions import could_be_numerical
 from lightning_stability.replay.attempt import StepFunction
 from lightning_stability.replay.subsets import Subsets
@@ -61,7 +62,8 @@ class Search:
             return run
 
         try:
-            found = _without_the_bad(first, rows, attempt)
+            with without_compiling():
+                found = _without_the_bad(first, rows, attempt)
         except _CannotGoOn as stop:
             if rows.others(rows.suspects):
                 rows.leave_out(rows.suspects)
@@ -78,7 +80,8 @@ class Search:
         known = rows_in({name: batch.fields[name] for _, name in fields & self._harmful})
         if known and not bench.communicates and known == rows.suspects and (others := rows.others(known)):
             rows.leave_out(known)
-            return bench.call(step, rows.only(others))
+            with without_compiling():
+                return bench.call(step, rows.only(others))
         run = bench.measure(step, given, rows.given)
         if fields <= self._harmless and not bench.stored.blamed.intersection(batch.fields):
             batch.spoiled_anyway = run.spoiled  # the step has coped with such values, so this may be the model's doing
