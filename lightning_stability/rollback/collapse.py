@@ -8,8 +8,7 @@ learns later.
 import math
 from collections import defaultdict
 from dataclasses import asdict
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
@@ -18,7 +17,7 @@ from lightning_stability.rollback.divergence import LossTrend
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.probe import Probe, zeros_in_gradients
 from lightning_stability.rollback.vitals import FADING, NO_SHARE, DeadEnd, Vitals, worst
-from lightning_stability.state.health import Also, Scan
+from lightning_stability.state.health import Also, Health, Scan
 from lightning_stability.tensors.reading import Reading
 
 # In steps.
@@ -30,6 +29,15 @@ _MENDED = 100  # a run that is well for so long after a cut has been mended by i
 
 _STILL_LEARNING = 0.1  # of the loss, gained since a dead end was first seen
 _RECOVERING = 1.5  # a signal that has grown this much is on its way back
+
+
+class Measured(NamedTuple):
+    """A scan, with the part of the gradients' values that is zero, and the dead end if every rank has found one."""
+
+    scan: Scan
+    zeros: float | None
+    probed: bool
+    dead_end: DeadEnd | None
 
 
 class CollapseWatch:
@@ -46,18 +54,19 @@ class CollapseWatch:
         cuts: The scale of the learning rate before each rollback that a collapse has lowered it in.
     """
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, history: History, figures: dict[str, float]) -> None:
-        self._trainer, self._ranks, self._history, self._figures = trainer, ranks, history, figures
+    def __init__(
+        self, trainer: Trainer, ranks: Ranks, health: Health, history: History, figures: dict[str, float]
+    ) -> None:
+        self._trainer, self._ranks, self._health = trainer, ranks, health
+        self._history, self._figures = history, figures
         self.vitals: defaultdict[int, Vitals] = defaultdict(Vitals)
         self.probe: Probe | None = None
         self.dead_end: DeadEnd | None = None
         self.fading = self.faded_before = 0.0
         self.dead_for, self.given_up, self.blamed_the_lr = 0, False, False
-        self.jumped = False
+        self.jumped = self._alerted = False
         self.cuts: list[float] = []
-        self._found: DeadEnd | None = None  # on this rank
         self._first_seen = 0, DeadEnd("", "", 0.0), 0.0  # when, as what, and at which loss
-        self._probed = self._alerted = False
         self.new_data_at = self._unwell_at = -math.inf
         self._well_at, self._probe_due = history.clock, 0
 
@@ -107,39 +116,36 @@ class CollapseWatch:
             self.probe.close()
             self.probe = None
 
-    def measurements(self) -> Also:
-        """For the scan at a block's end, and after the first step."""
+    def measure_block(self) -> Measured:
+        """At a block's end, and after the first step."""
         probe, self.probe, latest = self.probe, None, self._history.latest()
-        self._probed = probe is not None
         for index, readings in latest.items():
             self.vitals[index].observe([reading.norms for reading in readings], None)
-        return self.to_measure(probe, [readings[-1] for readings in latest.values()])
+        return self.measure(probe, [readings[-1] for readings in latest.values()], optimizers=True)
 
-    def to_measure(self, probe: Probe | None, readings: list[Reading]) -> Also:
-        """The zeros in the gradients that there are, and what a probe of their step has seen. ``read`` gives both."""
-        zeros = zeros_in_gradients(self._trainer)
-        return Also([*zeros, *(probe.scalars() if probe else ())], partial(self._digest, len(zeros), probe, readings))
+    def measure(self, probe: Probe | None, readings: list[Reading], *, optimizers: bool = False) -> Measured:
+        """Read the gradients' zeros, and what a probe of their step has seen, with the one wait of a scan."""
+        zeros, found = zeros_in_gradients(self._trainer), None
 
-    def _digest(self, zeros: int, probe: Probe | None, readings: list[Reading], values: list[float]) -> list[float]:
-        self._found = None
-        for reading in readings if probe else ():
-            assert probe is not None
-            starved_below = self.vitals[reading.optimizer].starved_below
-            self._found = self._found or probe.dead_end(values[zeros:], reading, starved_below)
-        parts = list(filter((1.0).__gt__, values[:zeros]))  # a tensor that is all zero may be an unused expert's
-        return [sum(parts), len(parts), self._found is not None]
+        def digest(values: list[float]) -> list[float]:
+            nonlocal found
+            if probe is not None:
+                spreads = values[len(zeros) :]
+                ends = (probe.dead_end(spreads, each, self.vitals[each.optimizer].starved_below) for each in readings)
+                found = next(filter(None, ends), None)
+            parts = [part for part in values[: len(zeros)] if part < 1]  # all zero may be an unused expert's gradient
+            return [sum(parts), len(parts), found is not None]
 
-    def read(self, scan: Scan) -> tuple[float | None, DeadEnd | None]:
-        """The part of the gradients' values that is zero, and the dead end if every rank has found one."""
-        total, count, found = scan.also
-        first = self._ranks.first(self._found) if found == self._ranks.size else None
-        return total / count if count else None, first and first[1]
+        scan = self._health.scan(optimizers=optimizers, also=Also(zeros + (probe.scalars() if probe else []), digest))
+        total, count, ranks_that_found = scan.also
+        first = self._ranks.first(found) if ranks_that_found == self._ranks.size else None
+        return Measured(scan, total / count if count else None, probe is not None, first and first[1])
 
-    def review(self, scan: Scan) -> None:
-        """After the scan that ``measurements`` were part of."""
-        now, (zeros, dead_end) = self._history.clock, self.read(scan)
+    def review(self, measured: Measured) -> None:
+        """Take in what ``measure_block`` gave, once its scan has shown no damage."""
+        now, dead_end = self._history.clock, measured.dead_end
         for vitals in self.vitals.values():
-            vitals.observe([], zeros)
+            vitals.observe([], measured.zeros)
         vanished = {trend.has_vanished for trend in self._history.trends.values()} == {True}
         if dead_end is not None and dead_end.input_size is not None and vanished:
             dead_end = None  # the data is one sample, and the model has learned it
@@ -156,16 +162,15 @@ class CollapseWatch:
         if vitals.tensors:
             self._figures.update(grad_share=vitals.share, grad_zeros=vitals.zeros)
         self._alerted |= self.given_up
-        if self._probed and dead_end is None and self.fading < FADING:
+        if measured.probed and dead_end is None and self.fading < FADING:
             self.given_up = False
         self.given_up |= self._alerted and self.dead_for >= _LASTING
-        if not self.well:
-            self._unwell_at = now
-        elif now - self._unwell_at >= _MENDED:
-            self.cuts = []
         if self.well:
             self._well_at = now
-        elif dead_end is None and now - self._well_at > _LONGEST_FADE:
+            self.cuts = [] if now - self._unwell_at >= _MENDED else self.cuts
+            return
+        self._unwell_at = now
+        if dead_end is None and now - self._well_at > _LONGEST_FADE:
             self.vitals.clear()
             self.fading = 0.0
 
@@ -180,6 +185,5 @@ class CollapseWatch:
 
 def _is_the_same(now: DeadEnd, first: DeadEnd) -> bool:
     """Not if the signal is on its way back, or if batches differ from each other though their rows do not."""
-    return now.left <= _RECOVERING * first.left and math.isclose(
-        now.input_size or 0, first.input_size or 0, rel_tol=1e-3
-    )
+    same_input = math.isclose(now.input_size or 0, first.input_size or 0, rel_tol=1e-3)
+    return same_input and now.left <= _RECOVERING * first.left

@@ -117,10 +117,8 @@ class LossTrend:
 
     @property
     def has_outgrown_its_start(self) -> bool:
-        """Whether it has climbed far above the first loss, to which a slow ruin only takes it back."""
-        return (
-            self.has_only_climbed and self.first is not None and self.median > self.first + _OUTGROWN * abs(self.first)
-        )
+        """Whether it is far above the first loss, to which a slow ruin only takes it back."""
+        return self.first is not None and self.median > self.first + _OUTGROWN * abs(self.first)
 
     def is_precedented(self, times: int) -> bool:
         """Whether the present rise would be no spike, were the loss as large as spikes that have passed so often."""

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TypeVar
+from typing import NamedTuple
 
 from lightning_stability.rollback.divergence import SUSPICIOUS_GROWTH
 from lightning_stability.rollback.vitals import FADED, FADING, DeadEnd
@@ -155,32 +155,22 @@ class Baseline:
         return best.score - reached.score > _RECOVERED * min(gain, abs(best.score))
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The scale to go on with, and the best trial."""
+Factors = Mapping[str, float]  # on the scheduled learning rate of each group, by its key
+Until = Callable[[Trial], bool]  # a trial is cut short once this is true of it
+_AtScale = Callable[[float, Until], Trial]  # makes a trial
 
-    scale: float
+
+class Choice(NamedTuple):
+    scale: float  # to go on with
     best: Trial
 
 
-Factors = Mapping[str, float]
-"""On the scheduled learning rate of each group, by its key."""
-
-
-@dataclass(frozen=True)
-class Cut:
-    """The factors to go on with, and the best trial."""
-
-    factors: Factors
+class Cut(NamedTuple):
+    factors: Factors  # to go on with
     best: Trial
 
 
-At = TypeVar("At")
-Run = Callable[[Callable[[Trial], bool], At], Trial]
-"""Makes a trial at a scale or at some factors, and cuts it short once the given test is true of it."""
-
-
-def search(run: Run[float], baseline: Baseline, top: float, *, may_keep_top: bool) -> Choice | None:
+def search(run: _AtScale, baseline: Baseline, top: float, *, may_keep_top: bool) -> Choice | None:
     """Go down from ``top`` a notch at a time while that clearly helps, and choose a scale below the best one.
 
     What is fastest over a few steps is at the edge of what a long run can bear. So the choice is a notch lower, or half
@@ -198,27 +188,28 @@ def search(run: Run[float], baseline: Baseline, top: float, *, may_keep_top: boo
 
 
 def spare_groups(
-    run: Run[Factors], baseline: Baseline, present: Factors, together: Cut, parts: Sequence[Sequence[str]]
+    run: Callable[[Factors, Until], Trial],
+    baseline: Baseline,
+    present: Factors,
+    together: Cut,
+    parts: Sequence[Sequence[str]],
 ) -> Cut:
     """Give back what each of these ``parts`` of the groups does not need of a cut of them all ``together``.
 
     A part keeps its ``present`` factors if a trial does as well with them. Otherwise it goes a notch below the highest
     that do. If no one part is at fault, they all are.
     """
-    factors, best, held = together.factors, together.best, run(lambda _: False, together.factors)
+    (factors, best), held = together, run(together.factors, lambda _: False)
 
     def is_out(trial: Trial) -> bool:
         grew = trial.growth >= max(_EDGE_GROWTH, _SAME_GROWTH * held.growth)
         return grew or baseline.spiked(trial) or (trial.complete and trial.fading >= FADING)
 
-    def does_as_well(part: Sequence[str], scale: float) -> Trial | None:
-        trial = run(is_out, {**factors, **{key: scale * present[key] for key in part}})
-        return trial if trial.complete and not is_out(trial) and trial.score <= held.score + baseline.tie else None
-
     for part in parts if held.complete else ():
         notches = math.ceil(math.log(factors[part[0]] / present[part[0]], NOTCH) - 0.25)  # of the cut, rounded up
         for tried, kept in [(0, 0), *((notch, notch + 1) for notch in range(1, notches - 1))]:
-            if (trial := does_as_well(part, NOTCH**tried)) is not None:
+            trial = run({**factors, **{key: NOTCH**tried * present[key] for key in part}}, is_out)
+            if trial.complete and not is_out(trial) and trial.score <= held.score + baseline.tie:
                 factors = {**factors, **{key: NOTCH**kept * present[key] for key in part}}
                 best = min(best, trial, key=attrgetter("score"))
                 break
@@ -232,14 +223,12 @@ def parts_by_rate(lrs: Mapping[str, float]) -> list[list[str]]:
     return [[key for key, lr in lrs.items() if part_of[lr] == part] for part in sorted(set(part_of.values()))]
 
 
-def _descend(
-    run: Run[float], baseline: Baseline, is_out: Callable[[Trial], bool], top: float, may_keep_top: bool
-) -> Choice | None:
+def _descend(run: _AtScale, baseline: Baseline, is_out: Until, top: float, may_keep_top: bool) -> Choice | None:
     best: tuple[int, Trial] | None = None
     notches = steps = 0
     margin, cliff, above = 1.0, False, 0.0  # the fading of the trial a notch above
     while steps + TRIAL_STEPS <= _MOST_STEPS:
-        trial = run(is_out, top * NOTCH**notches)
+        trial = run(top * NOTCH**notches, is_out)
         steps += max(1, len(trial.losses))
         usable = trial.complete and not is_out(trial) and baseline.is_no_worse(trial)
         at_the_edge = best is not None and best[1].growth >= _EDGE_GROWTH  # so a tie goes to the lower scale

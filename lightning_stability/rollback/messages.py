@@ -61,42 +61,37 @@ class Messages:
     def left_too_high(self, finding: Breakdown) -> None:
         assert finding.factors is not None
         why = "lower_lr=False leaves it so" if self._sweep is None else f"is left so for the {self._sweep} sweep to see"
-        what = f"the learning rate is too high, and {why}. {finding.what}"
-        details = {"trial_steps": finding.trial_steps, **self._details(finding.factors)}
-        self._reporter.report(finding.kind, "alert", compose(what, try_=self._advice(finding.factors)), details)
+        what, details = f"the learning rate is too high, and {why}. {finding.what}", self._details(finding.factors)
+        self._alert(finding.kind, what, self._advice(finding.factors), trial_steps=finding.trial_steps, **details)
 
     def stopped_learning(self, what: str, submodule: str, *, given_back: bool) -> None:
         back = " Lowering the learning rate did not help, and is undone." * given_back
-        advice = (
-            "check that layer, its input and how it is initialised; then the loss, and any penalty or weight decay."
+        advice = "check that layer, its input and how it is initialised; then the loss, and any penalty or weight decay"
+        scale = {"lr_scale": self._lrs.scale} if given_back else {}
+        self._alert(
+            "collapse", f"the run has stopped learning. {what}{back}", f"{advice}.", submodule=submodule, **scale
         )
-        details: dict[str, Detail] = {"submodule": submodule} | ({"lr_scale": self._lrs.scale} if given_back else {})
-        message = compose(f"the run has stopped learning. {what}{back}", try_=advice)
-        self._reporter.report("collapse", "alert", message, details)
 
     def left_unproven(self, kind: str, what: str) -> None:
         """Signs that are too weak to act on without a trial, or that ``lower_lr=False`` forbids acting on."""
         left = "" if self._sweep is None else f", and is left so for the {self._sweep} sweep to see"
-        message = compose(
-            f"the learning rate may be too high{left}. {what}", try_="configure a lower one, or a longer warm-up."
-        )
-        self._reporter.report(kind, "alert", message, {})
+        advice = "configure a lower one, or a longer warm-up."
+        self._alert(kind, f"the learning rate may be too high{left}. {what}", advice)
 
     def higher_after_resume(self, before: float, after: float) -> None:
-        message = compose(
-            f"the loss was about {before:.3g} when the checkpoint was saved, and has been about {after:.3g} from the "
-            "first step since.",
-            try_="check that the data, its encoding (vocabulary, labels, normalisation) and the loss are as they were.",
+        what = f"the loss was about {before:.3g} when the checkpoint was saved, and has been about {after:.3g}"
+        advice = "check that the data, its encoding (vocabulary, labels, normalisation) and the loss are as they were."
+        self._alert(
+            "loss_after_resume", f"{what} from the first step since.", advice, loss_before=before, loss_after=after
         )
-        self._reporter.report("loss_after_resume", "alert", message, {"loss_before": before, "loss_after": after})
 
     def ended_paused(self) -> None:
-        message = compose(
+        self._alert(
+            "learning_rate",
             "the fit ended before a learning rate could be measured. It has made no update since the last rollback, "
             "so the weights are those that were restored.",
-            try_=f"train for longer, as measuring takes {TRIAL_STEPS} ordinary steps; or lower the learning rate.",
+            f"train for longer, as measuring takes {TRIAL_STEPS} ordinary steps; or lower the learning rate.",
         )
-        self._reporter.report("learning_rate", "alert", message, {})
 
     def hopeless(self, why: Breakdown, snapshot: Snapshot, rollbacks: int, given_up: list[str]) -> Stop:
         scale = self._lrs.scale
@@ -112,13 +107,10 @@ class Messages:
         return Stop("rollback_budget", headline, advice, why.what)
 
     def no_snapshot(self, why: Breakdown, checkpoint: str | None) -> Stop:
-        good = (
-            "No checkpoint is known to be good."
-            if checkpoint is None
-            else f"The newest good checkpoint is {checkpoint}."
-        )
+        good, resume = "No checkpoint is known to be good.", "start again"
+        if checkpoint is not None:
+            good, resume = f"The newest good checkpoint is {checkpoint}.", f"resume with ckpt_path={checkpoint!r}"
         what = f"{why.what} There is no snapshot to go back to, and this state is not saved. {good}"
-        resume = "start again" if checkpoint is None else f"resume with ckpt_path={checkpoint!r}"
         advice = f"{resume}, with max_snapshots of 2 or more and room for them, so that it can roll back."
         return Stop(why.kind, what, advice, save=False)
 
@@ -143,6 +135,9 @@ class Messages:
             try_=f"keep the folder `stability` beside the checkpoint; or resume from one of step {step} or earlier.",
         )
         self._reporter.report("snapshot_missing", "alert", message, {"trusted_step": step})
+
+    def _alert(self, kind: str, what: str, advice: str, **details: Detail) -> None:
+        self._reporter.report(kind, "alert", compose(what, try_=advice), details)
 
     def _advice(self, factors: Factors) -> str:
         lrs, scales = self._lrs.as_configured(), set(factors.values())
@@ -169,6 +164,5 @@ class Messages:
 
 
 def _stale(checkpoints: list[str]) -> str | None:
-    return (
-        f"the checkpoints of the steps given up: {', '.join(first(checkpoints, _MOST_LISTED))}" if checkpoints else None
-    )
+    listed = ", ".join(first(checkpoints, _MOST_LISTED))
+    return f"the checkpoints of the steps given up: {listed}" if checkpoints else None

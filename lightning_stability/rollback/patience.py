@@ -8,7 +8,6 @@ it, or it is an attribute of the module. ``ModelCheckpoint`` and a user's own st
 import math
 from collections.abc import Container
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,18 +20,6 @@ from lightning_stability.state.learning_rates import as_floats, host_float, writ
 
 _OF_A_STOPPER = ("best_score", "wait_count")
 _OF_A_PLATEAU = ("best", "num_bad_epochs", "cooldown_counter")
-
-
-@dataclass(frozen=True)
-class Forgotten:
-    """The names of the watchers that have forgotten a check, and the factor on the learning rate that was undone."""
-
-    by: tuple[str, ...] = ()
-    cut: float = 1.0
-
-    def describe(self) -> str | None:
-        cut = f", and so is a cut of the learning rate to {self.cut:.3g}x" if self.cut < 1 else ""
-        return f"What {' and '.join(self.by)} saw since the snapshot is forgotten{cut}." if self.by else None
 
 
 class SavedPatience:
@@ -108,53 +95,47 @@ class Patience:
         self._last_restored: list[SavedPatience] = []
         self.awaiting_a_check: dict[int, SavedPatience] = {}  # by their place among the watchers
         self.paused_at: list[SavedPatience] = []
-        self._pause = ExitStack()
-        self._skips = ExitStack()  # these patches lie beneath those of a pause
+        self._patches = ExitStack()
 
-    def rewind(self, watchers: list[SavedPatience]) -> Forgotten:
-        """The weights are back at where these were saved."""
+    def rewind(self, watchers: list[SavedPatience]) -> tuple[str | None, float]:
+        """Go back to where these were saved. Return a sentence on that, and the cut of the learning rate it undoes."""
         by_rank = self._ranks.gather([saved.moved() for saved in watchers])  # a check is a collective
         moved = [saved for saved, *flags in zip(watchers, *by_rank, strict=False) if any(flags)]
         if self._repeats > self._most_repeats or not moved:
-            return Forgotten()
+            return None, 1.0
         repeated = [saved.values for saved in watchers] == [saved.values for saved in self._last_restored]
         self._repeats = self._repeats + 1 if self._ranks.all(repeated) else 1
         self._last_restored = watchers
         cut = min((saved.restore() for saved in moved), default=1.0)
-        self._discount_next_check({index: saved for index, saved in enumerate(watchers) if saved in moved})
-        return Forgotten(tuple(dict.fromkeys(type(saved.watcher).__name__ for saved in moved)), cut)
+        self.awaiting_a_check = {index: saved for index, saved in enumerate(watchers) if saved in moved}
+        self.pause(bool(self.paused_at))
+        names = " and ".join(dict.fromkeys(type(saved.watcher).__name__ for saved in moved))
+        also = f", and so is a cut of the learning rate to {cut:.3g}x" if cut < 1 else ""
+        return f"What {names} saw since the snapshot is forgotten{also}.", cut
 
     def state_dict(self) -> list[int]:
         """The watchers whose next check does not count."""
         return list(self.awaiting_a_check)
 
     def load_state_dict(self, state: Container[int]) -> None:
-        self._discount_next_check({index: saved for index, saved in enumerate(self.save()) if index in state})
+        self.awaiting_a_check = {index: saved for index, saved in enumerate(self.save()) if index in state}
+        self.pause(False)
 
-    def _discount_next_check(self, watchers: dict[int, SavedPatience]) -> None:
-        """A stop cannot be undone, so a stopper is not shown the score. A scheduler is put back afterwards."""
-        paused, stoppers = bool(self.paused_at), early_stoppers(self._trainer)
+    def pause(self, paused: bool) -> None:
+        """In a pause no check counts. Outside one, only those that are awaited do not."""
         self.close()
-        self.awaiting_a_check = dict(watchers)
-        for index, saved in watchers.items():
-            if saved.watcher in stoppers:
-                skip_next_check(saved.watcher, self._skips, partial(self.awaiting_a_check.pop, index, None))
         if paused:
-            self.pause()
-
-    def pause(self) -> None:
-        """Let no check count until ``resume``."""
-        self.resume()
-        self._pause.enter_context(scores_unchecked(self._trainer))
-        self.paused_at = self.save()
-
-    def resume(self) -> None:
-        self._pause.close()
-        self.paused_at = []
+            self._patches.enter_context(scores_unchecked(self._trainer))
+            self.paused_at = self.save()
+            return
+        # A stop cannot be undone, so a stopper is not shown the score. A scheduler is put back afterwards.
+        for index, saved in self.awaiting_a_check.items():
+            if not isinstance(saved, _SavedPlateau):
+                skip_next_check(saved.watcher, self._patches, partial(self.awaiting_a_check.pop, index, None))
 
     def close(self) -> None:
-        self.resume()
-        self._skips.close()
+        self._patches.close()
+        self.paused_at = []
 
     def put_back(self) -> None:
         """Undo the checks that do not count.

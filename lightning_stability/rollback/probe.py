@@ -18,7 +18,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from lightning_stability.compat.observing import is_compiled, unobserved
 from lightning_stability.compat.pytorch import local
-from lightning_stability.rollback.vitals import DeadEnd, Layer, Spread, find_dead_end
+from lightning_stability.rollback.vitals import NO_ROWS, DeadEnd, Layer, Spread, find_dead_end
 from lightning_stability.tensors.norms import gradients_of, parameters_of
 from lightning_stability.tensors.reading import Reading
 from lightning_stability.tensors.tree import map_leaves
@@ -49,22 +49,20 @@ class _Call:
     in_the_graph: bool
 
 
-class Probe:
+class Probe(ExitStack):
     """Notes the calls of each layer, until it is closed. It changes no value, and no module.
 
     A hook on a module would be copied and pickled with it, and would turn a transformer layer's fast path off.
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._hook = trainer, ExitStack()
+        super().__init__()
+        self._trainer = trainer
         self._calls: list[_Call] = []
         self._names = {id(module): name for name, module in trainer.lightning_module.named_modules() if name}
         self._counts: Counter[int] = Counter()
         if not any(map(is_compiled, trainer.lightning_module.modules())):
-            self._hook.enter_context(register_module_forward_hook(self._note))
-
-    def close(self) -> None:
-        self._hook.close()
+            self.enter_context(register_module_forward_hook(self._note))
 
     def scalars(self) -> list[Tensor]:
         self.close()
@@ -84,7 +82,7 @@ class Probe:
             if ours and (own or call.in_the_graph):  # a teacher is not
                 share = max(own) / (reading.norm or 1.0) if own else None
                 layer = Layer(call.name, given, gave, share, call.reads_data, frozen)
-                if call.name not in layers or (weights and layers[call.name].gave_alike):  # as from a start token
+                if call.name not in layers or (weights and layers[call.name].gave.alike):  # as from a start token
                     layers[call.name] = layer
         # A loss that is exactly at its minimum leaves no gradient to any layer.
         return find_dead_end(list(layers.values()), starved_below if reading.norm else 0.0) if reading.finite else None
@@ -143,5 +141,5 @@ def _sample(tensor: Tensor) -> Tensor:
     return tensor[tuple([slice(None, None, max(1, length // most)) for length in tensor.shape])]
 
 
-def _spread(scalars: list[Tensor], numbers: Iterator[float]) -> Spread | None:
-    return Spread(next(numbers), next(numbers)) if scalars else None
+def _spread(scalars: list[Tensor], numbers: Iterator[float]) -> Spread:
+    return Spread(next(numbers), next(numbers)) if scalars else NO_ROWS

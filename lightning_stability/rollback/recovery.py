@@ -5,7 +5,6 @@ keep those of eight steps, and ``SUSPICIOUS`` 32 in a close call. In ``PAUSED`` 
 ``EarlyStopping`` or a plateau scheduler.
 """
 
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from enum import Enum, auto
 from typing import Any
@@ -16,21 +15,18 @@ from lightning_stability.engine.undo import Undo
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.checkpoints import Checkpoints
 from lightning_stability.rollback.collapse import CollapseWatch
-from lightning_stability.rollback.divergence import SLIGHT_GROWTH, SUSPICIOUS_GROWTH
 from lightning_stability.rollback.escalation import BLIND_CUT, Breakdown, LRPlan, Probation, Trouble
-from lightning_stability.rollback.evidence import gather
+from lightning_stability.rollback.evidence import Examiner
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS, Factors
 from lightning_stability.rollback.messages import Messages
 from lightning_stability.rollback.patience import Patience
-from lightning_stability.rollback.quiet_divergence import QuietDivergence
+from lightning_stability.rollback.quiet_divergence import Suspicion
 from lightning_stability.rollback.rules import Action, Evidence, judge
 from lightning_stability.rollback.trials import Trials
 from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.util.budget import Budget
-
-_Chosen = tuple[Factors, str] | None  # with the reason for them
 
 _LONGEST_WAIT = 100  # steps to wait for a bad stretch of data to pass
 _BOLD_RAISE = 10.0  # a lowered learning rate is searched anew only if this many times as much still learns
@@ -46,7 +42,7 @@ class Phase(Enum):
 
 
 class Recovery:
-    """``roll_back`` may come in any phase. All other moves are made by ``suspect``, and after accepted steps."""
+    """``act`` may roll back in any phase. All other moves are made at the end of a block, or after accepted steps."""
 
     def __init__(
         self,
@@ -55,18 +51,19 @@ class Recovery:
         health: Health,
         history: History,
         watch: CollapseWatch,
+        trials: Trials,
+        examiner: Examiner,
         patience: Patience,
         messages: Messages,
-        budget: Budget,
         checkpoints: Checkpoints,
-        *,
+        budget: Budget,
         lower_lr: bool,
+        in_a_sweep: bool,
     ) -> None:
         self._runner, self._lrs, self._undo, self._health = runner, runner.lrs, undo, health
-        self._history, self._patience, self._messages = history, patience, messages
-        self._watch, self._budget, self._lower_lr, self._checkpoints = watch, budget, lower_lr, checkpoints
-        self.trials = Trials(runner, health, history, watch)
-        self._quiet = QuietDivergence(runner.lrs, history, watch, self.trials)
+        self._history, self._watch, self._trials, self._examiner = history, watch, trials, examiner
+        self._patience, self._messages, self._checkpoints, self._budget = patience, messages, checkpoints, budget
+        self._lower_lr, self._in_a_sweep = lower_lr and not in_a_sweep, in_a_sweep
         self._plan, self._probation = LRPlan(), Probation()
         self.phase, self._since = Phase.TRAINING, 0
 
@@ -83,21 +80,13 @@ class Recovery:
 
     def doubts(self, scan: Scan) -> str | None:
         """Words for any signs of trouble that there are, even in the middle of a block. No collective."""
-        history, watch = self._history, self._watch
-        if self.phase is Phase.SUSPICIOUS:
-            return self._quiet.suspicion.what
-        if history.concerned and history.growth(scan).factor >= SUSPICIOUS_GROWTH:
-            return f"{history.describe_climb()}."
-        evidence = gather(history, watch, scan)
-        if not watch.well:
-            return watch.describe() if watch.dead_end is not None or (evidence and evidence.brisk) else None
-        return evidence.what if evidence and self._quiet.worth_a_trial(evidence) else None
+        return self._suspicion.evidence.what if self.phase is Phase.SUSPICIOUS else self._examiner.doubts(scan)
 
     def carried(self) -> dict[str, Any] | None:
         """The suspicion in hand. A resumed run gathers batches for it anew."""
         if self.phase is not Phase.SUSPICIOUS:
             return None
-        return {"signs": self._quiet.suspicion.stored(), "by_accident": self._quiet.by_accident}
+        return {"signs": self._suspicion.evidence.stored(), "by_accident": self._suspicion.by_accident}
 
     def take_up(self, carried: dict[str, Any] | None) -> None:
         if carried is not None and self.phase is Phase.TRAINING:
@@ -105,59 +94,65 @@ class Recovery:
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._since = phase, self._history.clock
-        self.trials.start_afresh(gathering=phase not in (Phase.TRAINING, Phase.RESUMED))
+        self._trials.start_afresh(gathering=phase not in (Phase.TRAINING, Phase.RESUMED))
         self._lrs.pause(paused := phase in (Phase.PAUSED, Phase.RESUMED))
-        (self._patience.pause if paused else self._patience.resume)()
+        self._patience.pause(paused)
 
-    # TRAINING -> SUSPICIOUS
+    # From evidence to an action.
 
-    def suspect(self, scan: Scan) -> Verdict | None:
-        """Look for the signs of a quiet divergence or a collapse."""
-        if self.phase is not Phase.TRAINING:
-            return None
-        history, now = self._history, self._history.clock
-        evidence = gather(history, self._watch, scan) if history.block_left <= 0 else None
-        if evidence is None or evidence.moving_target:
-            if not history.snapshots.kept and self._watch.lasting:  # there is nothing to compare with
-                self._give_up_on_the_model()
-            return None
-        fresh = self._quiet.worth_a_trial(evidence)
-        if (fresh or evidence.blocks_up) and not self.trials.possible():
-            if (why := self._judge_without_trials(scan)) is not None:
-                return self.roll_back(why, scan)
-        elif fresh is not None:
-            sudden = history.growth(scan).alone or (evidence.leapt and history.lr_is_proven())
-            first = not self._probation.covers(now, Trouble.DIVERGENCE)
-            self._look_into(fresh, by_accident=(sudden or evidence.growth < SLIGHT_GROWTH) and first)
-            return None
-        if self._watch.lasting:
+    def end_block(self, scan: Scan) -> Verdict | None:
+        """Act on any signs of a quiet divergence or a collapse, unless something else is in hand."""
+        verdict = self.act(self._examiner.of_block(scan), scan) if self.phase is Phase.TRAINING else None
+        if self.phase is Phase.TRAINING and self._watch.lasting:
             self._give_up_on_the_model()
-        return None
+        return verdict
 
-    def _judge_without_trials(self, scan: Scan) -> Breakdown | None:
-        if (evidence := gather(self._history, self._watch, scan, untried=True)) is None:
+    def act(self, evidence: Evidence | None, scan: Scan) -> Verdict | None:
+        """Do what the rules say."""
+        if evidence is None:
             return None
-        returned, lowered = self._probation.after_divergence(self._history.clock), self._lrs.scale < 1
-        action, kind = judge(replace(evidence, returned=returned, lr_lowered=lowered), lower_lr=self._lower_lr)
+        now, probation = self._history.clock, self._probation
+        on_probation = probation.covers(now, Trouble.DIVERGENCE)
+        last_chance = not self._budget.allows(now) or (on_probation and probation.returns + 1 >= self._budget.limit)
+        evidence = replace(
+            evidence,
+            may_cut=self._lower_lr,
+            lr_lowered=self._lrs.scale < 1,
+            on_probation=on_probation,
+            returned=probation.after_divergence(now),
+            affordable=bool(self._history.snapshots.kept) and not last_chance,
+        )
+        action, kind = judge(evidence)
         match action:
-            case Action.CUT:
-                return Breakdown(kind, evidence.what, factors=self._blind_cut(), loss=evidence.loss)
-            case Action.ROLL_BACK:
-                return Breakdown(kind, evidence.what)
+            case Action.REPLAY:
+                return self.act(self._examiner.replayed(evidence, scan), scan)
+            case Action.TRIAL:
+                self._look_into(evidence, by_accident=evidence.by_accident)
             case Action.ALERT | Action.GIVE_UP:
-                self.blame_the_lr(kind, evidence.what)
+                self._blame_the_lr(kind, evidence.what)
                 self._watch.given_up |= action is Action.GIVE_UP
+            case Action.ROLL_BACK if self._in_a_sweep and not (scan.broken or self._history.growth(scan).alone):
+                # A sweep is to see what its learning rate gives, so a divergence that is finite runs its course.
+                self._blame_the_lr(kind, evidence.what)
+                self._trials.give_up()
+            case Action.ROLL_BACK | Action.RESTORE:
+                trouble = Trouble.ACCIDENT if action is Action.RESTORE else Trouble.DIVERGENCE
+                return self._roll_back(Breakdown(kind, evidence.what, trouble, evidence.advice), scan)
+            case Action.CUT:
+                why = Breakdown(kind, evidence.what, factors=self._blind_cut(), loss=evidence.loss)
+                return self._roll_back(why, scan)
         return None
 
-    def blame_the_lr(self, kind: str, what: str) -> None:
+    def _blame_the_lr(self, kind: str, what: str) -> None:
         """Say that it may be too high, unless that has been said."""
         if not self._watch.blamed_the_lr:
             self._messages.left_unproven(kind, what)
         self._watch.blamed_the_lr = True
 
-    def _look_into(self, signs: Evidence, *, by_accident: bool) -> None:
+    def _look_into(self, evidence: Evidence, *, by_accident: bool) -> None:
         returned = self._probation.after_divergence(self._history.clock)
-        self._quiet.begin(signs, may_keep_lr=not returned, by_accident=by_accident)
+        parts = self._lrs, self._history, self._watch, self._trials, self._examiner
+        self._suspicion = Suspicion(*parts, evidence, by_accident=by_accident, may_keep_lr=not returned)
         self._history.hold_target()
         self._enter(Phase.SUSPICIOUS)
 
@@ -182,12 +177,12 @@ class Recovery:
                 self._look_again(Phase.RAISING)
             case Phase.RESUMED:
                 self._look_again(Phase.PAUSED)
-            case Phase.SUSPICIOUS if self.trials.gather(step):
+            case Phase.SUSPICIOUS if self._trials.gather(step):
                 verdict = self._test_suspicion()
-            case Phase.RAISING if self.trials.gather(step):
-                self._choose_lr(self.trials.attempt_aside)
-            case Phase.PAUSED if self._is_ordinary(step) and self.trials.gather(step):
-                self._choose_lr(self._attempt_from_the_target)
+            case Phase.RAISING if self._trials.gather(step):
+                self._go_on_with(self._trials.attempt_aside(self._find_scale))
+            case Phase.PAUSED if self._is_ordinary(step) and self._trials.gather(step):
+                self._go_on_with(self._find_scale_after_a_pause())
         if step.logged and self._lrs.scale != 1:
             self._messages.log_scale()
         return verdict
@@ -207,7 +202,7 @@ class Recovery:
     def _look_again(self, gathering: Phase) -> None:
         plan = self._plan
         idle = plan.failed is None and plan.owed is None and self._runner.ranks.any(plan.has_decayed(self._top_lr()))
-        if not idle and self.trials.possible():
+        if not idle and self._trials.possible():
             self._enter(gathering)
         elif plan.failed is not None:
             self._rescale(self._blind_cut(), "No trial could be made.")
@@ -217,15 +212,15 @@ class Recovery:
             plan.wait(self._history.clock)
 
     def _test_suspicion(self) -> Verdict | None:
-        finding = self._quiet.examine()
-        if self._quiet.undecided:
+        finding = self._suspicion.examine()
+        if self._suspicion.undecided:
             return None
         if finding is not None and (self._lower_lr or finding.trouble is Trouble.ACCIDENT):
-            return self.roll_back(finding, self._health.scan())
+            return self._roll_back(finding, self._health.scan())
         self._history.release_target()
         self._enter(Phase.TRAINING)
         if finding is not None:
-            self.trials.give_up()  # once is enough
+            self._trials.give_up()  # once is enough
             self._watch.blamed_the_lr = self._watch.given_up = True
             self._messages.left_too_high(finding)
         return None
@@ -234,20 +229,19 @@ class Recovery:
         start = self._history.hold_target() if self._history.clock - self._since < _LONGEST_WAIT else None
         return start is None or not self._history.stood_out([(r.optimizer, r.loss) for r in step.readings], start)
 
-    def _attempt_from_the_target(self, experiment: Callable[[Snapshot], _Chosen]) -> _Chosen:
+    def _find_scale_after_a_pause(self) -> tuple[Factors, str] | None:
         """The steps of a pause leave the weights as they are, but not the optimizer's moments or BatchNorm's means."""
-        ready, target = self.trials.ready(), self._history.hold_target()
-        if target is None:
+        if (target := self._history.hold_target()) is None:
             return None
         try:
-            return self.trials.attempt(experiment, target) if ready else None
+            return self._trials.attempt(self._find_scale, target) if self._trials.ready() else None
         finally:
             self._rewind(target)
 
-    def _choose_lr(self, attempt: Callable[[Callable[[Snapshot], _Chosen]], _Chosen]) -> None:
+    def _go_on_with(self, found: tuple[Factors, str] | None) -> None:
         plan = self._plan
-        if (found := attempt(self._find_scale)) is not None:
-            self._rescale(*found, trial_steps=self.trials.steps)
+        if found is not None:
+            self._rescale(*found, trial_steps=self._trials.steps)
         elif plan.failed is not None:
             plan.doubt()
             self._rescale(self._blind_cut(), "Trials could not tell which learning rate is best.")
@@ -255,8 +249,9 @@ class Recovery:
             plan.wait(self._history.clock)
             self._enter(Phase.TRAINING)
 
-    def _find_scale(self, start: Snapshot) -> _Chosen:
-        plan, trials, lrs = self._plan, self.trials, self._lrs
+    def _find_scale(self, start: Snapshot) -> tuple[Factors, str] | None:
+        """The factors that trials choose, and the reason for them."""
+        plan, trials, lrs = self._plan, self._trials, self._lrs
         baseline, cut = trials.baseline(start), None
         if plan.owed is not None and not plan.tested:
             trial = trials.train(start, lrs.lowered(lrs.scheduled(), lrs.factors(plan.owed)), baseline.breaks)
@@ -267,7 +262,7 @@ class Recovery:
             cut = trials.search(start, baseline, plan.failed * (NOTCH if ruled_out else 1), may_keep_top=not ruled_out)
         elif plan.owed is None:
             top = 1.0 if plan.collapsed is None else plan.collapsed * NOTCH
-            bold = trials.train_at(start, baseline.rules_out, lrs.factors(min(top, _BOLD_RAISE * lrs.scale)))
+            bold = trials.train_at(start, lrs.factors(min(top, _BOLD_RAISE * lrs.scale)), baseline.rules_out)
             if baseline.is_beaten_by(bold):
                 cut = trials.search(start, baseline, top, may_keep_top=plan.collapsed is None)
             cut = cut if cut is not None and min(cut.factors.values()) > _WORTHWHILE_RAISE * lrs.scale else None
@@ -301,16 +296,7 @@ class Recovery:
 
     # Any phase -> PAUSED or TRAINING, or a stop
 
-    def on_a_guess(self) -> Trouble | None:
-        """What a rollback with no proof counts as. It must not end the run, nor at first blame the learning rate."""
-        now, probation = self._history.clock, self._probation
-        returned = probation.covers(now, Trouble.DIVERGENCE)
-        affordable = self._budget.allows(now) and not (returned and probation.returns + 1 >= self._budget.limit)
-        if not affordable or not self._history.snapshots.kept:
-            return None
-        return Trouble.DIVERGENCE if returned else Trouble.ACCIDENT
-
-    def roll_back(self, why: Breakdown, scan: Scan) -> Verdict:
+    def _roll_back(self, why: Breakdown, scan: Scan) -> Verdict:
         history, now = self._history, self._history.clock
         in_a_bad_stretch = history.data_is_extreme and self._probation.covers(now, Trouble.ACCIDENT)
         if why.factors is None and (in_a_bad_stretch or (history.growth(scan).alone and not scan.broken)):
@@ -323,10 +309,10 @@ class Recovery:
             good = self._checkpoints.newest_good(history.good_until(before_the_climb=gradual))
             return self._messages.no_snapshot(why, good)
         before = history.describe_recent()
-        self.trials.start_afresh(gathering=False)
+        self._trials.start_afresh(gathering=False)
         self._rewind(snapshot)
         given_up = self._checkpoints.give_up(after=snapshot.clock)
-        forgotten = self._patience.rewind(snapshot.extras.patience)
+        forgotten, undone_cut = self._patience.rewind(snapshot.extras.patience)
         self._probation.record(now, why.trouble, steps_lost=now - snapshot.clock)
         within_budget = self._budget.spend(now) and self._probation.returns < self._budget.limit
         if (remaining := self._health.scan()).broken:
@@ -343,8 +329,8 @@ class Recovery:
         self._plan.begin(returned=returned, proven=proven)
         if why.factors is not None:
             self._plan.expect(why.loss, self._lrs.factors(), now, now - snapshot.clock)
-        change = self._reconsider_lr(why, forgotten.cut, returned=returned, proven=proven)
-        self._messages.rolled_back(why, snapshot, before, given_up, forgotten.describe(), change)
+        change = self._reconsider_lr(why, undone_cut, returned=returned, proven=proven)
+        self._messages.rolled_back(why, snapshot, before, given_up, forgotten, change)
         return RolledBack()
 
     def _reconsider_lr(self, why: Breakdown, undone_cut: float, *, returned: bool, proven: bool) -> str | None:
@@ -358,7 +344,7 @@ class Recovery:
             undone_cut = min(self._runner.ranks.gather(undone_cut))  # the factors were measured on top of it
             self._settle_on({key: factor * undone_cut for key, factor in why.factors.items()})
             return f"The {self._messages.factors()}."
-        measurable = self._lower_lr and self.trials.possible()
+        measurable = self._lower_lr and self._trials.possible()
         untried = measurable and why.trouble is Trouble.DIVERGENCE and not proven
         if not (self._lower_lr and (returned or untried or plan.failed is not None)):
             self._enter(Phase.TRAINING)

@@ -9,7 +9,7 @@ keeps tensors outside its state.
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -27,6 +27,7 @@ from lightning_stability.rollback.lr_search import (
     Cut,
     Factors,
     Trial,
+    Until,
     parts_by_rate,
     search,
     spare_groups,
@@ -139,25 +140,9 @@ class Trials:
             saved.restore()
 
     def baseline(self, start: Snapshot) -> Baseline:
-        if not (untrained := self.losses_at(start)).complete:
+        if not (untrained := self.train(start, None)).complete:
             raise CannotRerun
         return Baseline(untrained)
-
-    def losses_at(self, state: Snapshot) -> Trial:
-        return self._run(state, None, self._gathered[:TRIAL_STEPS])
-
-    def train(self, start: Snapshot, lrs: Sequence[float], until: Callable[[Trial], bool]) -> Trial:
-        """Train from ``start`` at these learning rates, and stop early if ``until`` says."""
-        return self._run(start, lrs, self._gathered[:TRIAL_STEPS], until)
-
-    def train_at(self, start: Snapshot, until: Callable[[Trial], bool], factors: Factors) -> Trial:
-        """Train from ``start`` at these factors on the learning rates that are coming."""
-        return self.train(start, self._lrs.lowered(self._history.coming_lrs(), factors), until)
-
-    def train_long(self, start: Snapshot, factors: Factors, plan: Passes) -> Trial:
-        """With a probe of the last step."""
-        steps = self._gathered[-plan.batches :] * plan.times
-        return self._run(start, self._lrs.lowered(self._history.coming_lrs(), factors), steps, probed=True)
 
     def own_losses(self) -> Trial:
         """What the run itself had on them."""
@@ -166,7 +151,7 @@ class Trials:
     def search(self, start: Snapshot, baseline: Baseline, top: float, *, may_keep_top: bool) -> Cut | None:
         """From the scale ``top`` down. If that comes to a cut, it is one of only those groups that need it."""
         lrs, run = self._lrs, partial(self.train_at, start)
-        choice = search(lambda until, scale: run(until, lrs.factors(scale)), baseline, top, may_keep_top=may_keep_top)
+        choice = search(lambda scale, until: run(lrs.factors(scale), until), baseline, top, may_keep_top=may_keep_top)
         if choice is None:
             return None
         found, present = Cut(lrs.factors(choice.scale), choice.best), lrs.factors()
@@ -180,39 +165,44 @@ class Trials:
         """False if a recent search did not get that low."""
         return self._history.clock - self._best[0] > _FRESH or self._best[1] < loss
 
-    def _run(
-        self,
-        start: Snapshot,
-        lrs: Sequence[float] | None,
-        steps: list[list[Batch]],
-        until: Callable[[Trial], bool] = lambda _: False,
-        probed: bool = False,
+    def train_at(
+        self, start: Snapshot, factors: Factors, until: Until | None = None, passes: Passes | None = None
     ) -> Trial:
+        """Train from ``start`` at these factors on the learning rates that are coming."""
+        return self.train(start, self._lrs.lowered(self._history.coming_lrs(), factors), until, passes)
+
+    def train(
+        self, start: Snapshot, lrs: Sequence[float] | None, until: Until | None = None, passes: Passes | None = None
+    ) -> Trial:
+        """Train from ``start`` at these learning rates; with none, only take the losses.
+
+        A trial that makes ``passes`` is a long one, and its last step is probed.
+        """
+        steps = self._gathered[:TRIAL_STEPS] if passes is None else self._gathered[-passes.batches :] * passes.times
         set_lrs = None if lrs is None else partial(self._lrs.write, lrs)
         runner, trial, vitals = self._runner, Trial([], length=len(steps)), Vitals()
         norms: deque[Sequence[float]] = deque(maxlen=_STEADY)
         sizes = self._history.ordinary(start.scan.sizes)
         runner.signals.hold()
         start.restore()
-        with runner.training(set_lrs) as training, ExitStack() as stack:
+        with runner.training(set_lrs) as training:
             for made, batches in enumerate(steps, start=1):
                 if self._ranks.sum([runner.signals.overdue])[0]:
                     raise CannotRerun
-                probe = stack.enter_context(closing(Probe(runner.trainer))) if probed and made == len(steps) else None
-                trial = replace(trial, losses=[*trial.losses, loss := training.train_on(batches)])
+                with Probe(runner.trainer) if passes and made == len(steps) else nullcontext() as probe:
+                    trial = replace(trial, losses=[*trial.losses, loss := training.train_on(batches)])
                 self.steps += 1
-                if set_lrs is not None and math.isnan(loss) and len(trial.losses) == 1:
-                    raise CannotRerun  # the learning rate has had no effect yet
                 if set_lrs is not None:
+                    if math.isnan(loss) and made == 1:
+                        raise CannotRerun  # the learning rate has had no effect yet
                     readings = [] if training.reading is None else [training.reading]
-                    scan = self._health.scan(optimizers=False, also=self._watch.to_measure(probe, readings))
-                    zeros, dead_end = self._watch.read(scan)
+                    scan, zeros, _, dead_end = self._watch.measure(probe, readings)
                     norms.extend(reading.norms for reading in readings)
                     vitals.observe(norms, zeros if readings else None)
                     growth = max(trial.growth, Growth(sizes, scan.sizes).factor)
                     fading = vitals.fading if growth > 1 else 0.0  # small first weights show it at any learning rate
                     trial = replace(trial, growth=growth, fading=fading, dead_end=dead_end)
-                if math.isnan(loss) or until(trial):
+                if math.isnan(loss) or (until is not None and until(trial)):
                     break
         return trial
 

@@ -86,9 +86,12 @@ class Spread:
         return self.between_rows <= _ALIKE * self.size
 
 
+NO_ROWS = Spread(1.0, 0.0)  # to compare, so they are not alike and only the gradients can tell
+
+
 @dataclass(frozen=True)
 class Layer:
-    """A submodule's call in a step. A spread is ``None`` where there were no rows to compare.
+    """A submodule's call in a step.
 
     Attributes:
         share: Of the gradient norm, that of its own largest tensor; ``None`` if it trains none.
@@ -97,19 +100,11 @@ class Layer:
     """
 
     name: str
-    given: Spread | None
-    gave: Spread | None
+    given: Spread
+    gave: Spread
     share: float | None = None
     reads_data: bool = False
     frozen: bool = False
-
-    @property
-    def given_alike(self) -> bool:
-        return self.given is not None and self.given.alike
-
-    @property
-    def gave_alike(self) -> bool:
-        return self.gave is not None and self.gave.alike
 
 
 @dataclass(frozen=True)
@@ -134,27 +129,25 @@ def find_dead_end(layers: Sequence[Layer], starved_below: float) -> DeadEnd | No
     used = [index for index, layer in enumerate(layers) if layer.share or layer.frozen]
     layers = layers[: max(used, default=len(layers)) + 1]  # not a head that the loss leaves out
     entries = [layer for layer in layers if layer.reads_data and layer.share is not None]
-    readers = [layer for layer in entries if not layer.given_alike]
+    readers = [layer for layer in entries if not layer.given.alike]
     fed = [layer for layer in readers if (layer.share or 0.0) >= starved_below]
     weighted = [layer for layer in layers if layer.share is not None or layer.frozen]
     if not entries:
         return None
-    output = weighted[-1].gave or Spread(1.0, 1.0)  # with one row, only the gradients can tell
-    told_apart = max(
-        (layer.gave.between_rows for layer in entries if layer.gave and not layer.gave_alike), default=math.inf
-    )
+    output, varied = weighted[-1].gave, [layer.gave for layer in entries if layer.gave.size and not layer.gave.alike]
+    told_apart = max((spread.between_rows for spread in varied), default=math.inf)
     one_answer = output.alike and output.between_rows <= _ALIKE_AT_THE_END * told_apart
-    carriers = [layer for layer in weighted if not (layer.gave_alike or layer.given_alike)]
-    alike = [layer for layer in layers[max(map(layers.index, carriers), default=-1) + 1 :] if layer.gave_alike]
-    ends = one_answer and (not alike[0].given_alike or not fed)
+    carriers = [layer for layer in weighted if not (layer.gave.alike or layer.given.alike)]
+    alike = [layer for layer in layers[max(map(layers.index, carriers), default=-1) + 1 :] if layer.gave.alike]
+    ends = one_answer and (not alike[0].given.alike or not fed)
     if not ends and (fed or not readers or any(layer.frozen for layer in layers)):  # frozen layers may carry the signal
         return None
     left = output.between_rows / (output.size or 1.0)
-    for layer in alike if one_answer else [layer for layer in layers if layer.gave_alike]:
+    for layer in alike if one_answer else [layer for layer in layers if layer.gave.alike]:
         before = layers[: layers.index(layer)]
         after = f", after {before[-1].name}" if before else ""
-        place = "just ahead of" if layer.given_alike else "in"
-        input_size = None if readers else sum(entry.given.size for entry in entries if entry.given)
+        place = "just ahead of" if layer.given.alike else "in"
+        input_size = None if readers else sum(entry.given.size for entry in entries)
         return DeadEnd(layer.name, f"The signal dies {place} {layer.name}{after}", left, input_size)
     last = [layer for layer in weighted if (layer.share or 0.0) < starved_below][-1]
     return DeadEnd(last.name, f"The signal dies at {last.name}: no gradient gets back that far", left)

@@ -77,21 +77,45 @@ def test_counting_from_an_ordinary_size_never_adds_to_the_growth(tensors):
     assert Growth(ordinary, now).factor <= Growth(before, now).factor
 
 
-flags = dict.fromkeys((field.name for field in fields(Evidence) if field.type is bool), st.booleans())
-counts = {"age": st.integers(0, 100), "blocks_up": st.integers(0, 2), "dead_for": st.integers(0, 1)}
-evidence = st.builds(Evidence, growth=st.floats(1, 20), faded_by=st.floats(0, 2), **counts, **flags)
+LOUD = {"broken", "runaway", "interrupted", "bad_batch", "long_run", "worse"}
+flags = {field.name: st.booleans() for field in fields(Evidence) if field.type is bool}
+counts = {name: st.integers(0, 2) for name in ("blocks_up", "dead_for", "precedents")}
+numbers = {"growth": st.floats(1, 100), "faded_by": st.floats(0, 2), "age": st.integers(0, 100), **counts}
+quiet = st.builds(Evidence, **numbers, **{name: flag for name, flag in flags.items() if name not in LOUD})
+untried = quiet.map(lambda evidence: replace(evidence, untried=True))
+anything = st.builds(Evidence, high_for=st.integers(0, 2), **numbers, **flags)
 
 
-@given(evidence)
+@given(untried)
 def test_without_lower_lr_quiet_signs_lead_to_an_alert_at_most(evidence):
-    assert judge(evidence, lower_lr=False)[0] in (Action.LEAVE, Action.ALERT, Action.GIVE_UP)
+    assert judge(replace(evidence, may_cut=False))[0] in (Action.LEAVE, Action.ALERT, Action.GIVE_UP)
 
 
-@given(evidence, st.sampled_from(["new_data", "moving_target"]))
+@given(untried, st.sampled_from(["new_data", "moving_target"]))
 def test_no_learning_rate_is_blamed_for_what_the_data_does(evidence, cause):
-    assert judge(replace(evidence, **{cause: True}), lower_lr=True)[0] is Action.LEAVE
+    assert judge(replace(evidence, **{cause: True}))[0] is Action.LEAVE
 
 
-@given(evidence)
+@given(untried)
 def test_proven_learning_rate_is_cut_blindly_only_for_a_collapse(evidence):
-    assert judge(replace(evidence, lr_proven=True), lower_lr=True) != (Action.CUT, "divergence")
+    assert judge(replace(evidence, lr_proven=True)) != (Action.CUT, "divergence")
+
+
+@given(quiet)
+def test_quiet_signs_that_trials_can_test_lead_to_nothing_else(evidence):
+    assert judge(replace(evidence, untried=False))[0] in (Action.LEAVE, Action.TRIAL)
+
+
+@given(anything)
+def test_broken_state_always_goes_back(evidence):
+    assert judge(replace(evidence, broken=True))[1] == "nonfinite_state"
+
+
+@given(anything)
+def test_batch_is_replayed_only_once(evidence):
+    assert judge(replace(evidence, replayed=True))[0] is not Action.REPLAY
+
+
+@given(st.integers(1, 100), st.floats(1, 2.9))
+def test_high_loss_alone_is_left(steps, growth):
+    assert judge(Evidence("", high_for=steps, growth=growth, may_cut=True))[0] is Action.LEAVE

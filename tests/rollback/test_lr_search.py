@@ -16,7 +16,7 @@ def searched(outcome, top=1.0, untrained=UNTRAINED, **options):
     """The choice among trials whose losses and growth `outcome` gives for a scale, and the steps that it took."""
     steps = []
 
-    def run(until, scale):
+    def run(scale, until):
         all_losses, growth = outcome(scale)
         for count in range(1, TRIAL_STEPS + 1):
             steps.append(scale)
