@@ -57,17 +57,6 @@ class PrecedentClip(ClippingRule):
         headroom: How far above its precedent a norm may be. More than 1.
     """
 
-    _HISTORY = (
-        "recent",
-        "usual",
-        "precedent",
-        "peak",
-        "highest_peak",
-        "highest",
-        "recurring",
-        "total",
-        "excess",
-    )
     _WINDOW = 32
     _RANK = 8  # so many of those steps make a norm usual: more than a chance cluster of bad batches
     _FEWEST = 5  # the fewest norms whose median two outliers cannot set
@@ -80,59 +69,59 @@ class PrecedentClip(ClippingRule):
 
     def __init__(self, *, headroom: float = 2.5) -> None:
         self.headroom = options.number("headroom", headroom, above=1)
-        self._recent = Recent((), self._WINDOW)
-        self._usual = self._precedent = self.huge = math.inf  # worked out once a step, from the others
-        self._peak = self._highest_peak = 0.0  # the second never fades
-        self._highest = self._recurring = 0.0  # the highest norm, and the highest that has recurred
-        self._total = self._excess = 0.0  # the sums of the norms, and of their parts above the peak's limit
+        self.recent = Recent((), self._WINDOW)
+        self.usual = self.precedent = self.huge = math.inf  # worked out once a step, from the others
+        self.peak = self.highest_peak = 0.0  # the second never fades
+        self.highest = self.recurring = 0.0  # the highest norm, and the highest that has recurred
+        self.total = self.excess = 0.0  # the sums of the norms, and of their parts above the peak's limit
 
     def threshold(self, norm: float) -> float:
         if norm > self.huge:
-            return max(self._usual, self._IDLE)
-        limit = self.headroom * self._precedent
-        rising_at_first = len(self._recent.ordered) < self._FEWEST and norm <= self._FIRST_RISE * self._usual
+            return max(self.usual, self._IDLE)
+        limit = self.headroom * self.precedent
+        rising_at_first = len(self.recent.ordered) < self._FEWEST and norm <= self._FIRST_RISE * self.usual
         return math.inf if rising_at_first or (norm > limit and self._ends_idling(norm)) else limit
 
     def _ends_idling(self, norm: float) -> bool:
-        return self._HUGE * max(self._usual, self._highest_peak) < norm <= self._HUGE * self._IDLE
+        return self._HUGE * max(self.usual, self.highest_peak) < norm <= self._HUGE * self._IDLE
 
     def learn(self, norm: float, *, corrupt: bool = False) -> None:
         if norm == 0:  # a limit of zero could never rise again
             return
         if not corrupt:
             self._count(norm)
-        self._recent.append(norm)
-        ordered = self._recent.ordered
-        self._usual = ordered[-min(self._RANK, len(ordered) // 2 + 1)]  # the median while norms are few
+        self.recent.append(norm)
+        ordered = self.recent.ordered
+        self.usual = ordered[-min(self._RANK, len(ordered) // 2 + 1)]  # the median while norms are few
         if len(ordered) >= self._FEWEST:
-            self._peak = max(self._DECAY * self._peak, self._usual)
-            self._highest_peak = max(self._highest_peak, self._peak)
-        large_norms_matter = self._excess > self._SPARED * self._total
-        self._precedent = max(self._usual, self._peak, self._recurring if large_norms_matter else 0.0)
-        self.huge = self._HUGE * max(self._precedent, self._highest_peak, self._IDLE)
+            self.peak = max(self._DECAY * self.peak, self.usual)
+            self.highest_peak = max(self.highest_peak, self.peak)
+        large_norms_matter = self.excess > self._SPARED * self.total
+        self.precedent = max(self.usual, self.peak, self.recurring if large_norms_matter else 0.0)
+        self.huge = self._HUGE * max(self.precedent, self.highest_peak, self._IDLE)
 
     def on_unfreezing(self) -> None:
-        self._recent = Recent((), self._WINDOW)
-        self._usual = self._precedent = self.huge = math.inf
+        self.recent = Recent((), self._WINDOW)
+        self.usual = self.precedent = self.huge = math.inf
 
     def catch_up(self, norms: Iterable[float], peak: float) -> None:
         """Join a run of which only the last ``norms`` are known, and a ``peak`` from before them."""
-        self._peak = self._highest_peak = peak
+        self.peak = self.highest_peak = peak
         for norm in norms:
             self.learn(norm)
 
     def _count(self, norm: float) -> None:
         """A norm counts only as far as an earlier one has reached, so one spike, however large, excuses no other."""
-        counted = min(norm, self._highest, self._LEAP * self.headroom * self._precedent)
+        counted = min(norm, self.highest, self._LEAP * self.headroom * self.precedent)
         if counted < norm and self._ends_idling(norm):
             counted = norm
-        self._highest = max(self._DECAY * self._highest, norm)
-        self._recurring = max(self._DECAY * self._recurring, counted)
-        self._total = self._DECAY * self._total + counted
-        self._excess *= self._DECAY
-        if counted > self._peak:
-            self._excess += max(0.0, counted - self.headroom * max(self._peak, self._usual))
-            self._peak = min(counted, self._highest_peak)  # it fades only while no norm reaches it
+        self.highest = max(self._DECAY * self.highest, norm)
+        self.recurring = max(self._DECAY * self.recurring, counted)
+        self.total = self._DECAY * self.total + counted
+        self.excess *= self._DECAY
+        if counted > self.peak:
+            self.excess += max(0.0, counted - self.headroom * max(self.peak, self.usual))
+            self.peak = min(counted, self.highest_peak)  # it fades only while no norm reaches it
 
 
 class MedianClip(ClippingRule):
@@ -149,7 +138,6 @@ class MedianClip(ClippingRule):
         window: How many recent steps count.
     """
 
-    _HISTORY = ("recent", "unclipped")
     _FEW = 32  # a spread judged from fewer norms can come out too narrow, and clipping would then keep it so
     _TIGHTEST = 2.0  # times the median: icefall's limit
     _LOOSEST = 4.0  # times the median: leaves noisy norms alone, and still cuts a spike from the second step on
@@ -157,15 +145,15 @@ class MedianClip(ClippingRule):
 
     def __init__(self, *, window: int = 256) -> None:
         self.window = options.count("window", window, 2)
-        self._recent = Recent((), window)
-        self._unclipped = Recent((), window)
+        self.recent = Recent((), window)
+        self.unclipped = Recent((), window)
 
     def threshold(self, norm: float) -> float:
-        if not (ordered := self._recent.ordered):
+        if not (ordered := self.recent.ordered):
             return math.inf
         last = len(ordered) - 1
         median, upper_quartile = ordered[last // 2], ordered[3 * len(ordered) // 4]
-        usual = max(median, self._unclipped.ordered[last // 4])
+        usual = max(median, self.unclipped.ordered[last // 4])
         spread = min(self._LOOSEST, upper_quartile / median) ** self._SPREAD_POWER  # bounded, or it may overflow
         factor = self._LOOSEST if len(ordered) < self._FEW else min(self._LOOSEST, max(self._TIGHTEST, spread))
         limit = usual * factor
@@ -173,11 +161,11 @@ class MedianClip(ClippingRule):
 
     def learn(self, norm: float) -> None:
         if norm > 0:  # a limit of zero could never rise again
-            self._recent.append(min(norm, self.threshold(norm)))
-            self._unclipped.append(norm)
+            self.recent.append(min(norm, self.threshold(norm)))
+            self.unclipped.append(norm)
 
     def on_unfreezing(self) -> None:
-        self._recent, self._unclipped = Recent((), self.window), Recent((), self.window)
+        self.recent, self.unclipped = Recent((), self.window), Recent((), self.window)
 
 
 class AutoClip(ClippingRule):
@@ -216,37 +204,36 @@ class ZClip(ClippingRule):
         warmup_steps: Steps that only gather statistics, and are not clipped.
     """
 
-    _HISTORY = ("first", "mean", "deviation")
     _EPS = 1e-6  # as in the published rule: equal norms have no deviation to divide by
 
     def __init__(self, *, z_threshold: float = 2.5, alpha: float = 0.97, warmup_steps: int = 25) -> None:
         self.z_threshold = options.number("z_threshold", z_threshold)
         self.alpha = options.number("alpha", alpha, up_to=1)
         self.warmup_steps = options.count("warmup_steps", warmup_steps, 1)
-        self._first: list[float] = []
-        self._mean: float | None = None
-        self._deviation = 0.0  # rather than the variance, which overflows sooner
+        self.first: list[float] = []
+        self.mean: float | None = None
+        self.deviation = 0.0  # rather than the variance, which overflows sooner
 
     def threshold(self, norm: float) -> float:
-        if self._mean is None:
+        if self.mean is None:
             return math.inf
-        z = (norm - self._mean) / (self._deviation + self._EPS)
+        z = (norm - self.mean) / (self.deviation + self._EPS)
         if z > self.z_threshold:
-            return self._mean + self.z_threshold**2 / z * self._deviation
-        return self._mean + self.z_threshold * (self._deviation + self._EPS)
+            return self.mean + self.z_threshold**2 / z * self.deviation
+        return self.mean + self.z_threshold * (self.deviation + self._EPS)
 
     def learn(self, norm: float) -> None:
         if norm == 0:  # a mean and deviation of zero would clip all that follows to zero
             return
-        if self._mean is None:
-            self._first.append(norm)
-            if len(self._first) >= self.warmup_steps:
-                self._mean, self._deviation = statistics.fmean(self._first), statistics.pstdev(self._first)
-                self._first = []
+        if self.mean is None:
+            self.first.append(norm)
+            if len(self.first) >= self.warmup_steps:
+                self.mean, self.deviation = statistics.fmean(self.first), statistics.pstdev(self.first)
+                self.first = []
             return
         kept, past = min(norm, self.threshold(norm)), self.alpha
-        self._mean = past * self._mean + (1 - past) * kept
-        self._deviation = math.hypot(math.sqrt(past) * self._deviation, math.sqrt(1 - past) * (kept - self._mean))
+        self.mean = past * self.mean + (1 - past) * kept
+        self.deviation = math.hypot(math.sqrt(past) * self.deviation, math.sqrt(1 - past) * (kept - self.mean))
 
 
 class AdaGC(ClippingMethod):
@@ -259,8 +246,6 @@ class AdaGC(ClippingMethod):
         warmup_norm: That global limit. A tensor that joins later has it for its first step.
     """
 
-    _HISTORY = ("steps", "means")
-
     def __init__(
         self, *, headroom: float = 1.05, beta: float = 0.98, warmup_steps: int = 100, warmup_norm: float = 1.0
     ) -> None:
@@ -268,24 +253,24 @@ class AdaGC(ClippingMethod):
         self.beta = options.number("beta", beta, up_to=1)
         self.warmup_steps = options.count("warmup_steps", warmup_steps, 0)
         self.warmup_norm = options.number("warmup_norm", warmup_norm)
-        self._steps = 0
-        self._means: dict[str, float] = {}
+        self.steps = 0
+        self.means: dict[str, float] = {}
 
     def thresholds(self, norms: Mapping[str, float]) -> dict[str, float]:
         """The limit for each tensor, given each one's norm."""
         total = math.hypot(*norms.values())
         share = self.warmup_norm / total if total else 0.0
-        means = self._means if self._steps >= self.warmup_steps else {}
+        means = self.means if self.steps >= self.warmup_steps else {}
         return {name: self.headroom * means[name] if name in means else share * norm for name, norm in norms.items()}
 
     def learn(self, norms: Mapping[str, float]) -> None:
         for name, limit in self.thresholds(norms).items():
             kept = min(norms[name], limit)
-            if name in self._means and self._steps >= self.warmup_steps:
-                self._means[name] = self.beta * self._means[name] + (1 - self.beta) * kept
+            if name in self.means and self.steps >= self.warmup_steps:
+                self.means[name] = self.beta * self.means[name] + (1 - self.beta) * kept
             elif kept > 0:  # a least norm of zero, as behind a zero-initialised layer, would freeze the tensor
-                self._means[name] = min(kept, self._means.get(name, math.inf))
-        self._steps += 1
+                self.means[name] = min(kept, self.means.get(name, math.inf))
+        self.steps += 1
 
 
 class AGC(ClippingMethod):

@@ -25,7 +25,6 @@ from lightning_stability.state.saved import Saved, SavedValues
 from lightning_stability.tensors.norms import parameters_of, scale_gradients
 from lightning_stability.tensors.reading import Reading
 
-_BY_PARTS = (AGC, AdaGC)
 _ROUNDING = 1e-6  # a norm that has shrunk by less than this share was not clipped
 
 
@@ -53,11 +52,10 @@ class ClippingGuard(Guard):
         self._removals: defaultdict[int, RemovalWatch] = defaultdict(RemovalWatch)
         self._most_gradients: defaultdict[int, int] = defaultdict(int)
         self._most_trainable: dict[int, int] = {}  # all five by optimizer
-        self._by_parts = isinstance(method, _BY_PARTS)
+        self._by_parts = isinstance(method, AGC | AdaGC)
         self._names = ParameterNames(trainer)
-        self._is_excluded = (
-            exclusions(trainer.lightning_module, method, self._names) if isinstance(method, AGC) else bool
-        )
+        module = trainer.lightning_module
+        self._is_excluded = exclusions(module, method, self._names) if isinstance(method, AGC) else bool
         self._was_finite, self._inputs = True, inputs
         self._told_of_removal = False
         self._median_history: dict[int, Any] = {}  # from a checkpoint, until the first step takes it over
@@ -90,19 +88,15 @@ class ClippingGuard(Guard):
         _restore(self._removals, state.get("removals", {}) if same else {})
         self._told_of_removal |= same and state.get("told_of_removal", False)  # a rollback does not unsay it
         from_median = state["method"] == MedianClip.__name__ and isinstance(self._prototype, PrecedentClip)
-        self._median_history = state["history"] if from_median else {}
-
-    def _take_over_from_median(self) -> None:
-        for index, history in self._median_history.items():
-            self._methods[index].catch_up(history["unclipped"], self._watches[index].highest_usual)
-        self._median_history = {}
+        self._median_history = dict(state["history"]) if from_median else {}
 
     def adjust(self, reading: Reading) -> None:
         # A factor worked out from one NaN would spread it to every gradient.
         if not reading.finite or not reading.parameters:
             return
-        if self._median_history:
-            self._take_over_from_median()
+        while self._median_history:
+            index, history = self._median_history.popitem()
+            self._methods[index].catch_up(history["unclipped"], self._watches[index].highest_usual)
         if len(reading.parameters) > self._most_gradients[reading.optimizer]:
             self._most_gradients[reading.optimizer] = len(reading.parameters)
             self._start_afresh_if_unfrozen(reading.optimizer)

@@ -6,7 +6,7 @@ import numbers
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -16,24 +16,17 @@ from lightning_stability.util.quantiles import Recent
 class ClippingMethod:
     """What every method has in common: each optimizer gets its own deep copy, whose history goes into checkpoints."""
 
-    _HISTORY: ClassVar[tuple[str, ...]] = ()  # private attributes that are stored without their underscore
-
     def on_unfreezing(self) -> None:
         """The optimizer has gained trainable parameters, so its norms may leap. By default the history stays."""
 
     def state_dict(self) -> dict[str, Any]:
         """Every attribute that is not named after an argument of ``__init__``, as plain values."""
         arguments = _arguments(type(self).__init__)
-        state = {}
-        for name, value in vars(self).items():
-            if name.lstrip("_") not in arguments:
-                key = name[1:] if name.startswith("_") and name[1:] in self._HISTORY else name
-                state[key] = _plain(value, f"{type(self).__name__}.{name}")
-        return state
+        history = {name: value for name, value in vars(self).items() if name.lstrip("_") not in arguments}
+        return {name: _plain(value, f"{type(self).__name__}.{name}") for name, value in history.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for key, value in copy.deepcopy(dict(state)).items():
-            name = f"_{key}" if key in self._HISTORY else key
+        for name, value in copy.deepcopy(dict(state)).items():
             setattr(self, name, _like(getattr(self, name, None), value))
 
 
