@@ -92,7 +92,8 @@ class WiderPrecision:
             self._reporter.report("forward_overflow", "fallback", message, {"precision": self._name})
 
     def retry_fp16(self, now: int) -> None:
-        if not self.plan.retry_due(now):
+        """After each step in the wider precision."""
+        if now < self.plan.retry_at:
             return
         outcome = self._runner.replay_batch(Change(dtype=torch.float16))  # a trial that costs no batch
         if outcome is not None and not outcome.is_sound():

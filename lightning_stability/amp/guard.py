@@ -9,7 +9,7 @@ from lightning_stability.amp.fallback import ForwardOverflow, Wider, WiderPrecis
 from lightning_stability.amp.loss_scale import ClimbBack, Fallback, SkipShare
 from lightning_stability.amp.precision import doubtful_setting, faint_share, impossible_setting, lost_share
 from lightning_stability.amp.rounding import RoundedUpdates
-from lightning_stability.compat.precision import loss_scale_of, scaler_of
+from lightning_stability.compat.precision import scaler_of
 from lightning_stability.diagnosis.faults import Fault, NumericalError
 from lightning_stability.engine.bad_batches import BadBatches
 from lightning_stability.engine.guard import Guard, Stop, Verdict
@@ -150,8 +150,8 @@ class OverflowGuard(Guard):
         return self._mixed and not self._wider.plan.wide
 
     def _set_scale(self, scale: float | None) -> None:
-        if scale is not None and (tensor := loss_scale_of(self._trainer.precision_plugin)) is not None:
-            tensor.fill_(scale)
+        if scale is not None and self._scaler is not None:
+            self._scaler.update(new_scale=float(scale))
 
     def _look_for_underflow(self, readings: list[Reading]) -> None:
         if self._underflow_reported or self._climb.climbing or max(map(faint_share, readings)) < _UNDERFLOW_SHARE:

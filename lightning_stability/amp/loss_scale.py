@@ -72,9 +72,6 @@ class Fallback:
         self.wide, self.recent = True, []
         self.retry_at, self.interval = now + self.interval, 2 * self.interval
 
-    def retry_due(self, now: int) -> bool:
-        return self.wide and now >= self.retry_at
-
 
 @dataclass
 class SkipShare:

@@ -3,7 +3,6 @@
 Only torch's own optimizers are checked, since others may carry the remainder over.
 """
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -65,14 +64,12 @@ class RoundedUpdates:
         self._samples, self._first_lrs = [], None
 
     def _judge(self) -> None:
-        counts = [
-            torch.stack([((_sample(w) == then) & live).sum(), live.sum()]).float() for w, then, live in self._samples
-        ]
-        values = read([count for pair in counts for count in pair])
-        weights = [local(w).numel() / max(1, len(then)) for w, then, _ in self._samples]
-        stuck, total = self._ranks.sum(
-            [math.fsum(map(math.prod, zip(values[i::2], weights, strict=True))) for i in (0, 1)]
-        )
+        counts = []
+        for weight, then, live in self._samples:
+            stands_for = local(weight).numel() / max(1, len(then))
+            counts += [mask.sum().float() * stands_for for mask in (live & (_sample(weight) == then), live)]
+        values = read(counts)
+        stuck, total = self._ranks.sum([sum(values[::2]), sum(values[1::2])])
         if total and (share := stuck / total) >= _STUCK_SHARE:
             message = compose(
                 f"{share:.0%} of the 16-bit weights that have a gradient did not move in {_SPAN} steps. Their updates "
