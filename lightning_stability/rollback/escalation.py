@@ -70,32 +70,19 @@ class Probation:
 
 @dataclass
 class LRPlan:
-    """What is to become of a lowered learning rate. All scales are relative to the schedule.
+    """What is to become of a lowered learning rate. All scales are relative to the schedule."""
 
-    Attributes:
-        failed: The scale at which the trouble came, until a new one is chosen.
-        owed: A scale that is to come back as soon as it does no harm, since the trouble may be a passing one.
-        proven: The run had been calm at its learning rate before the trouble began.
-        tested: The scale in use was chosen or given back since the trouble began, so it has had its second chance.
-        due: The step at which to see whether the scale can be raised.
-        pause: How many steps lay before that look. It grows, so the looks take a vanishing share of a run.
-        collapsed: The lowest scale at which the model has collapsed. That may take longer than any trial would show.
-        chosen_at: The scheduled learning rate that the scale was chosen for.
-        to_beat: The loss that the run had before the last cut, the step by which the cut is to have paid, and the
-            factors to go back to if it has not.
-        took_back: A cut has been given back for that, and the trouble has returned, so the next one stands.
-    """
-
-    failed: float | None = None
-    owed: float | None = None
-    proven: bool = False
-    tested: bool = False
-    due: int = 0
-    pause: int = 0
-    collapsed: float | None = None
-    chosen_at: float = 0.0
+    failed: float | None = None  # the scale at which the trouble came, until a new one is chosen
+    owed: float | None = None  # a scale that is to come back once it does no harm, as the trouble may be a passing one
+    proven: bool = False  # the run had been calm at its learning rate before the trouble began
+    tested: bool = False  # the scale in use was chosen or given back since then, so it has had its second chance
+    due: int = 0  # the step at which to see whether the scale can be raised
+    pause: int = 0  # the steps that lay before that look. It grows, so the looks take a vanishing share of a run
+    collapsed: float | None = None  # the lowest scale that led to a collapse, which may take longer than any trial
+    chosen_at: float = 0.0  # the scheduled learning rate that the scale was chosen for
+    # The loss before the last cut, the step by which the cut is to have paid, and the factors to go back to if not.
     to_beat: tuple[float, int, dict[str, float]] | None = None
-    took_back: bool = False
+    took_back: bool = False  # a cut has been given back for that, and the trouble has returned, so the next one stands
 
     def begin(self, *, returned: bool, proven: bool) -> None:
         """There has been a rollback. A trouble that has not ``returned`` starts with a clean record."""

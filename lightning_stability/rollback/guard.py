@@ -80,7 +80,8 @@ class RollbackGuard(Guard):
         checkpoints = self._checkpoints = Checkpoints(trainer, lambda: history.clock)
         budget = Budget(options.max_rollbacks, options.budget_window)
         parts = runner, undo, health, history, watch, trials, examiner, patience, messages, checkpoints
-        recovery = self._recovery = Recovery(*parts, budget, options.lower_lr is not False, sweep is not None)
+        lower_lr = sweep is None and options.lower_lr is not False
+        recovery = self._recovery = Recovery(*parts, budget, lower_lr=lower_lr, in_a_sweep=sweep is not None)
         self._resuming = Resuming(runner, health, history, watch, recovery, messages, checkpoints, keeping.token)
         self._resumed_loss: ResumedLoss | None = None
         self._skips = bad_batches.skips

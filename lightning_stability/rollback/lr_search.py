@@ -41,21 +41,13 @@ _RECOVERED = 0.5  # one that is this far ahead
 
 @dataclass(frozen=True)
 class Trial:
-    """The loss of each step, ending in NaN if one failed; and the largest factor by which a weight tensor grew.
+    """A few steps of training. Growth up to an ordinary size is not counted, nor is any fading on the way there."""
 
-    Growth up to an ordinary size is not counted, nor is any fading on the way there.
-
-    Attributes:
-        fading: Of the gradients by the end, as ``Vitals`` counts it.
-        dead_end: What a probe of the last step found, if there was one.
-        length: The steps that it is to make.
-    """
-
-    losses: Sequence[float]
-    growth: float = 1.0
-    fading: float = 0.0
-    dead_end: DeadEnd | None = None
-    length: int = TRIAL_STEPS
+    losses: Sequence[float]  # of each step, ending in NaN if one failed
+    growth: float = 1.0  # the largest factor by which a weight tensor grew
+    fading: float = 0.0  # of the gradients by the end, as ``Vitals`` counts it
+    dead_end: DeadEnd | None = None  # what a probe of the last step found, if there was one
+    length: int = TRIAL_STEPS  # the steps that it is to make
 
     @property
     def complete(self) -> bool:

@@ -7,6 +7,7 @@ keep those of eight steps, and ``SUSPICIOUS`` 32 in a close call. In ``PAUSED`` 
 
 from dataclasses import asdict, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from lightning_stability.engine.guard import RolledBack, Stop, Verdict
@@ -17,11 +18,11 @@ from lightning_stability.rollback.checkpoints import Checkpoints
 from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.escalation import BLIND_CUT, Breakdown, LRPlan, Probation, Trouble
 from lightning_stability.rollback.evidence import Examiner
+from lightning_stability.rollback.experiments import Suspicion, find_scale
 from lightning_stability.rollback.history import History
-from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS, Factors
+from lightning_stability.rollback.lr_search import TRIAL_STEPS, Factors
 from lightning_stability.rollback.messages import Messages
 from lightning_stability.rollback.patience import Patience
-from lightning_stability.rollback.quiet_divergence import Suspicion
 from lightning_stability.rollback.rules import Action, Evidence, judge
 from lightning_stability.rollback.trials import Trials
 from lightning_stability.state.health import Health, Scan
@@ -29,8 +30,6 @@ from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.util.budget import Budget
 
 _LONGEST_WAIT = 100  # steps to wait for a bad stretch of data to pass
-_BOLD_RAISE = 10.0  # a lowered learning rate is searched anew only if this many times as much still learns
-_WORTHWHILE_RAISE = 1.5  # a smaller one is within the noise of a search
 
 
 class Phase(Enum):
@@ -57,13 +56,14 @@ class Recovery:
         messages: Messages,
         checkpoints: Checkpoints,
         budget: Budget,
+        *,
         lower_lr: bool,
         in_a_sweep: bool,
     ) -> None:
         self._runner, self._lrs, self._undo, self._health = runner, runner.lrs, undo, health
         self._history, self._watch, self._trials, self._examiner = history, watch, trials, examiner
         self._patience, self._messages, self._checkpoints, self._budget = patience, messages, checkpoints, budget
-        self._lower_lr, self._in_a_sweep = lower_lr and not in_a_sweep, in_a_sweep
+        self._lower_lr, self._in_a_sweep = lower_lr, in_a_sweep
         self._plan, self._probation = LRPlan(), Probation()
         self.phase, self._since = Phase.TRAINING, 0
 
@@ -180,9 +180,9 @@ class Recovery:
             case Phase.SUSPICIOUS if self._trials.gather(step):
                 verdict = self._test_suspicion()
             case Phase.RAISING if self._trials.gather(step):
-                self._go_on_with(self._trials.attempt_aside(self._find_scale))
+                self._choose_lr()
             case Phase.PAUSED if self._is_ordinary(step) and self._trials.gather(step):
-                self._go_on_with(self._find_scale_after_a_pause())
+                self._choose_lr()
         if step.logged and self._lrs.scale != 1:
             self._messages.log_scale()
         return verdict
@@ -229,50 +229,24 @@ class Recovery:
         start = self._history.hold_target() if self._history.clock - self._since < _LONGEST_WAIT else None
         return start is None or not self._history.stood_out([(r.optimizer, r.loss) for r in step.readings], start)
 
-    def _find_scale_after_a_pause(self) -> tuple[Factors, str] | None:
-        """The steps of a pause leave the weights as they are, but not the optimizer's moments or BatchNorm's means."""
-        if (target := self._history.hold_target()) is None:
-            return None
-        try:
-            return self._trials.attempt(self._find_scale, target) if self._trials.ready() else None
-        finally:
-            self._rewind(target)
-
-    def _go_on_with(self, found: tuple[Factors, str] | None) -> None:
-        plan = self._plan
+    def _choose_lr(self) -> None:
+        plan, trials, found = self._plan, self._trials, None
+        experiment = partial(find_scale, plan, trials, self._lrs)
+        if self.phase is Phase.RAISING:
+            found = trials.attempt_aside(experiment)
+        elif (target := self._history.hold_target()) is not None:
+            try:
+                found = trials.attempt(experiment, target) if trials.ready() else None
+            finally:  # a pause leaves the weights as they are, but not the optimizer's moments or BatchNorm's means
+                self._rewind(target)
         if found is not None:
-            self._rescale(*found, trial_steps=self._trials.steps)
+            self._rescale(*found, trial_steps=trials.steps)
         elif plan.failed is not None:
             plan.doubt()
             self._rescale(self._blind_cut(), "Trials could not tell which learning rate is best.")
         else:
             plan.wait(self._history.clock)
             self._enter(Phase.TRAINING)
-
-    def _find_scale(self, start: Snapshot) -> tuple[Factors, str] | None:
-        """The factors that trials choose, and the reason for them."""
-        plan, trials, lrs = self._plan, self._trials, self._lrs
-        baseline, cut = trials.baseline(start), None
-        if plan.owed is not None and not plan.tested:
-            trial = trials.train(start, lrs.lowered(lrs.scheduled(), lrs.factors(plan.owed)), baseline.breaks)
-            if trial.complete and not baseline.breaks(trial):
-                return lrs.factors(plan.owed), "The learning rate from before the trouble did no harm in a trial."
-        if plan.failed is not None:
-            ruled_out = plan.tested or plan.owed is not None
-            cut = trials.search(start, baseline, plan.failed * (NOTCH if ruled_out else 1), may_keep_top=not ruled_out)
-        elif plan.owed is None:
-            top = 1.0 if plan.collapsed is None else plan.collapsed * NOTCH
-            bold = trials.train_at(start, lrs.factors(min(top, _BOLD_RAISE * lrs.scale)), baseline.rules_out)
-            if baseline.is_beaten_by(bold):
-                cut = trials.search(start, baseline, top, may_keep_top=plan.collapsed is None)
-            cut = cut if cut is not None and min(cut.factors.values()) > _WORTHWHILE_RAISE * lrs.scale else None
-        if cut is None:
-            return None
-        if cut.best.score > baseline.score - baseline.tolerance or not baseline.learned(cut.best):
-            plan.doubt()
-            return cut.factors, "No trial learned anything, so this is the least cut that keeps the loss from rising."
-        outcome = f"from {baseline.score:.3g} to {cut.best.score:.3g}"
-        return cut.factors, f"The best of several {TRIAL_STEPS}-step trials took the loss {outcome}."
 
     # Any phase -> TRAINING
 

@@ -91,33 +91,24 @@ NO_ROWS = Spread(1.0, 0.0)  # to compare, so they are not alike and only the gra
 
 @dataclass(frozen=True)
 class Layer:
-    """A submodule's call in a step.
-
-    Attributes:
-        share: Of the gradient norm, that of its own largest tensor; ``None`` if it trains none.
-        reads_data: Nothing that is trained comes before it.
-        frozen: It has weights, and trains none.
-    """
+    """A submodule's call in a step."""
 
     name: str
     given: Spread
     gave: Spread
-    share: float | None = None
-    reads_data: bool = False
-    frozen: bool = False
+    share: float | None = None  # of the gradient norm, that of its own largest tensor, if it trains any
+    reads_data: bool = False  # nothing that is trained comes before it
+    frozen: bool = False  # it has weights, and trains none
 
 
 @dataclass(frozen=True)
 class DeadEnd:
-    """The ``submodule`` in which the signal dies, that in words, and what is ``left`` of it at the output.
-
-    If the rows of the input were alike already, ``input_size`` is their size.
-    """
+    """Where the output stops depending on the input."""
 
     submodule: str
-    where: str
-    left: float
-    input_size: float | None = None
+    where: str  # that in words
+    left: float  # of the signal, at the output
+    input_size: float | None = None  # of the input's rows, if they were alike already
 
 
 def find_dead_end(layers: Sequence[Layer], starved_below: float) -> DeadEnd | None:

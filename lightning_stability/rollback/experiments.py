@@ -1,7 +1,7 @@
-"""Finding a divergence that never gets loud, because clipping tames it, the model saturates, or it collapses.
+"""What trials are made to find out: whether a quiet divergence is real, and which learning rate to go on with.
 
-Cheap signs raise a suspicion. Training goes on while a few batches are gathered, and then trials decide. A run that
-they clear goes on bit for bit as it would have.
+A divergence stays quiet if clipping tames it, the model saturates, or it collapses. Training goes on while a few
+batches are gathered to test its signs. A run that the trials clear goes on bit for bit as it would have.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -9,7 +9,7 @@ from itertools import product
 
 from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.divergence import BRISK_GROWTH, SLIGHT_GROWTH
-from lightning_stability.rollback.escalation import Breakdown, Trouble
+from lightning_stability.rollback.escalation import Breakdown, LRPlan, Trouble
 from lightning_stability.rollback.evidence import Examiner
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS, Baseline, Factors, Trial
@@ -19,12 +19,39 @@ from lightning_stability.rollback.vitals import FADING
 from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.snapshots import Snapshot
 
+_BOLD_RAISE = 10.0  # a lowered learning rate is searched anew only if this many times as much still learns
+_WORTHWHILE_RAISE = 1.5  # a smaller one is within the noise of a search
 _AMPLE_GAIN = 0.6  # of the loss, spares a run the search; merely learning how common each class is can gain nearly that
 _SETTLED = 24  # steps: the first losses say too little for a long trial
 
 _ONCE, _TWICE = Passes(LONG_TRIAL_STEPS, 1), Passes(LONG_TRIAL_STEPS, 2)
 # A collapsed model has the loss of a plateau, which a sound one may take long to leave. It soon fits a few batches.
 _BY_HEART, _SLOWLY_BY_HEART = Passes(4, 8), Passes(4, 16)
+
+
+def find_scale(plan: LRPlan, trials: Trials, lrs: LearningRates, start: Snapshot) -> tuple[Factors, str] | None:
+    """The factors to go on with after a pause, or in place of lowered ones, and the reason for them."""
+    baseline, cut = trials.baseline(start), None
+    if plan.owed is not None and not plan.tested:
+        trial = trials.train(start, lrs.lowered(lrs.scheduled(), lrs.factors(plan.owed)), baseline.breaks)
+        if trial.complete and not baseline.breaks(trial):
+            return lrs.factors(plan.owed), "The learning rate from before the trouble did no harm in a trial."
+    if plan.failed is not None:
+        ruled_out = plan.tested or plan.owed is not None
+        cut = trials.search(start, baseline, plan.failed * (NOTCH if ruled_out else 1), may_keep_top=not ruled_out)
+    elif plan.owed is None:
+        top = 1.0 if plan.collapsed is None else plan.collapsed * NOTCH
+        bold = trials.train_at(start, lrs.factors(min(top, _BOLD_RAISE * lrs.scale)), baseline.rules_out)
+        if baseline.is_beaten_by(bold):
+            cut = trials.search(start, baseline, top, may_keep_top=plan.collapsed is None)
+        cut = cut if cut is not None and min(cut.factors.values()) > _WORTHWHILE_RAISE * lrs.scale else None
+    if cut is None:
+        return None
+    if cut.best.score > baseline.score - baseline.tolerance or not baseline.learned(cut.best):
+        plan.doubt()
+        return cut.factors, "No trial learned anything, so this is the least cut that keeps the loss from rising."
+    outcome = f"from {baseline.score:.3g} to {cut.best.score:.3g}"
+    return cut.factors, f"The best of several {TRIAL_STEPS}-step trials took the loss {outcome}."
 
 
 @dataclass
