@@ -66,10 +66,12 @@ class Messages:
 
     def stopped_learning(self, what: str, submodule: str, *, given_back: bool) -> None:
         back = " Lowering the learning rate did not help, and is undone." * given_back
-        advice = "check that layer, its input and how it is initialised; then the loss, and any penalty or weight decay"
-        scale = {"lr_scale": self._lrs.scale} if given_back else {}
         self._alert(
-            "collapse", f"the run has stopped learning. {what}{back}", f"{advice}.", submodule=submodule, **scale
+            "collapse",
+            f"the run has stopped learning. {what}{back}",
+            "check that layer, its input and how it is initialised; then the loss, and any penalty or weight decay.",
+            submodule=submodule,
+            **({"lr_scale": self._lrs.scale} if given_back else {}),
         )
 
     def left_unproven(self, kind: str, what: str) -> None:
@@ -79,11 +81,12 @@ class Messages:
         self._alert(kind, f"the learning rate may be too high{left}. {what}", advice)
 
     def higher_after_resume(self, before: float, after: float) -> None:
-        what = f"the loss was about {before:.3g} when the checkpoint was saved, and has been about {after:.3g}"
-        advice = "check that the data, its encoding (vocabulary, labels, normalisation) and the loss are as they were."
-        self._alert(
-            "loss_after_resume", f"{what} from the first step since.", advice, loss_before=before, loss_after=after
+        what = (
+            f"the loss was about {before:.3g} when the checkpoint was saved, and has been about {after:.3g} from the "
+            "first step since."
         )
+        advice = "check that the data, its encoding (vocabulary, labels, normalisation) and the loss are as they were."
+        self._alert("loss_after_resume", what, advice, loss_before=before, loss_after=after)
 
     def ended_paused(self) -> None:
         self._alert(
