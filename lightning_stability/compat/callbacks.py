@@ -16,14 +16,14 @@ _CHECK = "_run_early_stopping_check"
 
 
 def early_stoppers(trainer: Trainer) -> list[Any]:
-    """Of either namespace."""
+    """The ``EarlyStopping`` callbacks, of either namespace."""
     names = (_CHECK, "best_score", "wait_count")
     return [callback for callback in callbacks_of(trainer) if all(hasattr(callback, name) for name in names)]
 
 
 @contextmanager
 def scores_unchecked(trainer: Trainer) -> Iterator[None]:
-    """Have Lightning show no score to either. Nothing changes that goes into a checkpoint."""
+    """Have Lightning show no score to early stoppers and plateau schedulers. Checkpoints are not affected."""
     with ExitStack() as stack:
         for stopper in early_stoppers(trainer):
             stack.enter_context(overridden(stopper, _CHECK, lambda trainer: None))
@@ -49,7 +49,8 @@ def set_last_lrs(scheduler: ReduceLROnPlateau, lrs: list[float]) -> None:
     scheduler._last_lr = list(lrs)
 
 
-def callbacks_of(trainer: Trainer) -> list[Any]:
+def callbacks_of(trainer: object) -> list[Any]:
+    """The ``callbacks`` of a ``Trainer``, which does not declare them, or of what stands in for one."""
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
@@ -60,7 +61,7 @@ def note_no_update(trainer: Trainer) -> None:
             callback._latest_update_step = trainer.global_step
 
 
-def swa_counters(trainer: Trainer) -> list[Tensor]:
+def swa_counters(trainer: object) -> list[Tensor]:
     """How many models each ``StochasticWeightAveraging`` has averaged; a counter appears when averaging starts."""
     counters = (getattr(callback, "n_averaged", None) for callback in callbacks_of(trainer))
     return [counter for counter in counters if isinstance(counter, Tensor)]

@@ -13,13 +13,12 @@ import posixpath
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import Any
 
 import fsspec
 from lightning.pytorch import Trainer
 
-from lightning_stability.compat.patching import overridden, replaced
+from lightning_stability.compat.checkpoints import route_checkpoints, stop_linking_last
 from lightning_stability.state.disk import local_folder
 
 _REMEMBERED = 16  # checkpoints, across a resume
@@ -40,23 +39,26 @@ class Checkpoints:
     """Hears of each through the strategy, whoever saves it. It makes no collective.
 
     Attributes:
-        before_saving: Gets the folder for a snapshot. Returns the stem of the files that it has left there, and whether
-            they are a mere precaution.
-        trusted: Returns the time of the newest snapshot that is known to be good.
         broken: The state is, for good, and the run is about to stop. No checkpoint of it may replace a good one.
     """
 
     def __init__(self, trainer: Trainer, clock: Callable[[], int]) -> None:
         self._trainer, self._clock = trainer, clock
-        self.before_saving: Callable[[str], tuple[str | None, bool]] = lambda folder: (None, False)
-        self.trusted: Callable[[], int] = lambda: -1
-        self._precautions: list[Checkpoint] = []  # of this fit, with a snapshot though there was no sign of trouble
         self.broken = False
         self._known: dict[str, Checkpoint] = {}  # by path, oldest first
+        self._precautions: list[Checkpoint] = []  # of this fit, with a snapshot though there was no sign of trouble
         self._patches = ExitStack()
-        for name, ours in (("save_checkpoint", self._save), ("remove_checkpoint", self._remove)):
-            original = getattr(trainer.strategy, name)
-            self._patches.enter_context(overridden(trainer.strategy, name, partial(ours, original)))
+
+    def watch(self, save: Callable[[Callable[[], Any], str, bool], None]) -> None:
+        """From now on ``save`` gets the function that writes each, its path, and whether it is whole."""
+
+        def save_unless_broken(write: Callable[[], Any], path: Any, whole: bool) -> None:
+            if self.broken:
+                stop_linking_last(self._trainer, self._patches)  # it would point to the file that is not written
+            else:
+                save(write, _absolute(path), whole)
+
+        route_checkpoints(self._trainer, save_unless_broken, self._remove, self._patches)
 
     def state_dict(self) -> list[dict[str, Any]]:
         return list(map(asdict, list(self._known.values())[-_REMEMBERED:]))
@@ -66,7 +68,15 @@ class Checkpoints:
         if (source := self._trainer.ckpt_path) is None:
             return
         self._known = {entry["path"]: Checkpoint(**entry) for entry in state if exists(entry["path"])}
-        self._add(Checkpoint(_absolute(source), self._clock(), snapshot))
+        self.add(Checkpoint(_absolute(source), self._clock(), snapshot))
+
+    def add(self, checkpoint: Checkpoint, *, precaution: bool = False) -> None:
+        """Its snapshot is a ``precaution`` if there was no sign of trouble."""
+        overwritten = self._known.pop(checkpoint.path, None)
+        self._known[checkpoint.path] = checkpoint
+        self._release(overwritten)
+        if precaution:
+            self._precautions.append(checkpoint)
 
     def settle(self, trusted: int) -> None:
         """The run is known to have been good at that time, so checkpoints up to then need no precaution."""
@@ -96,34 +106,10 @@ class Checkpoints:
     def close(self) -> None:
         self._patches.close()
 
-    def _save(
-        self, original: Callable[..., Any], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self.broken:
-            for saver in self._trainer.checkpoint_callbacks:
-                if getattr(saver, "save_last", None) == "link":  # it would point to the file that is not written
-                    self._patches.enter_context(replaced(saver, "save_last", False))
-            return None
-        path, whole = _absolute(filepath), "optimizer_states" in checkpoint
-        snapshot, precaution = self.before_saving(folder_beside(path)) if whole else (None, False)
-        result = original(checkpoint, filepath, *args, **kwargs)
-        self._add(saved := Checkpoint(path, self._clock(), snapshot, whole))
-        if snapshot is not None and precaution:
-            self._precautions.append(saved)
-        self.settle(self.trusted())
-        return result
-
-    def _add(self, checkpoint: Checkpoint) -> None:
-        overwritten = self._known.pop(checkpoint.path, None)
-        self._known[checkpoint.path] = checkpoint
-        self._release(overwritten)
-
-    def _remove(self, original: Callable[..., Any], filepath: Any) -> Any:
-        if self.broken:
-            return None
-        result = original(filepath)
-        self._release(self._known.pop(_absolute(filepath), None))
-        return result
+    def _remove(self, remove: Callable[[], Any], file: Any) -> None:
+        if not self.broken:
+            remove()
+            self._release(self._known.pop(_absolute(file), None))
 
     def _release(self, gone: Checkpoint | None) -> None:
         if gone is None or gone.snapshot is None or not self._trainer.is_global_zero:

@@ -89,15 +89,15 @@ class History:
         return {**times, "leap_at": self.leap_at, "undone": self._undone, "sizes": dict(self._reference.sizes)}
 
     def take_up(self, carried: dict[str, Any]) -> None:
+        """After a resume, with a snapshot from before the checkpoint and one of the present.
+
+        The second is kept only in place of one that the killed run had taken since the first. Otherwise it would soon
+        count as good, and the growth of the weights up to it would be forgotten.
+        """
         self._last_good, self._calm_until = carried["last_good"], carried["calm_until"]
         self._block_began, self.leap_at, self._undone = carried["block_began"], carried["leap_at"], carried["undone"]
         self._reference = replace(self._reference, sizes=carried["sizes"])
-
-    def go_on_from(self, earlier: Snapshot, present: Snapshot) -> None:
-        """After a resume. The ``present`` is kept only in place of a snapshot that the killed run had taken since.
-
-        Otherwise it would soon count as good, and the growth of the weights up to it would be forgotten.
-        """
+        earlier, present = self.snapshots.kept
         taken, since = divmod(self.age - earlier.extras.age, self._snapshot_every)
         self.snapshots.keep([earlier, present] if taken > 0 else [earlier])
         self._snapshot_left = self._snapshot_every - since
@@ -180,7 +180,8 @@ class History:
 
     def ordinary(self, sizes: dict[str, float]) -> dict[str, float]:
         """The sizes from which growth counts against a learning rate."""
-        return at_least_ordinary(sizes, parameter_shapes(self._runner.trainer))
+        trainer = self._runner.trainer
+        return at_least_ordinary(sizes, parameter_shapes(trainer, trainer.model or trainer.lightning_module))
 
     def runaway(self, scan: Scan) -> str | None:
         """Describe a weight that has grown so much that no other evidence is needed."""

@@ -11,7 +11,8 @@ from lightning_stability.state.disk import local_folder
 from lightning_stability.state.health import Scan
 from lightning_stability.state.layers import LayerWrites
 from lightning_stability.state.parts import Parts
-from lightning_stability.state.snapshots import NotTaken, Snapshots
+from lightning_stability.state.replicas import NotTaken, Replicas
+from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Place, Storage
 
 
@@ -21,34 +22,37 @@ class Keeping:
     def __init__(
         self, runner: Runner, reporter: Reporter, writes: LayerWrites, place: Place, directory: str | None, most: int
     ) -> None:
-        self._reporter, ranks = reporter, runner.ranks
+        self._reporter, self._trainer, ranks = reporter, runner.trainer, runner.ranks
         self.most, self._failing = most, False
         storage = Storage(place, directory or reporter.directory, self._unwritten)
-        self.snapshots = Snapshots(runner.trainer, storage, writes, ranks)
-        self.token = f"{int(ranks.sum([secrets.randbits(40) * (ranks.rank == 0)])[0]):010x}"
-        shared = local_folder(reporter.directory) or storage.disk.directory  # the logs are likelier to be seen by all
-        self.parts = Parts(self.snapshots, os.path.join(shared, f"parts-{self.token}"))
+        first = ranks.rank - runner.trainer.local_rank
+        neighbours = range(max(0, first), min(ranks.size, first + runner.trainer.num_devices))
+        self.snapshots = Snapshots(runner.trainer, storage, writes, Replicas(ranks, neighbours, sharded=writes.sharded))
+        self.token = ranks.gather(secrets.token_hex(5))[0]
+        shared = local_folder(reporter.directory) or storage.directory  # the logs are likelier to be seen by all
+        self.parts = Parts(self.snapshots, ranks.rank, os.path.join(shared, f"parts-{self.token}"))
         if ranks.several and ranks.device.type != "cpu" and not writes.sharded:
             self.parts.stand_by()
 
     def take(self, clock: int, scan: Scan, extras: object, *, calm_until: int) -> bool:
         """Return whether a snapshot was taken. Only the first failure in a row is reported."""
-        snapshots, failure = self.snapshots, None
+        snapshots = self.snapshots
         evicted = choose_eviction(snapshots.clocks, calm_until) if len(snapshots.kept) >= self.most else None
         try:
-            snapshots.take(clock, scan, extras, in_place_of=evicted)
+            snapshots.take(clock, self._trainer.global_step, scan, extras, in_place_of=evicted)
         except NotTaken as error:
-            failure = str(error)
-        if failure and not self._failing:
-            effect = "would go further back" if snapshots.kept else "is not possible"
-            message = compose(
-                f"could not take a snapshot. Until one succeeds, a rollback {effect}.",
-                cause=failure,
-                try_="free some memory or disk space, or lower max_snapshots.",
-            )
-            self._reporter.report("snapshot_failed", "alert", message, {})
-        self._failing = failure is not None
-        return failure is None
+            if not self._failing:
+                effect = "would go further back" if snapshots.kept else "is not possible"
+                message = compose(
+                    f"could not take a snapshot. Until one succeeds, a rollback {effect}.",
+                    cause=str(error),
+                    try_="free some memory or disk space, or lower max_snapshots.",
+                )
+                self._reporter.report("snapshot_failed", "alert", message, {})
+            self._failing = True
+        else:
+            self._failing = False
+        return not self._failing
 
     def close(self) -> None:
         self.parts.close()
@@ -56,7 +60,7 @@ class Keeping:
 
     def _unwritten(self, cause: str) -> None:
         message = compose(
-            f"could not write a snapshot to {self.snapshots.storage.disk.directory}. It stays in host memory, as do "
+            f"could not write a snapshot to {self.snapshots.storage.directory}. It stays in host memory, as do "
             "later ones while that has room.",
             cause=cause,
             try_="free some space there, or choose another snapshot_dir.",

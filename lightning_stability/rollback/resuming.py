@@ -7,11 +7,12 @@ It does not undo a plateau scheduler's cuts from before the kill.
 """
 
 import posixpath
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from lightning_stability.replay.runner import Runner
-from lightning_stability.rollback.checkpoints import Checkpoints, exists, folder_beside
+from lightning_stability.rollback.checkpoints import Checkpoint, Checkpoints, exists, folder_beside
 from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.divergence import Growth
 from lightning_stability.rollback.history import Extras, History
@@ -19,8 +20,8 @@ from lightning_stability.rollback.messages import Messages
 from lightning_stability.rollback.recovery import Recovery
 from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.saved import SavedState, SavedValues
-from lightning_stability.state.snapshot_files import StoredSnapshot, file_of, write_snapshot
-from lightning_stability.state.snapshots import NO_ROOM, Snapshot
+from lightning_stability.state.snapshot_files import file_of, load_snapshot, read_snapshot, write_snapshot
+from lightning_stability.state.snapshots import NO_ROOM
 
 _SOME_GROWTH = 1.1  # of a weight since the snapshot; with less, the checkpoint's own state is as good to go back to
 
@@ -52,7 +53,7 @@ class Resuming:
         self._noted: tuple[int, Scan | None, _Note | None] = (-1, None, None)
         self._inherited: _Note | None = None  # until the first step takes it up
         self._failed = False
-        checkpoints.before_saving, checkpoints.trusted = self._before_saving, self._trusted
+        checkpoints.watch(self._save)
 
     # Saving.
 
@@ -100,9 +101,13 @@ class Resuming:
         target = self._history.target
         return -1 if target is None else min(target.clock, self._history.good_until(before_the_climb=True))
 
-    def _before_saving(self, folder: str) -> tuple[str | None, bool]:
-        note = self.note()
-        return self._leave_snapshot(folder), note is not None and note is not self._inherited and not note["why"]
+    def _save(self, write: Callable[[], Any], path: str, whole: bool) -> None:
+        note = self.note() if whole else None
+        stem = self._leave_snapshot(folder_beside(path)) if note else None
+        write()
+        precaution = note is not None and note is not self._inherited and not note["why"]
+        self._checkpoints.add(Checkpoint(path, self._history.clock, stem, whole), precaution=precaution)
+        self._checkpoints.settle(self._trusted())
 
     def _leave_snapshot(self, folder: str) -> str | None:
         if (note := self.note()) is None or note is self._inherited:
@@ -114,7 +119,7 @@ class Resuming:
         stem = posixpath.join(folder, f"snapshot-{target.clock}-{self._token}" + f"-{len(frozen)}" * bool(frozen))
         try:
             if not exists(file_of(stem, self._ranks.rank)):
-                write_snapshot(self._trainer, self._history.snapshots, target, _plain(target.extras), stem, frozen)
+                write_snapshot(self._trainer, target, _plain(target.extras), stem, frozen)
         except Exception as error:  # the checkpoint matters more
             if not self._failed:
                 self._messages.not_left_beside(target.global_step, folder, repr(error))
@@ -134,53 +139,46 @@ class Resuming:
         if (note := self._inherited) is None:
             return
         self._runner.signals.hold()
-        self._inherited, stored, problem = None, None, None
-        try:
-            stored = self._open(note["file"])
-        except Exception as error:
-            problem = str(error) or repr(error)
-        if (problem := self._ranks.first_text(problem)) is None and stored is not None:
-            problem = self._add_to_the_snapshots(stored)
-        if problem is None:
+        self._inherited = None
+        if (problem := self._add_to_the_snapshots(note["file"])) is None:
             self._history.take_up(note["history"])
-            self._history.go_on_from(*self._history.snapshots.kept)
             self._recovery.take_up(note["suspicion"])
         else:
             self._messages.cannot_go_back(note["step"], note["why"], problem)
 
-    def _open(self, stem: str | None) -> StoredSnapshot:
-        """Beside the checkpoint, in case they were moved together; or else where it was left."""
-        if not self._history.snapshots.kept:
-            raise LookupError("this run has no snapshots")
+    def _add_to_the_snapshots(self, stem: str | None) -> str | None:
+        """By way of the model, so that it is checked, shared out and stored like any other. Return any problem."""
+        snapshots, problem = self._history.snapshots, None
+        if not snapshots.kept:
+            return "this run has no snapshots"
+        present = snapshots.kept[-1]
+        try:
+            try:
+                stored = read_snapshot(self._find(stem), self._ranks)
+                extras = _revived(stored["notes"], self._history.new_extras())
+                load_snapshot(self._trainer, stored, self._ranks.device)
+            except Exception as error:  # a damaged file may raise anything
+                problem = str(error) or repr(error)
+            if (problem := self._ranks.first_text(problem)) is not None:
+                return problem
+            if (scan := self._health.scan(resumed=True)).broken:
+                return f"in the snapshot, {scan.describe()}"
+            snapshots.take(stored["clock"], stored["global_step"], scan, extras)
+        except NO_ROOM as error:
+            return str(error)
+        finally:
+            present.restore()
+        snapshots.keep([snapshots.kept[-1], present])
+        return None
+
+    def _find(self, stem: str | None) -> str:
+        """The stem of the files beside the checkpoint, in case they were moved together; or else the one given."""
         if stem is None:
             raise LookupError("the snapshot was not written")
         beside = posixpath.join(folder_beside(self._trainer.ckpt_path or "."), posixpath.basename(stem))
         if (found := next((each for each in (beside, stem) if exists(file_of(each, 0))), None)) is None:
             raise LookupError(f"{file_of(beside, 0)} is missing")
-        return StoredSnapshot(self._trainer, found)
-
-    def _add_to_the_snapshots(self, stored: StoredSnapshot) -> str | None:
-        """By way of the model, so that it is checked, shared out and stored like any other. Return any problem."""
-        snapshots, problem = self._history.snapshots, None
-        present: Snapshot = snapshots.kept[-1]
-        try:
-            try:
-                extras = _revived(stored.notes, self._history.new_extras())
-                stored.restore()
-            except Exception as error:
-                problem = repr(error)
-            if (problem := self._ranks.first_text(problem)) is not None:
-                return problem
-            if (scan := self._health.scan(resumed=True)).broken:
-                return f"in the snapshot, {scan.describe()}"
-            snapshots.take(stored.clock, scan, extras, in_place_of=None)
-        except NO_ROOM as error:
-            return str(error)
-        finally:
-            present.restore()
-        stored.label(snapshots.kept[-1])
-        snapshots.keep([snapshots.kept[-1], present])
-        return None
+        return found
 
 
 def _plain(extras: Extras) -> dict[str, Any]:

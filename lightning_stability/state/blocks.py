@@ -1,55 +1,53 @@
 """Host memory for many copies at once, in a few large blocks."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from lightning_stability.tensors.devices import pins_memory
+from lightning_stability.compat.pytorch import sparse_values
+from lightning_stability.tensors.devices import pins_memory, waiter
+from lightning_stability.tensors.values import is_ordinary
 
 # The last pinned block is rounded up once it is under this many bytes, or this share of them all.
 _SMALL_REST, _SMALL_SHARE = 2**20, 1 / 64
+_SLACK = 1.1  # a block may reuse memory of up to this many times its size
 
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """One allocation of ``size`` bytes, for the tensors at these ``indices``, which ``fill`` so much of it."""
+    """Room for the tensors at these ``indices``, which ``fill`` so many bytes of it. Pinned, it takes ``size``."""
 
     indices: list[int]
     fill: int
     size: int
     pinned: bool
+    memory: UntypedStorage | None = None
 
-    def allocate(self, tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """By index, an empty tensor like each."""
-        dtype, memory = tensors[self.indices[0]].dtype, None
+    def allocate(self) -> UntypedStorage:
         if self.pinned:
             with suppress(RuntimeError):  # pinned memory is scarcer than plain memory, and not every device has it
-                memory = torch.empty(self.size // dtype.itemsize, dtype=dtype, device="cpu", pin_memory=True)
-        if memory is None:
-            memory, self.size = torch.empty(self.fill // dtype.itemsize, dtype=dtype, device="cpu"), self.fill
-        storage, start, buffers = memory.untyped_storage(), 0, {}
-        for index in self.indices:
-            like = tensors[index]
-            stride = (like if like.is_contiguous() else torch.empty_like(like, device="meta")).stride()
-            buffers[index] = memory.new_empty(0).set_(storage, start, like.shape, stride)
-            start += like.numel()
-        return buffers
+                return torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=True).untyped_storage()
+        return UntypedStorage(self.fill, device="cpu")
 
 
-def plan_blocks(tensors: Mapping[int, Tensor], *, pin: bool) -> list[Block]:
-    """One for each dtype; or a few, where they are pinned."""
-    groups: defaultdict[tuple[torch.dtype, bool | None], dict[int, int]] = defaultdict(dict)
-    for index, tensor in tensors.items():
-        pinned = pin and pins_memory(tensor.device) if tensor.nbytes else None  # an empty one keeps no block alive
-        groups[tensor.dtype, pinned][index] = tensor.nbytes
+def plan_blocks(tensors: Sequence[Tensor], spare: Iterable[Tensor]) -> list[Block]:
+    """One for each dtype; or a few, where they are pinned. Those that fit get the memory of the ``spare`` copies."""
+    groups: defaultdict[tuple[torch.dtype, bool], dict[int, int]] = defaultdict(dict)
+    for index, tensor in enumerate(tensors):
+        if is_ordinary(tensor) and tensor.nbytes:
+            groups[tensor.dtype, pins_memory(tensor.device)][index] = tensor.nbytes
     blocks = []
     for (_, pinned), sizes in groups.items():
         total = sum(sizes.values())
         blocks += powers_of_two(sizes) if pinned else [Block(list(sizes), total, total, pinned=False)]
+    free = host_memory(filter(is_ordinary, spare))
+    for block in blocks:
+        block.memory = next((each for each in free if block.fill <= each.nbytes() <= _SLACK * block.size), None)
+        free = [each for each in free if each is not block.memory]
     return blocks
 
 
@@ -71,11 +69,41 @@ def powers_of_two(sizes: Mapping[int, int]) -> list[Block]:
     return blocks
 
 
+def copy_to_host(tensors: Sequence[Tensor], blocks: Iterable[Block]) -> list[Tensor]:
+    """Queue all the copies, then wait once for each device. After an error too: no memory is freed in mid-copy."""
+    copies = {}
+    for block in blocks:
+        memory, start = block.allocate() if block.memory is None else block.memory, 0
+        empty = torch.empty(0, dtype=tensors[block.indices[0]].dtype, device="cpu")
+        for index in block.indices:
+            like = tensors[index]
+            stride = (like if like.is_contiguous() else torch.empty_like(like, device="meta")).stride()
+            copies[index] = empty.new_empty(0).set_(memory, start, like.shape, stride)
+            start += like.numel()
+    waits = {device: wait for device in {tensor.device for tensor in tensors} if (wait := waiter(device))}
+    with torch.no_grad(), ExitStack() as at_the_end:
+        for wait in waits.values():
+            at_the_end.callback(wait)
+        for index, copy in copies.items():
+            tensor = tensors[index]
+            if (queued := tensor.device in waits) and not copy.is_contiguous():
+                order = copy.dim_order()  # or MPS would reorder it on the host, before it has arrived
+                tensor, copy = tensor.permute(order), copy.permute(order)
+            copy.copy_(tensor, non_blocking=queued)
+        return [copies[i] if i in copies else t.detach().to("cpu", copy=True) for i, t in enumerate(tensors)]
+
+
+def host_memory(copies: Iterable[Tensor]) -> list[UntypedStorage]:
+    """The allocations that hold their values, each once. A mapped file, which cannot be resized, is not among them."""
+    values = [sparse_values(copy) if copy.is_sparse else copy for copy in copies]
+    storages = [each.untyped_storage() for each in values if each.is_cpu and each.layout is torch.strided]
+    return [storage for storage in dict.fromkeys(storages) if storage.resizable()]
+
+
 def on_its_own(tensor: Tensor) -> Tensor:
     """The same memory, as a tensor that ``torch.save`` writes without the rest of its block."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_quantized or not tensor.is_cpu:
-        return tensor.detach()
-    if tensor.is_conj() or tensor.is_neg() or tensor.untyped_storage().nbytes() <= tensor.nbytes:
+    plain = is_ordinary(tensor) and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    if not plain or tensor.untyped_storage().nbytes() <= tensor.nbytes:
         return tensor.detach()
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start = int(tensor.storage_offset()) * tensor.itemsize

@@ -6,8 +6,9 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Sequence
-from time import monotonic
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,14 +18,14 @@ from torch import Tensor
 from lightning_stability.state.blocks import on_its_own
 from lightning_stability.tensors.values import is_ordinary
 
-_LEAST_PATIENCE = 10.0  # seconds that a step may wait for a write which memory has no room to hold
-_SHARE_OF_TIME = 0.1  # or this much of the time since the last such wait
-_MOST_PATIENCE = 300.0  # but no more: other ranks wait too, and NCCL ends the run after 600
 _ROOM = 2  # times a snapshot's size must be free: logs and checkpoints may share the disk, and cannot do without it
 _PIECE = 2**26  # bytes written between two looks at whether the file is still wanted
 
+_written: set[Path] = set()  # the files that are yet to be deleted
+
 
 def local_folder(directory: str) -> str | None:
+    """The path that a URL stands for; ``None`` if it is a remote one."""
     protocol, path = split_protocol(directory)
     return os.path.expanduser(path) if protocol in (None, "file") else None
 
@@ -52,18 +53,30 @@ class _File(io.FileIO):
 class Write(threading.Thread):
     """Writes a file, maps it, and unlinks it: it is freed with its last tensor, even if the job is killed.
 
+    This machine's ranks write ``crowd`` times as much between them.
+
     Attributes:
         copies: Once it has ended well, the tensors in the file.
         error: Or else, why not.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], disk: "Disk", *, flush: bool) -> None:
+    def __init__(self, tensors: Mapping[int, Tensor], folder: str, crowd: float, *, flush: bool) -> None:
         super().__init__(name="stability-snapshot", daemon=True)  # a dead disk must not keep the process from ending
-        self._tensors, self._disk, self._flush = list(map(on_its_own, tensors)), disk, flush
+        self._tensors = {index: on_its_own(tensor) for index, tensor in tensors.items()}
+        self._folder, self._flush = folder, flush
+        self._room = _ROOM * crowd * sum(tensor.nbytes for tensor in tensors.values() if is_ordinary(tensor))
         self.unwanted = threading.Event()
-        self.copies: list[Tensor] = []
-        self.error: Exception | None = None
-        self.start()
+        self.copies: dict[int, Tensor] = {}
+        self.error: OSError | None = None
+        try:
+            self.start()
+        except RuntimeError as error:  # no more threads
+            self.error = OSError(str(error))
+
+    def ends_within(self, seconds: float) -> bool:
+        if self.is_alive():
+            self.join(seconds)
+        return not self.is_alive()
 
     def run(self) -> None:
         try:
@@ -72,14 +85,12 @@ class Write(threading.Thread):
             # torch hides the system's error behind one of its own. A traceback would keep the tensors alive.
             self.error = OSError(str(error.__context__ if isinstance(error.__context__, OSError) else error))
         finally:
-            self._tensors = []
+            self._tensors = {}
 
     def _write(self) -> None:
-        disk = self._disk
-        disk.tidy()
-        size = sum(tensor.nbytes for tensor in self._tensors if is_ordinary(tensor))
-        require_room(disk.directory, _ROOM * disk.crowd * size)
-        descriptor, path = tempfile.mkstemp(".pt", "snapshot-", disk.directory)
+        delete_written_files()
+        require_room(self._folder, self._room)
+        descriptor, path = tempfile.mkstemp(".pt", "snapshot-", self._folder)
         try:
             with _File(descriptor, "wb") as file:
                 file.unwanted = self.unwanted
@@ -88,45 +99,12 @@ class Write(threading.Thread):
                     os.fsync(descriptor)
             self.copies = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
         finally:
-            disk.delete(path)
+            _written.add(Path(path))
+            delete_written_files()
 
 
-class Disk:
-    """One folder. The temporary folder, which is often memory in disguise, only stands in for a remote one.
-
-    Attributes:
-        crowd: This machine's ranks write so many times as much as this one.
-    """
-
-    def __init__(self, directory: str) -> None:
-        self.directory = local_folder(directory) or tempfile.gettempdir()
-        self.crowd = 1.0
-        self._undeleted: list[str] = []
-        self._last_wait = monotonic()
-        self._too_short = 0.0  # the patience that the last write outlasted
-
-    def write_now(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """For tensors that are about to change. After a write that took too long, the next waits for more patience."""
-        patience = max(_LEAST_PATIENCE, _SHARE_OF_TIME * (monotonic() - self._last_wait))
-        if patience >= 2 * self._too_short:
-            write, patience = Write(tensors, self, flush=False), min(patience, _MOST_PATIENCE)
-            write.join(patience)
-            self._last_wait, self._too_short = monotonic(), patience * write.is_alive()
-            write.unwanted.set()
-            if not self._too_short:
-                if write.error is not None:
-                    raise write.error
-                return write.copies
-        raise TimeoutError(f"memory has no room for it, and {self.directory} took over {self._too_short:.3g} s")
-
-    def tidy(self) -> None:
-        paths, self._undeleted = self._undeleted, []
-        for path in paths:
-            self.delete(path)
-
-    def delete(self, path: str) -> None:
-        try:
-            os.remove(path)
-        except OSError:  # Windows will not delete a file while it is mapped
-            if os.path.exists(path):
-                self._undeleted.append(path)
+def delete_written_files() -> None:
+    for path in list(_written):
+        with suppress(OSError):  # Windows will not delete a file while it is mapped
+            path.unlink(missing_ok=True)
+            _written.discard(path)

@@ -6,12 +6,11 @@ Writes through ``.data`` leave no mark on a tensor, and a frozen model is too la
 from collections.abc import Callable, Iterable
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.pytorch import version_of
-from lightning_stability.state.inventory import Slot, filled, parameter_slots, private_optimizers
+from lightning_stability.state.inventory import Slot, Training, filled, parameter_slots, private_optimizers
 from lightning_stability.tensors.norms import parameters_of, read
 from lightning_stability.tensors.values import is_ordinary
 
@@ -21,8 +20,8 @@ _SMALL = 2**16  # elements; cheap enough to copy on suspicion
 class FrozenWeights:
     """Looks before a step now and then, and after that same step, which tells the step's writes from a hook's."""
 
-    def __init__(self, trainer: Trainer, mode: Optimization, *, enabled: bool) -> None:
-        self._trainer = trainer
+    def __init__(self, training: Training, mode: Optimization, *, enabled: bool) -> None:
+        self._training = training
         self._mode = mode  # by hand, not every update is seen
         self._enabled = enabled
         self._frozen: list[tuple[Slot, Tensor]] = []
@@ -92,13 +91,13 @@ class FrozenWeights:
 
     def _find(self) -> list[tuple[Slot, Tensor]]:
         """Those that no optimizer updates. A teacher may be frozen only by ``no_grad``, and be in the optimizer too."""
-        trainer = self._trainer
-        trainable = [p for p in parameters_of(*trainer.optimizers) if p.requires_grad]
+        training = self._training
+        trainable = [p for p in parameters_of(*training.optimizers) if p.requires_grad]
         self.note_trained(p for p in trainable if self._mode.manual or p.grad is not None)
         # By hand, the module may also leave a player frozen between its turns.
         trained = self._trained if self._mode.manual else self._trained.intersection(map(id, trainable))
-        found = [(slot, t) for slot, t in filled(parameter_slots(trainer)) if id(t) not in trained and is_ordinary(t)]
-        private = set(map(id, parameters_of(*private_optimizers(trainer)))) if found else set()
+        found = [(slot, t) for slot, t in filled(parameter_slots(training)) if id(t) not in trained and is_ordinary(t)]
+        private = set(map(id, parameters_of(*private_optimizers(training)))) if found else set()
         return [(slot, tensor) for slot, tensor in found if id(tensor) not in private]
 
 

@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_stability.compat.pytorch import local
 from lightning_stability.distributed.ranks import Ranks
-from lightning_stability.state.inventory import Role, Slot, buffer_slots, filled, parameter_slots, with_inner
+from lightning_stability.state.inventory import Role, Slot, Training, buffer_slots, filled, parameter_slots, with_inner
 from lightning_stability.tensors.norms import host_norms
 from lightning_stability.tensors.values import PLAIN, nonfinite_kinds
 
@@ -94,16 +93,16 @@ class Design:
 class Health:
     """Finds the non-finite values that are not there by design. With several ranks, a scan is a collective."""
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, design: Design) -> None:
-        self._trainer = trainer
+    def __init__(self, training: Training, ranks: Ranks, design: Design) -> None:
+        self._training = training
         self._ranks = ranks
         self.design = design
 
     def scan(self, *, optimizers: bool = True, resumed: bool = False, also: Also = _NOTHING_ELSE) -> Scan:
         """Read everything once. ``resumed`` means that tensors not seen before come from a checkpoint."""
-        trainer = self._trainer
-        held = filled(parameter_slots(trainer) + buffer_slots(trainer.lightning_module), floating=True)
-        moments = _optimizer_tensors(trainer) if optimizers else []
+        training = self._training
+        held = filled(parameter_slots(training) + buffer_slots(training.lightning_module), floating=True)
+        moments = _optimizer_tensors(training) if optimizers else []
         state = [tensor for _, tensor in held] + [moment[-1] for moment in moments]
         values = host_norms([*state, *also.scalars])
         norms, scan = values[: len(state)], Scan(also=also.digest(values[len(state) :]))
@@ -157,11 +156,11 @@ def _list(kinds: frozenset[str]) -> str:
     return " and ".join(sorted(kinds))
 
 
-def _optimizer_tensors(trainer: Trainer) -> list[tuple[Optimizer, Tensor, str, Tensor]]:
+def _optimizer_tensors(training: Training) -> list[tuple[Optimizer, Tensor, str, Tensor]]:
     """Each floating tensor of optimizer state, after its optimizer, its parameter and its key."""
     return [
         (optimizer, parameter, key, tensor)
-        for outer in trainer.optimizers
+        for outer in training.optimizers
         for optimizer in with_inner(outer)
         for parameter, state in optimizer.state.items()
         for key, value in (state.items() if isinstance(state, dict) else [("state", state)])

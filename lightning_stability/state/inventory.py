@@ -2,13 +2,12 @@
 
 import enum
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -31,6 +30,22 @@ from lightning_stability.tensors.values import PLAIN
 _LONGEST_SEARCHED = 64  # a longer list is data, not a place where someone keeps a metric or a model
 _LONGEST_COPY = 5000  # tensors
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
+
+
+class Training(Protocol):
+    """All that this package's state code knows of a run. A ``Trainer`` is one.
+
+    It also has a list of ``callbacks``, for ``callbacks_of``. A ``Trainer`` hides that from the type checker.
+    """
+
+    @property
+    def lightning_module(self) -> nn.Module: ...
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]: ...
+
+    @property
+    def lr_scheduler_configs(self) -> Sequence[Any]: ...
 
 
 class Role(enum.Enum):
@@ -69,12 +84,12 @@ def buffer_slots(module: nn.Module) -> list[Slot]:
     return _module_slots(module, BUFFERS, Role.BUFFER)
 
 
-def parameter_slots(trainer: Trainer) -> list[Slot]:
+def parameter_slots(training: Training) -> list[Slot]:
     """Each parameter once, with those that only an optimizer knows of."""
     unique: dict[int, Slot] = {}
-    for slot in _module_slots(trainer.lightning_module, PARAMETERS, Role.PARAMETER):
+    for slot in _module_slots(training.lightning_module, PARAMETERS, Role.PARAMETER):
         unique.setdefault(id(slot.holder[slot.key]), slot)
-    for i, optimizer in enumerate(trainer.optimizers):
+    for i, optimizer in enumerate(training.optimizers):
         for j, group in enumerate(optimizer.param_groups):
             for k, parameter in enumerate(group["params"]):
                 if id(parameter) not in unique:
@@ -87,25 +102,25 @@ def parameter_slots(trainer: Trainer) -> list[Slot]:
 class ParameterNames:
     """Names parameters as the user would, those added during the fit too."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, training: Training) -> None:
+        self._training = training
         self._names: dict[Tensor, str] = {}
 
     def of(self, parameter: Tensor) -> str:
         if parameter not in self._names:
-            self._names = {slot.holder[slot.key]: slot.name for slot in parameter_slots(self._trainer)}
+            self._names = {slot.holder[slot.key]: slot.name for slot in parameter_slots(self._training)}
         return self._names.setdefault(parameter, f"parameter #{len(self._names)}")
 
 
-def average_slots(trainer: Trainer) -> list[tuple[Slot, Tensor | None]]:
+def average_slots(training: Training) -> list[tuple[Slot, Tensor | None]]:
     """The tensors of model copies that callbacks or the module keep, with the tensor that each follows if known.
 
     A copy is recognised by its shapes, in a module, a list or a dict, so that home-made EMA callbacks are found too.
     """
-    candidates = [pair for path, value in _attributes(trainer) if (pair := _candidate_slots(path, value))[0]]
+    candidates = [pair for path, value in _attributes(training) if (pair := _candidate_slots(path, value))[0]]
     if not candidates:
         return []
-    module = trainer.lightning_module
+    module = training.lightning_module
     seen = {_address(tensor) for tensor in (*module.parameters(), *module.buffers())}
     layouts = _layouts(module)
     found = []
@@ -121,9 +136,9 @@ def average_slots(trainer: Trainer) -> list[tuple[Slot, Tensor | None]]:
     return found
 
 
-def find_metrics(trainer: Trainer) -> list[Metric | MetricCollection]:
+def find_metrics(training: Training) -> list[Metric | MetricCollection]:
     """Every torchmetrics object of the module and the callbacks, registered as a submodule or not."""
-    roots = [trainer.lightning_module, *(value for _, value in _attributes(trainer) if isinstance(value, nn.Module))]
+    roots = [training.lightning_module, *(value for _, value in _attributes(training) if isinstance(value, nn.Module))]
     found = {id(m): m for root in roots for m in nn.Module.modules(root) if isinstance(m, Metric | MetricCollection)}
     return list(found.values())
 
@@ -140,28 +155,23 @@ def with_base(optimizer: Optimizer) -> list[Optimizer]:
     return [inner for inner in hookable if inner.param_groups is optimizer.param_groups]
 
 
-def private_optimizers(trainer: Trainer) -> list[Optimizer]:
-    """Those that the module or a callback keeps from Lightning, and that train a part of the module."""
-    held = [value for _, value in _attributes(trainer) if isinstance(value, Optimizer) and hasattr(value, "state")]
-    known = {id(inner.state) for outer in trainer.optimizers for inner in with_inner(outer)} if held else set()
+def private_optimizers(training: Training) -> list[Optimizer]:
+    """The optimizers that the module or a callback keeps from Lightning, and that train a part of the module."""
+    held = [value for _, value in _attributes(training) if isinstance(value, Optimizer) and hasattr(value, "state")]
+    known = {id(inner.state) for outer in training.optimizers for inner in with_inner(outer)} if held else set()
     others = {id(optimizer.state): optimizer for optimizer in held if id(optimizer.state) not in known}
-    own = set(map(id, trainer.lightning_module.parameters())) if others else set()
+    own = set(map(id, training.lightning_module.parameters())) if others else set()
     return [optimizer for optimizer in others.values() if not own.isdisjoint(map(id, parameters_of(optimizer)))]
 
 
-def own_slots(path: str, module: nn.Module, table: str, role: Role) -> list[Slot]:
-    """Those in one table of the module at ``path``, without its submodules'."""
-    return _slots([(path, module)], table, role)
+def all_optimizers(training: Training) -> list[Optimizer]:
+    return [*training.optimizers, *private_optimizers(training)]
 
 
-def _module_slots(module: nn.Module, table: str, role: Role, prefix: str = "") -> list[Slot]:
-    return _slots(module.named_modules(prefix=prefix), table, role)
-
-
-def _slots(modules: Iterable[tuple[str, nn.Module]], table: str, role: Role) -> list[Slot]:
+def _module_slots(root: nn.Module, table: str, role: Role, prefix: str = "") -> list[Slot]:
     return [
         Slot(f"{path}.{key}" if path else key, role, holder, key)
-        for path, module in modules
+        for path, module in root.named_modules(prefix=prefix)
         for holder in [getattr(module, table)]
         for key in holder.keys()  # noqa: SIM118 (a scripted module's table cannot be iterated)
     ]
@@ -205,13 +215,13 @@ def _candidate_slots(path: str, value: object) -> tuple[list[Slot], list[Slot]]:
     return [], []
 
 
-def _attributes(trainer: Trainer) -> Iterator[tuple[str, object]]:
+def _attributes(training: Training) -> Iterator[tuple[str, object]]:
     """The attributes of the module and the callbacks, and one level into containers and helper objects."""
-    for index, owner in enumerate([trainer.lightning_module, *callbacks_of(trainer)]):
+    for index, owner in enumerate([training.lightning_module, *callbacks_of(training)]):
         if type(owner).__module__.startswith("lightning_stability."):
             continue
         for name, value in vars(owner).items():
-            if name in MODULE_TABLES or value is trainer or value is trainer.lightning_module:
+            if name in MODULE_TABLES or value is training or value is training.lightning_module:
                 continue
             if type(value) in ATOMS or (type(value) in _CONTAINERS and not value):  # as most of a module's are
                 continue
@@ -227,8 +237,8 @@ def _attributes(trainer: Trainer) -> Iterator[tuple[str, object]]:
                 yield from ((f"{path}.{key}", item) for key, item in held.items() if not str(key).startswith("_"))
 
 
-def parameter_shapes(trainer: Trainer) -> dict[str, list[torch.Size]]:
-    """By name, each floating parameter's whole shape; or, if it is a flat one, those of its members."""
-    flattened = {key: shapes for unit in trainer.model.modules() for key, shapes in fsdp1_shapes(unit).items()}  # type: ignore[union-attr]
-    held = filled(parameter_slots(trainer), floating=True)
+def parameter_shapes(training: Training, wrapped: nn.Module) -> dict[str, list[torch.Size]]:
+    """By name, each floating parameter's whole shape; or its members', if FSDP1 has flattened it in ``wrapped``."""
+    flattened = {key: shapes for unit in wrapped.modules() for key, shapes in fsdp1_shapes(unit).items()}
+    held = filled(parameter_slots(training), floating=True)
     return {slot.name: flattened.get(tensor) or [tensor.shape] for slot, tensor in held if not tensor.is_nested}

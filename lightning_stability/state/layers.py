@@ -19,7 +19,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_stability.compat.pytorch import BUFFERS, MODULE_MODES
 from lightning_stability.state.attributes import is_dense
-from lightning_stability.state.inventory import Role, Slot, own_slots
+from lightning_stability.state.inventory import Role, Slot
 from lightning_stability.tensors.values import differ
 
 _LARGEST_COPIED = 2**22  # elements of an attribute, for every step; a larger one is data
@@ -116,23 +116,22 @@ class SavedLayer:
     They may describe a cache, so where they go back, the layer's tensor attributes and rebuilt buffers do too.
 
     Attributes:
-        slots: The tensor attributes, for the caller to copy. ``put_back`` gives a slot the tensor that it had.
+        slots: The tensor attributes, for the caller to copy.
     """
 
-    def __init__(self, path: str, layer: nn.Module, writes: LayerWrites, put_back: Callable[[Slot], None]) -> None:
-        self._path, self._layer, self._put_back = path, layer, put_back
-        self._written = writes.of(layer)
+    def __init__(self, path: str, layer: nn.Module, writes: LayerWrites) -> None:
+        self._path, self._layer, self._written = path, layer, writes.of(layer)
         self._values = _plain_values(layer)
         self._names = set(vars(layer))
-        buffers = own_slots(path, layer, BUFFERS, Role.BUFFER)
-        self._buffers = [(slot, slot.holder[slot.key] is None) for slot in buffers]
+        self._buffers = getattr(layer, BUFFERS)
+        self._was_empty = {key: buffer is None for key, buffer in self._buffers.items()}
         tensors = _tensors(layer)
         copied = [key for key, tensor in tensors.items() if not writes.sharded and _is_worth_copying(tensor)]
         self._not_copied = {key: id(tensor) for key, tensor in tensors.items() if key not in copied}
         self.slots = [Slot(f"{path}.{key}", Role.ATTRIBUTE, vars(layer), key) for key in copied]
 
-    def restore(self) -> list[str]:
-        """Return the names of those that go back."""
+    def restore(self, put_back: Callable[[str], None]) -> list[str]:
+        """Return the names of the attributes that go back. ``put_back`` restores the tensor that had some name."""
         layer, live, written = self._layer, vars(self._layer), self._written
         new = written & (_plain_values(layer).keys() - self._names)
         # What has become a submodule or a parameter since is no longer here, and stays.
@@ -144,14 +143,11 @@ class SavedLayer:
         for key in new | (written & (_tensors(layer).keys() - self._names)):
             del live[key]
         live.update(changed)
-        for slot in self.slots:
-            if slot.key in written:
-                self._put_back(slot)
-        for slot, was_empty in self._buffers:
+        for key, was_empty in self._was_empty.items():
             if was_empty:
-                slot.holder[slot.key] = None
-            else:
-                self._put_back(slot)
+                self._buffers[key] = None
+        for key in (*written, *self._was_empty):
+            put_back(f"{self._path}.{key}")
         return [f"{self._path}.{key}" for key in sorted(new | changed.keys())]
 
 

@@ -8,11 +8,11 @@ from operator import methodcaller, mul
 from typing import Any, TypeGuard
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stability.compat.pytorch import version_of
+from lightning_stability.state.inventory import Training
 from lightning_stability.tensors.norms import read
 
 _ROUNDING = 1e-12
@@ -38,8 +38,8 @@ class LearningRates:
         at_first: Each group's configured learning rate as it was first seen.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, training: Training) -> None:
+        self._training = training
         self.scale, self._factors = 1.0, dict[str, float]()
         self.paused = self.altered = self.any_on_device = False
         self.at_first: dict[str, float] = {}
@@ -161,7 +161,7 @@ class LearningRates:
             return None
         self.any_on_device = self.any_on_device or any(map(on_device, lrs))
         probed = self.any_on_device and self._probed == _stamps(_device_lrs(optimizer))
-        if (problem := impossible_lr(self._trainer, optimizer, may_wait=not probed)) is None:
+        if (problem := impossible_lr(self._training, optimizer, may_wait=not probed)) is None:
             self._possible[optimizer] = list(map(_copied, lrs))
         else:
             for group, lr in zip(optimizer.param_groups, self._possible.get(optimizer, ()), strict=False):
@@ -174,7 +174,7 @@ class LearningRates:
     def groups(self) -> Iterator[tuple[str, Group]]:
         """Those that have a learning rate, with their keys. Groups that share a tensor for it count as one."""
         seen = set()
-        for i, optimizer in enumerate(self._trainer.optimizers):
+        for i, optimizer in enumerate(self._training.optimizers):
             for j, group in enumerate(optimizer.param_groups):
                 lr = group.get("lr")
                 if isinstance(lr, numbers.Real):
@@ -230,7 +230,7 @@ def on_device(lr: object) -> TypeGuard[Tensor]:
     return isinstance(lr, Tensor) and not lr.is_cpu and lr.is_floating_point()
 
 
-def impossible_lr(trainer: Trainer, optimizer: Optimizer, *, may_wait: bool = True) -> str | None:
+def impossible_lr(training: Training, optimizer: Optimizer, *, may_wait: bool = True) -> str | None:
     """Describe the optimizer's first complex, non-finite or negative learning rate, if it has one."""
     for index, group in enumerate(optimizer.param_groups):
         lr = group.get("lr")
@@ -241,7 +241,7 @@ def impossible_lr(trainer: Trainer, optimizer: Optimizer, *, may_wait: bool = Tr
         name = f" ({group['name']!r})" if "name" in group else ""
         schedulers = [
             type(config.scheduler).__name__
-            for config in trainer.lr_scheduler_configs
+            for config in training.lr_scheduler_configs
             if getattr(config.scheduler, "optimizer", None) is optimizer
         ]
         source = f"its scheduler is {' and '.join(schedulers)}" if schedulers else "it has no scheduler"

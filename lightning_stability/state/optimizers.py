@@ -3,7 +3,7 @@
 ``load_state_dict`` will not do: it aliases the tensors that it is given, and takes the schedule back with it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -22,8 +22,6 @@ _SETTINGS = frozenset(
     {"params", "name", "eps", "weight_decay", "betas", "momentum", "base_momentum", "max_momentum"}
     | {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr"}
 )
-
-
 _SCHEDULED = ("lr", "momentum", "betas")
 
 
@@ -43,18 +41,12 @@ class SavedOptimizer:
             for group in optimizer.param_groups
         ]
 
-    def states_as(self, convert: Callable[[Copy], Any]) -> list[tuple[Optimizer, dict[Any, Any]]]:
-        """The state of the optimizer and of any inside it, with something else in the place of each copy."""
-        return [
-            (each, map_leaves(state, lambda x: convert(x) if type(x) is Copy else x)) for each, state in self.states
-        ]
-
     def restore(self) -> None:
         """State that was created since is dropped."""
         for optimizer, state in self.states:
-            _restore_dict(optimizer.state, state, drop_new=True)
+            restore_dict(optimizer.state, state, drop_new=True)
         for group, entries in self.groups:
-            _restore_dict(group, entries, drop_new=False)
+            restore_dict(group, entries, drop_new=False)
 
 
 def save_for_update(optimizer: Optimizer) -> SavedState:
@@ -68,13 +60,14 @@ def save_for_update(optimizer: Optimizer) -> SavedState:
     return saved
 
 
-def _restore_dict(live: dict[Any, Any], saved: dict[Any, Any], *, drop_new: bool) -> None:
+def restore_dict(live: dict[Any, Any], saved: dict[Any, Any], *, drop_new: bool) -> None:
+    """Give ``live`` the saved entries, writing into the tensors that it has where they fit."""
     for key in live.keys() - saved.keys() if drop_new else ():
         del live[key]
     for key, value in saved.items():
         current = live.get(key)
         if isinstance(value, dict) and isinstance(current, dict):
-            _restore_dict(current, value, drop_new=True)
+            restore_dict(current, value, drop_new=True)
         elif not (isinstance(value, Copy) and value.write_into(current)):
             live[key] = map_leaves(value, lambda leaf: leaf.revived() if isinstance(leaf, Copy) else leaf)
 

@@ -9,7 +9,7 @@ The check adds up the bits of each stretch of a tensor, so it can miss the same 
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 
 import torch
@@ -22,7 +22,10 @@ from lightning_stability.tensors.values import is_ordinary, overwrite
 
 _SMALLEST = 2**16  # bytes; a smaller tensor is not worth a broadcast
 _STRETCHES = 16  # of a tensor are summed apart, so that its fingerprint depends on where the values are
-_DIGEST_PARTS = 4  # of 16 bits, whose squares add up exactly over any number of ranks
+
+
+class NotTaken(RuntimeError):
+    """Some rank had no room for a copy. All ranks raise it."""
 
 
 class Replicas:
@@ -32,22 +35,18 @@ class Replicas:
         self.ranks, self._neighbours, self.sharded = ranks, neighbours, sharded
         self.differing: set[str] = set()  # have been seen to differ between ranks
 
-    def deal(self, copies: Sequence[Copy]) -> list[Copy]:
-        """Give an owner to each that is thought to be the same on all ranks, and return those.
+    def deal(self, copies: Sequence[Copy]) -> dict[str, str]:
+        """Give an owner to each that is thought to be the same on all ranks, and return their fingerprints by name.
 
         Those that have one already are an earlier snapshot's. The others still hold the live tensors.
         """
-        if self.sharded or not self.ranks.several:
-            return []
-        dealt = [copy for copy in copies if copy.owner is not None]
+        earlier = {copy.name: f"kept by {copy.owner}" for copy in copies if copy.owner is not None}
         new = [c for c in copies if c.owner is None and c.name not in self.differing and self._may_be_shared(c.tensor)]
-        loads = self._loads(dealt)
-        for copy, fingerprint in zip(new, _fingerprints([copy.tensor for copy in new]), strict=True):
-            copy.fingerprint = fingerprint
+        loads = self._loads(copies)
         for copy in sorted(new, key=lambda copy: (-copy.tensor.nbytes, copy.name)):
             copy.owner = loads.index(min(loads))
             loads[copy.owner] += copy.tensor.nbytes
-        return sorted(dealt + new, key=attrgetter("name"))
+        return earlier | _fingerprints(new)
 
     def crowd(self, copies: Sequence[Copy]) -> float:
         """How much of these the ranks on this machine keep between them, as a multiple of what this one keeps."""
@@ -58,25 +57,24 @@ class Replicas:
         own, everyone = loads[self.ranks.rank] + each, sum(loads[rank] + each for rank in self._neighbours)
         return everyone / own if own else len(self._neighbours)
 
-    def agree(self, dealt: Sequence[Copy], *, failed: bool) -> tuple[bool, bool]:
-        """One collective: whether all ranks have dealt out the same values, and whether any has ``failed``.
+    def agree(self, fingerprints: Mapping[str, str], failure: str | None) -> bool:
+        """One collective: whether all ranks have dealt out the same values. Raises ``NotTaken`` for any's ``failure``.
 
         If they have not, the next deal leaves out the tensors that differ.
         """
-        if not self.ranks.several:
-            return True, failed
-        entries = [(copy.name, copy.fingerprint) for copy in dealt]
-        digest = memoryview(hashlib.blake2b(repr(entries).encode(), digest_size=2 * _DIGEST_PARTS).digest()).cast("H")
-        failures, *sums = map(int, self.ranks.sum([failed, *digest, *(part * part for part in digest)]))
-        pairs = zip(sums[:_DIGEST_PARTS], sums[_DIGEST_PARTS:], strict=True)
-        alike = all(total * total == self.ranks.size * squares for total, squares in pairs)  # they have no variance
-        if not alike and not failures:
-            by_rank = self.ranks.gather(set(entries))
-            self.differing |= {name for name, _ in set.union(*by_rank) - set.intersection(*by_rank)}
-        return alike, bool(failures)
+        digest = hashlib.blake2b(repr(sorted(fingerprints.items())).encode()).digest()
+        failures, digests = zip(*self.ranks.gather((failure is not None, digest)), strict=True)
+        if any(failures):
+            raise NotTaken(self.ranks.first_text(failure))
+        if len(set(digests)) == 1:
+            return True
+        by_rank = self.ranks.gather(set(fingerprints.items()))
+        self.differing |= {name for name, _ in set.union(*by_rank) - set.intersection(*by_rank)}
+        return False
 
-    def gather(self, dealt: Sequence[Copy]) -> None:
-        """A collective, if anything was dealt out: fill the tensors that wait for these copies, on every rank."""
+    def gather(self, copies: Iterable[Copy]) -> None:
+        """A collective, if any of these was dealt out: fill the tensors that wait for them, on every rank."""
+        dealt = sorted((copy for copy in copies if copy.owner is not None), key=attrgetter("name"))
         if not dealt:
             return
         ranks = self.ranks
@@ -114,15 +112,15 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() else tensor.permute(tensor.dim_order())
 
 
-def _fingerprints(tensors: Sequence[Tensor]) -> list[str]:
-    """From sums of their bits, made on the device, and one read."""
+def _fingerprints(copies: Sequence[Copy]) -> dict[str, str]:
+    """By name, from sums of their bits that are made on the device, and one read."""
     parts: list[Tensor] = []
-    for tensor in tensors:
-        raw = _in_memory_order(tensor.detach()).view(-1).view(torch.uint8)
+    for copy in copies:
+        raw = _in_memory_order(copy.tensor.detach()).view(-1).view(torch.uint8)
         whole = len(raw) - len(raw) % (8 * _STRETCHES)
         parts += raw[:whole].view(torch.int64).view(_STRETCHES, -1).sum(1).view(torch.uint8), raw[whole:]
     on_host = torch.cat(parts).cpu().split(list(map(len, parts))) if parts else ()
-    return [
-        f"{tensor.dtype} {tensor.shape} {tensor.stride()} {sums.numpy().tobytes().hex()} {rest.numpy().tobytes().hex()}"
-        for tensor, sums, rest in zip(tensors, on_host[::2], on_host[1::2], strict=True)
-    ]
+    return {
+        copy.name: f"{copy.tensor.dtype} {copy.tensor.shape} {copy.tensor.stride()} {sums.tolist()} {rest.tolist()}"
+        for copy, sums, rest in zip(copies, on_host[::2], on_host[1::2], strict=True)
+    }

@@ -12,16 +12,17 @@ from typing import Any
 import fsspec
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.compat.pytorch import local
+from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.state import inventory
 from lightning_stability.state.blocks import on_its_own
 from lightning_stability.state.disk import local_folder, require_room
-from lightning_stability.state.inventory import Role, average_slots, buffer_slots, filled, parameter_slots
-from lightning_stability.state.optimizers import SavedOptimizer
+from lightning_stability.state.inventory import Role, Training, filled, parameter_slots
+from lightning_stability.state.optimizers import restore_dict
 from lightning_stability.state.saved import Copy
-from lightning_stability.state.snapshots import Snapshot, Snapshots, all_optimizers
+from lightning_stability.state.snapshots import Snapshot, set_swa_counts
 from lightning_stability.tensors.values import differ, is_ordinary, overwrite
 
 _FORMAT = 1
@@ -55,18 +56,17 @@ def load_tensors(url: str) -> Any:
 
 
 def kept_here(copies: Iterable[Copy]) -> dict[str, Tensor]:
+    """By name, those of which this rank has the values, ready to be saved."""
     return {copy.name: on_its_own(copy.tensor) for copy in copies if not copy.tensor.is_meta}
 
 
-def file_of(stem: str, rank: int | str) -> str:
+def file_of(stem: str, rank: int) -> str:
     return f"{stem}-rank{rank}.pt"
 
 
-def write_snapshot(
-    trainer: Trainer, snapshots: Snapshots, snapshot: Snapshot, notes: object, stem: str, without: Container[str]
-) -> None:
+def write_snapshot(training: Training, snapshot: Snapshot, notes: object, stem: str, without: Container[str]) -> None:
     """This rank's file, ``without`` the weights so named. ``notes`` are plain values to go with it. No collective."""
-    replicas, names = snapshots.replicas, {id(tensor): slot.name for slot, tensor in filled(parameter_slots(trainer))}
+    replicas, names = snapshot.weights.replicas, {id(t): slot.name for slot, t in filled(parameter_slots(training))}
     weights = [saved for saved in snapshot.weights.everything() if saved.slot.role is not Role.ATTRIBUTE]
     copies = [*(saved for saved in weights if saved.name not in without), *snapshot.moments]
     if (folder := local_folder(posixpath.dirname(stem))) is not None:
@@ -84,7 +84,7 @@ def write_snapshot(
     content = {
         "format": _FORMAT,
         "ranks": replicas.ranks.size,
-        "sharded": replicas.sharded or any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers),
+        "sharded": replicas.sharded or any(hasattr(each, "consolidate_state_dict") for each in training.optimizers),
         "clock": snapshot.clock,
         "global_step": snapshot.global_step,
         "tensors": kept_here(copies),
@@ -97,72 +97,60 @@ def write_snapshot(
     save_tensors(content, file_of(stem, replicas.ranks.rank))
 
 
-class StoredSnapshot:
-    """Opens the files, and raises if they are missing, damaged, or of another model. No collective."""
+def read_snapshot(stem: str, ranks: Ranks) -> dict[str, Any]:
+    """This rank's file, with the tensors that others have kept. Raises if any is missing or damaged. No collective."""
+    first = load_tensors(file_of(stem, 0))
+    if first["format"] != _FORMAT:
+        raise ValueError(f"it is in format {first['format']!r}, and this release reads format {_FORMAT}")
+    if first["sharded"] and first["ranks"] != ranks.size:
+        raise ValueError(f"its state is sharded over {first['ranks']} ranks, and this run has {ranks.size}")
+    rank, owners = ranks.rank % first["ranks"], first["owners"]
+    files = {0: first} | {each: load_tensors(file_of(stem, each)) for each in {rank, *owners.values()} - {0}}
+    files[rank]["tensors"] |= {name: files[owner]["tensors"][name] for name, owner in owners.items()}
+    return dict(files[rank])
 
-    def __init__(self, trainer: Trainer, stem: str) -> None:
-        self._trainer = trainer
-        first = load_tensors(file_of(stem, 0))
-        if first["format"] != _FORMAT:
-            raise ValueError(f"it is in format {first['format']!r}, and this release reads format {_FORMAT}")
-        if first["sharded"] and first["ranks"] != trainer.world_size:
-            raise ValueError(f"its state is sharded over {first['ranks']} ranks, and this run has {trainer.world_size}")
-        rank, owners = trainer.global_rank % first["ranks"], first["owners"]
-        files = {0: first} | {each: load_tensors(file_of(stem, each)) for each in {rank, *owners.values()} - {0}}
-        own = self._own = files[rank]
-        self._tensors = own["tensors"] | {name: files[owner]["tensors"][name] for name, owner in owners.items()}
-        self.notes = own["notes"]
-        for slot, live in filled(parameter_slots(trainer)):
-            if slot.name in self._tensors and local(live).shape != self._tensors[slot.name].shape:
-                raise ValueError(f"its {slot.name} has another shape than this model's")
-        if not any(slot.name in self._tensors for slot in parameter_slots(trainer)):
-            raise ValueError("it has none of this model's parameters")
 
-    @property
-    def clock(self) -> int:
-        return int(self._own["clock"])
+def load_snapshot(training: Training, content: Mapping[str, Any], device: torch.device) -> None:
+    """Write what was read into the run. What the files lack stays as it is. Raises if they are of another model."""
+    tensors, slots = content["tensors"], parameter_slots(training)
+    parameters = {slot.name: tensor for slot, tensor in filled(slots)}
+    if parameters.keys().isdisjoint(tensors):
+        raise ValueError("it has none of this model's parameters")
+    for name, live in parameters.items():
+        if name in tensors and local(live).shape != tensors[name].shape:
+            raise ValueError(f"its {name} has another shape than this model's")
+    averages = [slot for slot, _ in inventory.average_slots(training)]
+    for slot, live in filled([*slots, *inventory.buffer_slots(training.lightning_module), *averages]):
+        # A needless write to a frozen tensor would cost the snapshots another copy of it.
+        values = tensors.get(slot.name)
+        if values is not None and (live.requires_grad or not is_ordinary(live) or differ(live.cpu(), values)):
+            overwrite(live, values)
+    host, on_host = torch.device("cpu"), set(content["on_host"])
+    copies = {name: Copy(tensor, host if name in on_host else device) for name, tensor in tensors.items()}
+    stored = iter(content["optimizers"])
+    for optimizer in inventory.all_optimizers(training):
+        if (saved := next(stored, None)) is None or saved["class"] != type(optimizer).__name__:
+            optimizer.state.clear()  # it took over since
+            continue
+        for inner, state in zip(inventory.with_inner(optimizer), saved["states"], strict=False):
+            restore_dict(inner.state, _decoded(state, inner.state, parameters, copies), drop_new=True)
+        for group, entries in zip(optimizer.param_groups, saved["groups"], strict=False):
+            restore_dict(group, _decoded(entries, group, parameters, copies), drop_new=False)
+    set_swa_counts(training, content["swa_counts"])
 
-    def label(self, snapshot: Snapshot) -> None:
-        """Give a snapshot of what ``restore`` has left the rest of what this one knows."""
-        snapshot.global_step, snapshot.swa_counts = self._own["global_step"], self._own["swa_counts"]
 
-    def restore(self) -> None:
-        """Weights, buffers, averages and optimizer state. What the files do not have stays as it is."""
-        trainer = self._trainer
-        averages = [slot for slot, _ in average_slots(trainer)]
-        parameters = parameter_slots(trainer)
-        for slot, live in filled([*parameters, *buffer_slots(trainer.lightning_module), *averages]):
-            if (values := self._tensors.get(slot.name)) is None:
-                continue
-            # A needless write to a frozen tensor would cost the snapshots another copy of it.
-            if live.requires_grad or not is_ordinary(live) or differ(live.cpu(), values):
-                overwrite(live, values)
-        named = {slot.name: tensor for slot, tensor in filled(parameters)}
-        stored = iter(self._own["optimizers"])
-        for optimizer in all_optimizers(trainer):
-            content, saved = next(stored, None), SavedOptimizer(optimizer, [])
-            if content is None or content["class"] != type(optimizer).__name__:
-                optimizer.state.clear()  # it took over since
-                continue
-            states, groups = (zip(getattr(saved, key), content[key], strict=False) for key in ("states", "groups"))
-            saved.states = [(inner, self._decoded(state, inner.state, named)) for (inner, _), state in states]
-            saved.groups = [(group, self._decoded(entries, group, named)) for (group, _), entries in groups]
-            saved.restore()
-
-    def _decoded(self, value: Any, live: Any, named: Mapping[str, Tensor]) -> Any:
-        if isinstance(value, dict):
-            live, decoded = live if isinstance(live, dict) else {}, {}
-            for stored_key, item in value.items():
-                key = named.get(stored_key[1:]) if _is_named(stored_key) else stored_key
-                if key is not None and (item != _AS_IT_IS or key in live):
-                    decoded[key] = live[key] if item == _AS_IT_IS else self._decoded(item, live.get(key), named)
-            return decoded
-        if isinstance(value, list | tuple):
-            return type(value)(self._decoded(item, None, named) for item in value)
-        if not _is_named(value):
-            return value
-        on_host = value[1:] in self._own["on_host"]
-        return Copy(self._tensors[value[1:]], torch.device("cpu") if on_host else self._trainer.strategy.root_device)
+def _decoded(value: Any, live: Any, parameters: Mapping[str, Tensor], copies: Mapping[str, Copy]) -> Any:
+    """The reverse of ``_encoded``. What a file cannot hold is taken from the same place in ``live``."""
+    if isinstance(value, dict):
+        live, decoded = live if isinstance(live, dict) else {}, {}
+        for stored_key, item in value.items():
+            key = parameters.get(stored_key[1:]) if _is_named(stored_key) else stored_key
+            if key is not None and (item != _AS_IT_IS or key in live):
+                decoded[key] = live[key] if item == _AS_IT_IS else _decoded(item, live.get(key), parameters, copies)
+        return decoded
+    if isinstance(value, list | tuple):
+        return type(value)(_decoded(item, None, parameters, copies) for item in value)
+    return copies[value[1:]] if _is_named(value) else value
 
 
 def _is_named(value: object) -> bool:
@@ -170,6 +158,7 @@ def _is_named(value: object) -> bool:
 
 
 def _encoded(value: Any, names: Mapping[int, str]) -> Any:
+    """An optimizer's state in plain values, with names for its copies and for the parameters that are its keys."""
     if isinstance(value, Copy):
         return _NAMED + value.name
     if isinstance(value, dict):

@@ -11,12 +11,12 @@ from itertools import chain, product
 from operator import setitem
 from typing import Any, NamedTuple
 
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.compat.pytorch import LAST_LRS, scheduler_parts
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.incidents.sinks import say
+from lightning_stability.state.inventory import Training
 from lightning_stability.state.learning_rates import LearningRates, as_floats, host_float, on_device
 
 # Where torch's and timm's schedulers keep learning rates.
@@ -58,8 +58,8 @@ class StoredRates:
         watching: The schedule has not moved since the resume, and it is not too late for that to tell anything.
     """
 
-    def __init__(self, trainer: Trainer, lrs: LearningRates, reporter: Reporter, settings: dict[str, float]) -> None:
-        self._trainer, self._lrs, self._reporter, self._settings = trainer, lrs, reporter, settings
+    def __init__(self, training: Training, lrs: LearningRates, reporter: Reporter, settings: dict[str, float]) -> None:
+        self._training, self._lrs, self._reporter, self._settings = training, lrs, reporter, settings
         self._folded: dict[str, list[float]] | None = None  # by place: the scheduled value and the lowered one
         self._resumed: dict[str, Any] = {}
         self._epochs = self._updates = 0  # begun since the resume, and made in the last of them
@@ -182,13 +182,14 @@ class StoredRates:
 
     def _schedulers(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """The number of each one's optimizer, and its attributes."""
-        for config, (i, optimizer) in product(self._trainer.lr_scheduler_configs, enumerate(self._trainer.optimizers)):
+        training = self._training
+        for config, (i, optimizer) in product(training.lr_scheduler_configs, enumerate(training.optimizers)):
             if getattr(config.scheduler, "optimizer", None) is optimizer:
                 yield from ((i, vars(part)) for part in scheduler_parts(config.scheduler))
 
     def _places(self) -> Iterator[_Place]:
         """Of the groups that are lowered."""
-        places, groups = list[_Place](), [optimizer.param_groups for optimizer in self._trainer.optimizers]
+        places, groups = list[_Place](), [optimizer.param_groups for optimizer in self._training.optimizers]
         keys = [[f"{i}.{j}" for j in range(len(own))] for i, own in enumerate(groups)]
         for key, group in zip(chain(*keys), chain(*groups), strict=True):
             names = filter(group.__contains__, _IN_A_GROUP)
@@ -206,11 +207,11 @@ def _same(lr: float, other: float) -> bool:
     return math.isclose(lr, other, rel_tol=1e-6)  # one may have been through float32
 
 
-def settings_of(trainer: Trainer) -> dict[str, float]:
+def settings_of(training: Training) -> dict[str, float]:
     """The learning rates that ``configure_optimizers`` has given, and the module's, where the Tuner looks for it."""
-    found = {key: host_float(group.get("initial_lr", group["lr"])) for key, group in LearningRates(trainer).groups()}
-    module = trainer.lightning_module
-    for holder, name in product((module.hparams, vars(module)), ("learning_rate", "lr")):
+    found = {key: host_float(group.get("initial_lr", group["lr"])) for key, group in LearningRates(training).groups()}
+    module = training.lightning_module
+    for holder, name in product((getattr(module, "hparams", None), vars(module)), ("learning_rate", "lr")):
         if isinstance(holder, dict) and isinstance(lr := holder.get(name), float):
             found["lr"] = float(lr)
     return {name: lr for name, lr in found.items() if 0 < lr < math.inf}

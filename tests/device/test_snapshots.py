@@ -45,10 +45,10 @@ def test_copies_go_into_reused_pinned_buffers_with_one_wait(device):
         tensor.add_(1)
     expected = on_host(tensors)
     with device.counting_waits() as waits:
-        second = storage.store(tensors, spare=first)
+        second = storage.store(tensors, spare=list(first))
         assert waits() == 1
     assert_identical(second, expected)
-    assert set(map(id, second)) == set(map(id, first))
+    assert list(map(torch.Tensor.data_ptr, second)) == list(map(torch.Tensor.data_ptr, first))
     assert all(copy.is_pinned() != tensor.is_cpu for copy, tensor in zip(second, tensors, strict=True) if copy.numel())
 
 
@@ -92,7 +92,7 @@ def test_plain_buffers_do_where_none_can_be_pinned(device):
     with patch.object(torch, "empty", unpinned):
         [copy] = storage.store([tensor])
     assert copy.tolist() == [1] * 1025 and storage.host_bytes([copy]) == 4100
-    assert storage.store([tensor], spare=[copy])[0] is copy
+    assert storage.store([tensor], spare=[copy])[0].data_ptr() == copy.data_ptr()
 
 
 @on_devices

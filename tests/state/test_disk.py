@@ -83,13 +83,13 @@ def test_stuck_disk_keeps_only_one_stale_copy_in_memory(stuck_disk):
         copies = storage.store([torch.ones(10)])
         storage.move_to_disk()
     assert storage.host_bytes(copies) == 40
-    assert [home.copy() is None for group in storage.unwritten for home, _ in group] == [True] * 4 + [False]
+    assert list(map(len, storage.unwritten)) == [0] * 4 + [1]
 
 
 def test_stuck_disk_is_given_up_on_where_memory_is_full_too(stuck_disk, monkeypatch):
     monkeypatch.setattr(storage_module, "host_room", lambda: 0)
-    monkeypatch.setattr(disk, "_LEAST_PATIENCE", 0.2)
-    monkeypatch.setattr(disk, "_SHARE_OF_TIME", 0)
+    monkeypatch.setattr(storage_module, "_LEAST_PATIENCE", 0.2)
+    monkeypatch.setattr(storage_module, "_SHARE_OF_TIME", 0)
     callback, incidents = guard(snapshot_every=5, snapshot_dir="slow")
     assert fit(Net(), batches(30), callback).global_step == 30
     assert actions(incidents) == ["alert"] and "slow took over 0.2 s" in incidents[0].message
@@ -97,10 +97,11 @@ def test_stuck_disk_is_given_up_on_where_memory_is_full_too(stuck_disk, monkeypa
 
 
 def test_wait_for_a_stuck_disk_has_a_limit_however_long_the_run(stuck_disk, monkeypatch):
-    monkeypatch.setattr(disk, "_SHARE_OF_TIME", 1e12)
-    monkeypatch.setattr(disk, "_MOST_PATIENCE", 0.1)
+    monkeypatch.setattr(storage_module, "_SHARE_OF_TIME", 1e12)
+    monkeypatch.setattr(storage_module, "_MOST_PATIENCE", 0.1)
+    monkeypatch.setattr(storage_module, "host_room", lambda: 0)
     with pytest.raises(TimeoutError, match=r"took over 0\.1 s"):
-        disk.Disk("slow").write_now([torch.ones(10)])
+        Storage("disk", "slow").store([torch.ones(10)])
 
 
 def test_copies_of_one_dtype_share_a_block_and_can_be_saved_apart():

@@ -4,7 +4,9 @@ import itertools
 import resource
 import signal
 import weakref
+from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ from lightning_stability.state import storage as storage_module
 from lightning_stability.state.buffers import SavedBuffers
 from lightning_stability.state.health import Design, Health
 from lightning_stability.state.layers import LayerWrites
+from lightning_stability.state.replicas import Replicas
 from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Storage
 from lightning_stability.util.limits import host_room
@@ -30,16 +33,44 @@ def trainer():
     return fit(module, batches(3))
 
 
+def snapshots_of(training, storage):
+    return Snapshots(training, storage, LayerWrites(), Replicas(Ranks()))
+
+
 def take(snapshots, trainer, clock, most=2):
     scan = Health(trainer, Ranks(), Design()).scan()
-    snapshots.take(clock, scan, None, in_place_of=0 if len(snapshots.kept) == most else None)
+    snapshots.take(clock, clock, scan, None, in_place_of=0 if len(snapshots.kept) == most else None)
     snapshots.move_to_disk(patience=60)
-    return {copy.data_ptr(): copy for copy in snapshots.kept[-1].copies()}
+    return {copy.tensor.data_ptr(): copy.tensor for copy in snapshots.kept[-1].copies()}
+
+
+def test_snapshot_needs_no_trainer():
+    def step():
+        optimizer.zero_grad()
+        model(torch.randn(5, 4)).square().mean().backward()
+        optimizer.step()
+        averaging.model.update_parameters(model)
+
+    def state():
+        return model.state_dict(), optimizer.state_dict(), averaging.model.module.state_dict()
+
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    optimizer = torch.optim.Adam(model.parameters())
+    averaging = SimpleNamespace(model=torch.optim.swa_utils.AveragedModel(model))
+    training = SimpleNamespace(lightning_module=model, optimizers=[optimizer], callbacks=[averaging])
+    step()
+    take(snapshots := snapshots_of(training, Storage("host", ".")), training, 1)
+    expected = deepcopy(state())
+    model[0].weight.data.fill_(torch.nan)
+    step()
+    assert Health(training, Ranks(), Design()).scan().broken
+    snapshots.kept[0].restore()
+    assert_identical(state(), expected)
 
 
 @pytest.mark.parametrize("place", ["host", "disk"])
 def test_frozen_weights_are_copied_once_and_moving_ones_each_time(trainer, place):
-    module, snapshots = trainer.lightning_module, Snapshots(trainer, Storage(place, "snapshots"), LayerWrites())
+    module, snapshots = trainer.lightning_module, snapshots_of(trainer, Storage(place, "snapshots"))
     taken = []
     for clock in range(8):
         module.teacher.weight.data.mul_(0.9)
@@ -59,7 +90,7 @@ def test_frozen_weights_are_copied_once_and_moving_ones_each_time(trainer, place
 
 
 def test_host_buffers_are_reused(trainer):
-    snapshots = Snapshots(trainer, Storage("host", "."), LayerWrites())
+    snapshots = snapshots_of(trainer, Storage("host", "."))
     taken = [take(snapshots, trainer, clock) for clock in range(6)]
     assert taken[5].keys() | taken[4].keys() == taken[0].keys() | taken[1].keys()
 
@@ -80,7 +111,7 @@ def test_copies_of_buffers_keep_no_graph_alive():
 
 
 def test_restoring_twice_gives_the_same_state(trainer):
-    snapshots = Snapshots(trainer, Storage("host", "."), LayerWrites())
+    snapshots = snapshots_of(trainer, Storage("host", "."))
     take(snapshots, trainer, 0)
     state = trainer.optimizers[0].state[trainer.lightning_module.net[0].weight]
     expected = state["exp_avg"].clone()
@@ -103,13 +134,13 @@ def test_returns_to_the_host_when_there_is_room_again(trainer, monkeypatch):
     def take_with_room(room):
         monkeypatch.setattr(storage_module, "host_room", lambda: room)
         addresses = set(take(snapshots, trainer, next(clocks)))
-        held = [copy for snapshot in snapshots.kept for copy in snapshot.copies()]
+        held = [copy.tensor for snapshot in snapshots.kept for copy in snapshot.copies()]
         return addresses, storage.host_bytes(held)
 
     storage, clocks = Storage("auto", "snapshots"), itertools.count()
-    snapshots = Snapshots(trainer, storage, LayerWrites())
+    snapshots = snapshots_of(trainer, storage)
     _, one = take_with_room(2**40)
-    assert one == sum(copy.nbytes for copy in snapshots.kept[0].copies())
+    assert one == sum(copy.tensor.nbytes for copy in snapshots.kept[0].copies())
     assert take_with_room(0)[1] == one and snapshots.clocks == [0, 1]  # the second takes no host memory
     taken = [take_with_room(2**40) for _ in range(4)]
     frozen = 2 * 100 * 100 * 4  # shared by both
