@@ -26,13 +26,17 @@ _REMEMBERED = 16  # checkpoints, across a resume
 
 @dataclass
 class Checkpoint:
-    """``snapshot`` is the stem of the files beside it. It is ``whole`` unless it has only weights."""
+    """``snapshot`` is the stem of the files beside it: a ``precaution``, if this fit left them with no sign of trouble.
+
+    It is ``whole`` unless it has only weights.
+    """
 
     path: str
     clock: int
     snapshot: str | None = None
     whole: bool = True
     given_up: bool = False
+    precaution: bool = False
 
 
 class Checkpoints:
@@ -46,7 +50,6 @@ class Checkpoints:
         self._trainer, self._clock = trainer, clock
         self.broken = False
         self._known: dict[str, Checkpoint] = {}  # by path, oldest first
-        self._precautions: list[Checkpoint] = []  # of this fit, with a snapshot though there was no sign of trouble
         self._patches = ExitStack()
 
     def watch(self, save: Callable[[Callable[[], Any], str, bool], None]) -> None:
@@ -61,7 +64,8 @@ class Checkpoints:
         route_checkpoints(self._trainer, save_unless_broken, self._remove, self._patches)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return list(map(asdict, list(self._known.values())[-_REMEMBERED:]))
+        entries = map(asdict, list(self._known.values())[-_REMEMBERED:])
+        return [{key: value for key, value in entry.items() if key != "precaution"} for entry in entries]
 
     def resume(self, state: Iterable[dict[str, Any]], snapshot: str | None) -> None:
         """From a checkpoint, which does not list itself. Others may have been removed or replaced since."""
@@ -70,21 +74,16 @@ class Checkpoints:
         self._known = {entry["path"]: Checkpoint(**entry) for entry in state if exists(entry["path"])}
         self.add(Checkpoint(_absolute(source), self._clock(), snapshot))
 
-    def add(self, checkpoint: Checkpoint, *, precaution: bool = False) -> None:
-        """Its snapshot is a ``precaution`` if there was no sign of trouble."""
+    def add(self, checkpoint: Checkpoint) -> None:
         overwritten = self._known.pop(checkpoint.path, None)
         self._known[checkpoint.path] = checkpoint
         self._release(overwritten)
-        if precaution:
-            self._precautions.append(checkpoint)
 
     def settle(self, trusted: int) -> None:
         """The run is known to have been good at that time, so checkpoints up to then need no precaution."""
-        waiting = [each for each in self._precautions if self._known.get(each.path) is each and not each.given_up]
-        self._precautions = [each for each in waiting if each.clock > trusted]
-        for each in waiting:
-            if each.clock <= trusted:
-                self._known[each.path] = replace(each, snapshot=None)
+        for each in list(self._known.values()):
+            if each.precaution and each.clock <= trusted and not each.given_up:
+                self._known[each.path] = replace(each, snapshot=None, precaution=False)
                 self._release(each)
 
     def give_up(self, after: int) -> list[str]:
@@ -95,6 +94,7 @@ class Checkpoints:
         return [each.path for each in lost if exists(each.path)]
 
     def newest_good(self, until: int) -> str | None:
+        """The path of the last whole one that was written by that time, and that is still there."""
         good = (each for each in reversed(self._known.values()) if each.clock <= until and not each.given_up)
         savers = [each for each in self._trainer.checkpoint_callbacks if getattr(each, "save_on_exception", False)]
         doomed = {_absolute(getattr(saver, "last_model_path", "")) for saver in savers}  # a stop writes over them
@@ -112,6 +112,7 @@ class Checkpoints:
             self._release(self._known.pop(_absolute(file), None))
 
     def _release(self, gone: Checkpoint | None) -> None:
+        """Delete its snapshot, unless another checkpoint needs that."""
         if gone is None or gone.snapshot is None or not self._trainer.is_global_zero:
             return
         if all(each.snapshot != gone.snapshot for each in self._known.values()):

@@ -71,7 +71,7 @@ class History:
         self._calm_until = 0  # no loss had begun to climb by this time
         self._outlier_at = self.leap_at = -math.inf
         self._recent: deque[Reading] = deque(maxlen=2 * _STEPS_SHOWN)  # those with a loss
-        self._held: Snapshot | None = None
+        self._held = False  # the target is to stay as it is
         self._awaiting_lr: Extras | None = None  # of the snapshot that the next step starts from
         self._block_began, self.block_left = 0, block_length(0)
         self._snapshot_left: float = snapshot_every
@@ -167,7 +167,8 @@ class History:
             if all(list(map(LossTrend.close_block, self.trends.values()))):
                 self._reference = scan
                 # A climb may begin late in a block and not yet move its median, so only its start is known to be calm.
-                self._calm_until = self._block_began if well and not self._held else self._calm_until
+                if well and not self._held:
+                    self._calm_until = self._block_began
             self._block_began, self.block_left = self.clock, block_length(self.updates)
         if self._snapshot_left <= 0 and not self.concerned:
             self._take_snapshot(scan)
@@ -175,7 +176,7 @@ class History:
     # The present, against the past.
 
     def growth(self, scan: Scan, *, beyond_ordinary: bool = False) -> Growth:
-        """Of the weights, since the losses were last calm."""
+        """The growth of the weights since the losses were last calm."""
         return Growth(self.ordinary(self._reference.sizes) if beyond_ordinary else self._reference.sizes, scan.sizes)
 
     def ordinary(self, sizes: dict[str, float]) -> dict[str, float]:
@@ -251,19 +252,21 @@ class History:
 
     def hold_target(self) -> Snapshot | None:
         """The ``target``. It stays that, and is kept, until it is released or restored."""
-        self._held = self.target
-        return self._held
+        self._held = bool(self.snapshots.kept)
+        return self.target
 
     def release_target(self) -> None:
-        self._held = None
+        self._held = False
 
     def snapshot_now(self, scan: Scan) -> Snapshot | None:
+        """Take one and return it, unless the state is broken or there is no room."""
         return self.snapshots.kept[-1] if not scan.broken and self._take_snapshot(scan) else None
 
     def new_extras(self) -> Extras:
         return Extras(self._trends(), *self._extras(), self.age)
 
     def good_until(self, *, before_the_climb: bool = False) -> int:
+        """The last time at which the state is taken to have been good."""
         return self._calm_until if before_the_climb or self.concerned or self._held else self._last_good
 
     def last_good(self, *, before_the_climb: bool = False, further_back: bool = False) -> Snapshot | None:
@@ -276,7 +279,7 @@ class History:
         self.snapshots.keep(self.snapshots.kept[: self.snapshots.kept.index(snapshot) + 1])
         SavedState([snapshot.extras.guards, snapshot]).restore()
         self._recent.clear()
-        self._held, self.leap_at, self._just_restored = None, -math.inf, True
+        self._held, self.leap_at, self._just_restored = False, -math.inf, True
         self.trends, self._reference = self.trends_at(snapshot), snapshot.scan
         self._last_good = self._calm_until = snapshot.clock
         self._undone = self.updates - snapshot.extras.age

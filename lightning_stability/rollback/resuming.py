@@ -9,7 +9,7 @@ It does not undo a plateau scheduler's cuts from before the kill.
 import posixpath
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.checkpoints import Checkpoint, Checkpoints, exists, folder_beside
@@ -46,7 +46,7 @@ class Resuming:
         checkpoints: Checkpoints,
         token: str,
     ) -> None:
-        self._runner, self._trainer, self._ranks, self._health = runner, runner.trainer, runner.ranks, health
+        self._signals, self._trainer, self._ranks, self._health = runner.signals, runner.trainer, runner.ranks, health
         self._history, self._watch, self._recovery, self._messages = history, watch, recovery, messages
         self._checkpoints, self._token = checkpoints, token
         self.scan: Scan | None = None
@@ -77,7 +77,7 @@ class Resuming:
         self._checkpoints.settle(self._trusted())
         if (note := self.note()) is not None and note["file"] is None and (coming or note["why"]):
             folder = next(filter(None, (getattr(saver, "dirpath", None) for saver in savers)), None)
-            self._leave_snapshot(folder_beside(posixpath.join(folder, "last.ckpt") if folder else directory))
+            self._leave_snapshot(note, folder_beside(posixpath.join(folder, "last.ckpt") if folder else directory))
         elif not interrupted and not (note and note["why"]):  # it has ended well, and leaves nothing to be settled
             self.scan = None
             if not self._trainer.should_stop:  # or it may be out of time, and about to be resumed
@@ -89,31 +89,32 @@ class Resuming:
         if target is None or scan is None or target.clock == history.clock:
             return None
         why, watch = self._recovery.doubts(scan), self._watch
-        faded = any(watch.vitals[index].has_faded(last.norms) for index, (*_, last) in history.latest().items())
-        faded &= scan.sizes != target.scan.sizes  # if no weight has moved, the snapshot has no better ones
         grown = Growth(target.scan.sizes, scan.sizes).factor >= _SOME_GROWTH
-        if not (why or grown or history.concerned or not watch.well or (faded and not watch.given_up)):
+        moved = scan.sizes != target.scan.sizes  # if no weight has, the snapshot has no better ones
+        faded = any(watch.vitals[index].has_faded(last.norms) for index, (*_, last) in history.latest().items())
+        may_collapse = not watch.well or (faded and moved and not watch.given_up)
+        if not (why or grown or history.concerned or may_collapse):
             return None
         carried = {"history": history.carried(), "suspicion": self._recovery.carried()}
         return {"why": why, "step": target.global_step, "file": None, **carried}
 
     def _trusted(self) -> int:
+        """The time of the newest snapshot that is known to be good."""
         target = self._history.target
         return -1 if target is None else min(target.clock, self._history.good_until(before_the_climb=True))
 
     def _save(self, write: Callable[[], Any], path: str, whole: bool) -> None:
         note = self.note() if whole else None
-        stem = self._leave_snapshot(folder_beside(path)) if note else None
+        stem = None if note is None else self._leave_snapshot(note, folder_beside(path))
         write()
         precaution = note is not None and note is not self._inherited and not note["why"]
-        self._checkpoints.add(Checkpoint(path, self._history.clock, stem, whole), precaution=precaution)
+        self._checkpoints.add(Checkpoint(path, self._history.clock, stem, whole, precaution=precaution))
         self._checkpoints.settle(self._trusted())
 
-    def _leave_snapshot(self, folder: str) -> str | None:
-        if (note := self.note()) is None or note is self._inherited:
-            return None if note is None else note["file"]
-        if (target := self._history.target) is None:
-            return None
+    def _leave_snapshot(self, note: _Note, folder: str) -> str | None:
+        """Write the snapshot that the note speaks of, unless it is there, and return the stem of its files."""
+        if note is self._inherited or (target := self._history.target) is None:
+            return cast(str | None, note["file"])
         # The checkpoint has these as they are, or the model gets them elsewhere. Once one changes, new files are due.
         frozen = {saved.name for saved in target.weights.everything() if self.scan and saved.still_holds(self.scan)}
         stem = posixpath.join(folder, f"snapshot-{target.clock}-{self._token}" + f"-{len(frozen)}" * bool(frozen))
@@ -138,7 +139,7 @@ class Resuming:
         """Just after the first snapshot of the resumed state."""
         if (note := self._inherited) is None:
             return
-        self._runner.signals.hold()
+        self._signals.hold()
         self._inherited = None
         if (problem := self._add_to_the_snapshots(note["file"])) is None:
             self._history.take_up(note["history"])
@@ -148,13 +149,18 @@ class Resuming:
 
     def _add_to_the_snapshots(self, stem: str | None) -> str | None:
         """By way of the model, so that it is checked, shared out and stored like any other. Return any problem."""
-        snapshots, problem = self._history.snapshots, None
-        if not snapshots.kept:
-            return "this run has no snapshots"
+        snapshots = self._history.snapshots
+        if stem is None or not snapshots.kept:
+            return "the snapshot was not written" if snapshots.kept else "this run has no snapshots"
+        # The files may have been moved together with the checkpoint.
+        beside = posixpath.join(folder_beside(self._trainer.ckpt_path or "."), posixpath.basename(stem))
+        found = [each for each in (beside, stem) if exists(file_of(each, 0))]
+        if problem := self._ranks.first_text(None if found else f"{file_of(beside, 0)} is missing"):
+            return problem
         present = snapshots.kept[-1]
         try:
             try:
-                stored = read_snapshot(self._find(stem), self._ranks)
+                stored = read_snapshot(found[0], self._ranks)
                 extras = _revived(stored["notes"], self._history.new_extras())
                 load_snapshot(self._trainer, stored, self._ranks.device)
             except Exception as error:  # a damaged file may raise anything
@@ -171,17 +177,9 @@ class Resuming:
         snapshots.keep([snapshots.kept[-1], present])
         return None
 
-    def _find(self, stem: str | None) -> str:
-        """The stem of the files beside the checkpoint, in case they were moved together; or else the one given."""
-        if stem is None:
-            raise LookupError("the snapshot was not written")
-        beside = posixpath.join(folder_beside(self._trainer.ckpt_path or "."), posixpath.basename(stem))
-        if (found := next((each for each in (beside, stem) if exists(file_of(each, 0))), None)) is None:
-            raise LookupError(f"{file_of(beside, 0)} is missing")
-        return found
-
 
 def _plain(extras: Extras) -> dict[str, Any]:
+    """As values that a file can hold."""
     return {
         "trends": extras.trends,
         "guards": {saved.name: saved.values for saved in extras.guards if isinstance(saved, SavedValues)},
@@ -193,7 +191,7 @@ def _plain(extras: Extras) -> dict[str, Any]:
 
 
 def _revived(notes: dict[str, Any], present: Extras) -> Extras:
-    """A guard or a watcher that the notes do not know goes back to where the resume found it."""
+    """The reverse of ``_plain``. A guard or a watcher that the notes lack goes back to where the resume found it."""
     known = notes["guards"]
     guards = SavedState(
         saved._replace(values=known[saved.name]) if isinstance(saved, SavedValues) and saved.name in known else saved

@@ -18,7 +18,7 @@ _SLACK = 1.1  # a block may reuse memory of up to this many times its size
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class MemoryBlock:
     """Room for the tensors at these ``indices``, which ``fill`` so many bytes of it. Pinned, it takes ``size``."""
 
     indices: list[int]
@@ -34,16 +34,17 @@ class Block:
         return UntypedStorage(self.fill, device="cpu")
 
 
-def plan_blocks(tensors: Sequence[Tensor], spare: Iterable[Tensor]) -> list[Block]:
+def plan_blocks(tensors: Sequence[Tensor], spare: Iterable[Tensor]) -> list[MemoryBlock]:
     """One for each dtype; or a few, where they are pinned. Those that fit get the memory of the ``spare`` copies."""
-    groups: defaultdict[tuple[torch.dtype, bool], dict[int, int]] = defaultdict(dict)
+    groups: defaultdict[tuple[torch.dtype, bool | None], dict[int, int]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):
-        if is_ordinary(tensor) and tensor.nbytes:
-            groups[tensor.dtype, pins_memory(tensor.device)][index] = tensor.nbytes
+        if is_ordinary(tensor):
+            pinned = pins_memory(tensor.device) if tensor.nbytes else None  # an empty one keeps no block alive
+            groups[tensor.dtype, pinned][index] = tensor.nbytes
     blocks = []
     for (_, pinned), sizes in groups.items():
         total = sum(sizes.values())
-        blocks += powers_of_two(sizes) if pinned else [Block(list(sizes), total, total, pinned=False)]
+        blocks += powers_of_two(sizes) if pinned else [MemoryBlock(list(sizes), total, total, pinned=False)]
     free = host_memory(filter(is_ordinary, spare))
     for block in blocks:
         block.memory = next((each for each in free if block.fill <= each.nbytes() <= _SLACK * block.size), None)
@@ -51,13 +52,13 @@ def plan_blocks(tensors: Sequence[Tensor], spare: Iterable[Tensor]) -> list[Bloc
     return blocks
 
 
-def powers_of_two(sizes: Mapping[int, int]) -> list[Block]:
+def powers_of_two(sizes: Mapping[int, int]) -> list[MemoryBlock]:
     """torch rounds pinned memory up to a power of two, so ask for those, and fill them with the largest first."""
     rest = total = sum(sizes.values())
     waiting, blocks = sorted(sizes, key=sizes.__getitem__, reverse=True), []
     while waiting:
         least = rest if rest < max(_SMALL_REST, _SMALL_SHARE * total) else max(sizes[waiting[0]], rest // 2 + 1)
-        block, left = Block([], 0, 1 << (least - 1).bit_length(), pinned=True), []
+        block, left = MemoryBlock([], 0, 1 << (least - 1).bit_length(), pinned=True), []
         for index in waiting:
             if block.fill + sizes[index] <= block.size:
                 block.indices.append(index)
@@ -69,7 +70,7 @@ def powers_of_two(sizes: Mapping[int, int]) -> list[Block]:
     return blocks
 
 
-def copy_to_host(tensors: Sequence[Tensor], blocks: Iterable[Block]) -> list[Tensor]:
+def copy_to_host(tensors: Sequence[Tensor], blocks: Iterable[MemoryBlock]) -> list[Tensor]:
     """Queue all the copies, then wait once for each device. After an error too: no memory is freed in mid-copy."""
     copies = {}
     for block in blocks:

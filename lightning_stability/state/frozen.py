@@ -29,7 +29,7 @@ class FrozenWeights:
         self._restless: set[str] = set()  # have changed at any time
         self._written: set[str] = set()  # by a step
         self._trained: set[int] = set()
-        self._surveys = self._known = 0
+        self._surveys = self._reported = 0  # the latter counts the written ones that `after_step` has told of
         self.watching = False
 
     def survey(self) -> None:
@@ -42,8 +42,9 @@ class FrozenWeights:
     def after_step(self) -> bool:
         """Return whether it has written to any that was not known for that."""
         self._look()
-        self.watching, known, self._known = False, self._known, len(self._written)
-        return self._known > known
+        found_more = len(self._written) > self._reported
+        self.watching, self._reported = False, len(self._written)
+        return found_more
 
     def watch_for_writes(self) -> Callable[[], list[str]]:
         """Inside a step. The result names those that have been written to since, and that ``to_undo_steps`` lacked."""
@@ -66,6 +67,8 @@ class FrozenWeights:
         self._written |= names
 
     def to_undo_steps(self) -> list[Slot]:
+        """The slots to save before each step: those that a step has written to, and small ones that one might."""
+
         def suspected(slot: Slot, tensor: Tensor) -> bool:
             return tensor.numel() <= _SMALL and (
                 slot.name in self._restless or (self._surveys == 1 and not tensor.requires_grad)
@@ -74,7 +77,7 @@ class FrozenWeights:
         return [slot for slot, tensor in self._frozen if slot.name in self._written or suspected(slot, tensor)]
 
     def to_undo_a_replay(self) -> list[Slot]:
-        """It repeats a step that has been made, so whatever it writes to has changed by now."""
+        """The slots that have ever changed. A replay repeats a step that has been made, so it writes to no others."""
         self._look()
         return [slot for slot, _ in self._frozen if slot.name in self._restless]
 

@@ -10,7 +10,7 @@ large to copy, or any in a sharded model.
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, compress, repeat
+from itertools import chain, compress, starmap
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_stability.compat.pytorch import BUFFERS, MODULE_MODES
 from lightning_stability.state.attributes import is_dense
-from lightning_stability.state.inventory import Role, Slot
+from lightning_stability.state.inventory import Role, Slot, filled
 from lightning_stability.tensors.values import differ
 
 _LARGEST_COPIED = 2**22  # elements of an attribute, for every step; a larger one is data
@@ -28,6 +28,8 @@ _NUMBERS: frozenset[type] = frozenset({bool, int, float, np.bool_, np.int32, np.
 _PLAIN: frozenset[type] = _NUMBERS | {str, type(None)}
 _OF_TORCH = {"torch", "builtins", "typing", "abc", "collections"}
 _ABSENT = object()
+
+_Table = dict[str, Any]  # a layer's `__dict__`
 
 
 def layers(root: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -42,12 +44,12 @@ def layers(root: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(path, module) for path, module in root.named_modules() if is_layer(module)]
 
 
-def _plain_values(layer: nn.Module, kinds: frozenset[type] = _PLAIN) -> dict[str, Any]:
-    return {key: value for key, value in vars(layer).items() if type(value) in kinds and key not in MODULE_MODES}
+def _plain_values(table: _Table, kinds: frozenset[type] = _PLAIN) -> _Table:
+    return {key: value for key, value in table.items() if type(value) in kinds and key not in MODULE_MODES}
 
 
-def _tensors(layer: nn.Module) -> dict[str, Tensor]:
-    return {key: value for key, value in vars(layer).items() if isinstance(value, Tensor) and not value.requires_grad}
+def _tensors(table: _Table) -> dict[str, Tensor]:
+    return {key: value for key, value in table.items() if isinstance(value, Tensor) and not value.requires_grad}
 
 
 class LayerWrites:
@@ -59,27 +61,20 @@ class LayerWrites:
 
     def __init__(self, *, sharded: bool = False) -> None:
         self.sharded = sharded
-        self._written: defaultdict[int, set[str]] = defaultdict(set)  # by the identity of a layer's `__dict__`
-        self._layers: list[nn.Module] = []
-        self._tables: list[dict[str, Any]] = []
-        self._names: list[set[str]] = []
-        self._holders: list[dict[str, Any]] = []
-        self._keys: list[str] = []
+        self._written: defaultdict[int, set[str]] = defaultdict(set)  # by the identity of a layer's table
         self._before: list[int] | None = None
-        self.any = False
+        self._watch([])
 
-    def of(self, layer: nn.Module) -> set[str]:
-        """The names so far; the set grows."""
-        return self._written[id(vars(layer))]
+    def of(self, table: _Table) -> set[str]:
+        """The names that steps have written to so far. The set grows."""
+        return self._written[id(table)]
 
     def survey(self, root: nn.Module) -> None:
-        self._layers = [layer for _, layer in layers(root)]
-        self.any = bool(self._layers)
-        self._list_attributes()
+        self._watch([vars(layer) for _, layer in layers(root)])
 
     def before_step(self) -> None:
         if list(map(len, self._tables)) != list(map(len, self._names)):
-            self._list_attributes()
+            self._watch(self._tables)
         self._before = self._identities()
 
     def after_step(self) -> None:
@@ -89,25 +84,20 @@ class LayerWrites:
         now = self._identities()
         if now == before and list(map(len, self._tables)) == list(map(len, self._names)):
             return
-        for holder, key in compress(zip(self._holders, self._keys, strict=True), map(operator.ne, now, before)):
-            self._written[id(holder)].add(key)
+        for table, key in compress(zip(self._holders, self._keys, strict=True), map(operator.ne, now, before)):
+            self.of(table).add(key)
         for table, names in zip(self._tables, self._names, strict=True):
-            self._written[id(table)] |= table.keys() - names
-        self._list_attributes()
+            self.of(table).update(table.keys() - names)
+        self._watch(self._tables)
 
     def _identities(self) -> list[int]:
         return list(map(id, map(dict.get, self._holders, self._keys)))
 
-    def _list_attributes(self) -> None:
-        self._tables = list(map(vars, self._layers))
-        self._names = list(map(set, self._tables))
-        unknown = [
-            (vars(layer), key)
-            for layer in self._layers
-            for key in (*_plain_values(layer), *_tensors(layer))
-            if key not in self.of(layer)
-        ]
-        self._holders, self._keys = [holder for holder, _ in unknown], [key for _, key in unknown]
+    def _watch(self, tables: list[_Table]) -> None:
+        """Note the names that these have, and list the attributes that no step is yet known to write to."""
+        self._tables, self._names, self.any = tables, list(map(set, tables)), bool(tables)
+        unknown = [(t, key) for t in tables for key in (*_plain_values(t), *_tensors(t)) if key not in self.of(t)]
+        self._holders, self._keys = [table for table, _ in unknown], [key for _, key in unknown]
 
 
 class SavedLayer:
@@ -120,27 +110,25 @@ class SavedLayer:
     """
 
     def __init__(self, path: str, layer: nn.Module, writes: LayerWrites) -> None:
-        self._path, self._layer, self._written = path, layer, writes.of(layer)
-        self._values = _plain_values(layer)
-        self._names = set(vars(layer))
-        self._buffers = getattr(layer, BUFFERS)
+        table, self._buffers = vars(layer), getattr(layer, BUFFERS)
+        self._path, self._layer, self._written = path, layer, writes.of(table)
+        self._values, self._names, tensors = _plain_values(table), set(table), _tensors(table)
         self._was_empty = {key: buffer is None for key, buffer in self._buffers.items()}
-        tensors = _tensors(layer)
         copied = [key for key, tensor in tensors.items() if not writes.sharded and _is_worth_copying(tensor)]
         self._not_copied = {key: id(tensor) for key, tensor in tensors.items() if key not in copied}
-        self.slots = [Slot(f"{path}.{key}", Role.ATTRIBUTE, vars(layer), key) for key in copied]
+        self.slots = [Slot(f"{path}.{key}", Role.ATTRIBUTE, table, key) for key in copied]
 
     def restore(self, put_back: Callable[[str], None]) -> list[str]:
         """Return the names of the attributes that go back. ``put_back`` restores the tensor that had some name."""
         layer, live, written = self._layer, vars(self._layer), self._written
-        new = written & (_plain_values(layer).keys() - self._names)
+        new = written & (_plain_values(live).keys() - self._names)
         # What has become a submodule or a parameter since is no longer here, and stays.
         here = (key for key in written & self._values.keys() if key in live or not hasattr(layer, key))
         changed = {key: self._values[key] for key in here if not _same(live.get(key, _ABSENT), self._values[key])}
         replaced = any(key in written and id(live.get(key)) != was for key, was in self._not_copied.items())
         if replaced or not (new or changed):  # a cache that cannot go back must keep what describes it
             return []
-        for key in new | (written & (_tensors(layer).keys() - self._names)):
+        for key in new | (written & (_tensors(live).keys() - self._names)):
             del live[key]
         live.update(changed)
         for key, was_empty in self._was_empty.items():
@@ -156,42 +144,42 @@ class SavedFlags:
 
     def __init__(self, writes: LayerWrites) -> None:
         self._writes = writes
-        self._layers: list[tuple[nn.Module, list[Slot], list[str]]] = []
-        self._holders: list[dict[str, Any]] = []
+        self._layers: list[tuple[_Table, list[Slot], list[str]]] = []  # each with its buffers and its numbers' names
+        self._holders: list[_Table] = []
         self._keys: list[str] = []
         self._values: list[Any] = []
         self.any = False
 
     def survey(self, root: nn.Module, slots: Sequence[Slot]) -> None:
-        self._layers = []
-        by_owner: dict[str, list[Slot]] = {}
+        by_owner = defaultdict(list)
         for slot in slots:
-            by_owner.setdefault(slot.name.rpartition(".")[0], []).append(slot)
-        for path, layer in layers(root) if slots and self._writes.any else ():
-            if path in by_owner and (keys := list(_plain_values(layer, _NUMBERS))):
-                self._layers.append((layer, by_owner[path], keys))
-        self._holders = [vars(layer) for layer, _, keys in self._layers for _ in keys]
+            by_owner[slot.name.rpartition(".")[0]].append(slot)
+        tables = {path: vars(layer) for path, layer in layers(root)} if slots and self._writes.any else {}
+        owners = [(table, by_owner[path]) for path, table in tables.items() if path in by_owner]
+        self._layers = [(table, buffers, list(_plain_values(table, _NUMBERS))) for table, buffers in owners]
+        self._holders = [table for table, _, keys in self._layers for _ in keys]
         self._keys = [key for _, _, keys in self._layers for key in keys]
         self._values, self.any = [], bool(self._keys)
 
     def save(self) -> None:
-        self._values = list(map(dict.get, self._holders, self._keys, repeat(_ABSENT)))
+        self._values = list(map(dict.get, self._holders, self._keys))
 
     def restore(self, copies: Mapping[Slot, Tensor | None]) -> None:
         """Ahead of the buffers, which are about to go back to these ``copies``."""
         self._writes.after_step()  # which may have raised, and not be over
         values = iter(self._values)
-        for layer, slots, keys in self._layers:
-            written, then = self._writes.of(layer), zip(keys, values, strict=False)
+        for table, slots, keys in self._layers:
+            written, then = self._writes.of(table), zip(keys, values, strict=False)
             saved = {key: value for key, value in then if key in written and type(value) in _NUMBERS}
-            if not saved or not written.isdisjoint(_tensors(layer)):
-                continue  # they may describe a tensor that stays
-            pairs = [(slot.get(), copies.get(slot)) for slot in slots]
-            whole = [
-                (now, then) for now, then in pairs if now is not None and then is not None and now.shape == then.shape
-            ]
-            if len(whole) == sum(now is not None for now, _ in pairs) and any(differ(*pair) for pair in whole):
-                vars(layer).update(saved)
+            # The numbers may describe a tensor that stays: an attribute, or a buffer that was rebuilt.
+            if saved and written.isdisjoint(_tensors(table)) and _changed_in_place(slots, copies):
+                table.update(saved)
+
+
+def _changed_in_place(slots: Sequence[Slot], copies: Mapping[Slot, Tensor | None]) -> bool:
+    """Whether any of these buffers differs from its copy, and all have kept their shapes."""
+    pairs: list[Any] = [(now, copies.get(slot)) for slot, now in filled(slots)]
+    return all(then is not None and now.shape == then.shape for now, then in pairs) and any(starmap(differ, pairs))
 
 
 def _same(now: object, then: object) -> bool:

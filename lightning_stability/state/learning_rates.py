@@ -45,7 +45,7 @@ class LearningRates:
         self.at_first: dict[str, float] = {}
         self._possible: dict[Optimizer, list[Any]] = {}
         self._lowered: list[tuple[Group, Any, Any, float]] = []  # with the scheduled value, the lowered one, the factor
-        self._probed: list[tuple[int, int]] | None = None  # those on the device, as last known to be possible
+        self._probed: dict[int, int] = {}  # by identity, the version at which one on the device was seen to be possible
 
     @property
     def spared(self) -> dict[str, float]:
@@ -86,12 +86,12 @@ class LearningRates:
         return as_floats([group["lr"] for _, group in self.groups()])
 
     def configured(self) -> list[float]:
-        """Those that the user wrote, as far as schedulers keep them."""
+        """The learning rates that the user wrote, as far as schedulers keep them."""
         pairs = zip(self.groups(), self.scheduled(), strict=True)
         return [float(group.get("max_lr") or group.get("initial_lr") or lr) for (_, group), lr in pairs]
 
     def as_configured(self) -> dict[str, float]:
-        """By group, and as they were when it was first asked: a schedule that is written by hand keeps no record."""
+        """The ``configured`` ones by group, as they were first seen: a schedule written by hand keeps no record."""
         self.at_first = dict(zip((key for key, _ in self.groups()), self.configured(), strict=True)) | self.at_first
         return self.at_first
 
@@ -122,36 +122,31 @@ class LearningRates:
                 self._write_possible(group, (scheduled := _copied(group["lr"])) * factor)
                 self._lowered.append((group, scheduled, _copied(group["lr"]), factor))
 
-    def lift(self) -> None:
-        """The user's code is about to run."""
-        while self._lowered:
-            group, *known = self._lowered.pop()
+    def lift(self) -> bool:
+        """The user's code is about to run. Return whether any was lowered."""
+        lowered, self._lowered = self._lowered, []
+        for group, *known in lowered:
             self._write_possible(group, _lifted(_copied(group["lr"]), *known))
-
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        """For what a signal handler may do in the middle of an update."""
-        lowered = bool(self._lowered)
-        self.lift()
-        yield
-        if lowered:
-            self.lower()
+        return bool(lowered)
 
     def _write_possible(self, group: Group, lr: Any) -> None:
         """Our own write casts no doubt on a value that was probed."""
-        before = _stamps([group["lr"]]) if self._probed and on_device(group["lr"]) else []
+        probed = self._probed and self._is_probed(group["lr"])
         write_lr(group, lr)
-        if before and self._probed:
-            self._probed = [_stamps([group["lr"]])[0] if stamp in before else stamp for stamp in self._probed]
+        if probed:
+            self._probed |= _versions([group["lr"]])
+
+    def _is_probed(self, lr: Any) -> bool:
+        return id(lr) in self._probed and on_device(lr) and self._probed[id(lr)] == version_of(lr)
 
     def probes(self, optimizer: Optimizer) -> list[Tensor]:
         """For each that is on the device, a number that is finite if it is possible. Measure it, then ``check``."""
-        lrs = _device_lrs(optimizer)
-        self._probed = _stamps(lrs)
+        lrs = list(filter(on_device, map(_LR, optimizer.param_groups)))
+        self._probed = _versions(lrs)
         return [(lr.detach() + _ROUNDING).sqrt() for lr in lrs]
 
     def doubt_probes(self) -> None:
-        self._probed = None
+        self._probed = {}
 
     def check(self, optimizer: Optimizer) -> str | None:
         """Just before an update: describe an impossible one, and put the last possible ones back for a checkpoint."""
@@ -159,20 +154,20 @@ class LearningRates:
         if set(map(type, lrs)) == _FLOATS and min(lrs) >= 0 and sum(lrs) < math.inf:
             self._possible[optimizer] = lrs  # as on nearly every step
             return None
-        self.any_on_device = self.any_on_device or any(map(on_device, lrs))
-        probed = self.any_on_device and self._probed == _stamps(_device_lrs(optimizer))
+        device_lrs = list(filter(on_device, lrs))
+        self.any_on_device |= bool(device_lrs)
+        probed = all(map(self._is_probed, device_lrs))
         if (problem := impossible_lr(self._training, optimizer, may_wait=not probed)) is None:
             self._possible[optimizer] = list(map(_copied, lrs))
         else:
             for group, lr in zip(optimizer.param_groups, self._possible.get(optimizer, ()), strict=False):
                 if isinstance(lr, float | Tensor):
                     write_lr(group, lr)
-        if self.any_on_device:
-            self._probed = _stamps(_device_lrs(optimizer))
+        self._probed = _versions(device_lrs)
         return problem
 
     def groups(self) -> Iterator[tuple[str, Group]]:
-        """Those that have a learning rate, with their keys. Groups that share a tensor for it count as one."""
+        """The groups that have a learning rate, with their keys. Those that share a tensor for it count as one."""
         seen = set()
         for i, optimizer in enumerate(self._training.optimizers):
             for j, group in enumerate(optimizer.param_groups):
@@ -195,12 +190,8 @@ def _lifted(lr: Any, scheduled: Any, lowered: Any, factor: float) -> Any:
     return scheduled if lr == lowered else lr / factor if lr * lr < scheduled * lowered else lr
 
 
-def _device_lrs(optimizer: Optimizer) -> list[Tensor]:
-    return [lr for group in optimizer.param_groups if on_device(lr := group.get("lr"))]
-
-
-def _stamps(lrs: list[Tensor]) -> list[tuple[int, int]]:
-    return [(id(lr), version_of(lr)) for lr in lrs]
+def _versions(lrs: Sequence[Tensor]) -> dict[int, int]:
+    return {id(lr): version_of(lr) for lr in lrs}
 
 
 def _copied(lr: Any) -> Any:
@@ -211,7 +202,7 @@ def _copied(lr: Any) -> Any:
 
 
 def as_floats(lrs: Sequence[Any]) -> list[float]:
-    """With one wait at most."""
+    """Their values as numbers, with one wait at most."""
     values = iter(read([lr.detach().float().reshape(()) for lr in lrs if on_device(lr)]))
     return [next(values) if on_device(lr) else _copied(lr) for lr in lrs]
 

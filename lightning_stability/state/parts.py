@@ -43,10 +43,10 @@ class Parts:
 
     def collect(self, snapshot: Snapshot) -> dict[str, Tensor]:
         """By name, the tensors that the other ranks keep. Of several ranks that ask, the first gets them."""
-        dealt = [(copy.owner, copy.tensor.nbytes) for copy in snapshot.copies() if copy.owner is not None]
-        if not dealt:
+        owned = [(copy.owner, copy.tensor.nbytes) for copy in snapshot.copies() if copy.owner is not None]
+        if not owned:
             return {}
-        deadline = time.monotonic() + _PATIENCE + sum(size for _, size in dealt) / _SLOWEST_DISK
+        deadline = time.monotonic() + _PATIENCE + sum(size for _, size in owned) / _SLOWEST_DISK
         try:
             os.makedirs(self._folder)
         except FileExistsError:
@@ -55,7 +55,7 @@ class Parts:
         self._asked = True
         save_tensors(snapshot.clock, self._request)
         parts: dict[str, Tensor] = {}
-        for rank in sorted({owner for owner, _ in dealt} - {self._rank}):
+        for rank in sorted({owner for owner, _ in owned} - {self._rank}):
             parts |= self._part_of(rank, deadline)
         return parts
 

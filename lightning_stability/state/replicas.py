@@ -33,20 +33,24 @@ class Replicas:
 
     def __init__(self, ranks: Ranks, neighbours: Sequence[int] = (0,), *, sharded: bool = False) -> None:
         self.ranks, self._neighbours, self.sharded = ranks, neighbours, sharded
-        self.differing: set[str] = set()  # have been seen to differ between ranks
+        self._differing: set[str] = set()  # have been seen to differ between ranks
 
-    def deal(self, copies: Sequence[Copy]) -> dict[str, str]:
+    def assign_owners(self, copies: Sequence[Copy]) -> dict[str, str]:
         """Give an owner to each that is thought to be the same on all ranks, and return their fingerprints by name.
 
         Those that have one already are an earlier snapshot's. The others still hold the live tensors.
         """
         earlier = {copy.name: f"kept by {copy.owner}" for copy in copies if copy.owner is not None}
-        new = [c for c in copies if c.owner is None and c.name not in self.differing and self._may_be_shared(c.tensor)]
+        new = [c for c in copies if c.owner is None and c.name not in self._differing and self._may_be_shared(c.tensor)]
         loads = self._loads(copies)
         for copy in sorted(new, key=lambda copy: (-copy.tensor.nbytes, copy.name)):
             copy.owner = loads.index(min(loads))
             loads[copy.owner] += copy.tensor.nbytes
         return earlier | _fingerprints(new)
+
+    def vouch_for(self, copy: Copy) -> bool:
+        """Whether an earlier snapshot's copy can still stand for every rank's tensor."""
+        return copy.owner is None or copy.name not in self._differing
 
     def crowd(self, copies: Sequence[Copy]) -> float:
         """How much of these the ranks on this machine keep between them, as a multiple of what this one keeps."""
@@ -58,9 +62,9 @@ class Replicas:
         return everyone / own if own else len(self._neighbours)
 
     def agree(self, fingerprints: Mapping[str, str], failure: str | None) -> bool:
-        """One collective: whether all ranks have dealt out the same values. Raises ``NotTaken`` for any's ``failure``.
+        """One collective: whether all ranks have shared out the same values.
 
-        If they have not, the next deal leaves out the tensors that differ.
+        If not, the tensors that differ get no owner from now on. Raises ``NotTaken`` if any rank has a ``failure``.
         """
         digest = hashlib.blake2b(repr(sorted(fingerprints.items())).encode()).digest()
         failures, digests = zip(*self.ranks.gather((failure is not None, digest)), strict=True)
@@ -69,16 +73,16 @@ class Replicas:
         if len(set(digests)) == 1:
             return True
         by_rank = self.ranks.gather(set(fingerprints.items()))
-        self.differing |= {name for name, _ in set.union(*by_rank) - set.intersection(*by_rank)}
+        self._differing |= {name for name, _ in set.union(*by_rank) - set.intersection(*by_rank)}
         return False
 
     def gather(self, copies: Iterable[Copy]) -> None:
-        """A collective, if any of these was dealt out: fill the tensors that wait for them, on every rank."""
-        dealt = sorted((copy for copy in copies if copy.owner is not None), key=attrgetter("name"))
-        if not dealt:
+        """A collective, if any of these has an owner: fill the tensors that wait for them, on every rank."""
+        owned = sorted((copy for copy in copies if copy.owner is not None), key=attrgetter("name"))
+        if not owned:
             return
         ranks = self.ranks
-        for copy, wanted in zip(dealt, ranks.sum([bool(copy.targets) for copy in dealt]), strict=True):
+        for copy, wanted in zip(owned, ranks.sum([bool(copy.targets) for copy in owned]), strict=True):
             if not wanted:
                 continue
             targets, copy.targets, like = list(copy.targets), (), copy.tensor

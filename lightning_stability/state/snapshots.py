@@ -142,13 +142,13 @@ class Snapshots:
         return [copy.tensor for snapshot in self.kept for copy in snapshot.copies()]
 
     def _store(self, weights: SavedWeights, moments: list[Copy], spare: list[Tensor]) -> None:
-        """Put copies in the place of the live tensors; and again, if some that were dealt out differ between ranks."""
+        """Put copies in the place of the live tensors; and again, if some that were shared out differ among ranks."""
         live = {copy: copy.tensor for copy in (*weights.tensors.values(), *moments)}
         while True:
             frozen, changing = weights.share(self.kept[-1].weights.tensors if self.kept else {}, self._restless)
             fingerprints, failure = {}, None
             try:
-                fingerprints = weights.deal(moments)
+                fingerprints = weights.assign_owners(moments)
                 self._take_copies(changing + moments, spare)
                 self._take_copies(frozen)  # apart, so that they keep no block or file of stale ones alive
             except NO_ROOM as error:

@@ -38,7 +38,7 @@ class Storage:
         unwritten: The groups of copies that are on their way to the disk, oldest first, while they are in use.
     """
 
-    def __init__(self, place: Place, directory: str, on_failure: Callable[[str], object] = str) -> None:
+    def __init__(self, place: Place, directory: str, on_failure: Callable[[str], object] = lambda _: None) -> None:
         self._place, self._on_failure = place, on_failure
         self.directory = local_folder(directory) or tempfile.gettempdir()
         self.unwritten: deque[WeakValueDictionary[int, Tensor]] = deque()
@@ -75,7 +75,7 @@ class Storage:
     def move_to_disk(self, patience: float = 0.0) -> None:
         """Give up the memory of the copies that are written, and start the next write. Wait so long for each."""
         while self.unwritten:
-            copies = dict(self.unwritten[0])
+            copies = dict(self.unwritten[0].items())
             if copies and self._write is None:
                 self._write = Write(copies, self.directory, self._crowd, flush=True)
             if self._write is not None:

@@ -149,7 +149,9 @@ class StoredRates:
         if self._folded is not None or self._lrs.scale == 1:
             yield
             return
-        with self._lrs.lifted(), ExitStack() as undo:
+        with ExitStack() as undo:
+            if self._lrs.lift():  # a signal handler may save in the middle of an update
+                undo.callback(self._lrs.lower)
             self._fold(undo, on_host)
             yield
 

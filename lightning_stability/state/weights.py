@@ -109,26 +109,27 @@ class SavedWeights:
                 restless.add(name)
             moving = tensor.requires_grad or saved.slot.role is Role.AVERAGE or name in restless
             saved.frozen = not moving and tensor.numel() > _TOO_SMALL_TO_SHARE
-            holds = old is not None and old.frozen and saved.frozen and old.version == saved.version
-            if holds and old is not None and (old.owner is None or name not in self.replicas.differing):
+            if not saved.frozen:
+                changing.append(saved)
+            elif old is not None and old.frozen and old.version == saved.version and self.replicas.vouch_for(old):
                 saved.tensor, saved.owner = old.tensor, old.owner
             else:
-                (frozen if saved.frozen else changing).append(saved)
+                frozen.append(saved)
         return frozen, changing
 
-    def deal(self, others: Sequence[Copy]) -> dict[str, str]:
+    def assign_owners(self, others: Sequence[Copy]) -> dict[str, str]:
         """Share these out among the ranks, with some ``others``. Return the fingerprints of all that have an owner."""
         if self.replicas.sharded or not self.replicas.ranks.several:
             return {}
         alike = [saved for saved in self.tensors.values() if saved.slot.role in (Role.PARAMETER, Role.AVERAGE)]
-        fingerprints = self.replicas.deal([*alike, *others])
+        fingerprints = self.replicas.assign_owners([*alike, *others])
         averages = [s for s in alike if s.owner is not None and s.slot.role is Role.AVERAGE and is_floating(s.tensor)]
         for saved, norm in zip(averages, host_norms([s.tensor for s in averages]), strict=True):
             saved.norm = norm  # only its owner could measure it later
         return fingerprints
 
     def restore(self) -> None:
-        """Restore all but the averages. A collective, if any tensor was dealt out."""
+        """Restore all but the averages. A collective, if any tensor has an owner."""
         for saved in self.everything():
             if saved.slot.role in (Role.PARAMETER, Role.BUFFER):
                 saved.restore()
@@ -136,7 +137,7 @@ class SavedWeights:
         self.attributes_restored = [name for layer in self._layers for name in layer.restore(self._put_back)]
 
     def restore_averages(self, training: Training) -> None:
-        """They are judged against the bad weights, so this comes first, and ``restore`` must follow."""
+        """Averages are judged against the bad weights, so this comes first, and ``restore`` must follow."""
         good = {id(saved.source()): saved for saved in self.tensors.values()}
         newer: defaultdict[int, list[tuple[Tensor, SavedTensor, Tensor]]] = defaultdict(list)
         for slot, original in average_slots(training):
