@@ -34,15 +34,18 @@ class MemoryBlock:
         return UntypedStorage(self.fill, device="cpu")
 
 
-def plan_blocks(tensors: Sequence[Tensor], spare: Iterable[Tensor]) -> list[MemoryBlock]:
-    """One for each dtype; or a few, where they are pinned. Those that fit get the memory of the ``spare`` copies."""
-    groups: defaultdict[tuple[torch.dtype, bool | None], dict[int, int]] = defaultdict(dict)
+def plan_blocks(tensors: Sequence[Tensor], spare: Iterable[Tensor], apart: int) -> list[MemoryBlock]:
+    """One for each dtype, or a few if they are pinned. The first ``apart`` tensors share none with the rest.
+
+    Blocks get the memory of the ``spare`` copies where it fits.
+    """
+    groups: defaultdict[tuple[bool, torch.dtype, bool | None], dict[int, int]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):
         if is_ordinary(tensor):
             pinned = pins_memory(tensor.device) if tensor.nbytes else None  # an empty one keeps no block alive
-            groups[tensor.dtype, pinned][index] = tensor.nbytes
+            groups[index < apart, tensor.dtype, pinned][index] = tensor.nbytes
     blocks = []
-    for (_, pinned), sizes in groups.items():
+    for (_, _, pinned), sizes in groups.items():
         total = sum(sizes.values())
         blocks += powers_of_two(sizes) if pinned else [MemoryBlock(list(sizes), total, total, pinned=False)]
     free = host_memory(filter(is_ordinary, spare))

@@ -169,7 +169,9 @@ class Snapshots:
             if hasattr(live, "placements"):
                 layout = {"device_mesh": live.device_mesh, "placements": live.placements}
                 copy.distribute = partial(type(live).from_local, **layout, shape=live.shape, stride=live.stride())
-        for copy, tensor in zip(own, self.storage.store([c.tensor for c in own], spare, crowd=crowd), strict=True):
+        weights = sum([isinstance(copy, SavedTensor) for copy in own])  # the first snapshot has no moments yet
+        stored = self.storage.store([copy.tensor for copy in own], spare, crowd=crowd, apart=weights)
+        for copy, tensor in zip(own, stored, strict=True):
             copy.tensor = tensor
 
 

@@ -51,13 +51,16 @@ class Storage:
         """What these copies take in host memory, each block counted once. Those on disk take none."""
         return sum([memory.nbytes() for memory in host_memory(copies)])
 
-    def store(self, tensors: Sequence[Tensor], spare: list[Tensor] | None = None, *, crowd: float = 1) -> list[Tensor]:
+    def store(
+        self, tensors: Sequence[Tensor], spare: list[Tensor] | None = None, *, crowd: float = 1.0, apart: int = 0
+    ) -> list[Tensor]:
         """Return copies of ``tensors``. This machine's ranks store ``crowd`` times as much between them.
 
-        The ``spare`` copies are overwritten or freed, and that list is left empty.
+        The ``spare`` copies are overwritten or freed, and that list is left empty. The first ``apart`` tensors get
+        memory of their own, which can be reused even if the others then grow in number.
         """
         tensors = [tensor if type(tensor) in PLAIN else local(tensor) for tensor in tensors]
-        blocks = plan_blocks(tensors, spare := spare or [])
+        blocks = plan_blocks(tensors, spare := spare or [], apart)
         spare.clear()
         new = [block for block in blocks if block.memory is None]
         room = host_room() / crowd if new and self._place != "host" else math.inf

@@ -7,6 +7,7 @@ import weakref
 from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -93,6 +94,15 @@ def test_host_buffers_are_reused(trainer):
     snapshots = snapshots_of(trainer, Storage("host", "."))
     taken = [take(snapshots, trainer, clock) for clock in range(6)]
     assert taken[5].keys() | taken[4].keys() == taken[0].keys() | taken[1].keys()
+
+
+def test_memory_of_a_snapshot_without_moments_is_reused(trainer):
+    snapshots, [optimizer] = snapshots_of(trainer, Storage("host", ".")), trainer.optimizers
+    with patch.dict(optimizer.state, clear=True):
+        first = take(snapshots, trainer, 0, most=1)
+    weight = snapshots.kept[0].weights.tensors["net.0.weight"].tensor
+    second = take(snapshots, trainer, 1, most=1)
+    assert len(second) > len(first) and weight.data_ptr() in second
 
 
 def test_copies_of_buffers_keep_no_graph_alive():
