@@ -13,13 +13,12 @@ import posixpath
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import Any
 
 import fsspec
 from lightning.pytorch import Trainer
 
-from lightning_stability.compat.patching import overridden, replaced
+from lightning_stability.compat.checkpoints import route_checkpoints, stop_linking_last
 from lightning_stability.state.disk import local_folder
 
 _REMEMBERED = 16  # checkpoints, across a resume
@@ -27,54 +26,64 @@ _REMEMBERED = 16  # checkpoints, across a resume
 
 @dataclass
 class Checkpoint:
-    """``snapshot`` is the stem of the files beside it. It is ``whole`` unless it has only weights."""
+    """``snapshot`` is the stem of the files beside it: a ``precaution``, if this fit left them with no sign of trouble.
+
+    It is ``whole`` unless it has only weights.
+    """
 
     path: str
     clock: int
     snapshot: str | None = None
     whole: bool = True
     given_up: bool = False
+    precaution: bool = False
 
 
 class Checkpoints:
     """Hears of each through the strategy, whoever saves it. It makes no collective.
 
     Attributes:
-        before_saving: Gets the folder for a snapshot. Returns the stem of the files that it has left there, and whether
-            they are a mere precaution.
-        trusted: Returns the time of the newest snapshot that is known to be good.
         broken: The state is, for good, and the run is about to stop. No checkpoint of it may replace a good one.
     """
 
     def __init__(self, trainer: Trainer, clock: Callable[[], int]) -> None:
         self._trainer, self._clock = trainer, clock
-        self.before_saving: Callable[[str], tuple[str | None, bool]] = lambda folder: (None, False)
-        self.trusted: Callable[[], int] = lambda: -1
-        self._precautions: list[Checkpoint] = []  # of this fit, with a snapshot though there was no sign of trouble
         self.broken = False
         self._known: dict[str, Checkpoint] = {}  # by path, oldest first
         self._patches = ExitStack()
-        for name, ours in (("save_checkpoint", self._save), ("remove_checkpoint", self._remove)):
-            original = getattr(trainer.strategy, name)
-            self._patches.enter_context(overridden(trainer.strategy, name, partial(ours, original)))
+
+    def watch(self, save: Callable[[Callable[[], Any], str, bool], None]) -> None:
+        """From now on ``save`` gets the function that writes each, its path, and whether it is whole."""
+
+        def save_unless_broken(write: Callable[[], Any], path: Any, whole: bool) -> None:
+            if self.broken:
+                stop_linking_last(self._trainer, self._patches)  # it would point to the file that is not written
+            else:
+                save(write, _absolute(path), whole)
+
+        route_checkpoints(self._trainer, save_unless_broken, self._remove, self._patches)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return list(map(asdict, list(self._known.values())[-_REMEMBERED:]))
+        entries = map(asdict, list(self._known.values())[-_REMEMBERED:])
+        return [{key: value for key, value in entry.items() if key != "precaution"} for entry in entries]
 
     def resume(self, state: Iterable[dict[str, Any]], snapshot: str | None) -> None:
         """From a checkpoint, which does not list itself. Others may have been removed or replaced since."""
         if (source := self._trainer.ckpt_path) is None:
             return
         self._known = {entry["path"]: Checkpoint(**entry) for entry in state if exists(entry["path"])}
-        self._add(Checkpoint(_absolute(source), self._clock(), snapshot))
+        self.add(Checkpoint(_absolute(source), self._clock(), snapshot))
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        overwritten = self._known.pop(checkpoint.path, None)
+        self._known[checkpoint.path] = checkpoint
+        self._release(overwritten)
 
     def settle(self, trusted: int) -> None:
         """The run is known to have been good at that time, so checkpoints up to then need no precaution."""
-        waiting = [each for each in self._precautions if self._known.get(each.path) is each and not each.given_up]
-        self._precautions = [each for each in waiting if each.clock > trusted]
-        for each in waiting:
-            if each.clock <= trusted:
-                self._known[each.path] = replace(each, snapshot=None)
+        for each in list(self._known.values()):
+            if each.precaution and each.clock <= trusted and not each.given_up:
+                self._known[each.path] = replace(each, snapshot=None, precaution=False)
                 self._release(each)
 
     def give_up(self, after: int) -> list[str]:
@@ -85,6 +94,7 @@ class Checkpoints:
         return [each.path for each in lost if exists(each.path)]
 
     def newest_good(self, until: int) -> str | None:
+        """The path of the last whole one that was written by that time, and that is still there."""
         good = (each for each in reversed(self._known.values()) if each.clock <= until and not each.given_up)
         savers = [each for each in self._trainer.checkpoint_callbacks if getattr(each, "save_on_exception", False)]
         doomed = {_absolute(getattr(saver, "last_model_path", "")) for saver in savers}  # a stop writes over them
@@ -96,36 +106,13 @@ class Checkpoints:
     def close(self) -> None:
         self._patches.close()
 
-    def _save(
-        self, original: Callable[..., Any], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self.broken:
-            for saver in self._trainer.checkpoint_callbacks:
-                if getattr(saver, "save_last", None) == "link":  # it would point to the file that is not written
-                    self._patches.enter_context(replaced(saver, "save_last", False))
-            return None
-        path, whole = _absolute(filepath), "optimizer_states" in checkpoint
-        snapshot, precaution = self.before_saving(folder_beside(path)) if whole else (None, False)
-        result = original(checkpoint, filepath, *args, **kwargs)
-        self._add(saved := Checkpoint(path, self._clock(), snapshot, whole))
-        if snapshot is not None and precaution:
-            self._precautions.append(saved)
-        self.settle(self.trusted())
-        return result
-
-    def _add(self, checkpoint: Checkpoint) -> None:
-        overwritten = self._known.pop(checkpoint.path, None)
-        self._known[checkpoint.path] = checkpoint
-        self._release(overwritten)
-
-    def _remove(self, original: Callable[..., Any], filepath: Any) -> Any:
-        if self.broken:
-            return None
-        result = original(filepath)
-        self._release(self._known.pop(_absolute(filepath), None))
-        return result
+    def _remove(self, remove: Callable[[], Any], file: Any) -> None:
+        if not self.broken:
+            remove()
+            self._release(self._known.pop(_absolute(file), None))
 
     def _release(self, gone: Checkpoint | None) -> None:
+        """Delete its snapshot, unless another checkpoint needs that."""
         if gone is None or gone.snapshot is None or not self._trainer.is_global_zero:
             return
         if all(each.snapshot != gone.snapshot for each in self._known.values()):

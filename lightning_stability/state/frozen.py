@@ -6,12 +6,11 @@ Writes through ``.data`` leave no mark on a tensor, and a frozen model is too la
 from collections.abc import Callable, Iterable
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.pytorch import version_of
-from lightning_stability.state.inventory import Slot, filled, parameter_slots, private_optimizers
+from lightning_stability.state.inventory import Slot, Training, filled, parameter_slots, private_optimizers
 from lightning_stability.tensors.norms import parameters_of, read
 from lightning_stability.tensors.values import is_ordinary
 
@@ -21,8 +20,8 @@ _SMALL = 2**16  # elements; cheap enough to copy on suspicion
 class FrozenWeights:
     """Looks before a step now and then, and after that same step, which tells the step's writes from a hook's."""
 
-    def __init__(self, trainer: Trainer, mode: Optimization, *, enabled: bool) -> None:
-        self._trainer = trainer
+    def __init__(self, training: Training, mode: Optimization, *, enabled: bool) -> None:
+        self._training = training
         self._mode = mode  # by hand, not every update is seen
         self._enabled = enabled
         self._frozen: list[tuple[Slot, Tensor]] = []
@@ -30,7 +29,7 @@ class FrozenWeights:
         self._restless: set[str] = set()  # have changed at any time
         self._written: set[str] = set()  # by a step
         self._trained: set[int] = set()
-        self._surveys = self._known = 0
+        self._surveys = self._reported = 0  # the latter counts the written ones that `after_step` has told of
         self.watching = False
 
     def survey(self) -> None:
@@ -43,8 +42,9 @@ class FrozenWeights:
     def after_step(self) -> bool:
         """Return whether it has written to any that was not known for that."""
         self._look()
-        self.watching, known, self._known = False, self._known, len(self._written)
-        return self._known > known
+        found_more = len(self._written) > self._reported
+        self.watching, self._reported = False, len(self._written)
+        return found_more
 
     def watch_for_writes(self) -> Callable[[], list[str]]:
         """Inside a step. The result names those that have been written to since, and that ``to_undo_steps`` lacked."""
@@ -67,6 +67,8 @@ class FrozenWeights:
         self._written |= names
 
     def to_undo_steps(self) -> list[Slot]:
+        """The slots to save before each step: those that a step has written to, and small ones that one might."""
+
         def suspected(slot: Slot, tensor: Tensor) -> bool:
             return tensor.numel() <= _SMALL and (
                 slot.name in self._restless or (self._surveys == 1 and not tensor.requires_grad)
@@ -75,7 +77,7 @@ class FrozenWeights:
         return [slot for slot, tensor in self._frozen if slot.name in self._written or suspected(slot, tensor)]
 
     def to_undo_a_replay(self) -> list[Slot]:
-        """It repeats a step that has been made, so whatever it writes to has changed by now."""
+        """The slots that have ever changed. A replay repeats a step that has been made, so it writes to no others."""
         self._look()
         return [slot for slot, _ in self._frozen if slot.name in self._restless]
 
@@ -92,13 +94,13 @@ class FrozenWeights:
 
     def _find(self) -> list[tuple[Slot, Tensor]]:
         """Those that no optimizer updates. A teacher may be frozen only by ``no_grad``, and be in the optimizer too."""
-        trainer = self._trainer
-        trainable = [p for p in parameters_of(*trainer.optimizers) if p.requires_grad]
+        training = self._training
+        trainable = [p for p in parameters_of(*training.optimizers) if p.requires_grad]
         self.note_trained(p for p in trainable if self._mode.manual or p.grad is not None)
         # By hand, the module may also leave a player frozen between its turns.
         trained = self._trained if self._mode.manual else self._trained.intersection(map(id, trainable))
-        found = [(slot, t) for slot, t in filled(parameter_slots(trainer)) if id(t) not in trained and is_ordinary(t)]
-        private = set(map(id, parameters_of(*private_optimizers(trainer)))) if found else set()
+        found = [(slot, t) for slot, t in filled(parameter_slots(training)) if id(t) not in trained and is_ordinary(t)]
+        private = set(map(id, parameters_of(*private_optimizers(training)))) if found else set()
         return [(slot, tensor) for slot, tensor in found if id(tensor) not in private]
 
 
