@@ -145,7 +145,7 @@ class Reporter:
             self.mention(task, f"Could not {task}: {quote(error)}.")
 
     def mention(self, topic: str, text: str) -> None:
-        """Tell the console, once for each topic, of something that concerns our own files and not the training."""
+        """Tell the console, once for each topic, of something that we cannot do, and that changes no training."""
         if topic not in self._mentioned:
             self._mentioned.add(topic)
             say(f"[stability] {text} Training goes on; this is said only once.")

@@ -69,6 +69,7 @@ class Runner:
     signals: HeldSignals
     frozen: FrozenWeights
     sharding: Sharding
+    obstacles: Obstacles
     allowed: bool
     self_contained: Callable[[], bool]
     lowest_loss_scale: float
@@ -144,7 +145,7 @@ class Runner:
         rerun, self.ran_out_of_memory = None, False
         with ExitStack() as stack:
             with self._noting_failure():
-                if batch.replayable:
+                if batch.replayable and not self.obstacles.prevent_replays():
                     rerun = stack.enter_context(self.running(Rerun(self.trainer, self.mode, change), together=together))
             if (together is None or self._on_all(together, done=rerun is not None)) and rerun is not None:
                 with self._noting_failure():

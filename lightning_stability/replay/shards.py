@@ -27,6 +27,6 @@ class UntrainedShards:
 
     def _find(self) -> dict[str, tuple[Tensor, float]]:
         trained = {id(each) for each in parameters_of(*self._trainer.optimizers) if each.requires_grad}
-        held = filled(parameter_slots(self._trainer), floating=True)
+        held = filled(weight_slots(self._trainer), floating=True)
         shards = {slot.name: local(tensor).detach() for slot, tensor in held if id(tensor) not in trained}
         return dict(zip(shards, zip(shards.values(), host_norms(list(shards.values())), strict=True), strict=True))

@@ -109,12 +109,6 @@ def _is_a_layer(module: nn.Module) -> bool:
     return next(module.children(), None) is None or isinstance(module, nn.MultiheadAttention) or is_parametrized(module)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Any] = []
-    map_leaves(value, found.append)
-    return [leaf for leaf in found if isinstance(leaf, Tensor)]
-
-
 def _measured(tensors: list[Tensor]) -> list[Tensor]:
     """Of the first, if it has rows. A sequence in a batch of one has them too."""
     if not tensors or type(tensor := tensors[0]) is not Tensor or tensor.layout is not torch.strided:

@@ -3,7 +3,7 @@
 A trial calls the module's ``on_before_optimizer_step`` and ``configure_gradient_clipping``. It calls no callback,
 optimizer step hook or overridden ``optimizer_step``, and adaptive clipping is off. There are none with several losses,
 with a backward pass or an update that Lightning does not see, if the module holds an iterator, or if an optimizer
-keeps tensors outside its state.
+keeps changing tensors outside its state.
 """
 
 import math
@@ -73,10 +73,8 @@ class Trials:
     def possible(self) -> bool:
         """Whether there is one loss to judge by, a learning rate to change, and a step that can be run and undone."""
         runner, losses = self._runner, len(self._history.trends)
-        hidden = any(map(_has_hidden_state, runner.trainer.optimizers))
-        undoable = not hidden and can_be_put_back(runner.trainer.lightning_module)
         one_loss = losses == 1 or not (losses or self._history.updates)
-        here = runner.possible and undoable and one_loss and bool(runner.lrs.scheduled())
+        here = runner.possible and one_loss and bool(runner.lrs.scheduled()) and not runner.obstacles.prevent_trials()
         return self.failures < _MOST_FAILURES and self._ranks.all(here)
 
     def give_up(self) -> None:
@@ -205,9 +203,3 @@ class Trials:
                 if math.isnan(loss) or (until is not None and until(trial)):
                     break
         return trial
-
-
-def _has_hidden_state(optimizer: object) -> bool:
-    """Whether it keeps tensors where no snapshot would find them, such as the slow weights of some Lookaheads."""
-    own = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups", "defaults")]
-    return any(tensor.is_floating_point() and not tensor.requires_grad for tensor in tensors_in(own))

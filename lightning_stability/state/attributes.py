@@ -138,15 +138,16 @@ def _is_helper(kind: type) -> bool:
     return kind in (SimpleNamespace, Namespace) or is_dataclass(kind) or callable(getattr(kind, "reset", None))
 
 
-def can_be_put_back(module: nn.Module) -> bool:
-    """It cannot if it holds an iterator, such as a second loader's, or writes to a tensor that is too large to copy."""
+def held_iterator(module: nn.Module) -> str | None:
+    """The name of an attribute that holds one, such as a second loader's. A deeper one is some dataset's open file."""
+    near = (held for held in _reachable(module.modules()) if len(held.place) < _DEEPEST)
+    return next((held.name for held in near if isinstance(held.value, Iterator)), None)
 
-    def is_beyond_us(held: _Held) -> bool:
-        if isinstance(value := held.value, Tensor):
-            return _is_dense(value) and value.nbytes > _MOST_BYTES and version_of(value) > 0
-        return isinstance(value, Iterator) and len(held.place) < _DEEPEST  # a deeper one is some dataset's open file
 
-    return not any(map(is_beyond_us, _reachable(module.modules())))
+def uncopied_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """By the name of their attribute, those that are too large to be saved."""
+    tensors = (held for held in _reachable(module.modules()) if isinstance(held.value, Tensor))
+    return {held.name: held.value for held in tensors if _is_dense(held.value) and held.value.nbytes > _MOST_BYTES}
 
 
 def _rewinding(value: object) -> Callable[[], object] | None:

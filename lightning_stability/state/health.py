@@ -101,7 +101,7 @@ class Health:
     def scan(self, *, optimizers: bool = True, resumed: bool = False, also: Also = _NOTHING_ELSE) -> Scan:
         """Read everything once. ``resumed`` means that tensors not seen before come from a checkpoint."""
         training = self._training
-        held = filled(parameter_slots(training) + buffer_slots(training.lightning_module), floating=True)
+        held = filled(weight_slots(training) + buffer_slots(training.lightning_module), floating=True)
         moments = _optimizer_tensors(training) if optimizers else []
         state = [tensor for _, tensor in held] + [moment[-1] for moment in moments]
         values = host_norms([*state, *also.scalars])
@@ -120,7 +120,7 @@ class Health:
                 if not math.isfinite(norm):
                     name = f"{type(optimizer).__name__}'s {key} for {names.get(id(parameter), 'a parameter')}"
                     scan.broken[name] = f"{name} holds {_list(nonfinite_kinds(tensor))}"
-        self._agree(scan, {slot.name: t for slot, t in held if slot.role is Role.PARAMETER and t.requires_grad})
+        self._agree(scan, {slot.name: t for slot, t in held if slot.role is Role.PARAMETER and slot.is_trained(t)})
         return scan
 
     def broken_buffer(self, slots: list[Slot]) -> tuple[int, str] | None:
@@ -149,7 +149,7 @@ class Health:
 
 
 def _learned(slot: Slot, tensor: Tensor) -> bool:
-    return tensor.requires_grad or str(slot.key).startswith("running_")
+    return slot.is_trained(tensor) or str(slot.key).startswith("running_")
 
 
 def _list(kinds: frozenset[str]) -> str:
@@ -164,6 +164,8 @@ def _optimizer_tensors(training: Training) -> list[tuple[Optimizer, Tensor, str,
         for optimizer in with_inner(outer)
         for parameter, state in optimizer.state.items()
         for key, value in (state.items() if isinstance(state, dict) else [("state", state)])
-        for tensor in (value if isinstance(value, (list, tuple)) else (value,))
-        if isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())
+        for held in (value if isinstance(value, (list, tuple)) else (value,))
+        if isinstance(held, Tensor)
+        for tensor in ([held] if type(held) is Tensor and not held.is_nested else plain_parts(held))
+        if tensor.is_floating_point() or tensor.is_complex()
     ]

@@ -57,6 +57,8 @@ class HostCheckpoint:
         """``parts`` are the tensors that other ranks have kept, by name."""
 
         def values(leaf: Any) -> Any:
+            if isinstance(leaf, WrapperCopy) or (isinstance(leaf, SavedTensor) and type(leaf.slot.holder) is Inside):
+                raise NothingSaved("quantised tensors cannot be rebuilt on the host. Resume from your last checkpoint")
             if not isinstance(leaf, Copy):
                 return leaf
             return on_its_own(parts[leaf.name] if leaf.tensor.is_meta else leaf.tensor)

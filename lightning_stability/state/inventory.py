@@ -73,6 +73,21 @@ class Slot:
         usable = type(tensor) in PLAIN or (isinstance(tensor, Tensor) and not is_lazy(tensor))
         return tensor if usable and not tensor.is_meta else None
 
+    def is_trained(self, tensor: Tensor) -> bool:
+        """Whether the tensor that it holds gets gradients, itself or as a part of another."""
+        return (self.holder.wrapper if type(self.holder) is Inside else tensor).requires_grad
+
+
+def _opened(slots: Iterable[Slot]) -> list[Slot]:
+    """With one for each inner tensor in place of that of a wrapper."""
+    found = []
+    for slot in slots:
+        if (tensor := slot.get()) is None or (inner := inner_tensors(tensor)) is None:
+            found.append(slot)
+        else:
+            found += (Slot(f"{slot.name}.{path}", slot.role, Inside(tensor), path) for path in inner)
+    return found
+
 
 def filled(slots: Iterable[Slot], *, floating: bool = False) -> list[tuple[Slot, Tensor]]:
     """The slots that hold a tensor, or a ``floating`` or complex one, each with that tensor."""
@@ -81,7 +96,18 @@ def filled(slots: Iterable[Slot], *, floating: bool = False) -> list[tuple[Slot,
 
 
 def buffer_slots(module: nn.Module) -> list[Slot]:
-    return _module_slots(module, BUFFERS, Role.BUFFER)
+    return _opened(_module_slots(module, BUFFERS, Role.BUFFER))
+
+
+def weight_slots(training: Training) -> list[Slot]:
+    """Those that hold the parameters' values."""
+    return _opened(parameter_slots(training))
+
+
+def unreadable_state(training: Training) -> list[str]:
+    """The names of the parameters and buffers whose values cannot be reached."""
+    held = filled([*parameter_slots(training), *_module_slots(training.lightning_module, BUFFERS, Role.BUFFER)])
+    return [slot.name for slot, tensor in held if inner_tensors(tensor) == {}]
 
 
 def parameter_slots(training: Training) -> list[Slot]:
@@ -125,14 +151,14 @@ def average_slots(training: Training) -> list[tuple[Slot, Tensor | None]]:
     layouts = _layouts(module)
     found = []
     for slots, buffers in candidates:
-        originals = layouts.get(tuple(getattr(slot.get(), "shape", None) for slot in slots))
+        originals = layouts.get(tuple(_shape(slot.get()) for slot in slots))
         if originals is None:
             continue
         for slot, original in zip_longest(slots + buffers, originals):
             tensor = slot.get()
             if tensor is not None and _address(tensor) not in seen:
                 seen.add(_address(tensor))
-                found.append((slot, original))
+                found += ((each, original if each is slot else None) for each in _opened([slot]))
     return found
 
 
@@ -177,6 +203,10 @@ def _module_slots(root: nn.Module, table: str, role: Role, prefix: str = "") -> 
     ]
 
 
+def _shape(tensor: Tensor | None) -> torch.Size | None:
+    return None if tensor is None or tensor.is_nested else tensor.shape
+
+
 def _address(tensor: Tensor) -> int:
     try:
         return local(tensor).data_ptr() or id(tensor)
@@ -197,7 +227,7 @@ def _layouts(module: nn.Module) -> dict[tuple[Any, ...], list[Tensor]]:
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         floating = [tensor for tensor in saved if tensor.is_floating_point()]
         for tensors in (parameters, trainable, saved, floating):
-            if tensors and not any(map(is_lazy, tensors)):
+            if tensors and not any(is_lazy(tensor) or tensor.is_nested for tensor in tensors):
                 layouts.setdefault(tuple(tensor.shape for tensor in tensors), tensors)
     return layouts
 
@@ -240,5 +270,5 @@ def _attributes(training: Training) -> Iterator[tuple[str, object]]:
 def parameter_shapes(training: Training, wrapped: nn.Module) -> dict[str, list[torch.Size]]:
     """By name, each floating parameter's whole shape; or its members', if FSDP1 has flattened it in ``wrapped``."""
     flattened = {key: shapes for unit in wrapped.modules() for key, shapes in fsdp1_shapes(unit).items()}
-    held = filled(parameter_slots(training), floating=True)
-    return {slot.name: flattened.get(tensor) or [tensor.shape] for slot, tensor in held if not tensor.is_nested}
+    held = filled(weight_slots(training), floating=True)
+    return {slot.name: flattened.get(tensor) or [tensor.shape] for slot, tensor in held}

@@ -30,9 +30,12 @@ class SavedOptimizer:
 
     def __init__(self, optimizer: Optimizer, copies: list[Copy]) -> None:
         def set_aside(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                copies.append(leaf := Copy(leaf, leaf.device, f"#{len(copies)}"))
-            return leaf
+            if not isinstance(leaf, Tensor):
+                return leaf
+            if (inner := inner_tensors(leaf)) is not None:
+                return WrapperCopy(leaf, {path: set_aside(part) for path, part in inner.items()})
+            copies.append(Copy(leaf, leaf.device, f"#{len(copies)}"))
+            return copies[-1]
 
         self.optimizer = optimizer
         self.states = [(inner, map_leaves(dict(inner.state), set_aside)) for inner in with_inner(optimizer)]
@@ -56,7 +59,8 @@ def save_for_update(optimizer: Optimizer) -> SavedState:
     for each in copies:
         each.tensor = each.tensor.detach().clone()
     trained = (parameter for parameter in parameters_of(optimizer) if parameter.requires_grad)
-    saved += (OnRestore(partial(overwrite, parameter, parameter.detach().clone())) for parameter in trained)
+    parts = (part for parameter in trained for part in plain_parts(parameter))
+    saved += (OnRestore(partial(overwrite, part, part.detach().clone())) for part in parts)
     return saved
 
 
@@ -68,8 +72,10 @@ def restore_dict(live: dict[Any, Any], saved: dict[Any, Any], *, drop_new: bool)
         current = live.get(key)
         if isinstance(value, dict) and isinstance(current, dict):
             restore_dict(current, value, drop_new=True)
-        elif not (isinstance(value, Copy) and value.write_into(current)):
-            live[key] = map_leaves(value, lambda leaf: leaf.revived() if isinstance(leaf, Copy) else leaf)
+        elif isinstance(value, dict) and isinstance(current, Tensor):  # a file has only a wrapper's parts
+            WrapperCopy(current, value).write_into(current)
+        elif not (isinstance(value, Copy | WrapperCopy) and value.write_into(current)):
+            live[key] = map_leaves(value, lambda leaf: leaf.revived() if isinstance(leaf, Copy | WrapperCopy) else leaf)
 
 
 class SavedScheduler:

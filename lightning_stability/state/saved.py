@@ -53,7 +53,6 @@ class Copy:
     Attributes:
         name: The same on all ranks.
         owner: The one rank that keeps the values, if they are alike on all. On the others, ``tensor`` has only a shape.
-        fingerprint: What the ranks compare to know that.
         targets: What is to get those values when the ranks gather them.
         distribute: Makes a DTensor, like the one that was saved, of this rank's part.
     """
@@ -62,7 +61,6 @@ class Copy:
     device: torch.device
     name: str = ""
     owner: int | None = None
-    fingerprint: str = ""
     targets: tuple[Tensor, ...] = ()
     distribute: Callable[[Tensor], Tensor] | None = None
 
@@ -81,6 +79,24 @@ class Copy:
             return tensor
         tensor = self.tensor.to(self.device, copy=True)
         return tensor if self.distribute is None else self.distribute(tensor)
+
+
+class WrapperCopy(NamedTuple):
+    """A saved tensor that wraps others: the very ``wrapper``, and the copies of its inner tensors by path."""
+
+    wrapper: Tensor
+    parts: dict[str, Copy]
+
+    def write_into(self, live: object) -> bool:
+        """Return whether that can be done."""
+        inner = inner_tensors(live) if isinstance(live, Tensor) else None
+        if inner is None or inner.keys() != self.parts.keys():
+            return False
+        return all(copy.write_into(inner[path]) for path, copy in self.parts.items())
+
+    def revived(self) -> Tensor:
+        self.write_into(self.wrapper)
+        return self.wrapper
 
 
 class SavedTorchRandom:

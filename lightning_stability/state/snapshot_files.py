@@ -112,13 +112,13 @@ def read_snapshot(stem: str, ranks: Ranks) -> dict[str, Any]:
 
 def load_snapshot(training: Training, content: Mapping[str, Any], device: torch.device) -> None:
     """Write what was read into the run. What the files lack stays as it is. Raises if they are of another model."""
-    tensors, slots = content["tensors"], parameter_slots(training)
-    parameters = {slot.name: tensor for slot, tensor in filled(slots)}
-    if parameters.keys().isdisjoint(tensors):
+    tensors, slots = content["tensors"], weight_slots(training)
+    parameters = {slot.name: tensor for slot, tensor in filled(parameter_slots(training))}
+    if not any(slot.name in tensors for slot in slots):
         raise ValueError("it has none of this model's parameters")
-    for name, live in parameters.items():
-        if name in tensors and local(live).shape != tensors[name].shape:
-            raise ValueError(f"its {name} has another shape than this model's")
+    for slot, live in filled(slots):
+        if slot.name in tensors and local(live).shape != tensors[slot.name].shape:
+            raise ValueError(f"its {slot.name} has another shape than this model's")
     averages = [slot for slot, _ in inventory.average_slots(training)]
     for slot, live in filled([*slots, *inventory.buffer_slots(training.lightning_module), *averages]):
         # A needless write to a frozen tensor would cost the snapshots another copy of it.
@@ -161,6 +161,8 @@ def _encoded(value: Any, names: Mapping[int, str]) -> Any:
     """An optimizer's state in plain values, with names for its copies and for the parameters that are its keys."""
     if isinstance(value, Copy):
         return _NAMED + value.name
+    if isinstance(value, WrapperCopy):
+        return _encoded(value.parts, names)
     if isinstance(value, dict):
         keys = {key: _NAMED + names[id(key)] if id(key) in names else key for key in value}
         return {keys[key]: _encoded(item, names) for key, item in value.items() if type(keys[key]) in _PLAIN}

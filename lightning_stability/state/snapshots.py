@@ -120,7 +120,7 @@ class Snapshots:
             return
         trained = set(map(id, parameters_of(*self._training.optimizers)))
         new = trained - {id(saved.source()) for saved in self.kept[-1].weights.everything()}
-        held = filled(parameter_slots(self._training), floating=True) if new else []
+        held = filled(weight_slots(self._training), floating=True) if new else []
         added = [SavedTensor(slot, tensor, None) for slot, tensor in held if id(tensor) in new]
         if not added or not math.isfinite(sum(host_norms([saved.tensor for saved in added]))):
             return

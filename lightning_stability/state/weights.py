@@ -66,7 +66,7 @@ class SavedTensor(Copy):
         """Whether it is of a frozen parameter that has not changed by the time of that scan. No read."""
         if not self.frozen or self.slot.role is not Role.PARAMETER or (live := self.source()) is None:
             return False
-        return not live.requires_grad and self.matches(live, scan.norms.get(self.name))
+        return not self.slot.is_trained(live) and self.matches(live, scan.norms.get(self.name))
 
     def matches(self, live: Tensor, norm: float | None) -> bool:
         """Whether ``live``, which has that norm, is the tensor that was saved, and shows no sign of a write."""
@@ -88,7 +88,7 @@ class SavedWeights:
         module, self.replicas = training.lightning_module, replicas
         self._layers = [SavedLayer(path, layer, writes) for path, layer in layers(module)]
         attributes = [slot for layer in self._layers for slot in layer.slots]
-        held = filled([*parameter_slots(training), *buffer_slots(module), *attributes, *averages])
+        held = filled([*weight_slots(training), *buffer_slots(module), *attributes, *averages])
         self.tensors = {slot.name: SavedTensor(slot, tensor, scan.norms.get(slot.name)) for slot, tensor in held}
         self.added: list[SavedTensor] = []
         self.attributes_restored: list[str] = []
@@ -107,7 +107,7 @@ class SavedWeights:
             # Writes through `.data` leave the version as it is. The norm shows them, if not each tiny one.
             if old is not None and (old.source() is not tensor or not _same(old.norm, saved.norm)):
                 restless.add(name)
-            moving = tensor.requires_grad or saved.slot.role is Role.AVERAGE or name in restless
+            moving = saved.slot.is_trained(tensor) or saved.slot.role is Role.AVERAGE or name in restless
             saved.frozen = not moving and tensor.numel() > _TOO_SMALL_TO_SHARE
             if not saved.frozen:
                 changing.append(saved)

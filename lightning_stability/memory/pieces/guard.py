@@ -163,7 +163,8 @@ class PiecesGuard(Guard):
         return rows, done
 
     def _rows(self, batch: Batch) -> Rows:
-        if not (self._runner.possible and self._runner.self_contained() and batch.replayable):
+        runner = self._runner
+        if not (runner.possible and runner.self_contained() and batch.replayable) or runner.obstacles.prevent_replays():
             raise CannotCut("training_step cannot be run twice on a batch in this fit")
         try:
             return Rows.of(self._batches.source, batch)

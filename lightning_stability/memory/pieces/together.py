@@ -55,7 +55,8 @@ class PiecesTogether(Guard):
         self._batches.keep_large_ones()
         rows = None
         with unless_it_cannot_be_cut():
-            rows = None if self._batches.forgotten else list(map(self._rows_of, batches))
+            if not (self._batches.forgotten or self._runner.obstacles.prevent_replays()):
+                rows = list(map(self._rows_of, batches))
         if not ranks.all(rows is not None) or rows is None:
             return None
         fewest = list(map(min, zip(*ranks.gather([each.count for each in rows]), strict=True)))
