@@ -16,8 +16,8 @@ what is patched; these are the ones that last:
   checkpoint.
 - With ``split_batches``: the strategy's ``training_step`` and the precision plugin's ``backward``, to catch a pass that
   runs out of memory.
-- On several ranks: the strategy's ``training_step`` and ``all_gather``, FSDP's outermost units and the results'
-  ``log``, to survive one rank's exception.
+- On several ranks: the strategy's ``all_gather``, FSDP's outermost units, the results' ``log`` and the context of a
+  precision plugin that is not Lightning's, to survive one rank's exception.
 
 The one patch of the whole process is the kernel ahead of each collective in ``compat.collectives``, during a replay.
 """
@@ -64,7 +64,7 @@ class _Override(partial[Any]):
 
 
 def overridden(owner: object, name: str, function: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Replace a method likewise. A copy or a pickle of the owner has the original.
+    """Replace a method of one instance for a while. A copy or a pickle of the owner has the original.
 
     A Trainer is pickled in the middle of a fit whenever a loader spawns workers for a method of a data module.
     """

@@ -1,6 +1,6 @@
 """Lightning's precision plugins, and the GradScaler."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -38,17 +38,18 @@ class SavedScaler:
         self._scaler._per_optimizer_states.clear()  # an exception may have come between `unscale_` and `update`
 
 
-class OverflowedUpdate:
-    """One that the GradScaler is about to skip. A fused optimizer is stepped all the same, and skips it by itself."""
+def repair_for_skipped_update(optimizer: Optimizer, parameters: Iterable[Tensor]) -> Callable[[], None]:
+    """Ahead of an update that the GradScaler will skip: return what to call after it.
 
-    def __init__(self, optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
-        self._state = optimizer.state
-        self._stateless = [parameter for parameter in parameters if not optimizer.state.get(parameter)]
+    A fused optimizer is stepped all the same. Fused SGD leaves its momentum uninitialised if its first step overflows.
+    """
+    stateless = [parameter for parameter in parameters if not optimizer.state.get(parameter)]
 
-    def tidy_up(self) -> None:
-        """After the optimizer's step. Fused SGD leaves its momentum uninitialised if its first step overflows."""
-        for parameter in self._stateless:
-            self._state.get(parameter, {}).pop("momentum_buffer", None)
+    def repair() -> None:
+        for parameter in stateless:
+            optimizer.state.get(parameter, {}).pop("momentum_buffer", None)
+
+    return repair
 
 
 @contextmanager
@@ -56,11 +57,8 @@ def scaler_on_host(trainer: Trainer, scale: float) -> Iterator[None]:
     """Have the GradScaler's state be that of a new one, at this scale if it is known."""
     with ExitStack() as stack:
         if (found := scaler_of(trainer)) is not None:
-            for name, value in (
-                ("_scale", None),
-                ("_growth_tracker", None),
-                ("_init_scale", scale or found._init_scale),
-            ):
+            new = {"_scale": None, "_growth_tracker": None, "_init_scale": scale or found._init_scale}
+            for name, value in new.items():
                 stack.enter_context(replaced(found, name, value))
         yield
 
@@ -76,9 +74,3 @@ def autocasting_to(trainer: Trainer, dtype: torch.dtype) -> Iterator[None]:
         casting_to(model, dtype) if model is not None and is_fsdp1(model) else nullcontext(),
     ):
         yield
-
-
-def precision_may_communicate(trainer: Trainer) -> bool:
-    """Whether the precision plugin may make collectives of its own around the step, as Transformer Engine's does."""
-    kind = type(trainer.precision_plugin)
-    return not kind.__module__.startswith(("lightning.", "pytorch_lightning.")) or "TransformerEngine" in kind.__name__

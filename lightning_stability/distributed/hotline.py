@@ -1,7 +1,7 @@
 """Reaching ranks that may be waiting in a collective.
 
 A thread on each rank looks at the process group's key-value store now and then. While some rank has a question open, it
-writes there how its own rank stands. Training itself never waits for it.
+writes its own rank's status there. Training itself never waits for it.
 """
 
 import json
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_stability.compat.collectives import break_off, shared_store
+from lightning_stability.compat.collectives import break_off, collective_counts, shared_store
 from lightning_stability.distributed.ranks import Ranks
 
 _IDLE_SECONDS, _BUSY_SECONDS = 0.2, 0.01  # between two looks: as a rule, and after a question, as they come in runs
@@ -27,8 +27,12 @@ Status = dict[str, Any]
 class Hotline:
     """No method but ``connected`` is a collective. They raise ``RuntimeError`` if the store's host has gone.
 
+    A status holds the ``rank``, a ``beat`` that changes while it answers, the ``counts`` of its collectives by process
+    group, whether it has ``failed``, and one entry for each of the ``sources``.
+
     Attributes:
         sources: By topic, what gives this rank's status as plain values. They are called on the thread.
+        failed_after: The counts of collectives at which this rank has raised for good.
         ending: The notice with which some rank has ended the run, once this one has heard of it.
     """
 
@@ -37,8 +41,9 @@ class Hotline:
         self._store: Any = None
         self._published = ""
         self._lock = threading.Lock()
-        self._pause = ranks.size / _LOOKS_A_SECOND
+        self.others = set(range(ranks.size)) - {ranks.rank}
         self.sources: dict[str, Callable[[], Any]] = {}
+        self.failed_after: dict[str, int] | None = None
         self.ending: Status | None = None
 
     @contextmanager
@@ -53,29 +58,48 @@ class Hotline:
             closing.set()
             thread.join(_BUSY_FOR)
 
-    @contextmanager
-    def asking(self) -> Iterator[None]:
-        """Inside, the others keep their statuses up to date."""
+    def wait_for(
+        self,
+        ranks: Iterable[int],
+        agrees: Callable[[Status], bool | None],
+        seconds: float,
+        is_excused: Callable[[Status], bool] = lambda status: False,
+    ) -> set[int]:
+        """Wait until each rank's status ``agrees``, and return the ranks whose status has not.
+
+        ``None`` means not yet. The wait ends at the first ``False``, when some rank ends the run, or after ``seconds``.
+        Those begin anew with each sign of life from a rank that ``is_excused``.
+        """
+        waiting, beats = set(ranks), dict[int, int]()
+        ending, deadline = self.ending, time.monotonic() + seconds
         self.publish()
         self._store.add("questions", 1)
         try:
-            yield
+            while waiting and self.ending == ending and time.monotonic() < deadline:
+                time.sleep(_BUSY_SECONDS / 2)
+                for rank in [rank for rank in waiting if self._store.check([f"status/{rank}"])]:
+                    status = json.loads(self._store.get(f"status/{rank}"))
+                    if (answer := agrees(status)) is False:
+                        return waiting
+                    if answer:
+                        waiting.remove(rank)
+                    elif is_excused(status) and status["beat"] != beats.get(rank):
+                        beats[rank], deadline = status["beat"], time.monotonic() + seconds
+            return waiting
         finally:
             with suppress(RuntimeError):
                 self._store.add("questions", -1)
 
-    def statuses(self, ranks: Iterable[int]) -> dict[int, Status]:
-        """The last that these have written, after a short wait. The ``beat`` changes while a rank answers."""
-        time.sleep(_BUSY_SECONDS / 2)
-        keys = {rank: f"status/{rank}" for rank in ranks}
-        return {rank: json.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])}
-
     def publish(self) -> None:
         with self._lock:
-            status = json.dumps({"beat": int(time.monotonic())} | {topic: get() for topic, get in self.sources.items()})
-            if status != self._published:
-                self._store.set(f"status/{self._ranks.rank}", status)
-                self._published = status
+            counts = collective_counts()  # first, so that they never run ahead of the rest
+            final = self.failed_after
+            status = {"rank": self._ranks.rank, "beat": int(time.monotonic())}
+            topics = {topic: get() for topic, get in self.sources.items()}
+            text = json.dumps({**status, "counts": final or counts, "failed": final is not None, **topics})
+            if text != self._published:
+                self._store.set(f"status/{self._ranks.rank}", text)
+                self._published = text
 
     def end(self, notice: Status) -> Status:
         """Make every rank's collectives fail. Return the notice that stands: the first."""
@@ -90,12 +114,17 @@ class Hotline:
         return self.ending
 
     def _listen(self, closing: threading.Event) -> None:
-        busy_until = 0.0
+        busy_until, turn = 0.0, self._ranks.size / _LOOKS_A_SECOND
         with suppress(RuntimeError):
-            while not closing.wait(self._pause + (_BUSY_SECONDS if time.monotonic() < busy_until else _IDLE_SECONDS)):
+            while not closing.wait(turn + (_BUSY_SECONDS if time.monotonic() < busy_until else _IDLE_SECONDS)):
                 if self._store.add("questions", 0):
                     busy_until = time.monotonic() + _BUSY_FOR
                     if self.look_for_ending() is not None:
                         break_off()
                         return
                     self.publish()
+
+
+def leads(counts: dict[str, int], others: dict[str, int]) -> list[int]:
+    """How many more collectives ``counts`` has than ``others``, for each process group that is in both."""
+    return [count - others[group] for group, count in counts.items() if group in others]

@@ -3,14 +3,11 @@
 That must be known ahead of the forward pass, and a rank that has met none must not be asked to make a collective.
 """
 
-import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from lightning_stability.compat.collectives import collective_counts
-from lightning_stability.distributed.hotline import Hotline
+from lightning_stability.distributed.hotline import Hotline, Status, leads
 from lightning_stability.distributed.ranks import Ranks
 
 _PATIENCE_SECONDS = 60.0  # with a rank that is still loading
@@ -21,32 +18,23 @@ class Sharers:
     def __init__(self, ranks: Ranks) -> None:
         self.others = ranks.sharing_with(ranks.rank) - {ranks.rank}
         self._any, self._hotline = ranks.share_batches, Hotline(ranks)
-        self._said: deque[str] = deque(maxlen=_MOST_KEPT)
-        self._count = 0
-        self._hotline.sources["loading"] = self._status
+        self._said: deque[tuple[int, str]] = deque(maxlen=_MOST_KEPT)  # numbered
+        self._hotline.sources["said"] = lambda: list(self._said)
 
-    @contextmanager
-    def connected(self) -> Iterator[None]:
+    def connected(self) -> AbstractContextManager[None]:
         """On all ranks together."""
-        with self._hotline.connected() if self._any else nullcontext():
-            yield
+        return self._hotline.connected() if self._any else nullcontext()
 
     def all_say(self, statement: str) -> bool:
         """Wait until the others have said the same. False once one has said otherwise, or has gone on without."""
-        self._count += 1
-        self._said.append(own := f"{self._count} {statement}")
-        counts, waiting, deadline = collective_counts(), set(self.others), time.monotonic() + _PATIENCE_SECONDS
-        with suppress(RuntimeError), self._hotline.asking():
-            while waiting and time.monotonic() < deadline:
-                for rank, status in self._hotline.statuses(waiting).items():
-                    theirs = status["loading"]
-                    ahead = any(count > counts.get(group, count) for group, count in theirs["counts"].items())
-                    if own in theirs["said"]:
-                        waiting.remove(rank)
-                    elif ahead or any(said.startswith(f"{self._count} ") for said in theirs["said"]):
-                        return False
-        return not waiting
+        number, counts = self._said[-1][0] + 1 if self._said else 0, collective_counts()
+        self._said.append((number, statement))
 
-    def _status(self) -> dict[str, Any]:
-        counts = collective_counts()  # first, so that they never run ahead of what was said
-        return {"counts": counts, "said": list(self._said)}
+        def agrees(status: Status) -> bool | None:
+            if (theirs := dict(status["said"]).get(number)) is not None:
+                return bool(theirs == statement)
+            return False if any(lead > 0 for lead in leads(status["counts"], counts)) else None
+
+        with suppress(RuntimeError):
+            return not self._hotline.wait_for(self.others, agrees, _PATIENCE_SECONDS)
+        return False

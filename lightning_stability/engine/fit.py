@@ -6,7 +6,6 @@ Its patches go in no sooner, because the Tuner must see its own divergence and o
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -36,21 +35,23 @@ class GuardedFit:
 
     def __init__(self, trainer: Trainer, driver: object, settings: Settings) -> None:
         self.trainer = trainer
-        services = self.services = Services(trainer, settings)
+        self.patches = patches = ExitStack()
+        services = self.services = Services(trainer, settings, patches)
         self.stopper, self.hooks = services.stopper, services.hooks
         self.on_close: list[Callable[[], None]] = []
-        self.patches = patches = ExitStack()
-        engine = self._engine = Engine(services, patches)
+        engine = self._engine = Engine(services)
+        self._failure = RankFailure(trainer, services.ranks, services.hotline, services.reporter)
         names = "start_batch run_batch optimizer_step backward before_update step_schedulers end_batch"
         routes = {name: getattr(engine, name) for name in names.split()}
-        routes |= {"start_epoch": self._start_epoch, "dump_checkpoint": self._dump_checkpoint}
-        routes["before_epoch"] = self._before_epoch
+        routes.update(
+            before_epoch=self._before_epoch, start_epoch=self._start_epoch, dump_checkpoint=self._dump_checkpoint
+        )
         if services.ranks.several:
             routes["run_epoch"] = self._run_epoch
-        if services.ranks.several and settings.skips_steps:  # an exception must be caught inside DDP's forward
-            routes["training_step"] = partial(services.shield.training_step, engine.exceptions)
+            patches.enter_context(services.hotline.connected())
+        if services.ranks.several and settings.skips_steps:
+            services.shield.watch_collectives(patches)
             if not services.mode.manual:
-                services.shield.stand_in.watch_outputs(patches)
                 patches.enter_context(services.undo.synced_logs.held(self._one_rank_may_have_raised))
         install(trainer, driver, routes, patches)
         for optimizer in filter(takes_step_hooks, trainer.optimizers):
@@ -59,12 +60,9 @@ class GuardedFit:
             self.hooks.add(services.bad_batches)
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self.hooks.add(TraceGuard(trainer, services.reporter, services.lrs, services.figures))
-        self._failure = RankFailure(trainer, services.ranks, services.hotline, services.reporter)
-        if services.ranks.several:
-            patches.enter_context(services.hotline.connected())
 
     def add(self, guard: Guard, state: dict[str, Any] | None) -> None:
-        """And ask for a stop, if the run is hopeless before its first batch."""
+        """Start the guard. Ask for a stop if the run is hopeless before its first batch."""
         self.stopper.request(guard.start(state))
         self.hooks.add(guard)
         for optimizer in self.trainer.optimizers:
@@ -80,7 +78,7 @@ class GuardedFit:
         self.services.reporter.counts.update(state["counts"])
 
     def start_validation(self) -> None:
-        """What it records must outlast any later undo."""
+        """What validation records must outlast any later undo."""
         self._settle()
         self.services.undo.pause()
 
@@ -90,7 +88,7 @@ class GuardedFit:
     def end_epoch(self) -> None:
         self._settle()
         self.services.undo.release()
-        if (step := self._engine.step) is not None and (step.fault is not None or step.undone):
+        if (step := self._engine.step) is not None and step.failed:
             self._engine.end_step(step)
         self.stopper.raise_if_requested()
         self.hooks.each("after_epoch")
@@ -103,15 +101,13 @@ class GuardedFit:
     def fail(self, error: BaseException) -> None:
         if isinstance(error, StabilityError):
             return
-        several = self.services.ranks.several
-        with suppress(Exception):
+        with suppress(Exception):  # no failure of ours may take the place of the error
             if is_lost(self.services.ranks.device, error):
                 stop_for_lost_device(self.services, error)
-            elif not several:
+            elif not self.services.ranks.several:
                 self._settle()  # for a checkpoint saved on exception; other ranks are out of reach
-        if several and isinstance(error, Exception):
-            with suppress(Exception):
-                self._failure.fail(error)
+        if self.services.ranks.several and isinstance(error, Exception):
+            self._failure.fail(error)
 
     def close(self) -> None:
         self.services.stored_rates.close()
@@ -130,11 +126,8 @@ class GuardedFit:
         except (StabilityError, StopIteration):
             raise
         except Exception as error:
-            with suppress(Exception):
-                if not is_lost(self.services.ranks.device, error):
-                    self._failure.fail(error)
-            if self._failure.stop is not None:
-                raise self._failure.stop from error
+            if not is_lost(self.services.ranks.device, error) and (stop := self._failure.fail(error)) is not None:
+                raise stop from error
             raise
 
     def _before_epoch(self, original: Callable[[], None]) -> None:
@@ -173,7 +166,7 @@ class GuardedFit:
         step, held = self._engine.step, signals.holding
         if step is not None and not in_a_batch and undo.saved:
             self._engine.judge(step, None, record=False)
-            if step.fault is not None or step.undone:
+            if step.failed:
                 undo.restore()
         self.stopper.request(*self.hooks.each("settle"))
         if not held:

@@ -7,28 +7,29 @@ of the fault when they next agree.
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.optimization import Optimization
-from lightning_stability.compat.patching import replaced
-from lightning_stability.compat.precision import precision_may_communicate
-from lightning_stability.compat.pytorch import collectives_made
+from lightning_stability.compat.shielding import around_training_step, report_collectives_of_precision
 from lightning_stability.diagnosis.exceptions import release_frames
-from lightning_stability.diagnosis.faults import Fault, Unexplained
+from lightning_stability.diagnosis.faults import Unexplained
 from lightning_stability.diagnosis.sites import chain
 from lightning_stability.distributed.hotline import Hotline
-from lightning_stability.distributed.passes import LeftWaiting, Others, Passes
-from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.distributed.passes import LeftWaiting, Passes
 from lightning_stability.distributed.sharding import Sharding
+from lightning_stability.engine.exceptions import Exceptions
+from lightning_stability.engine.guard import Hooks
 from lightning_stability.engine.stand_in import StandIn
+from lightning_stability.engine.step import Step
 from lightning_stability.incidents.sinks import say
+from lightning_stability.replay.batch import Batch
 from lightning_stability.util.quoting import quote_traceback
 
 _TRACEBACKS_SHOWN = 3
@@ -38,86 +39,92 @@ _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "light
 _OUTSIDE_FORWARD = "it came after the forward pass, when the ranks may be exchanging gradients"
 
 
-class Judge(Protocol):
-    def survives_on_this_rank(self, error: Exception) -> Fault | None: ...
-
-    def is_blank(self, *, declined: bool) -> bool: ...
-
-
 class ForwardShield:
-    """Wraps ``training_step`` for one call at a time; a lasting wrapper would break pickling and signature checks."""
+    """Stands around the module's ``training_step``.
+
+    Attributes:
+        call: Makes the call of ``training_step``. A guard may put itself there.
+        refusal: Why no exception could be survived at this point of the batch, if that is so.
+    """
 
     def __init__(
-        self, trainer: Trainer, mode: Optimization, sharding: Sharding, ranks: Ranks, hotline: Hotline
+        self,
+        trainer: Trainer,
+        mode: Optimization,
+        sharding: Sharding,
+        hotline: Hotline,
+        hooks: Hooks,
+        exceptions: Exceptions,
     ) -> None:
-        self._trainer = trainer
-        self._sharding = sharding
-        self._mode = mode
-        self._alone = trainer.world_size == 1
+        self._trainer, self._mode, self._sharded, self._exceptions = trainer, mode, sharding.sharded, exceptions
+        self._hooks, self._several = hooks, trainer.world_size > 1
         self._hotline, self.stand_in = hotline, StandIn(trainer, sharding)
-        self._passes = Passes(ranks, hotline, self.stand_in.outlines)
-        modules = list(trainer.lightning_module.modules()) if trainer.world_size > 1 else []
-        self._always_communicates = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
-        self._watches_precision = precision_may_communicate(trainer) and not self._alone
-        methods = naming_collectives(trainer)
-        self.code_has_collectives = bool(methods)
-        self._wary_for = int(in_a_step(methods))  # steps for which the forward pass is taken to make some
+        self._passes = Passes(hotline, self.stand_in.outline_of)
+        modules = trainer.lightning_module.modules() if self._several else ()
+        self._always_communicates = self._sharded or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+        self._wary_for = int(in_a_step(naming_collectives(trainer)))  # steps that are taken to make collectives
         self._calls = self._survived = 0
-        self.stood_in = False
-        self.call: Callable[..., Any] = operator.call  # a guard may put itself around the module's step
-        self._refusal: str | None = None
+        self._stood_in = False
+        self.call: Callable[..., Any] = operator.call
+        self.refusal: str | None = None
 
     @property
     def self_contained(self) -> bool:
         """Whether a forward pass needs no other rank, as far as can be told."""
-        return not (self._sharding.sharded or self._always_communicates or self._wary_for)
+        return not (self._always_communicates or self._wary_for)
 
     def lets_ranks_differ(self) -> bool:
         """Whether this rank's batch may be shorter than the others', or blank."""
-        return self._alone or (self.self_contained and not self._mode.manual)
+        return not self._several or (self.self_contained and not self._mode.manual)
+
+    def watch_collectives(self, patches: ExitStack) -> None:
+        """For a fit on several ranks."""
+
+        def note() -> None:  # a replay runs in the plugin's context too, so all ranks must make it
+            self._always_communicates = True
+
+        report_collectives_of_precision(self._trainer, note, patches)
+        if not self._mode.manual:
+            self.stand_in.watch_outputs(patches)
 
     def agreed(self) -> None:
         """The ranks have just met. A collective that was broken off may return as if it had been made."""
-        self._passes.agreed()
+        self._passes.forget()
         if self._hotline.ending is not None:
             raise RuntimeError("Another rank has ended the run.")
 
-    def training_step(self, judge: Judge, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        module = self._trainer.lightning_module
-        real = module.training_step
-        self.stood_in, self._refusal = False, _OUTSIDE_FORWARD
+    def run(self, step: Step, batch: Batch, run_batch: Callable[[], Any]) -> Any:
+        """Return the outputs of ``run_batch``; ``None`` if a zero loss has stood in for the module's."""
+        self._stood_in = False
+        with around_training_step(self._trainer, partial(self._training_step, step, batch)):
+            outputs = run_batch()
+        return None if self._stood_in else outputs
 
-        def once(*args: Any, **kwargs: Any) -> Any:
-            patch.close()
-            if not self._alone:
-                self._passes.begin()
-                self.stand_in.begin()
-            try:
-                blank = judge.is_blank(declined=False)
-                output = None if blank else self.call(real, *args, **kwargs)
-            except Exception as error:
-                if (output := self._survive(judge, error)) is None:
-                    raise
-                return output
-            finally:
-                self.stand_in.end()
-            loss = output.get("loss") if isinstance(output, Mapping) else output
-            self._end_pass(loss if isinstance(loss, Tensor) else None, raised=False)
-            if blank or (self._declines(output, loss) and judge.is_blank(declined=True)):
-                self.stood_in, output = True, self.stand_in.of_parameters()
+    def _training_step(self, step: Step, batch: Batch, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._stood_in, self.refusal = False, _OUTSIDE_FORWARD
+        if self._several:
+            self._passes.begin()
+            self.stand_in.begin()
+        try:
+            output = None if batch.blank else self.call(real, *args, **kwargs)
+        except Exception as error:
+            if (output := self._survive(step, batch, error)) is None:
+                raise
             return output
-
-        with ExitStack() as patch:
-            if self._watches_precision:
-                plugin = self._trainer.precision_plugin
-                watched = partial(self._watched, plugin.train_step_context)
-                patch.enter_context(replaced(plugin, "train_step_context", watched))
-            patch.enter_context(replaced(module, "training_step", once))
-            return original(*args, **kwargs)
+        finally:
+            self.stand_in.end()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        self._end_pass(loss if isinstance(loss, Tensor) else None, raised=False)
+        if self._several and not batch.blank and self._declines(output, loss):
+            batch.blank = bool(self._hooks.first("declined", batch))
+        if batch.blank:
+            step.blank.add(batch.index)
+            self._stood_in, output = True, self.stand_in.of_parameters()
+        return output
 
     def _end_pass(self, loss: Tensor | None, *, raised: bool) -> bool:
         """Return whether it has made collectives."""
-        communicated = not self._alone and self._passes.end(loss, raised=raised, sharded=self._sharding.sharded)
+        communicated = self._several and self._passes.end(loss, raised=raised, sharded=self._sharded)
         if communicated:  # what only the first step does, such as reading `trainer.log_dir`, is set-up
             self._wary_for = _WARY_STEPS if self._calls else 1
         elif self._wary_for and not raised:
@@ -125,66 +132,40 @@ class ForwardShield:
         self._calls += 1
         return communicated
 
-    def _survive(self, judge: Judge, error: Exception) -> Tensor | None:
+    def _survive(self, step: Step, batch: Batch, error: Exception) -> Tensor | None:
         """The loss to go on with, if there is a way."""
         communicated, shown = self._end_pass(None, raised=True), quote_traceback(chain(error))
         try:
-            if self._mode.manual and not self._alone:
+            if self._mode.manual and self._several:
                 raise LeftWaiting("under manual optimization the other ranks' backward passes cannot be matched")
-            others = Others() if self._alone else self._passes.ask()
+            others = self._passes.ask() if self._several else []
             make_loss = self.stand_in.prepare(error, others, communicated=communicated)
         except LeftWaiting as reason:
-            self._refusal = str(reason)
+            self.refusal = str(reason)
             return None
-        self._refusal = None
-        if (fault := judge.survives_on_this_rank(error)) is None:
+        if (fault := self._exceptions.classify_on_this_rank(step, batch, error, alone=self.self_contained)) is None:
+            self.refusal = None
             return None
-        if not isinstance(fault, Unexplained):
-            self._show(shown)
+        if self._several and not isinstance(fault, Unexplained) and self._survived < _TRACEBACKS_SHOWN:
+            self._survived += 1
+            say(f"[stability] Rank {self._trainer.global_rank} raised this, and all ranks will undo the step:\n{shown}")
         release_frames(error)
         self.stand_in.end()
-        self.stood_in, self._refusal = True, _OUTSIDE_FORWARD
+        self._stood_in = True
         return make_loss()
-
-    @contextmanager
-    def _watched(self, context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-        """A replay runs in the precision plugin's context too, so all ranks must make it if that waits for them."""
-        made = -collectives_made()
-        with context():
-            made += collectives_made()
-            yield
-            made -= collectives_made()
-        self._always_communicates |= made + collectives_made() > 0
-
-    def explain(self, *, by_choice: bool) -> str:
-        """A note for an exception that ends the run: ``by_choice`` if no guard has taken it for a fault."""
-        where = f"This is rank {self._trainer.global_rank}."
-        return (
-            where
-            if by_choice or self._refusal is None
-            else f"{where} No exception can be survived here, since {self._refusal}."
-        )
 
     def _declines(self, output: Any, loss: Any) -> bool:
         """Whether it is ``None``, or a zero without a graph: this rank would then leave DDP's all-reduce out."""
-        if self._alone or (output is not None and not (isinstance(loss, Tensor) and loss.grad_fn is None)):
+        if output is None:
+            return self.lets_ranks_differ()
+        if not isinstance(loss, Tensor) or loss.grad_fn is not None:
             return False
-        if (
-            output is not None
-            and loss.requires_grad
-            and getattr(self._trainer.strategy.model, "find_unused_parameters", False)
-        ):
-            return False  # DDP copes by itself
-        return self.lets_ranks_differ() and (output is None or not loss.any())
-
-    def _show(self, text: str) -> None:
-        self._survived += 1
-        if self._survived <= _TRACEBACKS_SHOWN and not self._alone:
-            say(f"[stability] Rank {self._trainer.global_rank} raised this, and all ranks will undo the step:\n{text}")
+        ddp_copes = loss.requires_grad and getattr(self._trainer.strategy.model, "find_unused_parameters", False)
+        return not ddp_copes and self.lets_ranks_differ() and not loss.any()
 
 
 def in_a_step(methods: list[str]) -> bool:
-    """Hooks run outside it."""
+    """Whether any of these methods may run inside a step, which hooks do not."""
     return any(not name.startswith("on_") for name in methods)
 
 

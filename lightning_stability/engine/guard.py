@@ -69,10 +69,10 @@ class Guard:
     # Every step.
 
     def before_step(self, step: Step) -> None:
-        """Its first batch is about to run."""
+        """The step's first batch is about to run."""
 
     def before_batch(self, batch: Batch) -> None:
-        """So is this one."""
+        """This batch is about to run."""
 
     def adjust(self, reading: Reading) -> None:
         """No guard found a fault, and the update comes next: the time to change the gradients."""
@@ -84,9 +84,6 @@ class Guard:
         """In ``on_train_batch_end``, from where Lightning can resume."""
 
     # Trouble.
-
-    def judge(self, step: Step, reading: Reading) -> Fault | None:
-        """Something in the reading is not finite, and nothing is updated yet. A fault prevents the update."""
 
     def run_again(self, step: Step) -> RanAgain | None:
         """The step has a fault or an overflow, and its update could still be made from other gradients."""
@@ -115,10 +112,10 @@ class Guard:
         """The training loader is about to give its first batch."""
 
     def after_validation_batch(self) -> None:
-        """Of a validation within the fit."""
+        """A batch of a validation within the fit is over."""
 
     def after_validation(self) -> None:
-        """Likewise."""
+        """A validation within the fit is over."""
 
     def after_epoch(self) -> None:
         """In ``on_train_epoch_end``."""

@@ -6,9 +6,7 @@ killed, the incident may name another, whose collective has failed for that reas
 """
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -16,7 +14,7 @@ from lightning_stability.compat.callbacks import tolerate_broken_collectives
 from lightning_stability.compat.collectives import collective_counts
 from lightning_stability.compat.loop import raise_after_teardown
 from lightning_stability.diagnosis.sites import chain
-from lightning_stability.distributed.hotline import Hotline, Status
+from lightning_stability.distributed.hotline import Hotline, Status, leads
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import compose
@@ -36,64 +34,57 @@ class RankFailure:
 
     def __init__(self, trainer: Trainer, ranks: Ranks, hotline: Hotline, reporter: Reporter) -> None:
         self._trainer, self._ranks, self._hotline, self._reporter = trainer, ranks, hotline, reporter
-        self._failed_after: dict[str, int] | None = None  # so many collectives, by process group
         self._failing = self._reported = False
-        self.stop: StabilityError | None = None  # to raise in place of a broken collective's error
-        hotline.sources["failure"] = self._status
+        hotline.sources["reported"] = lambda: self._reported
 
-    def fail(self, error: Exception) -> None:
-        """As the error leaves the fit. Only the first call counts."""
-        if self._failing:
-            return
-        self._failing = True
-        hotline, rank = self._hotline, self._ranks.rank
-        if (ending := hotline.look_for_ending()) is not None:  # so this error is only that of a broken collective
-            tolerate_broken_collectives(self._trainer, self._tell_of_hook)
-            message = self._report(ending)
-            time.sleep(_HEAD_START_SECONDS)
-            stop = self.stop = StabilityError(message)
-            stop.add_note(f"This is rank {rank}. On rank {ending['rank']}:\n{ending['traceback']}")
-            raise_after_teardown(self._trainer, stop, error)
-            return
-        counts = self._failed_after = collective_counts()
+    def fail(self, error: Exception) -> StabilityError | None:
+        """As the error leaves the fit; only the first call counts. Return any that is to be raised in its place."""
+        if not self._failing:
+            self._failing = True
+            with suppress(Exception):  # the store's host may have gone, and that must not hide the error
+                if (ending := self._hotline.look_for_ending()) is not None:
+                    return self._follow(ending, error)
+                if not self._all_fail_alike():
+                    self._end_all(error)
+        return None
 
-        def is_apart(status: Status) -> bool:
-            """That rank is waiting for this one, or has failed where their next collectives would not match."""
-            leads = [count - counts.get(group, count) for group, count in status["counts"].items()]
-            return any(lead > 0 or (lead < 0 and status["failed"]) for lead in leads)
-
-        others = set(range(self._ranks.size)) - {rank}
-        with hotline.asking():
-            if self._wait_until("failed", others, _SAME_ERROR_SECONDS, unless=is_apart) and hotline.ending is None:
-                return
+    def _follow(self, ending: Status, error: Exception) -> StabilityError:
+        """Another rank has ended the run, so this error is only that of a broken collective."""
         tolerate_broken_collectives(self._trainer, self._tell_of_hook)
-        ending = hotline.end(self._notice(error))
-        if rank == 0 or not self._wait_until("reported", {0}, _INCIDENT_SECONDS):
-            self._report(ending, alone=ending["rank"] == rank)
+        stop = StabilityError(self._report(ending))
+        stop.add_note(f"This is rank {self._ranks.rank}. On rank {ending['rank']}:\n{ending['traceback']}")
+        time.sleep(_HEAD_START_SECONDS)
+        raise_after_teardown(self._trainer, stop, error)
+        return stop
 
-    def _wait_until(
-        self, flag: str, ranks: set[int], seconds: float, unless: Callable[[Status], bool] = lambda status: False
-    ) -> bool:
-        deadline = time.monotonic() + seconds
-        while ranks and time.monotonic() < deadline:
-            statuses = {rank: status["failure"] for rank, status in self._hotline.statuses(ranks).items()}
-            if any(map(unless, statuses.values())):
-                return False
-            ranks = ranks - {rank for rank, status in statuses.items() if status[flag]}
-        return not ranks
+    def _all_fail_alike(self) -> bool:
+        hotline = self._hotline
+        counts = hotline.failed_after = collective_counts()
 
-    def _tell_of_hook(self, owner: object, error: RuntimeError) -> None:
-        hook = f"{type(owner).__name__}.on_exception"
-        say(f"[stability] {hook} did not finish on rank {self._ranks.rank}, as the run had ended: {quote(error)}")
+        def fails_alike(status: Status) -> bool | None:
+            ahead = leads(status["counts"], counts)
+            if status["failed"]:
+                return not any(ahead)  # or else their next collectives would not match
+            return False if any(lead > 0 for lead in ahead) else None  # it is then waiting for this one
 
-    def _notice(self, error: Exception) -> Status:
-        return {
-            "rank": self._ranks.rank,
+        return not hotline.wait_for(hotline.others, fails_alike, _SAME_ERROR_SECONDS) and hotline.ending is None
+
+    def _end_all(self, error: Exception) -> None:
+        tolerate_broken_collectives(self._trainer, self._tell_of_hook)
+        notice = {
+            "rank": (rank := self._ranks.rank),
             "step": self._reporter.step,
             "cause": printable(quote(error)),
             "notes": printable(" ".join(our_notes(error))),
             "traceback": quote_traceback(chain(error), -_FRAMES_TOLD),
         }
+        ending = self._hotline.end(notice)
+        if rank == 0 or self._hotline.wait_for([0], lambda status: status["reported"] or None, _INCIDENT_SECONDS):
+            self._report(ending, alone=ending["rank"] == rank)
+
+    def _tell_of_hook(self, owner: object, error: RuntimeError) -> None:
+        hook = f"{type(owner).__name__}.on_exception"
+        say(f"[stability] {hook} did not finish on rank {self._ranks.rank}, as the run had ended: {quote(error)}")
 
     def _report(self, ending: Status, *, alone: bool = False) -> str:
         message = compose(
@@ -108,8 +99,3 @@ class RankFailure:
         with suppress(RuntimeError):  # the store's host may have gone by now
             self._hotline.publish()
         return incident.message
-
-    def _status(self) -> dict[str, Any]:
-        counts = collective_counts()  # first, or they might include what this rank does after it has failed
-        final = self._failed_after
-        return {"counts": final or counts, "failed": final is not None, "reported": self._reported}

@@ -1,19 +1,21 @@
 """What the callbacks of one Trainer ask of the engine, and the services that their guards choose from."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
 from lightning.pytorch import Trainer
 
-from lightning_stability.compat.optimization import optimization_of
+from lightning_stability.compat.optimization import Optimization
 from lightning_stability.diagnosis.reproduction import save_fault
 from lightning_stability.distributed.hotline import Hotline
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.engine.bad_batches import BadBatches, BadBatchOptions
 from lightning_stability.engine.batch_reports import BatchReports
-from lightning_stability.engine.forward import ForwardShield
+from lightning_stability.engine.exceptions import Exceptions
+from lightning_stability.engine.forward import ForwardShield, naming_collectives
 from lightning_stability.engine.guard import Hooks
 from lightning_stability.engine.stopping import Stopper
 from lightning_stability.engine.undo import Undo
@@ -53,11 +55,11 @@ class Settings:
 class Services:
     """None of these knows the engine. A callback hands its guard only those that it needs."""
 
-    def __init__(self, trainer: Trainer, settings: Settings) -> None:
+    def __init__(self, trainer: Trainer, settings: Settings, patches: ExitStack) -> None:
         self.trainer, self.settings = trainer, settings
         self.hooks = Hooks()
         self.figures: dict[str, float] = {}  # for the trace, by the names of its series
-        mode = self.mode = optimization_of(trainer)
+        mode = self.mode = Optimization(trainer)
         ranks = self.ranks = Ranks.of(trainer)
         self.sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
         self.sharding.reshard()
@@ -70,8 +72,6 @@ class Services:
         self.signals = HeldSignals(trainer)
         self.batches = StepBatches(ranks.device, Source(trainer))
         self.undo = Undo(trainer, mode, sharded=sharded, enabled=settings.skips_steps)
-        self.hotline = Hotline(ranks)
-        shield = self.shield = ForwardShield(trainer, mode, self.sharding, ranks, self.hotline)
         self.runner = Runner(
             trainer,
             mode,
@@ -82,9 +82,21 @@ class Services:
             self.undo.frozen,
             self.sharding,
             settings.replay,
-            lambda: shield.self_contained,
+            lambda: self.shield.self_contained,
             settings.lowest_loss_scale,
             untrained_shards=UntrainedShards(trainer) if sharded and settings.replay else None,
+        )
+        self.exceptions = Exceptions(
+            self.runner,
+            self.undo,
+            self.hooks,
+            patches,
+            replays_to_tell=settings.skips_bad_batches is not None,
+            hooks_may_communicate=bool(naming_collectives(trainer)),
+        )
+        self.hotline = Hotline(ranks)
+        self.shield: ForwardShield = ForwardShield(
+            trainer, mode, self.sharding, self.hotline, self.hooks, self.exceptions
         )
         self.bad_batches: BadBatches | None = None
         if (options := settings.skips_bad_batches) is not None:

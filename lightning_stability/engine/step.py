@@ -78,6 +78,11 @@ class Step:
     undone: bool = False
     logged: bool = False
 
+    @property
+    def failed(self) -> bool:
+        """Whether it is to make no update: it has a fault, or is undone already."""
+        return self.fault is not None or self.undone
+
     def where(self) -> str:
         """Its batches so far, in words."""
         last = batch_index(self.trainer)
