@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.samples import Collated
@@ -50,19 +50,11 @@ class Samples:
         return f"{text} ({known})" if known else text
 
 
-@dataclass(frozen=True)
-class FaultFile:
-    """What was saved of a bad batch."""
+class FaultFile(NamedTuple):
+    """What was saved of a bad batch: its path, and words for the message."""
 
     path: str
-    has_data: bool
-    has_indices: bool
-
-    def describe(self) -> str:
-        if self.has_data:
-            return self.path
-        load = "load its dataset_indices from your dataset, or " * self.has_indices
-        return f"{self.path}, without the data. To get the batch, {load}run with NaNRollback(save_batches=True)."
+    description: str
 
 
 @dataclass(frozen=True)

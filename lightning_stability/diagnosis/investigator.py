@@ -9,12 +9,14 @@ import os
 import re
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from lightning_stability.diagnosis.causes import MASK_FIRST, explain, explain_late_mask
+import torch
+from torch import Tensor, nn
+
+from lightning_stability.diagnosis.causes import MASK_FIRST, Origin, explain
 from lightning_stability.diagnosis.faults import (
     Diagnosis,
     Fault,
@@ -24,15 +26,11 @@ from lightning_stability.diagnosis.faults import (
     NonFiniteLoss,
     Samples,
 )
-from lightning_stability.diagnosis.provenance import Origin, Provenance
+from lightning_stability.diagnosis.provenance import Provenance
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import Change
 from lightning_stability.replay.runner import Runner
-from lightning_stability.tensors.batches import (
-    leaves,
-    nonfinite_rows,
-    row_count,
-)
+from lightning_stability.tensors.batches import leaves, nonfinite_input, nonfinite_rows, row_count
 from lightning_stability.tensors.rows import nonfinite_fields
 from lightning_stability.tensors.tree import as_container
 from lightning_stability.tensors.values import as_floating
@@ -45,24 +43,43 @@ _RECURRING = 10  # an input that is non-finite this often may be meant to be, wh
 _HUGE = 1e15  # the squares of a few such numbers are near the end of single precision
 
 
+class Inputs:
+    """A non-finite input is evidence only if good batches have none, as they do with missing labels or masks."""
+
+    def __init__(self) -> None:
+        self._probes: dict[torch.device, Tensor] = {}
+
+    def probe(self, good_batches: Iterable[Batch]) -> None:
+        """The answer stays on the device until there is a fault."""
+        for _, leaf in (found for batch in good_batches for found in leaves(batch.data)):
+            if (values := as_floating(leaf)) is not None:
+                values = torch.view_as_real(values.resolve_conj()) if values.dtype is torch.complex32 else values
+                probe = (values - values).sum()  # 0 or NaN, at a fraction of the cost of `isfinite`
+                self._probes[values.device] = probe + self._probes.get(values.device, 0)
+
+    def may_be_nonfinite(self) -> bool:
+        """Whether some good batch has held non-finite values."""
+        return any(probe.isnan() for probe in self._probes.values())
+
+    def suspect(self, batches: Iterable[Batch]) -> tuple[Batch, str] | None:
+        """The first batch with a non-finite part, and that part's path; ``None`` if that would be no evidence."""
+        found = ((batch, path) for batch in batches if (path := nonfinite_input(batch.data)))
+        return None if self.may_be_nonfinite() else next(found, None)
+
+
 class Investigator:
-    def __init__(self, runner: Runner, save: Callable[[Batch], FaultFile | None] = lambda batch: None) -> None:
-        self._runner = runner
-        self._save = save
+    """Looks into the first faults of each kind, and then into ever fewer. The rest are presumed to be the same."""
+
+    def __init__(
+        self, module: nn.Module, runner: Runner, inputs: Inputs, save: Callable[[Batch], FaultFile | None] | None
+    ) -> None:
+        self._module, self._runner, self._inputs, self._save = module, runner, inputs, save
         self._counts: Counter[tuple[str, bool]] = Counter()
         self._latest: dict[tuple[str, bool], Diagnosis] = {}
 
-    def diagnose(self, fault: Fault, batches: Sequence[Batch], *, inputs_may_be_nonfinite: bool) -> Diagnosis | None:
-        """On all ranks together. A diagnosis that fails is no diagnosis, and nothing worse."""
-        ranks, found = self._runner.ranks, None
-        with self._runner.alone(), suppress(Exception):
-            if fault.rank in (None, ranks.rank):
-                found = self._look(fault, batches, inputs_may_be_nonfinite)
-        found_anywhere = [diagnosis for diagnosis in ranks.gather(found) if diagnosis is not None]
-        return min(found_anywhere, key=lambda diagnosis: bool(diagnosis.presumed), default=None)
-
-    def _look(self, fault: Fault, batches: Sequence[Batch], inputs_may_be_nonfinite: bool) -> Diagnosis | None:
-        plain = _plain_causes(fault, batches)
+    def diagnose(self, fault: Fault, batches: Sequence[Batch]) -> Diagnosis | None:
+        """On this rank alone: what in these batches is behind the fault."""
+        plain, inputs_may_be_nonfinite = _plain_causes(fault, batches), self._inputs.may_be_nonfinite()
         sort = (fault.kind, bool(plain))
         self._counts[sort] += 1
         count = self._counts[sort]
@@ -76,7 +93,7 @@ class Investigator:
         replayed = ((batch, found) for batch in batches if replaying and (found := self._bad_operation(batch)))
         for batch, found in chain(replayed, () if inputs_may_be_nonfinite and doubtful else plain):
             self._latest[sort] = found
-            return replace(found, saved=self._save(batch), batch=batch.index)
+            return replace(found, saved=self._save(batch) if self._save else None, batch=batch.index)
         return None
 
     def _presume(self, sort: tuple[str, bool], plain: list[Diagnosis], doubtful: bool) -> Diagnosis | None:
@@ -92,63 +109,53 @@ class Investigator:
     def _bad_operation(self, batch: Batch) -> Diagnosis | None:
         data = as_container(batch.data)
         split = self._runner.in_pieces is not None and self._runner.in_pieces.splits(batch)  # rows are then the piece's
-        watch = Provenance(
-            self._runner.trainer.lightning_module, None if split else row_count(data, batch.indices), data
-        )
+        watch = Provenance(self._module, None if split else row_count(data, batch.indices), data)
         outcome = self._runner.replay([batch], Change(watch))
         if outcome is None or outcome.is_sound():
             return None
-        if watch.culprit is None:
+        if (origin := watch.culprit) is None:
             return _huge_input(batch)
-        if watch.culprit.deliberate:
-            return _given_value(batch, watch.culprit)
-        cause, remedy = explain(watch.culprit)
-        return Diagnosis(cause, Samples.of(batch, watch.culprit.rows), remedy)
+        if origin.deliberate:
+            return _given_value(batch, origin)
+        cause, remedy = explain(origin)
+        return Diagnosis(cause, Samples.of(batch, origin.rows), remedy)
 
 
 def _plain_causes(fault: Fault, batches: Sequence[Batch]) -> list[tuple[Batch, Diagnosis]]:
     """Those that can be seen without a replay."""
-    if isinstance(fault, ListedError):
-        return [(batch, found) for batch in batches[-1:] if (found := _raised_at(fault, batch))]
-    remedy = _MASK_OR_FIX if isinstance(fault, NonFiniteGradient) else _FIX  # something kept them out of the loss
-    return [(batch, replace(found, remedy=remedy)) for batch in batches for found in _bad_inputs(batch).values()]
+    if not isinstance(fault, ListedError):
+        remedy = _MASK_OR_FIX if isinstance(fault, NonFiniteGradient) else _FIX  # something kept them out of the loss
+        return [(batch, found) for batch in batches for found in _bad_inputs(batch, remedy)]
+    if fault.error is None or not batches:
+        return []
+    lines = [line for line in traceback.extract_tb(fault.error.__traceback__) if is_users(line.filename)]
+    place = f" at {os.path.basename(lines[-1].filename)}:{lines[-1].lineno}" if lines else ""
+    return [(batches[-1], Diagnosis(f"{type(fault.error).__name__}{place}", Samples.of(batches[-1], ())))]
 
 
 def _given_value(batch: Batch, origin: Origin) -> Diagnosis:
-    inputs = _bad_inputs(batch, masks_too=True)
-    patterns = {name: re.escape(name).replace(r"\[i\]", r"\[\d+\]") for name in inputs}
-    found = next((inputs[name] for name in inputs if re.fullmatch(patterns[name], origin.operation)), None)
-    if found is None or found.input is None:
-        return Diagnosis("a non-finite constant, buffer or input reached the loss or a gradient")
-    if origin.masked_at is None:
-        return found
-    cause, remedy = explain_late_mask(found.input, origin.masked_at)
-    return replace(found, cause=cause, remedy=remedy)
+    for found in _bad_inputs(batch, _FIX, masks_too=True):
+        if found.input and re.fullmatch(re.escape(found.input).replace(r"\[i\]", r"\[\d+\]"), origin.cause):
+            cause, remedy = explain(replace(origin, cause=found.input))
+            return found if origin.masked_at is None else replace(found, cause=cause, remedy=remedy)
+    return Diagnosis("a non-finite constant, buffer or input reached the loss or a gradient")
 
 
-def _bad_inputs(batch: Batch, *, masks_too: bool = False) -> dict[str, Diagnosis]:
+def _bad_inputs(batch: Batch, remedy: str, *, masks_too: bool = False) -> list[Diagnosis]:
     data = as_container(batch.data)
     fields = nonfinite_fields(data, row_count(data, batch.indices), masks_too=masks_too)
-    return {
-        name: Diagnosis(f"{name} held non-finite values", Samples.of(batch, rows), _FIX, input=name)
+    return [
+        Diagnosis(f"{name} held non-finite values", Samples.of(batch, rows), remedy, input=name)
         for name, rows in fields.items()
-    }
+    ]
 
 
 def _huge_input(batch: Batch) -> Diagnosis | None:
     """For what no operation's output shows, such as an overflow inside BatchNorm's running statistics."""
     for path, leaf in leaves(data := as_container(batch.data)):
         if (values := as_floating(leaf)) is not None and (huge := values.abs() > _HUGE).any():
-            rows = nonfinite_rows(values.masked_fill(huge, math.inf), row_count(data, batch.indices))
-            return Diagnosis(
-                f"{path} held values too large to square", Samples.of(batch, rows), "normalise or drop them."
+            samples = Samples.of(
+                batch, nonfinite_rows(values.masked_fill(huge, math.inf), row_count(data, batch.indices))
             )
+            return Diagnosis(f"{path} held values too large to square", samples, "normalise or drop them.")
     return None
-
-
-def _raised_at(fault: Fault, batch: Batch) -> Diagnosis | None:
-    if fault.error is None:
-        return None
-    lines = [line for line in traceback.extract_tb(fault.error.__traceback__) if is_users(line.filename)]
-    place = f" at {os.path.basename(lines[-1].filename)}:{lines[-1].lineno}" if lines else ""
-    return Diagnosis(f"{type(fault.error).__name__}{place}", Samples.of(batch, ()))

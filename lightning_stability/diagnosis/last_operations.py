@@ -22,6 +22,13 @@ class LastOperations(dispatch.TorchDispatchMode):
     """Watches a replay, to see whether it ended while non-finite values were being inspected.
 
     That finds the values which have no name, as in ``if not torch.isfinite(net(x)).all(): raise``.
+
+    Attributes:
+        nonfinite_operand: Of one of the failing code's last operations: a NaN, or an infinity that it inspected or
+            failed on.
+        failed_check: What the step found non-finite at any point, and may have replaced. A test for missing labels is
+            not that.
+        cast_to_integer: A non-finite tensor that the step has made indices of.
     """
 
     def __init__(self) -> None:
@@ -29,8 +36,8 @@ class LastOperations(dispatch.TorchDispatchMode):
         self._recent: deque[tuple[str, Any, _Stack]] = deque(maxlen=_REMEMBERED)
         self._scalars: deque[_Stack] = deque(maxlen=_REMEMBERED)  # where a non-finite number was read, however long ago
         self._raised = False
-        self._check: str | None = None
-        self._operand: str | None = None
+        self.nonfinite_operand: str | None = None
+        self.failed_check: str | None = None
         self.cast_to_integer: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,9 +50,9 @@ class LastOperations(dispatch.TorchDispatchMode):
             self._recent.clear()
         if name in dispatch.CHECKS and args[0].numel() == 1 and nonfinite_in(args[0]):
             self._scalars.append(stack)
-            self._check = _A_NUMBER
+            self.failed_check = _A_NUMBER
         if name in dispatch.CHECKS and args[0].requires_grad and nonfinite_in(args[0]):
-            self._check = self._check or "a result that the step checked"
+            self.failed_check = self.failed_check or "a result that the step checked"
         if name == dispatch.CAST and not is_floating(result) and nonfinite_in(args[0]):
             self.cast_to_integer = "a tensor that was cast to integers"
         return result
@@ -53,17 +60,9 @@ class LastOperations(dispatch.TorchDispatchMode):
     def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
         super().__exit__(exc_type, exc_val, exc_tb)
         with suppress(Exception):  # the replay's own exception must come through
-            self._operand = None if exc_val is None else self._find_operand(exc_val)
+            self.nonfinite_operand = None if exc_val is None else self._find_operand(exc_val)
         self._recent.clear()  # their frames hold the activations
         self._scalars.clear()
-
-    def failed_check(self) -> str | None:
-        """What the step found non-finite at any point, and may have replaced. A test for missing labels is not that."""
-        return self._check
-
-    def nonfinite_operand(self) -> str | None:
-        """One of the failing code's last operations, if it was given a NaN, or inspected or failed on an infinity."""
-        return self._operand
 
     def _find_operand(self, error: BaseException) -> str | None:
         if in_loop(next(sites(error.__traceback__)).frame) and not self._raised:

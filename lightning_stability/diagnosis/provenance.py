@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -17,39 +17,11 @@ from torch import Tensor, nn
 
 from lightning_stability.compat import dispatch
 from lightning_stability.compat.pytorch import local, node_number
-from lightning_stability.diagnosis.operands import Operand, classify
+from lightning_stability.diagnosis.causes import Origin, cause_of, cause_with_a_mask
 from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.tensors.batches import leaves, nonfinite_rows
 from lightning_stability.tensors.values import as_floating, nonfinite_in
 from lightning_stability.util.origin import in_framework, is_users
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a non-finite value came from.
-
-    Attributes:
-        operation: Its name; for the backward pass, that of the forward operation.
-        step: The operation that really ran, such as the division inside the backward pass of a square root.
-        operand: What it was given there.
-        place: The user's ``file.py:line``.
-        deliberate: A constant, a buffer or an input, whose path is then the ``operation``: not computed in this step.
-        in_16_bits: Some of the step before it ran in half precision.
-        masked_at: The ``place`` at which the step masks the value, too late to keep it from the loss or a gradient.
-    """
-
-    operation: str
-    step: str = ""
-    made: str = ""
-    operand: Operand = field(default_factory=Operand)
-    backward: bool = False
-    place: str = ""
-    module: str = ""
-    rows: tuple[int, ...] = ()
-    deliberate: bool = False
-    in_16_bits: bool = False
-    masked_at: str | None = None
-
 
 _GIVEN = Origin("a constant, a buffer or an input", deliberate=True)
 _SELECTIONS = frozenset({"where", "masked_fill", "masked_select", "masked_scatter", "nansum", "nanmedian"}).union(
@@ -74,7 +46,7 @@ class Provenance(dispatch.TorchDispatchMode):
         self._dropped: dict[Origin, str] = {}  # where a selection left their values out
         self._multiplied: dict[Origin, str] = {}  # where a product with a mask was meant to; that counts for inputs
         self._in_16_bits = False
-        self._sites: dict[int, tuple[str, str]] = {}  # by the autograd node's sequence number
+        self._sites: dict[int, tuple[str, str]] = {}  # the line and the submodule, by the autograd node's number
         self._hooks = ExitStack()
         self._reached: Origin | None = None
         self._last_used: Origin | None = None
@@ -124,25 +96,30 @@ class Provenance(dispatch.TorchDispatchMode):
         if name.endswith("_") and given and as_floating(given[0]) is not None:  # it is about to be written over
             given[0] = given[0].clone()
         result = func(*args, **(kwargs or {}))
-        step = name.strip("_")
+        kernel = name.strip("_")
         outputs = dispatch.written_arguments(func, args, kwargs or {}) if result is None else result
         for output in (leaf for _, leaf in leaves(outputs) if isinstance(leaf, Tensor)):
             self._in_16_bits = self._in_16_bits or output.dtype in (torch.float16, torch.bfloat16)
-            if parents and in_graph and output.is_floating_point() and _masks(step, given, output):
-                (self._multiplied if step == "mul" else self._dropped).update((each, site[0]) for _, each in parents)
+            if parents and in_graph and output.is_floating_point() and _masks(kernel, given, output):
+                (self._multiplied if kernel == "mul" else self._dropped).update((each, site[0]) for _, each in parents)
             if kinds := nonfinite_in(output):
-                self._origins[_storage(output)] = _inherited(name, kinds, parents) or Origin(
-                    operation=step if node is None else _forward_name(node.name()),
-                    made=_worst(kinds),
-                    operand=Operand("masked") if parents else classify(step, given, output),
-                    step=step,
-                    backward=node is not None,
-                    place=site[0],
-                    module=site[1],
-                    rows=nonfinite_rows(output, self._batch_size),
-                    in_16_bits=self._in_16_bits,
-                )
+                origin = _inherited(name, kinds, parents)
+                if origin is None:
+                    origin = self._blame(kernel, node, site, None if parents else given, output)
+                self._origins[_storage(output)] = origin
         return result
+
+    def _blame(self, kernel: str, node: Any, site: tuple[str, str], given: list[Any] | None, output: Tensor) -> Origin:
+        """The origin of a value that this kernel has made from the finite operands ``given``, or else from a mask."""
+        name, made = kernel if node is None else _forward_name(node.name()), _worst(nonfinite_in(output))
+        if given is None:
+            what, remedy = cause_with_a_mask(name, made)
+        else:
+            what, remedy = cause_of(name, kernel, given, output, made, half=self._in_16_bits)
+        place, module = site
+        where = place and f" at {place}" if node is None else f" in the backward pass{place and f' of {place}'}"
+        rows = nonfinite_rows(output, self._batch_size)
+        return Origin(f"{what}{where}{module and f', in {module}'}", remedy, made, rows)
 
     def _origin(self, value: object) -> Origin:
         """Inputs are known by their values, since the replay may have been given a copy of the batch."""

@@ -12,14 +12,12 @@ buffers as fit, as for LoRA; else, or for a sharded model, ``None``. In the batc
 become tensors, a named tuple becomes a tuple, and objects that cannot be opened become their ``repr``.
 """
 
-import io
 import posixpath
 from typing import Any
 
 import fsspec
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_stability.diagnosis.faults import FaultFile
@@ -36,6 +34,7 @@ MAX_BYTES = 256 * 2**20
 
 _WITH_DATA, _WITHOUT_DATA = 1, 2  # the formats
 _ENTRY_BYTES = 512  # what the file spends on a tensor, beyond its values and its name
+_FILE_BYTES = 4096  # what it spends on all but tensors and the batch
 _MOST_OBJECTS = 100_000  # other than numbers and strings. A batch with more refers to its data set
 
 
@@ -44,77 +43,65 @@ class _TooLarge(Exception):
 
 
 def save_fault(
-    trainer: Trainer, reporter: Reporter, batch: Batch, *, with_data: bool, with_weights: bool
+    batch: Batch, reporter: Reporter, *, with_data: bool, module: nn.Module | None, precision: str, rank: int | None
 ) -> FaultFile | None:
-    """If there is no file, say why, and go on."""
+    """Write one file if it fits, with those of the ``module``'s weights that fit too. If not, say why, and go on."""
+    folder = posixpath.join(reporter.directory, "faults")
+    name = f"step{batch.global_step}-batch{batch.index}{'' if rank is None else f'-rank{rank}'}.pt"
     with reporter.surviving("save a bad batch"):  # a full disk, or a batch that cannot be saved
-        if path := _write(trainer, batch, reporter.directory, with_data, with_data and with_weights):
-            return FaultFile(path, with_data, has_indices=_indices(batch) is not None)
-        reporter.mention(
-            "faults are at their cap",
-            f"A bad batch was not saved: it would take {reporter.directory}/faults past its cap of "
-            f"{MAX_BYTES // 2**20} MiB. Delete files there to make room.",
-        )
+        filesystem, bare = fsspec.url_to_fs(folder)
+        try:
+            plain = _PlainCopier(MAX_BYTES - (filesystem.du(bare) if filesystem.exists(bare) else 0))
+            record = _record(batch, plain, with_data, precision)
+            if module is not None and (weights := _weights_that_fit(module, plain.room)):
+                record["state_dict"] = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+            _write(record, path := unused(posixpath.join(folder, name)))
+        except _TooLarge:
+            cap = f"past its cap of {MAX_BYTES // 2**20} MiB. Delete files there to make room."
+            reporter.mention("faults are at their cap", f"A bad batch was not saved: it would take {folder} {cap}")
+            return None
+        load = "" if record["dataset_indices"] is None else "load its dataset_indices from your dataset, or "
+        without = f", without the data. To get the batch, {load}run with NaNRollback(save_batches=True)."
+        return FaultFile(path, path if with_data else path + without)
     return None
 
 
-def _write(trainer: Trainer, batch: Batch, directory: str, with_data: bool, with_weights: bool) -> str | None:
-    """Write one file if it fits, with those weights that fit too, and return its path. No file is replaced."""
-    folder = posixpath.join(directory, "faults")
-    filesystem, bare = fsspec.url_to_fs(folder)
-    room = MAX_BYTES - (filesystem.du(bare) if filesystem.exists(bare) else 0)
-    if (record := _record(trainer, batch, room, with_data, with_weights)) is None:
-        return None
-    rank = f"-rank{trainer.global_rank}" if trainer.world_size > 1 else ""
-    path = unused(posixpath.join(folder, f"step{batch.global_step}-batch{batch.index}{rank}.pt"))
-    target = posixpath.join(bare, posixpath.basename(path))
-    filesystem.makedirs(bare, exist_ok=True)
-    kept = False
+def _record(batch: Batch, plain: "_PlainCopier", with_data: bool, precision: str) -> dict[str, Any]:
+    data, indices = as_container(batch.data), batch.indices
+    are_indices = all(map(is_index, indices if isinstance(indices, list) else [indices]))
+    return {
+        "format": _WITH_DATA if with_data else _WITHOUT_DATA,
+        "batch": plain.copy(data) if with_data else None,
+        "batch_idx": batch.index,
+        "dataset_indices": plain.copy(indices) if with_data or are_indices else None,
+        "global_step": batch.global_step,
+        "precision": precision,
+        "rng_state": plain.copy(batch.random_state.host),
+        "device_rng_state": plain.copy(batch.random_state.on_device),
+        "state_dict": None,
+        **({} if with_data else {"shapes": [shape for _, shape in shapes(data).found]}),
+    }
+
+
+def _write(record: dict[str, Any], url: str) -> None:
+    """Leave no file that is incomplete, or that takes its folder past the cap."""
+    filesystem, path = fsspec.url_to_fs(url)
+    filesystem.makedirs(folder := posixpath.dirname(path), exist_ok=True)
     try:
-        with filesystem.open(target, "wb") as file:
+        with filesystem.open(path, "wb") as file:
             torch.save(record, file)
-        kept = filesystem.du(bare) <= MAX_BYTES  # another rank may have written meanwhile
-    finally:
-        if not kept:
-            filesystem.rm(target)
-    return path if kept else None
-
-
-def _record(trainer: Trainer, batch: Batch, room: int, with_data: bool, with_weights: bool) -> dict[str, Any] | None:
-    data, plain = as_container(batch.data), _PlainCopier(room)
-    try:
-        record = {
-            "format": _WITH_DATA if with_data else _WITHOUT_DATA,
-            "batch": plain.copy(data) if with_data else None,
-            "batch_idx": batch.index,
-            "dataset_indices": plain.copy(batch.indices if with_data else _indices(batch)),
-            "global_step": batch.global_step,
-            "precision": str(trainer.precision),
-            "rng_state": batch.random_state.host,
-            "device_rng_state": batch.random_state.on_device,
-            "state_dict": None,
-            **({} if with_data else {"shapes": [shape for _, shape in shapes(data).found]}),
-        }
-    except _TooLarge:
-        return None
-    torch.save(record, counter := _Counter())
-    if counter.written > room:
-        return None
-    if with_weights and (weights := _weights_that_fit(trainer.lightning_module, room - counter.written)):
-        record["state_dict"] = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
-    return record
-
-
-def _indices(batch: Batch) -> object:
-    indices = batch.indices
-    return indices if all(map(is_index, indices if isinstance(indices, list) else [indices])) else None
+        if filesystem.du(folder) > MAX_BYTES:  # its size was an estimate, and another rank may have written meanwhile
+            raise _TooLarge
+    except BaseException:
+        filesystem.rm(path)
+        raise
 
 
 def _weights_that_fit(module: nn.Module, room: int) -> dict[str, Tensor]:
     """All; or else the trainable parameters and as many buffers as fit, since frozen ones can be loaded as before."""
     named = [*module.named_parameters(), *module.named_buffers()]
     tensors = {name: plain for name, tensor in named if (plain := plain_tensor(tensor)) is not None}
-    sizes = {name: _size(tensor) + _ENTRY_BYTES + len(name) for name, tensor in tensors.items()}
+    sizes = {name: _size(tensor) + len(name) for name, tensor in tensors.items()}
     if sum(sizes.values()) <= room:
         return tensors
     chosen = [name for name, parameter in module.named_parameters() if parameter.requires_grad and name in sizes]
@@ -129,32 +116,22 @@ def _weights_that_fit(module: nn.Module, room: int) -> dict[str, Tensor]:
 
 
 def _size(tensor: Tensor) -> int:
-    """A sparse one also stores where its values are."""
+    """The bytes that it takes in a file. A sparse one also stores where its values are."""
     if tensor.layout is torch.strided or tensor.is_mkldnn:
-        return tensor.numel() * tensor.element_size()
-    return stored_values(tensor).numel() * (tensor.element_size() + 8 * tensor.ndim)
-
-
-class _Counter(io.BytesIO):
-    """A file that keeps only its length."""
-
-    written = 0
-
-    def write(self, data: Any) -> int:
-        size = memoryview(data).nbytes
-        self.written += size
-        return size
+        return _ENTRY_BYTES + tensor.numel() * tensor.element_size()
+    return _ENTRY_BYTES + stored_values(tensor).numel() * (tensor.element_size() + 8 * tensor.ndim)
 
 
 class _PlainCopier:
     """Makes what ``torch.load(weights_only=True)`` accepts, and gives up as soon as that cannot fit in ``room``."""
 
     def __init__(self, room: int) -> None:
-        self._room = room
+        self.room = room - _FILE_BYTES
         self._copies: dict[int, tuple[object, Any]] = {}  # the original is held so that its id is not used again
 
     def copy(self, value: Any) -> Any:
         if type(value) in ATOMS:
+            self._spend(len(value) if type(value) is str else 0)
             return value
         if id(value) not in self._copies:
             self._copies[id(value)] = value, self._convert(value)
@@ -191,6 +168,6 @@ class _PlainCopier:
         return other
 
     def _spend(self, size: int) -> None:
-        self._room -= size
-        if self._room < 0 or len(self._copies) > _MOST_OBJECTS:
+        self.room -= size
+        if self.room < 0 or len(self._copies) > _MOST_OBJECTS:
             raise _TooLarge

@@ -44,7 +44,7 @@ class Agreement:
         raised: bool,
         blank: int,
     ) -> tuple[Reading, bool, int]:
-        """As ``reading.measure``; whether any rank's forward pass ``raised``; and the ``blank`` batches of them all.
+        """Return the reading of all ranks, whether any has ``raised``, and the count of all their ``blank`` batches.
 
         Anything posted is delivered too.
         """
@@ -62,8 +62,7 @@ class Agreement:
         buffer_sum, losses, loss_scale = values[count : count + 3]
         with_loss, raising, all_blank, letters = values[-4:]
         if math.inf in squares:  # perhaps only in single precision
-            careful = iter(host_norms(gradients))
-            squares = ranks.sum([share and share * (norm := next(careful)) * norm for share in shares])
+            squares = ranks.sum(_squares_on_host(gradients, shares))
         origin = None if math.isfinite(losses) else ranks.first(None if loss is None or loss.isfinite() else True)
         if origin is None and not math.isfinite(losses):  # each rank's is finite
             [losses] = ranks.sum([0.0 if loss is None else float(loss)])
@@ -79,10 +78,9 @@ class Agreement:
         """For a rerun: the global norms alone, and nothing is delivered."""
         everyone = [] if optimizer is None else parameters_of(optimizer)
         gradients, shares = self._own_gradients(everyone)
-        own, count = iter(host_norms(gradients)), len(shares)
-        squares = [share and share * (norm := next(own)) * norm for share in shares]
-        values = self._ranks.all_reduce([*squares, *shares, 0.0])  # as numbers, so that `Lockstep` sees whose are NaN
-        present = values[count:-1]
+        # As plain numbers, so that `Lockstep` sees whose are NaN.
+        values = self._ranks.all_reduce([*_squares_on_host(gradients, shares), *shares, 0.0])
+        present = values[len(shares) : -1]
         norms = list(map(math.sqrt, compress(values, present)))
         return Reading(index, None, list(compress(everyone, present)), norms, loss_scale, True)
 
@@ -117,3 +115,9 @@ class Agreement:
             numbers = source.to(self._ranks.device, non_blocking=True)  # MPS reads the source later, so it is kept
             known = self._constants[index] = (shares, counts), numbers[: len(shares)], numbers[len(shares) :], source
         return known[1], known[2]
+
+
+def _squares_on_host(gradients: list[Tensor], shares: list[float]) -> list[float]:
+    """This rank's share of each parameter's squared norm, in double precision."""
+    norms = iter(host_norms(gradients))
+    return [share and share * (norm := next(norms)) * norm for share in shares]

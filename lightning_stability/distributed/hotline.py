@@ -32,7 +32,6 @@ class Hotline:
 
     Attributes:
         sources: By topic, what gives this rank's status as plain values. They are called on the thread.
-        failed_after: The counts of collectives at which this rank has raised for good.
         ending: The notice with which some rank has ended the run, once this one has heard of it.
     """
 
@@ -40,10 +39,10 @@ class Hotline:
         self._ranks = ranks
         self._store: Any = None
         self._published = ""
+        self._failed_after: dict[str, int] | None = None  # so many collectives, by process group
         self._lock = threading.Lock()
         self.others = set(range(ranks.size)) - {ranks.rank}
         self.sources: dict[str, Callable[[], Any]] = {}
-        self.failed_after: dict[str, int] | None = None
         self.ending: Status | None = None
 
     @contextmanager
@@ -90,10 +89,22 @@ class Hotline:
             with suppress(RuntimeError):
                 self._store.add("questions", -1)
 
+    def all_fail_alike(self, seconds: float) -> bool:
+        """Say that this rank has raised for good. Return whether all others do too, after the same collectives."""
+        counts = self._failed_after = collective_counts()
+
+        def fails_alike(status: Status) -> bool | None:
+            ahead = leads(status["counts"], counts)
+            if status["failed"]:
+                return not any(ahead)
+            return False if any(lead > 0 for lead in ahead) else None  # it is then waiting for this one
+
+        return not self.wait_for(self.others, fails_alike, seconds) and self.ending is None
+
     def publish(self) -> None:
         with self._lock:
             counts = collective_counts()  # first, so that they never run ahead of the rest
-            final = self.failed_after
+            final = self._failed_after
             status = {"rank": self._ranks.rank, "beat": int(time.monotonic())}
             topics = {topic: get() for topic, get in self.sources.items()}
             text = json.dumps({**status, "counts": final or counts, "failed": final is not None, **topics})

@@ -3,13 +3,15 @@
 Checking each batch of an accumulated step would stall the device, so the step is judged as a whole. Under fp16,
 gradients that are still non-finite in a replay at the lowest loss scale mean a bad batch, and any others a routine
 overflow.
+
+Some batch's loss may be non-finite while the gradients are finite. That is what a mean over nothing gives, as when all
+its labels are ignored, and the other batches then make a good update. The non-finite values that such a batch logs, or
+gives to a metric's tensor states, are left out of the epoch's. A metric that keeps a list keeps them all.
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
 
 from lightning_stability.diagnosis.exceptions import (
     about_constant_loss,
@@ -29,20 +31,20 @@ from lightning_stability.diagnosis.faults import (
 from lightning_stability.diagnosis.last_operations import LastOperations
 from lightning_stability.engine.batch_reports import BatchReports
 from lightning_stability.engine.guard import Guard, Hooks, Skip, Stop
-from lightning_stability.engine.ignored_losses import ignore_losses
 from lightning_stability.engine.skips import BUDGET_WINDOW, SkipBudget, default_max_skips
-from lightning_stability.engine.step import Step
+from lightning_stability.engine.step import IgnoredLoss, Step
 from lightning_stability.engine.undo import Undo
 from lightning_stability.replay.rerun import Change, Outcome
 from lightning_stability.replay.runner import Runner
 from lightning_stability.state.health import Health
-from lightning_stability.tensors.batches import leaves, nonfinite_input
+from lightning_stability.tensors.norms import gradient_norm, read
 from lightning_stability.tensors.reading import Reading
-from lightning_stability.tensors.values import as_floating
 from lightning_stability.util.quoting import quote
 
 # Good batches are looked at to learn whether they hold non-finite values too: the first ones, and then a sample.
 _ALL_PROBED_UNTIL, _PROBE_EVERY = 32, 25
+# An infinite loss may be the square of a huge error, whose finite gradients would wreck the weights.
+_MOST_GROWTH_BESIDE_INFINITY = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +72,9 @@ class BadBatches(Guard):
         self._runner, self._ranks, self._batches = runner, runner.ranks, runner.batches
         self._undo, self._health, self._hooks, self._reports = undo, health, hooks, reports
         self._listed = options.skip_exceptions
-        self._input_probes: dict[torch.device, Tensor] = {}  # NaN with missing labels, or additive masks
+        self._inputs = reports.inputs
         self._last_norms: dict[int, float] = {}  # by optimizer
         self._accepted = 0
-        self._has_ignored_losses = False
         self.skips = SkipBudget(options.max_skips, options.budget_window)
         self.scale_may_help, self.examines_every_overflow = True, False
         self.working_loss_scale = 0.0
@@ -85,27 +86,48 @@ class BadBatches(Guard):
             for reading in step.readings:
                 self._last_norms[reading.optimizer], self.working_loss_scale = reading.norm, reading.loss_scale or 0.0
             if step.ignored:
-                self._has_ignored_losses = True
-                self._reports.ignored_loss(step, self.inputs_may_be_nonfinite())
+                self._reports.ignored_loss(step)
         if not step.ignored and (self._accepted <= _ALL_PROBED_UNTIL or self._accepted % _PROBE_EVERY == 0):
-            self._probe_inputs()
+            self._inputs.probe(self._batches.known)
 
     def judge(self, step: Step, reading: Reading) -> Fault | None:
-        """Gradients that a lower loss scale might fix are left to the GradScaler for now; see ``examine_overflow``."""
+        """For a reading that is not all finite: the fault that is to prevent the update, if any.
+
+        Gradients that a lower loss scale might fix are left to the GradScaler for now; see ``examine_overflow``.
+        """
         may_overflow = self.scale_may_help and (reading.loss_scale or 0) > self._runner.lowest_loss_scale
         broken = None if reading.buffers_finite else self._health.broken_buffer(self._undo.buffers.slots)
         if reading.loss is not None and not math.isfinite(reading.loss):
-            fault, between = NonFiniteLoss(reading.loss, rank=reading.rank), self._batches.current is None
-            in_doubt = may_overflow and not between and not self.nonfinite_input()
-            last_norm = self._last_norms.get(reading.optimizer, 0.0)
-            if broken or not ignore_losses(
-                step, reading, self._ranks, last_norm, more_to_come=between, may_overflow=in_doubt
-            ):
-                return fault
-            return None
+            fault = NonFiniteLoss(reading.loss, rank=reading.rank)
+            return fault if broken or not self._ignore_losses(step, reading, may_overflow=may_overflow) else None
         if broken:
             return NonFiniteBuffer(broken[1], rank=broken[0])
         return None if reading.finite or may_overflow else NonFiniteGradient()
+
+    def _ignore_losses(self, step: Step, reading: Reading, *, may_overflow: bool) -> bool:
+        """Give the reading the loss of the other batches. Return False if there are none, or gradients are affected.
+
+        If the gradients ``may_overflow`` for the loss scale's sake, whether they are affected is left open.
+        """
+        more_to_come = self._batches.current is None  # validation or a checkpoint has come between two batches
+        parts, own = step.losses[step.measured :], defaultdict[int, float](float)
+        for (batch, _), loss in zip(parts, read([loss for _, loss in parts]), strict=True):
+            own[batch] += loss
+        by_rank = enumerate(self._ranks.gather(own))
+        losses = [IgnoredLoss(rank, batch, loss) for rank, by_batch in by_rank for batch, loss in by_batch.items()]
+        ignored = [entry for entry in losses if not math.isfinite(entry.loss)]
+        others = [entry.loss for entry in losses if math.isfinite(entry.loss)]
+        if not ignored or not (others or more_to_come):
+            return False
+        norm = reading.norm if reading.parameters else sum(self._ranks.gather(gradient_norm(*step.trainer.optimizers)))
+        if not math.isfinite(norm) and (more_to_come or not may_overflow or self.nonfinite_input()):
+            return False
+        ordinary = norm <= _MOST_GROWTH_BESIDE_INFINITY * self._last_norms.get(reading.optimizer, 0.0)
+        if not (ordinary or more_to_come) and any(math.isinf(entry.loss) for entry in ignored):
+            return False
+        step.ignored = ignored
+        reading.replace_loss(sum(others) / len(others) * len({entry.batch for entry in losses}) if others else None)
+        return True
 
     def examine_overflow(self, step: Step, *, always: bool = False) -> Fault | None:
         """Gradients that are non-finite at the lowest scale too are no fault of the scale."""
@@ -122,8 +144,8 @@ class BadBatches(Guard):
         """A loss was not finite, and nor were the scaled gradients. The one need not be behind the other."""
         outcome = self._runner.replay_step(Change(), Outcome.allows_update)
         if self._ranks.any(bool(self._batches.forgotten)) or outcome is None:
-            if self._has_ignored_losses or not self.working_loss_scale:  # if it is the scale, it must be able to fall
-                self._undo.scaler = None
+            if self._reports.has_ignored_losses or not self.working_loss_scale:
+                self._undo.scaler = None  # if it is the scale, it must be able to fall
         elif outcome.allows_update():
             return None
         return NonFiniteLoss(step.ignored[0].loss, rank=step.ignored[0].rank if self._ranks.several else None)
@@ -148,18 +170,18 @@ class BadBatches(Guard):
         outcome = self._runner.replay_batch(Change(watch := LastOperations()))
         repeated = outcome is not None and outcome.error is type(error)
         if not about_constant_loss(error):
-            name = (watch.cast_to_integer if about_indices(error) else watch.nonfinite_operand()) if repeated else None
+            name = (watch.cast_to_integer if about_indices(error) else watch.nonfinite_operand) if repeated else None
             return name and f"{name} held non-finite values"
         # Some modules put a constant in place of a non-finite loss. The replay shows the check that led to it.
         if outcome is None:  # a loss that is always detached has failed before any step was good
             return self.nonfinite_input() if self._accepted else None
-        name = watch.failed_check() if repeated else None
+        name = watch.failed_check if repeated else None
         return name and f"{name} held non-finite values, and the loss was a constant"
 
     def on_fault(self, step: Step, fault: Fault) -> Skip:
         if isinstance(fault, NoSamples):
             return Skip(fault, {}, {"first_batch": step.first_batch})
-        return self._reports.explain(step, fault, self.inputs_may_be_nonfinite(), self._has_ignored_losses)
+        return self._reports.explain(step, fault)
 
     def skipped(self, step: Step, fault: Fault) -> Stop | None:
         return self.skips.spend(fault)
@@ -172,19 +194,11 @@ class BadBatches(Guard):
         scan = self._health.scan()
         return scan.describe() if scan.broken else self._hooks.first("damage", scan)
 
+    def inputs_may_be_nonfinite(self) -> bool:
+        """Whether some good batch of this rank has held non-finite values."""
+        return self._inputs.may_be_nonfinite()
+
     def nonfinite_input(self) -> str | None:
         """On all ranks together: name a non-finite part of the step's batches, unless good ones have such parts too."""
-        batches = () if self.inputs_may_be_nonfinite() else self._batches.known
-        path = next(filter(None, (nonfinite_input(batch.data) for batch in batches)), None)
-        return self._ranks.first_text(path and f"{path} held non-finite values")
-
-    def _probe_inputs(self) -> None:
-        """The answer stays on the device until there is a fault."""
-        for _, leaf in (found for batch in self._batches.known for found in leaves(batch.data)):
-            if (values := as_floating(leaf)) is not None:
-                values = torch.view_as_real(values.resolve_conj()) if values.dtype is torch.complex32 else values
-                probe = (values - values).sum()  # 0 or NaN, at a fraction of the cost of `isfinite`
-                self._input_probes[values.device] = probe + self._input_probes.get(values.device, 0)
-
-    def inputs_may_be_nonfinite(self) -> bool:
-        return any(probe.isnan() for probe in self._input_probes.values())
+        suspect = self._inputs.suspect(self._batches.known)
+        return self._ranks.first_text(suspect and f"{suspect[1]} held non-finite values")

@@ -1,17 +1,17 @@
 """The incident of a bad batch: which batch of the step it was, on which rank, and why."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from lightning_stability.diagnosis.faults import Diagnosis, Fault, FaultFile, NonFiniteLoss
-from lightning_stability.diagnosis.investigator import Investigator
+from lightning_stability.diagnosis.faults import Diagnosis, Fault, NonFiniteLoss
+from lightning_stability.diagnosis.investigator import Inputs, Investigator
+from lightning_stability.diagnosis.reproduction import save_fault
 from lightning_stability.engine.guard import Skip
 from lightning_stability.engine.step import Step
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
-from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.runner import Runner
-from lightning_stability.tensors.batches import describe, name_indices, nonfinite_input
+from lightning_stability.tensors.batches import describe, name_indices
 
 _MOST_LISTED = 16  # batches
 _NOT_KEPT = "not looked into, since that batch was too large to keep. If it happens again, it will be."
@@ -20,37 +20,48 @@ _NOT_KEPT = "not looked into, since that batch was too large to keep. If it happ
 class BatchReports:
     """On all ranks together."""
 
-    def __init__(self, runner: Runner, reporter: Reporter, save: Callable[[Batch], FaultFile | None]) -> None:
+    def __init__(self, runner: Runner, reporter: Reporter, *, save_batches: bool | None, sharded: bool) -> None:
         self._runner, self._ranks, self._batches, self._reporter = runner, runner.ranks, runner.batches, reporter
+        self.inputs, module = Inputs(), runner.trainer.lightning_module
+        self.has_ignored_losses = False
+        save = partial(
+            save_fault,
+            reporter=reporter,
+            with_data=bool(save_batches),
+            module=module if save_batches and not sharded else None,
+            precision=str(runner.trainer.precision),
+            rank=self._ranks.rank if self._ranks.several else None,
+        )
         # Harmless faults use up neither the investigations of the others, nor the room for their files.
-        self._of_skips, self._of_alerts = Investigator(runner, save), Investigator(runner)
+        self._of_skips = Investigator(module, runner, self.inputs, None if save_batches is False else save)
+        self._of_alerts = Investigator(module, runner, self.inputs, None)
 
-    def explain(self, step: Step, fault: Fault, inputs_may_be_nonfinite: bool, losses_may_be_nonfinite: bool) -> Skip:
+    def explain(self, step: Step, fault: Fault) -> Skip:
         """The verdict on a step that was undone, with its diagnosis, unless the fault has one already."""
         ranks, current = self._ranks, self._batches.current
         suspects = step.suspects(step.first_batch if current is None else current.index)
         if isinstance(fault, NonFiniteLoss):
             several = sum(ranks.gather(len(step.with_nonfinite_loss()))) > 1
-            if several or losses_may_be_nonfinite:  # so the first such loss may be innocent
-                guilty = self._with_bad_gradients(inputs_may_be_nonfinite)
+            if several or self.has_ignored_losses:  # so the first such loss may be innocent
+                guilty = self._with_bad_gradients()
                 suspects = guilty or suspects
                 if ranks.several and (found := ranks.first(guilty or None)):
                     fault = replace(fault, rank=found[0])
+        # Bad gradients have reached all ranks by now. Where the passes communicate, a bad loss may have too.
         if ranks.several and fault.numerical and self._runner.needs_lockstep():
-            origin = self._origin(inputs_may_be_nonfinite)
-            fault = fault if origin is None else replace(fault, rank=origin)
+            fault = self._with_origin(fault, by_inputs=True)
+        elif ranks.several and fault.rank is None:
+            fault = self._with_origin(fault, by_inputs=False)
         if fault.diagnosis is None:
-            fault = self._diagnosed(self._of_skips, fault, suspects, inputs_may_be_nonfinite)
-        if ranks.several and fault.rank is None:  # bad gradients have reached all ranks by now
-            outcome = self._runner.replay_step_unchanged()
-            fault = replace(fault, rank=None if outcome is None else outcome.unsound_rank)
+            fault = self._diagnosed(self._of_skips, fault, suspects)
         return self._worded(step, fault, suspects)
 
-    def ignored_loss(self, step: Step, inputs_may_be_nonfinite: bool) -> None:
+    def ignored_loss(self, step: Step) -> None:
         """Report an update that was made in spite of a non-finite loss."""
+        self.has_ignored_losses = True
         first, *others = step.ignored
         fault: Fault = NonFiniteLoss(first.loss, rank=first.rank if self._ranks.several else None)
-        fault = self._diagnosed(self._of_alerts, fault, [first.batch], inputs_may_be_nonfinite)
+        fault = self._diagnosed(self._of_alerts, fault, [first.batch])
         more = f", and {len(others)} more of the step's losses {'was' if len(others) == 1 else 'were'} not finite"
         headline = (
             f"the loss of batch {first.batch} of epoch {step.trainer.current_epoch}{self._ranks.naming(fault.rank)} "
@@ -60,28 +71,28 @@ class BatchReports:
         worded = self._worded(step, fault, [first.batch])
         self._reporter.report(fault.kind, "alert", compose(headline, **worded.lines), worded.details)
 
-    def _diagnosed(
-        self, investigator: Investigator, fault: Fault, suspects: list[int], may_be_nonfinite: bool
-    ) -> Fault:
-        batches = [batch for batch in self._batches.known if batch.index in suspects]
-        return replace(fault, diagnosis=investigator.diagnose(fault, batches, inputs_may_be_nonfinite=may_be_nonfinite))
+    def _diagnosed(self, investigator: Investigator, fault: Fault, suspects: list[int]) -> Fault:
+        batches, own = [batch for batch in self._batches.known if batch.index in suspects], None
+        with self._runner.alone(), self._reporter.surviving("find the cause of a fault"):
+            if fault.rank in (None, self._ranks.rank):
+                own = investigator.diagnose(fault, batches)
+        found = [diagnosis for diagnosis in self._ranks.gather(own) if diagnosis is not None]
+        return replace(fault, diagnosis=min(found, key=lambda diagnosis: bool(diagnosis.presumed), default=None))
 
-    def _with_bad_gradients(self, inputs_may_be_nonfinite: bool) -> list[int]:
+    def _with_bad_gradients(self) -> list[int]:
         """The first batch that spoils the gradients on this rank, if its inputs or a replay tell."""
         with self._runner.alone():
-            for batch in () if inputs_may_be_nonfinite else self._batches.known:
-                if nonfinite_input(batch.data):
-                    return [batch.index]
+            if suspect := self.inputs.suspect(self._batches.known):
+                return [suspect[0].index]
             outcomes = ((batch, self._runner.replay([batch])) for batch in self._batches.known)
             return next(([batch.index] for batch, found in outcomes if found and not found.allows_update()), [])
 
-    def _origin(self, inputs_may_be_nonfinite: bool) -> int | None:
-        """Where the passes communicate, the first rank with a bad loss may only have caught it from another."""
-        known = () if inputs_may_be_nonfinite else self._batches.known
-        if found := self._ranks.first(any(nonfinite_input(batch.data) for batch in known) or None):
-            return found[0]
+    def _with_origin(self, fault: Fault, *, by_inputs: bool) -> Fault:
+        """Name the rank on which it began, if a replay tells; or first, ``by_inputs``, if a non-finite one does."""
+        if by_inputs and (found := self._ranks.first(True if self.inputs.suspect(self._batches.known) else None)):
+            return replace(fault, rank=found[0])
         outcome = self._runner.replay_step_unchanged()
-        return None if outcome is None else outcome.unsound_rank
+        return fault if outcome is None or outcome.unsound_rank is None else replace(fault, rank=outcome.unsound_rank)
 
     def _worded(self, step: Step, fault: Fault, suspects: list[int]) -> Skip:
         found, origin = fault.diagnosis or Diagnosis(""), fault.rank if self._ranks.several else None
@@ -92,7 +103,7 @@ class BatchReports:
         if missed := missed and not found.cause:
             self._batches.expect_a_return()
         cause = _NOT_KEPT if missed else found.describe()
-        path, saved = (found.saved.path, found.saved.describe()) if found.saved else (None, None)
+        path, saved = found.saved or (None, None)
         known = {"first_batch": step.first_batch, "rank": origin, "cause": found.cause or None, "saved": path}
         lines = {"cause": cause, "batch": batch, "saved": saved, "try_": found.remedy}
         return Skip(fault, lines, {key: value for key, value in known.items() if isinstance(value, int | str)})

@@ -9,18 +9,21 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.optim import Optimizer
 
+from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.loop import install, loader_iterator
 from lightning_stability.compat.pytorch import takes_step_hooks
 from lightning_stability.engine.device_loss import stop_for_lost_device
 from lightning_stability.engine.engine import Engine
 from lightning_stability.engine.guard import Guard
 from lightning_stability.engine.rank_failure import RankFailure
-from lightning_stability.engine.raw_steps import guard_raw_steps
 from lightning_stability.engine.services import Services, Settings
+from lightning_stability.engine.step import Step
 from lightning_stability.engine.stopping import stop_for_lr
 from lightning_stability.engine.trace import TraceGuard
 from lightning_stability.errors import StabilityError
+from lightning_stability.state.inventory import with_base
 from lightning_stability.state.learning_rates import impossible_lr
 from lightning_stability.tensors.devices import is_lost
 
@@ -55,7 +58,7 @@ class GuardedFit:
                 patches.enter_context(services.undo.synced_logs.held(self._one_rank_may_have_raised))
         install(trainer, driver, routes, patches)
         for optimizer in filter(takes_step_hooks, trainer.optimizers):
-            guard_raw_steps(engine, services, optimizer, patches)
+            _guard_raw_steps(engine, services, optimizer, patches)
         if services.bad_batches is not None:
             self.hooks.add(services.bad_batches)
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -171,3 +174,36 @@ class GuardedFit:
         self.stopper.request(*self.hooks.each("settle"))
         if not held:
             signals.release()
+
+
+def _guard_raw_steps(engine: Engine, services: Services, optimizer: Optimizer, patches: ExitStack) -> None:
+    """Guard an optimizer that the module has taken out of Lightning's wrapper. A fault then ends its batch at once."""
+    under_way: tuple[Step, Optimizer] | None = None  # an update, and the optimizer that it began with
+
+    def before(stepped: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        nonlocal under_way
+        if engine.updating or not callbacks_of(services.trainer):  # as in a replay
+            return None
+        if (step := engine.step) is None or services.batches.current is None:
+            if step is not None:
+                step.updated_in_a_hook = True
+            services.lrs.lower()
+            return None
+        if stepped is not optimizer and under_way is not None and under_way[0] is step:
+            return None
+        under_way = step, stepped
+        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return engine.begin_update(step, optimizer, lambda: None)()
+        return args[:1], {**kwargs, "closure": engine.begin_update(step, optimizer, closure)}
+
+    def after(stepped: Optimizer, *_: Any) -> None:
+        nonlocal under_way
+        if under_way is not None and under_way[0] is engine.step and stepped in (optimizer, under_way[1]):
+            under_way[0].interrupted, under_way = False, None
+        if services.lrs.altered and under_way is None and not engine.updating:
+            services.lrs.lift()
+
+    for stepped in with_base(optimizer):
+        patches.enter_context(stepped.register_step_pre_hook(before))
+        patches.enter_context(stepped.register_step_post_hook(after))

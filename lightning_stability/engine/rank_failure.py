@@ -11,10 +11,9 @@ from contextlib import suppress
 from lightning.pytorch import Trainer
 
 from lightning_stability.compat.callbacks import tolerate_broken_collectives
-from lightning_stability.compat.collectives import collective_counts
 from lightning_stability.compat.loop import raise_after_teardown
 from lightning_stability.diagnosis.sites import chain
-from lightning_stability.distributed.hotline import Hotline, Status, leads
+from lightning_stability.distributed.hotline import Hotline, Status
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import compose
@@ -44,7 +43,7 @@ class RankFailure:
             with suppress(Exception):  # the store's host may have gone, and that must not hide the error
                 if (ending := self._hotline.look_for_ending()) is not None:
                     return self._follow(ending, error)
-                if not self._all_fail_alike():
+                if not self._hotline.all_fail_alike(_SAME_ERROR_SECONDS):
                     self._end_all(error)
         return None
 
@@ -56,18 +55,6 @@ class RankFailure:
         time.sleep(_HEAD_START_SECONDS)
         raise_after_teardown(self._trainer, stop, error)
         return stop
-
-    def _all_fail_alike(self) -> bool:
-        hotline = self._hotline
-        counts = hotline.failed_after = collective_counts()
-
-        def fails_alike(status: Status) -> bool | None:
-            ahead = leads(status["counts"], counts)
-            if status["failed"]:
-                return not any(ahead)  # or else their next collectives would not match
-            return False if any(lead > 0 for lead in ahead) else None  # it is then waiting for this one
-
-        return not hotline.wait_for(hotline.others, fails_alike, _SAME_ERROR_SECONDS) and hotline.ending is None
 
     def _end_all(self, error: Exception) -> None:
         tolerate_broken_collectives(self._trainer, self._tell_of_hook)

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 
 from lightning.pytorch import Trainer
 
 from lightning_stability.compat.optimization import Optimization
-from lightning_stability.diagnosis.reproduction import save_fault
 from lightning_stability.distributed.hotline import Hotline
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
@@ -100,7 +98,5 @@ class Services:
         )
         self.bad_batches: BadBatches | None = None
         if (options := settings.skips_bad_batches) is not None:
-            wanted = options.save_batches
-            save = partial(save_fault, trainer, self.reporter, with_data=bool(wanted), with_weights=not sharded)
-            reports = BatchReports(self.runner, self.reporter, (lambda batch: None) if wanted is False else save)
+            reports = BatchReports(self.runner, self.reporter, save_batches=options.save_batches, sharded=sharded)
             self.bad_batches = BadBatches(self.runner, self.undo, self.health, self.hooks, reports, options)

@@ -6,6 +6,7 @@ import traceback
 import pytest
 import torch
 
+from lightning_stability.engine import bad_batches
 from tests.engine.support import OwnError, running
 from tests.helpers import (
     Net,
@@ -240,3 +241,10 @@ def test_batch_that_objects_to_being_described_leaves_the_error_alone():
     with pytest.raises(ZeroDivisionError, match="a bug") as caught:
         fit(Failing(), [{"file": Name("a.wav")}], guard()[0])
     assert caught.value.__notes__ == ["Raised in batch 0 of epoch 0: dataset item 0; batch['file']='a.wav'"]
+
+
+def test_failure_of_our_own_is_a_note_on_the_error(monkeypatch):
+    monkeypatch.setattr(bad_batches, "could_be_numerical", lambda error: 1 / 0)
+    with pytest.raises(ValueError, match="NaN policy") as caught:
+        fit(running(lambda prediction, target: say_nan(prediction))(), batches(1), guard()[0])
+    assert "could not tell whether to skip this batch: ZeroDivisionError" in caught.value.__notes__[0]
