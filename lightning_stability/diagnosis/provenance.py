@@ -104,9 +104,8 @@ class Provenance(dispatch.TorchDispatchMode):
                 (self._multiplied if kernel == "mul" else self._dropped).update((each, site[0]) for _, each in parents)
             if kinds := nonfinite_in(output):
                 origin = _inherited(name, kinds, parents)
-                if origin is None:
-                    origin = self._blame(kernel, node, site, None if parents else given, output)
-                self._origins[_storage(output)] = origin
+                finite = None if parents else given
+                self._origins[_storage(output)] = origin or self._blame(kernel, node, site, finite, output)
         return result
 
     def _blame(self, kernel: str, node: Any, site: tuple[str, str], given: list[Any] | None, output: Tensor) -> Origin:
@@ -117,9 +116,13 @@ class Provenance(dispatch.TorchDispatchMode):
         else:
             what, remedy = cause_of(name, kernel, given, output, made, half=self._in_16_bits)
         place, module = site
-        where = place and f" at {place}" if node is None else f" in the backward pass{place and f' of {place}'}"
-        rows = nonfinite_rows(output, self._batch_size)
-        return Origin(f"{what}{where}{module and f', in {module}'}", remedy, made, rows)
+        if node is not None:
+            what += " in the backward pass"
+        if place:
+            what += f" at {place}" if node is None else f" of {place}"
+        return Origin(
+            f"{what}, in {module}" if module else what, remedy, made, nonfinite_rows(output, self._batch_size)
+        )
 
     def _origin(self, value: object) -> Origin:
         """Inputs are known by their values, since the replay may have been given a copy of the batch."""

@@ -53,7 +53,7 @@ def save_fault(
         try:
             plain = _PlainCopier(MAX_BYTES - (filesystem.du(bare) if filesystem.exists(bare) else 0))
             record = _record(batch, plain, with_data, precision)
-            if module is not None and (weights := _weights_that_fit(module, plain.room)):
+            if module is not None and (weights := _weights_that_fit(module, plain.room - _FILE_BYTES)):
                 record["state_dict"] = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
             _write(record, path := unused(posixpath.join(folder, name)))
         except _TooLarge:
@@ -126,7 +126,7 @@ class _PlainCopier:
     """Makes what ``torch.load(weights_only=True)`` accepts, and gives up as soon as that cannot fit in ``room``."""
 
     def __init__(self, room: int) -> None:
-        self.room = room - _FILE_BYTES
+        self.room = room
         self._copies: dict[int, tuple[object, Any]] = {}  # the original is held so that its id is not used again
 
     def copy(self, value: Any) -> Any:

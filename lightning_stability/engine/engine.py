@@ -144,7 +144,8 @@ class Engine:
         except Exception as error:
             self._lrs.lift()  # it may have come from inside such an optimizer
             self._mode.leave_batch()
-            step.fault = None if several else self._exceptions.undo_and_classify(step, error)  # too late for ranks
+            # Out here, other ranks may be waiting in a collective that this one has missed.
+            step.fault = None if several else self._exceptions.undo_and_classify(step, error)
             if step.fault is None:
                 self._exceptions.add_notes(step, error, self._shield.refusal)
                 raise

@@ -46,9 +46,8 @@ class GuardedFit:
         self._failure = RankFailure(trainer, services.ranks, services.hotline, services.reporter)
         names = "start_batch run_batch optimizer_step backward before_update step_schedulers end_batch"
         routes = {name: getattr(engine, name) for name in names.split()}
-        routes.update(
-            before_epoch=self._before_epoch, start_epoch=self._start_epoch, dump_checkpoint=self._dump_checkpoint
-        )
+        routes |= {"before_epoch": self._before_epoch, "start_epoch": self._start_epoch}
+        routes["dump_checkpoint"] = self._dump_checkpoint
         if services.ranks.several:
             routes["run_epoch"] = self._run_epoch
             patches.enter_context(services.hotline.connected())
