@@ -6,22 +6,24 @@ Its patches go in no sooner, because the Tuner must see its own divergence and o
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.optim import Optimizer
 
+from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.loop import install, loader_iterator
 from lightning_stability.compat.pytorch import takes_step_hooks
 from lightning_stability.engine.device_loss import stop_for_lost_device
 from lightning_stability.engine.engine import Engine
 from lightning_stability.engine.guard import Guard
 from lightning_stability.engine.rank_failure import RankFailure
-from lightning_stability.engine.raw_steps import guard_raw_steps
 from lightning_stability.engine.services import Services, Settings
+from lightning_stability.engine.step import Step
 from lightning_stability.engine.stopping import stop_for_lr
 from lightning_stability.engine.trace import TraceGuard
 from lightning_stability.errors import StabilityError
+from lightning_stability.state.inventory import with_base
 from lightning_stability.state.learning_rates import impossible_lr
 from lightning_stability.tensors.devices import is_lost
 
@@ -36,35 +38,33 @@ class GuardedFit:
 
     def __init__(self, trainer: Trainer, driver: object, settings: Settings) -> None:
         self.trainer = trainer
-        services = self.services = Services(trainer, settings)
+        self.patches = patches = ExitStack()
+        services = self.services = Services(trainer, settings, patches)
         self.stopper, self.hooks = services.stopper, services.hooks
         self.on_close: list[Callable[[], None]] = []
-        self.patches = patches = ExitStack()
-        engine = self._engine = Engine(services, patches)
+        engine = self._engine = Engine(services)
+        self._failure = RankFailure(trainer, services.ranks, services.hotline, services.reporter)
         names = "start_batch run_batch optimizer_step backward before_update step_schedulers end_batch"
         routes = {name: getattr(engine, name) for name in names.split()}
-        routes |= {"start_epoch": self._start_epoch, "dump_checkpoint": self._dump_checkpoint}
-        routes["before_epoch"] = self._before_epoch
+        routes |= {"before_epoch": self._before_epoch, "start_epoch": self._start_epoch}
+        routes["dump_checkpoint"] = self._dump_checkpoint
         if services.ranks.several:
             routes["run_epoch"] = self._run_epoch
-        if services.ranks.several and settings.skips_steps:  # an exception must be caught inside DDP's forward
-            routes["training_step"] = partial(services.shield.training_step, engine.exceptions)
+            patches.enter_context(services.hotline.connected())
+        if services.ranks.several and settings.skips_steps:
+            services.shield.watch_collectives(patches)
             if not services.mode.manual:
-                services.shield.stand_in.watch_outputs(patches)
                 patches.enter_context(services.undo.synced_logs.held(self._one_rank_may_have_raised))
         install(trainer, driver, routes, patches)
         for optimizer in filter(takes_step_hooks, trainer.optimizers):
-            guard_raw_steps(engine, services, optimizer, patches)
+            _guard_raw_steps(engine, services, optimizer, patches)
         if services.bad_batches is not None:
             self.hooks.add(services.bad_batches)
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self.hooks.add(TraceGuard(trainer, services.reporter, services.lrs, services.figures))
-        self._failure = RankFailure(trainer, services.ranks, services.hotline, services.reporter)
-        if services.ranks.several:
-            patches.enter_context(services.hotline.connected())
 
     def add(self, guard: Guard, state: dict[str, Any] | None) -> None:
-        """And ask for a stop, if the run is hopeless before its first batch."""
+        """Start the guard. Ask for a stop if the run is hopeless before its first batch."""
         self.stopper.request(guard.start(state))
         self.hooks.add(guard)
         for optimizer in self.trainer.optimizers:
@@ -80,7 +80,7 @@ class GuardedFit:
         self.services.reporter.counts.update(state["counts"])
 
     def start_validation(self) -> None:
-        """What it records must outlast any later undo."""
+        """What validation records must outlast any later undo."""
         self._settle()
         self.services.undo.pause()
 
@@ -90,7 +90,7 @@ class GuardedFit:
     def end_epoch(self) -> None:
         self._settle()
         self.services.undo.release()
-        if (step := self._engine.step) is not None and (step.fault is not None or step.undone):
+        if (step := self._engine.step) is not None and step.failed:
             self._engine.end_step(step)
         self.stopper.raise_if_requested()
         self.hooks.each("after_epoch")
@@ -103,15 +103,13 @@ class GuardedFit:
     def fail(self, error: BaseException) -> None:
         if isinstance(error, StabilityError):
             return
-        several = self.services.ranks.several
-        with suppress(Exception):
+        with suppress(Exception):  # no failure of ours may take the place of the error
             if is_lost(self.services.ranks.device, error):
                 stop_for_lost_device(self.services, error)
-            elif not several:
+            elif not self.services.ranks.several:
                 self._settle()  # for a checkpoint saved on exception; other ranks are out of reach
-        if several and isinstance(error, Exception):
-            with suppress(Exception):
-                self._failure.fail(error)
+        if self.services.ranks.several and isinstance(error, Exception):
+            self._failure.fail(error)
 
     def close(self) -> None:
         self.services.stored_rates.close()
@@ -130,11 +128,8 @@ class GuardedFit:
         except (StabilityError, StopIteration):
             raise
         except Exception as error:
-            with suppress(Exception):
-                if not is_lost(self.services.ranks.device, error):
-                    self._failure.fail(error)
-            if self._failure.stop is not None:
-                raise self._failure.stop from error
+            if not is_lost(self.services.ranks.device, error) and (stop := self._failure.fail(error)) is not None:
+                raise stop from error
             raise
 
     def _before_epoch(self, original: Callable[[], None]) -> None:
@@ -173,8 +168,41 @@ class GuardedFit:
         step, held = self._engine.step, signals.holding
         if step is not None and not in_a_batch and undo.saved:
             self._engine.judge(step, None, record=False)
-            if step.fault is not None or step.undone:
+            if step.failed:
                 undo.restore()
         self.stopper.request(*self.hooks.each("settle"))
         if not held:
             signals.release()
+
+
+def _guard_raw_steps(engine: Engine, services: Services, optimizer: Optimizer, patches: ExitStack) -> None:
+    """Guard an optimizer that the module has taken out of Lightning's wrapper. A fault then ends its batch at once."""
+    under_way: tuple[Step, Optimizer] | None = None  # an update, and the optimizer that it began with
+
+    def before(stepped: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        nonlocal under_way
+        if engine.updating or not callbacks_of(services.trainer):  # as in a replay
+            return None
+        if (step := engine.step) is None or services.batches.current is None:
+            if step is not None:
+                step.updated_in_a_hook = True
+            services.lrs.lower()
+            return None
+        if stepped is not optimizer and under_way is not None and under_way[0] is step:
+            return None
+        under_way = step, stepped
+        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return engine.begin_update(step, optimizer, lambda: None)()
+        return args[:1], {**kwargs, "closure": engine.begin_update(step, optimizer, closure)}
+
+    def after(stepped: Optimizer, *_: Any) -> None:
+        nonlocal under_way
+        if under_way is not None and under_way[0] is engine.step and stepped in (optimizer, under_way[1]):
+            under_way[0].interrupted, under_way = False, None
+        if services.lrs.altered and under_way is None and not engine.updating:
+            services.lrs.lift()
+
+    for stepped in with_base(optimizer):
+        patches.enter_context(stepped.register_step_pre_hook(before))
+        patches.enter_context(stepped.register_step_post_hook(after))
