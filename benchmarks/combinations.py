@@ -229,9 +229,7 @@ def judge_all(runs: Sequence[Run]) -> Iterator[tuple[Run, bool, str]]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.combinations", description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", default=["*"], help="only these; patterns such as 'ddp/*/nan_row' work"
-    )
+    parser.add_argument("names", nargs="*", default=["*"], help="only these; patterns such as 'ddp/*/nan_row' work")
     parser.add_argument("--seed", type=int, default=0, help="of the choice of setups")
     args = parser.parse_args(arguments)
     runs = [Run(setup, fault) for setup in covering(args.seed) for fault in ACTIONS]

@@ -15,6 +15,7 @@ from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.tensors.norms import parameters_of, read
+from lightning_stability.tensors.subclasses import inner_tensors
 from lightning_stability.tensors.values import HALF
 
 _SPAN = 20  # updates. At a learning rate that works, most weights sit out any one update, but few sit out this many
@@ -82,7 +83,8 @@ class RoundedUpdates:
     def _weights(self) -> Iterator[Tensor]:
         """Only those of torch's own optimizers: another may carry what is rounded off over to later steps."""
         plain = [each for each in self._trainer.optimizers if type(each).step.__module__.startswith("torch.optim")]
-        return (weight for weight in parameters_of(*plain) if weight.dtype in HALF and weight.requires_grad)
+        trained = (weight for weight in parameters_of(*plain) if weight.dtype in HALF and weight.requires_grad)
+        return (weight for weight in trained if inner_tensors(weight) is None)
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_stability.clipping import AGC
 from lightning_stability.state.inventory import ParameterNames
 from lightning_stability.tensors.norms import read
+from lightning_stability.tensors.subclasses import inner_tensors
 
 
 def clip_units(
@@ -60,7 +61,8 @@ def exclusions(module: nn.Module, method: AGC, names: ParameterNames) -> Callabl
             raise ValueError(f"AGC's `exclude` names {pattern!r}, which matches no layer. The last are {layers[-5:]}.")
     # A tied parameter goes by its first name, whichever of its names was given.
     tied = [names.of(parameter) for name, parameter in parameters.items() if _covers(patterns, name)]
-    return cache(partial(_covers, [*patterns, *tied]))
+    wrappers = [name for name, each in parameters.items() if inner_tensors(each) is not None]  # which show no units
+    return cache(partial(_covers, [*patterns, *tied, *wrappers]))
 
 
 def _covers(patterns: Iterable[str], name: str) -> bool:

@@ -101,14 +101,14 @@ def wrap_batch_end_hooks(trainer: Trainer, around: Callable[[Callable[[], Any]],
     wrap_next()
 
 
-def tolerate_broken_collectives(trainer: Trainer, tell: Callable[[object, RuntimeError], None]) -> None:
+def tolerate_broken_collectives(trainer: Trainer, tell: Callable[[object, Exception], None]) -> None:
     """In the ``on_exception`` hooks that are still to come, where such a failure would hide the real error."""
     patches = ExitStack()
 
     def tolerant(owner: object, hook: Callable[..., Any], *args: Any) -> None:
         try:
             hook(*args)
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:  # the second once NCCL's process groups have been aborted
             tell(owner, error)
 
     def teardown() -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-__all__ = ["TorchDispatchMode", "WeakIdKeyDictionary"]
+__all__ = ["Watch", "WeakIdKeyDictionary"]
 
 CAST = "_to_copy"
 _ITEM = "_local_scalar_dense"
@@ -27,8 +27,14 @@ INSPECTIONS = CHECKS.union(
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "exponential_"})
 
 
+class Watch(TorchDispatchMode):
+    """Sees each operator. One that runs functions of its own, as ``torch.cond`` does, is seen as a single one."""
+
+    supports_higher_order_operators = True
+
+
 def operator_name(operator: Any) -> str:
-    return str(operator.overloadpacket.__name__)
+    return str(getattr(operator, "overloadpacket", operator).__name__)
 
 
 def operands(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -43,7 +49,7 @@ def is_collective(operator: Any) -> bool:
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Those that it writes to. FSDP's copies return nothing."""
-    formal = operator._schema.arguments
+    formal = operator._schema.arguments if hasattr(operator, "overloadpacket") else ()
     values = dict(zip((each.name for each in formal), args, strict=False)) | kwargs
     return [values.get(each.name) for each in formal if each.alias_info is not None and each.alias_info.is_write]
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from types import FrameType
 from typing import Any, cast
 
 import torch
@@ -24,13 +25,14 @@ from lightning_stability.tensors.values import as_floating, nonfinite_in
 from lightning_stability.util.origin import in_framework, is_users
 
 _GIVEN = Origin("a constant, a buffer or an input", deliberate=True)
+_CHECK_THE_KERNEL = "check that kernel's arithmetic, and that it writes every element."
 _SELECTIONS = frozenset({"where", "masked_fill", "masked_select", "masked_scatter", "nansum", "nanmedian"}).union(
     {"nan_to_num", "index", "index_put", "index_select", "index_fill", "gather", "slice", "select"},
     {"nll_loss_forward", "nll_loss2d_forward"},  # by `ignore_index`
 )
 
 
-class Provenance(dispatch.TorchDispatchMode):
+class Provenance(dispatch.Watch):
     """A watch for a replay. Afterwards ``culprit`` is the answer, if there is one."""
 
     def __init__(self, root: nn.Module, batch_size: int | None, batch: object) -> None:
@@ -38,6 +40,7 @@ class Provenance(dispatch.TorchDispatchMode):
         self._submodules = Submodules(root)
         self._batch_size = batch_size
         self._origins = dispatch.WeakIdKeyDictionary()  # by storage, so that views share theirs
+        self._fresh = dispatch.WeakIdKeyDictionary()  # the same, for memory that no operator has filled
         self._inputs = [
             (Origin(path, made=_worst(kinds), deliberate=True), values)
             for path, leaf in leaves(batch)
@@ -80,11 +83,14 @@ class Provenance(dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = dispatch.operator_name(func)
-        if self._paused or "empty" in name or dispatch.is_collective(func):
+        if self._paused or dispatch.is_collective(func):
             return func(*args, **(kwargs or {}))
+        if "empty" in name:
+            self._note_fresh_memory(result := func(*args, **(kwargs or {})))
+            return result
         node = dispatch.running_node()
         if node is None:
-            site = (_user_line(), self._submodules.innermost)
+            site = (_line_of(_user_frame()), self._submodules.innermost)
             self._sites.setdefault(dispatch.newest_node_number(), site)
         else:
             site = self._sites.get(node_number(node), ("", ""))
@@ -108,6 +114,20 @@ class Provenance(dispatch.TorchDispatchMode):
                 self._origins[_storage(output)] = origin or self._blame(kernel, node, site, finite, output)
         return result
 
+    def _note_fresh_memory(self, tensor: Tensor) -> None:
+        """A kernel such as Triton's writes to it unseen. Its operands are among its caller's variables."""
+        if (frame := _user_frame()) is None:
+            return
+        self._paused = True
+        held = [each for each in frame.f_locals.values() if isinstance(each, Tensor)]
+        operands = (each for each in held if _storage(each) not in self._fresh or _storage(each) in self._origins)
+        parents = [self._origin(each) for each in operands if nonfinite_in(each)]
+        self._paused = False
+        module = self._submodules.innermost
+        cause = f"a custom kernel that fills the tensor made at {_line_of(frame)}" + f", in {module}" * bool(module)
+        passed_on = (origin for origin in parents if not _may_be_a_mask(origin))
+        self._fresh[_storage(tensor)] = next(passed_on, Origin(cause, _CHECK_THE_KERNEL))
+
     def _blame(self, kernel: str, node: Any, site: tuple[str, str], given: list[Any] | None, output: Tensor) -> Origin:
         """The origin of a value that this kernel has made from the finite operands ``given``, or else from a mask."""
         name, made = kernel if node is None else _forward_name(node.name()), _worst(nonfinite_in(output))
@@ -130,21 +150,24 @@ class Provenance(dispatch.TorchDispatchMode):
             return _GIVEN
         if (known := self._origins.get(_storage(value))) is not None:
             return cast(Origin, known)
-        return next((origin for origin, held in self._inputs if _same(values, held)), _GIVEN)
+        given = (origin for origin, held in self._inputs if _same(values, held))
+        return next(given, None) or cast(Origin, self._fresh.get(_storage(value), _GIVEN))
 
 
-def _user_line() -> str:
-    """The innermost line of the user's own code; failing that, of a library other than torch."""
-    frame, fallback = sys._getframe(1), ""
+def _user_frame() -> FrameType | None:
+    """The innermost of the user's own code; failing that, of a library other than torch."""
+    frame, fallback = sys._getframe(1), None
     while frame.f_back is not None and frame.f_code.co_name != "call_training_step":
-        path = frame.f_code.co_filename
-        if not in_framework(frame):
-            line = f"{os.path.basename(path)}:{frame.f_lineno}"
-            if is_users(path):
-                return line
-            fallback = fallback or line
+        if not in_framework(frame) and not frame.f_code.co_filename.startswith("<eval_with_key>"):  # as torch.fx makes
+            if is_users(frame.f_code.co_filename):
+                return frame
+            fallback = fallback or frame
         frame = frame.f_back
     return fallback
+
+
+def _line_of(frame: FrameType | None) -> str:
+    return "" if frame is None else f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def _inherited(name: str, kinds: frozenset[str], parents: list[tuple[frozenset[str], Origin]]) -> Origin | None:

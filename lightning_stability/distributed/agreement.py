@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
-from lightning_stability.tensors.norms import device_norms, gradients_of, host_norms, parameters_of
+from lightning_stability.tensors.norms import all_on, device_norms, gradients_of, host_norms, parameters_of
 from lightning_stability.tensors.reading import Reading
 from lightning_stability.tensors.values import summed
 
@@ -99,7 +99,7 @@ class Agreement:
         device, zero, count = self._ranks.device, self._zero, len(gradients)
         measured = [*device_norms([*gradients, *buffers]), *(zero if x is None else x for x in scalars)]
         if set(map(_DEVICE, measured)) != {device}:
-            measured = [x.to(device, self._dtype) for x in measured]
+            measured = all_on(device, self._dtype, measured)
         norms, end = measured[:count], count + len(buffers)
         if count < len(shares):
             found = iter(norms)

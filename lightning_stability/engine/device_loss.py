@@ -41,13 +41,14 @@ class _DeviceLost(StabilityError, _TorchError):  # type: ignore[misc]
 def stop_for_lost_device(services: Services, error: BaseException) -> None:
     """From ``on_exception``, on this rank alone: the others are out of reach."""
     on_rank = services.ranks.naming(services.ranks.rank)
+    words, where = quote(error, first_line=True), _whereabouts(services.trainer, services.undo.step, services.batches)
+    say(f"[stability] The device failed{on_rank}: {where}. Saving what is left.")  # NCCL may abort us meanwhile
     with services.ranks.solo():
         path, saved = _save(services)
-    words = quote(error, first_line=True)
     message = compose(
         f"stopped training. The device failed{on_rank}, and takes no more work from this process.",
         cause=words,
-        batch=_whereabouts(services.trainer, services.undo.step, services.batches),
+        batch=where,
         saved=saved,
         try_=_AFTER_AN_ASSERT if "assert" in words or "CUBLAS" in words else _OTHERWISE,
     )

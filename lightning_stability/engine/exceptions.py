@@ -10,7 +10,6 @@ from lightning_stability.compat.callbacks import wrap_batch_end_hooks
 from lightning_stability.compat.graphs import versions_kept
 from lightning_stability.compat.logs import SyncedLogs, logged_batch
 from lightning_stability.compat.loop import batch_index
-from lightning_stability.compat.patching import replaced
 from lightning_stability.compat.precision import scaler_of
 from lightning_stability.diagnosis.constraints import explain_broken_constraint
 from lightning_stability.diagnosis.exceptions import could_be_numerical, nonfinite_local, release_frames
@@ -91,8 +90,11 @@ class Exceptions:
         unexplained, self._unexplained = self._unexplained, []
         with self._runner.alone() if self._ranks.any(bool(unexplained)) else nullcontext():
             for batch, error in unexplained:
-                with replaced(self._batches, "current", batch):
+                current, self._batches.current = self._batches.current, batch
+                try:
                     fault = self._classify(step, error)
+                finally:
+                    self._batches.current = current
                 if fault is None:
                     self._is_a_bug = True
                     raise error

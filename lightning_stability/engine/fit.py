@@ -23,9 +23,12 @@ from lightning_stability.engine.step import Step
 from lightning_stability.engine.stopping import stop_for_lr
 from lightning_stability.engine.trace import TraceGuard
 from lightning_stability.errors import StabilityError
-from lightning_stability.state.inventory import with_base
+from lightning_stability.incidents.incident import compose
+from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.state.inventory import unreadable_state, with_base
 from lightning_stability.state.learning_rates import impossible_lr
 from lightning_stability.tensors.devices import is_lost
+from lightning_stability.util.text import first
 
 
 class GuardedFit:
@@ -60,6 +63,8 @@ class GuardedFit:
             _guard_raw_steps(engine, services, optimizer, patches)
         if services.bad_batches is not None:
             self.hooks.add(services.bad_batches)
+        if settings.skips_steps and (unreadable := unreadable_state(trainer)):
+            _report_unreadable(services.reporter, unreadable)
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self.hooks.add(TraceGuard(trainer, services.reporter, services.lrs, services.figures))
 
@@ -206,3 +211,11 @@ def _guard_raw_steps(engine: Engine, services: Services, optimizer: Optimizer, p
     for stepped in with_base(optimizer):
         patches.enter_context(stepped.register_step_pre_hook(before))
         patches.enter_context(stepped.register_step_post_hook(after))
+
+
+def _report_unreadable(reporter: Reporter, names: list[str]) -> None:
+    message = compose(
+        f"{', '.join(first(names, 8))} cannot be read, and will not be checked, saved or restored.",
+        try_="nothing, if training never changes that. Otherwise give its class a __tensor_flatten__ method.",
+    )
+    reporter.report("unreadable_state", "alert", message, {"tensors": len(names)})

@@ -69,7 +69,7 @@ class RankFailure:
         if rank == 0 or self._hotline.wait_for([0], lambda status: status["reported"] or None, _INCIDENT_SECONDS):
             self._report(ending, alone=ending["rank"] == rank)
 
-    def _tell_of_hook(self, owner: object, error: RuntimeError) -> None:
+    def _tell_of_hook(self, owner: object, error: Exception) -> None:
         hook = f"{type(owner).__name__}.on_exception"
         say(f"[stability] {hook} did not finish on rank {self._ranks.rank}, as the run had ended: {quote(error)}")
 

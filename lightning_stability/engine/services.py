@@ -20,6 +20,7 @@ from lightning_stability.engine.undo import Undo
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.batch import StepBatches
+from lightning_stability.replay.obstacles import Obstacles
 from lightning_stability.replay.runner import LOWEST_LOSS_SCALE, Runner
 from lightning_stability.replay.shards import UntrainedShards
 from lightning_stability.replay.signals import HeldSignals
@@ -79,6 +80,7 @@ class Services:
             self.signals,
             self.undo.frozen,
             self.sharding,
+            Obstacles(trainer, self.reporter.mention),
             settings.replay,
             lambda: self.shield.self_contained,
             settings.lowest_loss_scale,

@@ -34,6 +34,7 @@ class Incident:
     - ``learning_rate`` (rescale, or alert if the fit ended first). It and the four above may have ``lr_scale``, the
       factor on the schedule from now on, or the lowest if parameter groups differ; ``suggested_lr``, for the first
       group; ``suggested_lrs``, as text, if there are several; and ``trial_steps``.
+    - ``unreadable_state`` (alert): the number of ``tensors`` of a class that hides its values.
     - ``loss_after_resume`` (alert): ``loss_before``, ``loss_after``.
     - ``snapshot_failed``, ``snapshot_missing`` (alert): the second has the missing snapshot's ``trusted_step``.
     - ``gradient_spike`` (clip, or alert if the method let it through): ``norm``, ``usual_norm``, ``norm_after``, and

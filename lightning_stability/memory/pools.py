@@ -3,6 +3,8 @@
 from time import monotonic
 from typing import NamedTuple
 
+import torch
+
 from lightning_stability.memory.cause import Pool
 from lightning_stability.memory.device import Device
 from lightning_stability.memory.host import Workers, read_process
@@ -66,7 +68,10 @@ class Pools:
         if self.device is not None:
             reading, (capacity, name) = self.device.read(), self._capacity
             self.peaks["device"].observe(reading.allocated, reading.peak, input_size)
-            samples |= device_samples(reading, self.peaks["device"].extra, capacity, name)
+            extra = self.peaks["device"].extra
+            if torch.backends.cudnn.benchmark:  # its search makes a peak once and frees the cache, which others keep
+                extra = min(extra, reading.reserved - reading.allocated)
+            samples |= device_samples(reading, extra, capacity, name)
             self.figures |= {"device_allocated": reading.allocated, "device_reserved": reading.reserved}
             self.figures |= {"device_peak": reading.peak, "device_room": capacity - reading.allocated}
             self.fragmented = reading.stranded >= STRANDED_SHARE * capacity

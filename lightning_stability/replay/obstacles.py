@@ -1,5 +1,17 @@
 """State that could not be put back after a step, and that therefore keeps it from being run again."""
 
+import weakref
+from collections.abc import Callable, Iterator
+
+from torch import Tensor
+
+from lightning_stability.compat.pytorch import version_of
+from lightning_stability.state.attributes import held_iterator, uncopied_tensors
+from lightning_stability.state.inventory import Training
+from lightning_stability.state.writes import SMALL, copy_of
+from lightning_stability.tensors.tree import tensors_in
+from lightning_stability.tensors.values import differ
+
 
 class Obstacles:
     """Each is named once on the console, when it first gets in the way. Ranks may differ in what they find."""

@@ -24,10 +24,11 @@ from lightning_stability.compat.steps import diverting_updates, without_compilin
 from lightning_stability.distributed.ranks import Ranks, average_gradients
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.replay.batch import Batch, StepBatches, in_common
+from lightning_stability.replay.obstacles import Obstacles
 from lightning_stability.replay.rerun import CannotRerun, Change, Company, InPieces, Outcome, Rerun
 from lightning_stability.replay.shards import UntrainedShards
 from lightning_stability.replay.signals import HeldSignals
-from lightning_stability.replay.training import Training
+from lightning_stability.replay.trial_run import TrialRun
 from lightning_stability.replay.turns import Turns
 from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.frozen import FrozenWeights
@@ -234,14 +235,14 @@ class Runner:
             yield rerun
 
     @contextmanager
-    def training(self, set_lrs: Callable[[], None] | None) -> Iterator[Training]:
+    def training(self, set_lrs: Callable[[], None] | None) -> Iterator[TrialRun]:
         """As ``running``, but for real updates, which the optimizers' own hooks do not hear of."""
         optimizers = [inner for outer in self.trainer.optimizers for inner in with_inner(outer)]
         with ExitStack() as stack:
             stack.callback(SavedAttributes(optimizers).restore)
             for optimizer in optimizers:
                 stack.enter_context(without_step_hooks(optimizer))
-            training = Training(self.trainer, self.mode, self.ranks, set_lrs, same_passes=self.needs_lockstep())
+            training = TrialRun(self.trainer, self.mode, self.ranks, set_lrs, same_passes=self.needs_lockstep())
             yield stack.enter_context(self.running(training, together=self.ranks if self.ranks.several else None))
 
     def _save(self, rerun: Rerun) -> SavedState:

@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.compat.pytorch import local
-from lightning_stability.state.inventory import filled, parameter_slots
+from lightning_stability.state.inventory import filled, weight_slots
 from lightning_stability.state.saved import OnRestore, SavedState
 from lightning_stability.tensors.norms import host_norms, parameters_of
 from lightning_stability.tensors.values import overwrite

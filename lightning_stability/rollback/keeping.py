@@ -14,6 +14,7 @@ from lightning_stability.state.parts import Parts
 from lightning_stability.state.replicas import NotTaken, Replicas
 from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Place, Storage
+from lightning_stability.tensors.devices import release_pinned_memory
 
 
 class Keeping:
@@ -57,6 +58,8 @@ class Keeping:
     def close(self) -> None:
         self.parts.close()
         self.snapshots.close()
+        if not self.snapshots.kept_for_ever:
+            release_pinned_memory(self._trainer.strategy.root_device)
 
     def _unwritten(self, cause: str) -> None:
         message = compose(

@@ -17,11 +17,11 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils.parametrize import is_parametrized
 
 from lightning_stability.compat.observing import is_compiled, unobserved
-from lightning_stability.compat.pytorch import local
 from lightning_stability.rollback.vitals import NO_ROWS, DeadEnd, Layer, Spread, find_dead_end
 from lightning_stability.tensors.norms import gradients_of, parameters_of
 from lightning_stability.tensors.reading import Reading
-from lightning_stability.tensors.tree import map_leaves
+from lightning_stability.tensors.tree import tensors_in
+from lightning_stability.tensors.values import is_ordinary, without_subclass
 
 _MOST_GRADIENTS = 64
 _SAMPLE = 2**16  # values, more or less
@@ -31,8 +31,8 @@ def zeros_in_gradients(trainer: Trainer) -> list[Tensor]:
     """For some of this rank's gradients, the part of the values that is exactly zero."""
     gradients, _ = gradients_of(parameters_of(*trainer.optimizers))
     found = []
-    for gradient in map(local, gradients[:: 1 + len(gradients) // _MOST_GRADIENTS]):
-        if gradient.layout is torch.strided and (count := gradient.numel()):
+    for gradient in map(without_subclass, gradients[:: 1 + len(gradients) // _MOST_GRADIENTS]):
+        if is_ordinary(gradient) and (count := gradient.numel()):
             # Adjacent columns, compared into floats: a quarter of the time of scattered ones, or of a mask.
             values = gradient if count <= _SAMPLE else _sample(gradient[..., : _side(gradient)])
             found.append(torch.eq(values.detach(), 0, out=values.new_empty(values.shape, dtype=torch.float32)).mean())

@@ -32,9 +32,9 @@ from lightning_stability.rollback.lr_search import (
     search,
     spare_groups,
 )
-from lightning_stability.rollback.probe import Probe, tensors_in
+from lightning_stability.rollback.probe import Probe
 from lightning_stability.rollback.vitals import Vitals
-from lightning_stability.state.attributes import SavedAttributes, can_be_put_back
+from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.health import Health
 from lightning_stability.state.saved import SavedState
 from lightning_stability.state.snapshots import Snapshot

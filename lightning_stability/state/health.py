@@ -15,8 +15,17 @@ from torch.optim import Optimizer
 
 from lightning_stability.compat.pytorch import local
 from lightning_stability.distributed.ranks import Ranks
-from lightning_stability.state.inventory import Role, Slot, Training, buffer_slots, filled, parameter_slots, with_inner
+from lightning_stability.state.inventory import (
+    Role,
+    Slot,
+    Training,
+    buffer_slots,
+    filled,
+    weight_slots,
+    with_inner,
+)
 from lightning_stability.tensors.norms import host_norms
+from lightning_stability.tensors.subclasses import plain_parts
 from lightning_stability.tensors.values import PLAIN, nonfinite_kinds
 
 _NONE, _MASK, _ALL = frozenset[str](), frozenset({"-inf"}), frozenset({"NaN", "inf", "-inf"})

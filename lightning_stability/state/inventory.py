@@ -24,6 +24,7 @@ from lightning_stability.compat.pytorch import (
     unsaved_buffers,
 )
 from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.tensors.subclasses import Inside, inner_tensors
 from lightning_stability.tensors.tree import ATOMS, own_attributes
 from lightning_stability.tensors.values import PLAIN
 
@@ -149,7 +150,7 @@ def average_slots(training: Training) -> list[tuple[Slot, Tensor | None]]:
     module = training.lightning_module
     seen = {_address(tensor) for tensor in (*module.parameters(), *module.buffers())}
     layouts = _layouts(module)
-    found = []
+    found: list[tuple[Slot, Tensor | None]] = []
     for slots, buffers in candidates:
         originals = layouts.get(tuple(_shape(slot.get()) for slot in slots))
         if originals is None:

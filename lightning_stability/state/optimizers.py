@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 
 from lightning_stability.compat.pytorch import scheduler_parts
 from lightning_stability.state.inventory import with_inner
-from lightning_stability.state.saved import Copy, OnRestore, SavedState
+from lightning_stability.state.saved import Copy, OnRestore, SavedState, WrapperCopy
 from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.tensors.subclasses import inner_tensors, plain_parts
 from lightning_stability.tensors.tree import map_leaves
 from lightning_stability.tensors.values import overwrite
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_stability.tensors.subclasses import inner_tensors
 from lightning_stability.tensors.values import overwrite
 
 

@@ -19,9 +19,9 @@ from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.state import inventory
 from lightning_stability.state.blocks import on_its_own
 from lightning_stability.state.disk import local_folder, require_room
-from lightning_stability.state.inventory import Role, Training, filled, parameter_slots
+from lightning_stability.state.inventory import Role, Training, filled, parameter_slots, weight_slots
 from lightning_stability.state.optimizers import restore_dict
-from lightning_stability.state.saved import Copy
+from lightning_stability.state.saved import Copy, WrapperCopy
 from lightning_stability.state.snapshots import Snapshot, set_swa_counts
 from lightning_stability.tensors.values import differ, is_ordinary, overwrite
 

@@ -12,7 +12,13 @@ from torch import Tensor
 
 from lightning_stability.compat.callbacks import swa_counters
 from lightning_stability.state.health import Scan
-from lightning_stability.state.inventory import Training, all_optimizers, average_slots, filled, parameter_slots
+from lightning_stability.state.inventory import (
+    Training,
+    all_optimizers,
+    average_slots,
+    filled,
+    weight_slots,
+)
 from lightning_stability.state.layers import LayerWrites
 from lightning_stability.state.optimizers import SavedOptimizer
 from lightning_stability.state.replicas import Replicas
@@ -76,7 +82,7 @@ class Snapshots:
         self._training, self.storage, self._writes, self._replicas = training, storage, writes, replicas
         self._restless: set[str] = set()  # the tensors that have changed without a gradient
         self.kept: list[Snapshot] = []
-        self.host_bytes = 0
+        self.host_bytes, self.kept_for_ever = 0, False
 
     @property
     def clocks(self) -> list[int]:
@@ -132,6 +138,7 @@ class Snapshots:
 
     def keep_for_ever(self) -> None:
         """Once a CUDA device has failed, freeing pinned memory aborts the process, even as it exits."""
+        self.kept_for_ever = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._tensors()))
 
     def close(self) -> None:

@@ -10,11 +10,10 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from lightning_stability.compat.pytorch import local
 from lightning_stability.state.blocks import copy_to_host, host_memory, plan_blocks
 from lightning_stability.state.disk import Write, delete_written_files, local_folder
 from lightning_stability.tensors.devices import waiter
-from lightning_stability.tensors.values import PLAIN, is_ordinary
+from lightning_stability.tensors.values import PLAIN, is_ordinary, without_subclass
 from lightning_stability.util.limits import host_room
 
 Place = Literal["auto", "host", "disk"]
@@ -59,7 +58,7 @@ class Storage:
         The ``spare`` copies are overwritten or freed, and that list is left empty. The first ``apart`` tensors get
         memory of their own, which can be reused even if the others then grow in number.
         """
-        tensors = [tensor if type(tensor) in PLAIN else local(tensor) for tensor in tensors]
+        tensors = [tensor if type(tensor) in PLAIN else without_subclass(tensor) for tensor in tensors]
         blocks = plan_blocks(tensors, spare := spare or [], apart)
         spare.clear()
         new = [block for block in blocks if block.memory is None]

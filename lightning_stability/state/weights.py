@@ -17,7 +17,7 @@ from lightning_stability.state.inventory import (
     average_slots,
     buffer_slots,
     filled,
-    parameter_slots,
+    weight_slots,
 )
 from lightning_stability.state.layers import LayerWrites, SavedLayer, layers
 from lightning_stability.state.replicas import Replicas

@@ -16,9 +16,12 @@ _WORDINGS = (
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc",
     r"(CUDA|HIP)( driver)? error: out of memory|CUDA ran out of memory|CUDA_ERROR_OUT_OF_MEMORY",
     r"(CU|HIP)(BLAS|DNN|SOLVER|SPARSE)_STATUS_\w*ALLOC(ATION)?_FAILED|(CU|HIP)FFT_ALLOC_FAILED",
+    r"\w out of memory\. Tried to allocate",  # theirs too, once TorchScript has made a plain RuntimeError of it
     r"Triton Error \[\w+\]: .*out of memory",
     r"MPS backend out of memory|Invalid buffer size: [\d.]+ [KMG]i?B",  # MPS's limit on a single tensor
 )
+_NO_ENGINE = "unable to find an engine to execute this computation"
+_VERDICT = "_stability_out_of_memory"
 _FAILED_ALLOCATION = re.compile("|".join(_WORDINGS))
 
 
@@ -50,12 +53,40 @@ def pins_memory(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps")
 
 
+def release_pinned_memory(device: torch.device) -> None:
+    """torch keeps what is freed for reuse. Older releases have no public way to give it back."""
+    has_a_cache = offered(device, "host_memory_stats")  # without one, that function crashes the process
+    if has_a_cache and pins_memory(device) and (release := offered(device, "empty_host_cache")):
+        with suppress(RuntimeError):
+            release()
+
+
 def is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
-    return isinstance(error, RuntimeError) and _FAILED_ALLOCATION.search(str(error)) is not None
+    if isinstance(inner := getattr(error, "inner_exception", None), Exception):  # as the compiler wraps it
+        return is_out_of_memory(inner)
+    if not isinstance(error, RuntimeError):
+        return False
+    if _NO_ENGINE in str(error):  # cuDNN swallows the failures of its workspaces, but has other reasons to say this too
+        if _VERDICT not in vars(error):
+            vars(error)[_VERDICT] = _failures.have_risen()
+        return bool(vars(error)[_VERDICT])
+    return _FAILED_ALLOCATION.search(str(error)) is not None
+
+
+class _AllocationFailures:
+    count = 0
+
+    def have_risen(self) -> bool:
+        """Since this was last asked."""
+        before, self.count = self.count, torch.cuda.memory_stats().get("num_ooms", 0)
+        return bool(self.count > before)
+
+
+_failures = _AllocationFailures()
 
 
 def is_lost(device: torch.device, error: BaseException) -> bool:

@@ -14,9 +14,9 @@ from lightning_stability.compat.pytorch import fused_multiply, fused_norms, loca
 from lightning_stability.tensors.values import HALF, PLAIN, stored_values, summed
 
 _FULL = (torch.float32, torch.float64)
-_NATURE = operator.attrgetter("__class__", "layout", "requires_grad")
-_ORDINARY = {(Tensor, torch.strided, False)}
-_KIND = operator.attrgetter("__class__", "layout", "dtype", "device")
+_NATURE = operator.attrgetter("__class__", "layout", "is_nested", "requires_grad")
+_ORDINARY = {(Tensor, torch.strided, False, False)}
+_KIND = operator.attrgetter("__class__", "layout", "is_nested", "dtype", "device")
 _GRADIENT = operator.attrgetter("grad")
 _DEVICE = operator.attrgetter("device")
 
@@ -54,8 +54,8 @@ def device_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
             groups[kind].append(tensor)
         norms = {kind: iter(device_norms(group)) for kind, group in groups.items()}
         return list(map(next, map(norms.__getitem__, kinds)))
-    cls, layout, dtype, _ = kinds[0]
-    if cls not in PLAIN or layout is not torch.strided:
+    cls, layout, nested, dtype, _ = kinds[0]
+    if cls not in PLAIN or layout is not torch.strided or nested:
         tensors = list(map(stored_values, tensors))
     if dtype.itemsize == 1:  # the 8-bit floats have no norm kernel
         return [torch.linalg.vector_norm(tensor.float()) for tensor in tensors]
@@ -69,6 +69,13 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
         return torch.stack(tuple(scalars)).tolist()
     values = {device: iter(read([x for x in scalars if x.device == device])) for device in set(devices)}
     return [next(values[device]) for device in devices]
+
+
+def all_on(device: torch.device, dtype: torch.dtype, scalars: Sequence[Tensor]) -> list[Tensor]:
+    """Bring scalars to that device, with one transfer for each device they are on, as under CPU offloading."""
+    groups = {each: [x for x in scalars if x.device == each] for each in set(map(_DEVICE, scalars))}
+    moved = {each: iter(torch.stack(group).to(dtype).to(device)) for each, group in groups.items()}
+    return [next(moved[x.device]) for x in scalars]
 
 
 def repair_overflow(tensors: Sequence[Tensor], norms: list[float]) -> list[float]:
@@ -110,7 +117,7 @@ def scale_gradients(parameters: Sequence[Tensor], factors: float | Sequence[floa
     pairs = [(p.grad, factor) for p, factor in zip(parameters, each, strict=True) if p.grad is not None and factor != 1]
     with torch.no_grad():
         for gradient, factor in pairs:
-            if gradient.layout is not torch.strided:
+            if gradient.layout is not torch.strided or gradient.is_nested:
                 gradient.mul_(factor)
-        if dense := [(local(gradient), factor) for gradient, factor in pairs if gradient.layout is torch.strided]:
+        if dense := [(local(g), factor) for g, factor in pairs if g.layout is torch.strided and not g.is_nested]:
             fused_multiply(*zip(*dense, strict=True))

@@ -3,6 +3,11 @@
 Such a class offers few operations, and its copies may round. So its inner tensors are measured, saved and restored.
 """
 
+from torch import Tensor
+
+from lightning_stability.compat.pytorch import local
+from lightning_stability.tensors.values import PLAIN, overwrite
+
 
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
     """By path, the plain tensors that hold this rank's values of it; ``None`` if it holds them itself.
@@ -15,7 +20,7 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         return {"values": tensor.detach().values()} if tensor.is_nested else None
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else list(vars(tensor))
-    found = {}
+    found: dict[str, Tensor] = {}
     for name in names:
         if isinstance(part := getattr(tensor, name), Tensor):
             deeper = inner_tensors(part)

@@ -24,7 +24,7 @@ def overwrite(target: object, saved: Tensor) -> bool:
     if target.shape != saved.shape or target.layout != saved.layout:
         return False
     try:
-        with torch.no_grad():
+        with torch.no_grad(), without_subclass_code():
             target.copy_(saved)
     except RuntimeError:  # an expanded or inference tensor takes no writes
         return False
@@ -54,9 +54,9 @@ def nonfinite_kinds(tensor: Tensor) -> frozenset[str]:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """The tensor itself, this rank's part of a distributed one, or the values of a sparse one."""
-    tensor = local(tensor)
-    if tensor.layout is torch.strided:
+    """This rank's values as a plain tensor; of a sparse or nested one, those that it stores."""
+    tensor = tensor if type(tensor) in PLAIN else without_subclass(tensor)
+    if tensor.layout is torch.strided and not tensor.is_nested:
         return tensor
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
@@ -83,6 +83,11 @@ def plain_tensor(value: Any) -> Tensor | None:
         return Tensor.detach(value)
 
 
+def without_subclass(tensor: Tensor) -> Tensor:
+    """This rank's part, as a plain tensor unless only its own code can read it."""
+    return plain if (plain := plain_tensor(tensor := local(tensor))) is not None else tensor
+
+
 def as_floating(value: object) -> Tensor | None:
     """The values of a floating tensor or array, as a plain tensor on the same device; ``None`` for anything else."""
     if issubclass(type(value), np.ndarray | np.generic):
@@ -104,7 +109,7 @@ def regular_tensor(value: object) -> Tensor | None:
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether its values are simply its bits, one after another."""
-    return type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_quantized
+    return type(tensor) in PLAIN and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def nonfinite_in(value: object) -> frozenset[str]:

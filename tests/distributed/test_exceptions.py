@@ -211,15 +211,26 @@ class Waiting(Callback):
         dist.barrier()
 
 
+class WaitingAsOnNccl(Callback):
+    def on_exception(self, *_):
+        try:
+            dist.barrier()
+        except RuntimeError:
+            raise ValueError("Default process group has not been initialized") from None
+
+
 def fatal(rank, case):
     """No rank exits until all have raised, so nothing but the guard can have ended the one that was waiting."""
-    value = {"bug": BUG, "saving": BUG, "waiting": BUG, "manual": math.nan, "lost": math.nan}.get(case, RAISES)
+    value = {"bug": BUG, "saving": BUG, "waiting": BUG, "aborted": BUG, "manual": math.nan, "lost": math.nan}.get(
+        case, RAISES
+    )
     data = spoiled(batches(8, rank), [3] * rank * (case != "hook"), value, part=1)
     saver = saving_on_exception("saved") if case == "saving" else None  # its collectives fail, and must hide nothing
     runs = {
         "bug": lambda: fit_ddp(Fragile(), data, Stabilizer()),
         "saving": lambda: fit_ddp(Fragile(), data, Stabilizer(), saver, enable_checkpointing=True),
         "waiting": lambda: fit_ddp(Fragile(), data, Waiting(), Stabilizer()),
+        "aborted": lambda: fit_ddp(Fragile(), data, WaitingAsOnNccl(), Stabilizer()),
         "collective": lambda: fit_ddp(RarelySumming(), data, Stabilizer()),
         "manual": lambda: fit_ddp(Checking(), data, Stabilizer(), ddp={"find_unused_parameters": True}),
         "sharded": lambda: fit_on("fsdp2", data, NaNRollback(skip_exceptions=[AssertionError])),
@@ -240,6 +251,7 @@ def fatal(rank, case):
         ("bug", KeyError, "This is rank 1."),
         ("saving", KeyError, "This is rank 1."),
         ("waiting", KeyError, "This is rank 1."),
+        ("aborted", KeyError, "This is rank 1."),
         ("collective", ValueError, "rank 0 is waiting in a collective of the forward pass"),
         ("manual", AssertionError, "under manual optimization"),
         ("sharded", AssertionError, "rank 0 is waiting in a collective of the forward pass"),

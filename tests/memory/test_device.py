@@ -2,6 +2,7 @@
 
 import inspect
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from lightning_stability.memory.cause import Census, Holding
 from lightning_stability.memory.device import from_stats
 from lightning_stability.memory.monitor import Monitor
 from lightning_stability.memory.peaks import DeviceReading, Peaks
-from lightning_stability.memory.pools import device_samples
+from lightning_stability.memory.pools import Pools, device_samples
 
 GIB = 2**30
 
@@ -108,3 +109,12 @@ def test_the_counters_mean_what_torch_documents():
     flat = {f"{name}.all.{key}": size for name, pools in stats.items() for key, size in pools["all"].items()}
     assert from_stats(flat) == from_stats(stats)
     assert from_stats({}) == DeviceReading(0, 0, 0, 0)
+
+
+@pytest.mark.parametrize(("searching", "room"), [(False, 2), (True, 24)])
+def test_the_peak_of_cudnns_search_is_forgotten_once_its_cache_is_freed(monkeypatch, searching, room):
+    device = SimpleNamespace(read=lambda: DeviceReading(GIB, GIB, GIB, 0), capacity=lambda reading: 32 * GIB)
+    (pools := Pools(device, None, None)).sample()
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", searching)
+    device.read = lambda: DeviceReading(2 * GIB, 8 * GIB, 30 * GIB, 0)
+    assert pools.sample()["device"].limit.room == room * GIB

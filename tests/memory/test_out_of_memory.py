@@ -54,6 +54,8 @@ def raising(words):
         "MPS backend out of memory (MPS allocated: 17.40 GB, other allocations: 0.68 GB, max allowed: 18.13 GB).",
         "Invalid buffer size: 9.75 GB",
         "Invalid buffer size: 19.38 GiB",
+        "The following operation failed in the TorchScript interpreter.\n"
+        "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB",
     ],
 )
 def test_the_words_of_drivers_and_libraries(words):
@@ -74,6 +76,29 @@ def test_the_words_of_drivers_and_libraries(words):
 )
 def test_their_other_errors_are_raised(words):
     with pytest.raises(RuntimeError, match=re.escape(words)):
+        fit(raising(words), with_large(4, [2]), skipping()[0])
+
+
+def test_a_failure_inside_the_compiler():
+    def backend(graph, inputs):
+        raise torch.OutOfMemoryError("no room to tune a kernel")
+
+    class Compiling(Net):
+        def loss(self, prediction, target):
+            doubled = torch.compile(lambda x: 2 * x, backend=backend)(target) if len(target) == LARGE else target
+            return super().loss(prediction, doubled)
+
+    callback, incidents = skipping()
+    fit(Compiling(), with_large(4, [2]), callback)
+    assert (only(incidents).kind, incidents[0].action) == ("out_of_memory", "skip")
+
+
+def test_cudnn_finding_no_engine_counts_only_if_an_allocation_has_failed_since(monkeypatch):
+    words, (callback, incidents) = "FIND was unable to find an engine to execute this computation", skipping()
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda: {"num_ooms": 3})
+    fit(raising(words), with_large(4, [2]), callback)
+    assert (only(incidents).kind, incidents[0].action) == ("out_of_memory", "skip")
+    with pytest.raises(RuntimeError, match=words):
         fit(raising(words), with_large(4, [2]), skipping()[0])
 
 

@@ -26,7 +26,7 @@ class _Overflow(BaseException):
     """A step that a GradScaler would skip."""
 
 
-class Training(Rerun):
+class TrialRun(Rerun):
     """All ranks make it together, and agree at each update.
 
     Args:
