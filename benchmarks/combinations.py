@@ -175,16 +175,18 @@ def fit(run: Run, rank: int = 0) -> Outcome:
     setup, incidents = run.setup, list[Incident]()
     data = _loader(run, rank, setup.accumulate * setup.ranks)
     rollback = NaNRollback(salvage="always" if run.fault == "nan_row" else "never")
-    callbacks = [Stabilizer(clipping=False, rollback=rollback, on_incident=incidents.append)] * run.guarded
+    callbacks: Any = [Stabilizer(clipping=False, rollback=rollback, on_incident=incidents.append)] * run.guarded
     if not run.guarded:
         setup = setup._replace(strategy="single", compiler="eager", accumulate=setup.accumulate * setup.ranks)
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    options = _trainer_options(setup) | quiet | {"use_distributed_sampler": False, "callbacks": callbacks}
+    options: dict[str, Any] = {**_trainer_options(setup), **quiet, "use_distributed_sampler": False}
     module = Classifier(run._replace(setup=setup))
     torch.compiler.reset()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            Trainer(accelerator="cpu", max_epochs=1, default_root_dir=folder, **options).fit(module, data)
+            Trainer(accelerator="cpu", max_epochs=1, default_root_dir=folder, callbacks=callbacks, **options).fit(
+                module, data
+            )
     except Exception:
         return Outcome(traceback.format_exc())
     weights = {name: getattr(value, "full_tensor", value.clone)() for name, value in module.net.state_dict().items()}

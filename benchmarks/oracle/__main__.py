@@ -5,7 +5,7 @@ layout/source/step/fault/phase, and gets one of three verdicts:
 
 exact     The weights, the module's state and the scores are the reference's, and no good sample is listed as certain.
 fallback  The run said that it gave something up, and did just that: it raised the original error, left whole batches
-          out, gave a NaN score, or trained on pieces of a loss that does not add up.
+          out, gave a NaN score, or trained on micro-batches of a loss that does not add up.
 WRONG     Anything else.
 
 The exit status is 1 if a case is wrong, or falls back where it must be exact.

@@ -64,7 +64,7 @@ def _fallback(case: Case, outcomes: list[Outcome], fit_all: Fit) -> str | None:
             return "a NaN score, with an alert"
     if case.phase == "train" and not case.additive and ("inexact_pieces", "alert") in incidents:
         weights = [weight for outcome in outcomes for weight in outcome.weights.values()]
-        return "inexact pieces, with an alert" if all(weight.isfinite().all() for weight in weights) else None
+        return "inexact micro-batches, with an alert" if all(weight.isfinite().all() for weight in weights) else None
     if any(action in ("skip", "salvage") for _, action in incidents):
         for left_out in _batches_to_give_up(case, ranks):
             if not _difference(outcomes, fit_all(reference(case, ranks, left_out))):

@@ -21,7 +21,7 @@ from lightning_stability.replay.rerun import Change
 from lightning_stability.replay.runner import Runner
 from lightning_stability.state.health import Health
 from lightning_stability.state.saved import OnRestore, Saved
-from lightning_stability.tensors.reading import Reading
+from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.util.quoting import quote
 
 _UNDERFLOW_SHARE = 0.2  # of the gradients; a few tensors that underflow are usual, and harmless
@@ -97,14 +97,14 @@ class OverflowGuard(Guard):
     def close(self) -> None:
         self._wider.close()
 
-    def adjust(self, reading: Reading) -> None:
-        if self._rounding.due and reading.parameters:
+    def adjust(self, stats: GradientStats) -> None:
+        if self._rounding.due and stats.parameters:
             self._rounding.before_update()
 
     def accepted(self, step: Step) -> None:
         if self._rounding.due:
             self._rounding.after_update()
-        scaled = [reading for reading in step.readings if reading.loss_scale is not None and reading.parameters]
+        scaled = [stats for stats in step.gradient_stats if stats.loss_scale is not None and stats.parameters]
         if self._wider.plan.wide:
             if scaled:
                 self._set_scale(scaled[0].loss_scale)  # kept as it is, for the return to fp16
@@ -125,7 +125,7 @@ class OverflowGuard(Guard):
 
     def examine_overflow(self, step: Step) -> None:
         """It is the loss scale's. Step schedulers wait for the optimizers that made no update."""
-        updated = {reading.optimizer for reading in step.readings if reading.finite}
+        updated = {stats.optimizer for stats in step.gradient_stats if stats.finite}
         step.held = [self._trainer.optimizers[r.optimizer] for r in step.overflows if r.optimizer not in updated]
 
     def on_fault(self, step: Step, fault: Fault) -> Verdict | None:
@@ -153,15 +153,17 @@ class OverflowGuard(Guard):
         if scale is not None and self._scaler is not None:
             self._scaler.update(new_scale=float(scale))
 
-    def _look_for_underflow(self, readings: list[Reading]) -> None:
-        if self._underflow_reported or self._climb.climbing or max(map(faint_share, readings)) < _UNDERFLOW_SHARE:
+    def _look_for_underflow(self, gradient_stats: list[GradientStats]) -> None:
+        if self._underflow_reported or self._climb.climbing or max(map(faint_share, gradient_stats)) < _UNDERFLOW_SHARE:
             return
-        scale = readings[0].loss_scale or 1.0
+        scale = gradient_stats[0].loss_scale or 1.0
         narrow = self._runner.replay_batch(Change(loss_scale=scale / self._trainer.accumulate_grad_batches))
         wide = self._runner.replay_batch(Change(dtype=torch.float32))
         if narrow is None or wide is None or not (narrow.is_sound() and wide.is_sound()):
             return
-        share = min(self._runner.ranks.gather(max(map(lost_share, narrow.readings, wide.readings), default=0)))
+        share = min(
+            self._runner.ranks.gather(max(map(lost_share, narrow.gradient_stats, wide.gradient_stats), default=0))
+        )
         if share >= _UNDERFLOW_SHARE:
             self._underflow_reported = True
             message = compose(
@@ -184,6 +186,6 @@ class OverflowGuard(Guard):
         if step.logged:
             metrics = {"overflow_rate": share.share, "precision_fallback": self._wider.plan.wide}
             if self._scaler is not None:  # asking the scaler would wait for the device, so a good step gives its own
-                used = step.readings[-1].loss_scale if step.readings and not skipped else None
+                used = step.gradient_stats[-1].loss_scale if step.gradient_stats and not skipped else None
                 metrics = {"loss_scale": used or self._scaler.get_scale(), **metrics}
             self._reporter.log_metrics(metrics)

@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_stability.diagnosis.submodules import Submodules
 from lightning_stability.tensors.batches import leaves
-from lightning_stability.tensors.reading import Reading
+from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.values import as_floating
 
 _SMALLEST_HALF = 2.0**-24
@@ -43,13 +43,13 @@ class FirstOverflow(ExitStack):
                 self.place = self._submodules.innermost or "training_step, outside any submodule"
 
 
-def faint_share(reading: Reading) -> float:
+def faint_share(stats: GradientStats) -> float:
     """The share of gradient elements in tensors that are near the bottom of fp16's range, even when scaled."""
-    scale = reading.loss_scale or 1.0
-    return _share(reading, [size * scale < _FAINT for size in _sizes(reading)])
+    scale = stats.loss_scale or 1.0
+    return _share(stats, [size * scale < _FAINT for size in _sizes(stats)])
 
 
-def lost_share(narrow: Reading, wide: Reading) -> float:
+def lost_share(narrow: GradientStats, wide: GradientStats) -> float:
     """The share of gradient elements in tensors that a wider precision shows to have mostly been flushed to zero."""
     true = dict(zip(wide.parameters, _sizes(wide), strict=True))
     scale = narrow.loss_scale or 1.0
@@ -57,12 +57,12 @@ def lost_share(narrow: Reading, wide: Reading) -> float:
     return _share(narrow, [size < _FLUSHED * real or 0 < real * scale < _SMALLEST_HALF for size, real in pairs])
 
 
-def _sizes(reading: Reading) -> list[float]:
-    return [norm / math.sqrt(max(1, p.numel())) for p, norm in zip(reading.parameters, reading.norms, strict=True)]
+def _sizes(stats: GradientStats) -> list[float]:
+    return [norm / math.sqrt(max(1, p.numel())) for p, norm in zip(stats.parameters, stats.norms, strict=True)]
 
 
-def _share(reading: Reading, flags: Sequence[bool]) -> float:
-    counts = [parameter.numel() for parameter in reading.parameters]
+def _share(stats: GradientStats, flags: Sequence[bool]) -> float:
+    counts = [parameter.numel() for parameter in stats.parameters]
     return sum(count for count, flag in zip(counts, flags, strict=True) if flag) / max(1, sum(counts))
 
 

@@ -77,7 +77,7 @@ class AMPOverflowGuard(GuardCallback):
     def _make_guard(self, services: Services) -> OverflowGuard:
         assert services.bad_batches is not None
         if (health := None if services.settings.rolls_back else services.health) is not None:
-            health.design.learn(services.trainer.lightning_module)
+            health.intended.learn(services.trainer.lightning_module)
         needed = services.runner, services.reporter, services.bad_batches, health
         return OverflowGuard(*needed, self._fallback)
 

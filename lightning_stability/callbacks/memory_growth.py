@@ -12,17 +12,17 @@ from lightning_stability.engine.services import Services, Settings
 from lightning_stability.incidents.incident import Incident
 from lightning_stability.memory.device import Device
 from lightning_stability.memory.guard import MemoryGuard
+from lightning_stability.memory.micro_batches.guard import MicroBatchGuard
+from lightning_stability.memory.micro_batches.reports import Reports
+from lightning_stability.memory.micro_batches.together import LockstepMicroBatches
+from lightning_stability.memory.micro_batches.validation import ValidationMicroBatches
 from lightning_stability.memory.out_of_memory import OutOfMemorySkips
-from lightning_stability.memory.pieces.guard import PiecesGuard
-from lightning_stability.memory.pieces.reports import Reports
-from lightning_stability.memory.pieces.together import PiecesTogether
-from lightning_stability.memory.pieces.validation import ValidationPieces
 from lightning_stability.memory.pools import Pools
 from lightning_stability.util import options
 
 
 class MemoryGrowthMonitor(GuardCallback):
-    """Reports growing memory early, by name and with the time left, and runs a batch that does not fit in pieces.
+    """Reports growing memory early, by name and with the time left, and splits a batch that does not fit.
 
     At the Trainer's ``log_every_n_steps`` it logs, under ``stability/memory/``: ``host_mib``, ``host_peak_mib``,
     ``host_room_mib`` and ``workers_mib``, and on an accelerator ``device_allocated_mib``, ``device_reserved_mib``,
@@ -53,8 +53,8 @@ class MemoryGrowthMonitor(GuardCallback):
         near_limit: What to do when growing memory nears its limit: only alert, save a checkpoint too, or save one and
             end the fit.
         max_oom_skips: Stop when more than this many of the last 100 steps have lost samples to a lack of memory.
-        split_batches: Run a training or validation batch that does not fit in pieces, for the same result. If false,
-            a training batch that does not fit is skipped.
+        split_batches: Run a training or validation batch that does not fit in micro-batches, for the same result. If
+            false, a training batch that does not fit is skipped.
         on_incident: Called with each ``Incident``.
 
     Raises:
@@ -62,8 +62,8 @@ class MemoryGrowthMonitor(GuardCallback):
         ValueError: If an argument is out of range.
     """
 
-    _pieces: tuple[Reports, ValidationPieces | None] | None = None  # of the fit, from its sanity check on
-    _also_of_a_fit = ("_pieces",)
+    _micro_batches: tuple[Reports, ValidationMicroBatches | None] | None = None  # of the fit, from its sanity check on
+    _also_of_a_fit = ("_micro_batches",)
 
     def __init__(
         self,
@@ -97,34 +97,34 @@ class MemoryGrowthMonitor(GuardCallback):
     def _join(self, fit: GuardedFit) -> None:
         super()._join(fit)
         if self._split_batches and self._joined is not None and isinstance(skips := self._joined[1], OutOfMemorySkips):
-            services, (reports, _) = fit.services, self._pieces_of(fit.trainer)
+            services, (reports, _) = fit.services, self._micro_batches_of(fit.trainer)
             reports.join(services.ranks, services.reporter, skips)
             self._stateful = {"pieces": reports.state_dict}
             needed = services.runner, services.undo, services.shield, services.reporter
-            fit.hooks.add(PiecesGuard(*needed, skips, reports))
+            fit.hooks.add(MicroBatchGuard(*needed, skips, reports))
             if services.ranks.several:
-                fit.hooks.add(PiecesTogether(services.runner, services.undo, services.reporter, reports))
+                fit.hooks.add(LockstepMicroBatches(services.runner, services.undo, services.reporter, reports))
 
-    def _pieces_of(self, trainer: Trainer) -> tuple[Reports, ValidationPieces | None]:
-        if self._pieces is None:
+    def _micro_batches_of(self, trainer: Trainer) -> tuple[Reports, ValidationMicroBatches | None]:
+        if self._micro_batches is None:
             reports = Reports(trainer, self._readable_state().get("pieces", {}))
             patches, validation = self._patches[trainer], None
             if replays_allowed(trainer):
-                validation = ValidationPieces(trainer, reports, self._max_oom_skips)
+                validation = ValidationMicroBatches(trainer, reports, self._max_oom_skips)
                 patches.callback(validation.after_batch)
-            self._pieces = reports, validation
-            patches.callback(setattr, self, "_pieces", None)
-        return self._pieces
+            self._micro_batches = reports, validation
+            patches.callback(setattr, self, "_micro_batches", None)
+        return self._micro_batches
 
     def _end_validation_batch(self, trainer: Trainer) -> None:
-        if self._pieces is not None and self._pieces[1] is not None and not self._serves_another(trainer):
-            self._pieces[1].after_batch()
+        if self._micro_batches is not None and self._micro_batches[1] is not None and not self._serves_another(trainer):
+            self._micro_batches[1].after_batch()
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         in_its_fit = self._split_batches and trainer.state.fn == "fit" and not self._serves_another(trainer)
-        if in_its_fit and (validation := self._pieces_of(trainer)[1]) is not None:
+        if in_its_fit and (validation := self._micro_batches_of(trainer)[1]) is not None:
             validation.before_batch(batch, batch_idx, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

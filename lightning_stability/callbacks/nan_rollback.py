@@ -21,7 +21,7 @@ from lightning_stability.rollback.guard import RollbackGuard, RollbackOptions
 from lightning_stability.salvage.guard import SalvageGuard
 from lightning_stability.salvage.loading import Loaders
 from lightning_stability.salvage.validation.guard import ValidationGuard
-from lightning_stability.state.health import Design, Health
+from lightning_stability.state.health import Health, IntendedNonFinite
 from lightning_stability.util import options
 
 
@@ -146,7 +146,7 @@ class NaNRollback(GuardCallback):
                 f"`snapshot_every` must be at least {KNOWN_CALM_WITHIN} with `max_snapshots=2`, or the newer snapshot "
                 "would be replaced before it is known to be good."
             )
-        self._design = Design()
+        self._intended = IntendedNonFinite()
 
     # A checkpoint is broken if it holds non-finite values that neither the module nor the saved run held by design.
 
@@ -154,34 +154,34 @@ class NaNRollback(GuardCallback):
         super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
-        self._design, patches, loaders = Design(), self._patches[trainer], None
+        self._intended, patches, loaders = IntendedNonFinite(), self._patches[trainer], None
         if self._salvage is not False:
             loaders = patches.enter_context(closing(Loaders(trainer, self._bad_batches.skip_exceptions)))
         self._validation = ValidationGuard(trainer, loaders, replay=replays_allowed(trainer))
         patches.callback(self._validation.close)
         patches.callback(setattr, self, "_validation", None)
         if not trainer.strategy.restore_checkpoint_after_setup:
-            call_before_weights_load(trainer, partial(self._design.learn, pl_module), patches)
+            call_before_weights_load(trainer, partial(self._intended.learn, pl_module), patches)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         if trainer.strategy.restore_checkpoint_after_setup:
-            self._design.learn(pl_module)
+            self._intended.learn(pl_module)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
         if trainer.state.fn == "fit":
-            self._design.learn(pl_module, trusted=False)  # any buffer that is new came with the checkpoint
+            self._intended.learn(pl_module, trusted=False)  # any buffer that is new came with the checkpoint
 
-    def _complete_design(self, module: LightningModule) -> None:
-        self._design.learn(module)  # buffers made since, as in `on_fit_start`
-        self._design.load_state_dict(self._readable_state().get("by_design", {}))
+    def _learn_intended(self, module: LightningModule) -> None:
+        self._intended.learn(module)  # buffers made since, as in `on_fit_start`
+        self._intended.load_state_dict(self._readable_state().get("by_design", {}))
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Ahead of validation code, which may fail on a broken checkpoint with a far less helpful error.
         if trainer.ckpt_path is not None:
-            self._complete_design(pl_module)
-            scan = Health(trainer, Ranks(), self._design).scan(resumed=True)  # a shard may be on one rank alone
+            self._learn_intended(pl_module)
+            scan = Health(trainer, Ranks(), self._intended).scan(resumed=True)  # a shard may be on one rank alone
             if trainer.strategy.reduce_boolean_decision(bool(scan.broken), all=False):
                 self.on_train_start(trainer, pl_module)
 
@@ -199,17 +199,17 @@ class NaNRollback(GuardCallback):
             spends_budget=self._counts_salvage,
         )
         fit.add(samples, state.get("samples"))
-        self._stateful = {"by_design": self._design.state_dict, "samples": samples.state_dict}
+        self._stateful = {"by_design": self._intended.state_dict, "samples": samples.state_dict}
         if self._validation is not None:
             self._validation.reporter = services.reporter
 
     def _configure(self, settings: Settings) -> None:
         settings.skips_steps = settings.rolls_back = True
-        settings.skips_bad_batches, settings.design = self._bad_batches, self._design
+        settings.skips_bad_batches, settings.intended = self._bad_batches, self._intended
 
     def _make_guard(self, services: Services) -> RollbackGuard:
         assert services.bad_batches is not None
-        self._complete_design(services.trainer.lightning_module)
+        self._learn_intended(services.trainer.lightning_module)
         needed = services.runner, services.reporter, services.undo, services.health, services.bad_batches
         save_guards = partial(services.hooks.each, "save")
         return RollbackGuard(*needed, services.stored_rates, save_guards, self._options, services.figures)

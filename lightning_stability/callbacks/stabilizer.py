@@ -36,7 +36,7 @@ class Stabilizer(Driver):
         rollback: Skips bad batches, rolls back broken state, and stops a hopeless run.
         clipping: Clips gradients against the run's own history.
         amp: Keeps fp16 training learning.
-        memory: Reports growing memory, and runs a batch that does not fit in pieces.
+        memory: Reports growing memory, and runs a batch that does not fit in micro-batches.
         on_incident: Called with each ``Incident``.
 
     Raises:

@@ -22,8 +22,8 @@ from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.state.inventory import ParameterNames
 from lightning_stability.state.saved import Saved, SavedValues
+from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.norms import parameters_of, scale_gradients
-from lightning_stability.tensors.reading import Reading
 
 _ROUNDING = 1e-6  # a norm that has shrunk by less than this share was not clipped
 
@@ -90,39 +90,39 @@ class ClippingGuard(Guard):
         from_median = state["method"] == MedianClip.__name__ and isinstance(self._prototype, PrecedentClip)
         self._median_history = dict(state["history"]) if from_median else {}
 
-    def adjust(self, reading: Reading) -> None:
+    def adjust(self, stats: GradientStats) -> None:
         # A factor worked out from one NaN would spread it to every gradient.
-        if not reading.finite or not reading.parameters:
+        if not stats.finite or not stats.parameters:
             return
         while self._median_history:
             index, history = self._median_history.popitem()
             self._methods[index].catch_up(history["unclipped"], self._watches[index].highest_usual)
-        if len(reading.parameters) > self._most_gradients[reading.optimizer]:
-            self._most_gradients[reading.optimizer] = len(reading.parameters)
-            self._start_afresh_if_unfrozen(reading.optimizer)
-        method = self._methods[reading.optimizer]
+        if len(stats.parameters) > self._most_gradients[stats.optimizer]:
+            self._most_gradients[stats.optimizer] = len(stats.parameters)
+            self._start_afresh_if_unfrozen(stats.optimizer)
+        method = self._methods[stats.optimizer]
         if self._by_parts:
-            (threshold, norm), limit = self._clip_parts(method, reading), self._max_norm
+            (threshold, norm), limit = self._clip_parts(method, stats), self._max_norm
         else:
-            threshold = float(method.threshold(reading.norm))  # a user's rule may give a NumPy number or a tensor
+            threshold = float(method.threshold(stats.norm))  # a user's rule may give a NumPy number or a tensor
             if not threshold >= 0:
                 raise ValueError(f"{type(method).__name__}.threshold() returned {threshold}; it must be 0 or more.")
-            norm, limit = reading.norm, min(threshold, self._max_norm)
+            norm, limit = stats.norm, min(threshold, self._max_norm)
         if norm > limit:
-            scale_gradients(reading.parameters, limit / norm)
-        reading.threshold, reading.clipped_norm = min(threshold, self._max_norm), min(norm, limit)
+            scale_gradients(stats.parameters, limit / norm)
+        stats.threshold, stats.clipped_norm = min(threshold, self._max_norm), min(norm, limit)
 
     def accepted(self, step: Step) -> None:
-        for reading in step.readings:
-            if reading.finite and reading.parameters:
-                self._learn(step, reading)
-            elif not reading.finite and reading.loss_scale is None and self._was_finite:
+        for stats in step.gradient_stats:
+            if stats.finite and stats.parameters:
+                self._learn(step, stats)
+            elif not stats.finite and stats.loss_scale is None and self._was_finite:
                 message = compose(
                     "the loss or its gradients were not finite. Clipping cannot fix that, and left them as they were.",
                     try_="add NaNRollback, which skips such a step.",
                 )
                 self._reporter.report("nonfinite_gradient", "alert", message, {})
-            self._was_finite = reading.finite
+            self._was_finite = stats.finite
 
     def _start_afresh_if_unfrozen(self, index: int) -> None:
         """A head's norms say nothing of the whole model's. A branch that was trainable but unused changes nothing."""
@@ -132,45 +132,45 @@ class ClippingGuard(Guard):
             self._watches.pop(index, None)
             self._methods[index].on_unfreezing()
 
-    def _clip_parts(self, method: AGC | AdaGC, reading: Reading) -> tuple[float, float]:
+    def _clip_parts(self, method: AGC | AdaGC, stats: GradientStats) -> tuple[float, float]:
         """Clip tensor by tensor or unit by unit; return the norm of all the limits, and of the gradients now."""
-        norms = self._by_name(reading)
+        norms = self._by_name(stats)
         if isinstance(method, AdaGC):
             pairs = list(zip(norms.values(), method.thresholds(norms).values(), strict=True))
-            scale_gradients(reading.parameters, [limit / norm if norm > limit else 1.0 for norm, limit in pairs])
+            scale_gradients(stats.parameters, [limit / norm if norm > limit else 1.0 for norm, limit in pairs])
             return math.hypot(*(limit for _, limit in pairs)), math.hypot(*map(min, pairs))
-        clipped = [p for p, name in zip(reading.parameters, norms, strict=True) if not self._is_excluded(name)]
-        after, limits = clip_units(clipped, method.ratio, method.eps, reading.loss_scale or 1.0)
+        clipped = [p for p, name in zip(stats.parameters, norms, strict=True) if not self._is_excluded(name)]
+        after, limits = clip_units(clipped, method.ratio, method.eps, stats.loss_scale or 1.0)
         return math.hypot(*limits), math.hypot(*after, *(n for name, n in norms.items() if self._is_excluded(name)))
 
-    def _learn(self, step: Step, reading: Reading) -> None:
-        method, watch = self._methods[reading.optimizer], self._watches[reading.optimizer]
-        clipped = reading.clipped_norm < reading.norm * (1 - _ROUNDING)
-        usual = watch.observe(reading.norm, clipped)
-        if usual is not None and not _has_precedent(method, reading.norm):
-            self._report_spike(step, reading, usual, clipped=clipped)
-        if isinstance(method, PrecedentClip) and ((huge := reading.norm > method.huge) or self._inputs.due):
-            method.learn(reading.norm, corrupt=self._inputs.is_corrupt(huge=huge))
+    def _learn(self, step: Step, stats: GradientStats) -> None:
+        method, watch = self._methods[stats.optimizer], self._watches[stats.optimizer]
+        clipped = stats.clipped_norm < stats.norm * (1 - _ROUNDING)
+        usual = watch.observe(stats.norm, clipped)
+        if usual is not None and not _has_precedent(method, stats.norm):
+            self._report_spike(step, stats, usual, clipped=clipped)
+        if isinstance(method, PrecedentClip) and ((huge := stats.norm > method.huge) or self._inputs.due):
+            method.learn(stats.norm, corrupt=self._inputs.is_corrupt(huge=huge))
         elif not self._by_parts:
-            method.learn(reading.norm)
+            method.learn(stats.norm)
         elif isinstance(method, AdaGC):
-            method.learn(self._by_name(reading))
-        removed = self._removals[reading.optimizer].observe(reading.norm, reading.clipped_norm)
+            method.learn(self._by_name(stats))
+        removed = self._removals[stats.optimizer].observe(stats.norm, stats.clipped_norm)
         if removed is not None and not self._told_of_removal:
             self._report_removal(*removed)
         if step.logged:
             metrics = {
-                "grad_norm": reading.norm,
-                "grad_norm_clipped": reading.clipped_norm,
-                "grad_threshold": reading.threshold,
+                "grad_norm": stats.norm,
+                "grad_norm_clipped": stats.clipped_norm,
+                "grad_threshold": stats.threshold,
                 "clipped_share": sum(watch.clipped) / len(watch.clipped),
             }
-            suffix = f"/optimizer_{reading.optimizer}" if len(self._trainer.optimizers) > 1 else ""
+            suffix = f"/optimizer_{stats.optimizer}" if len(self._trainer.optimizers) > 1 else ""
             self._reporter.log_metrics({name + suffix: v for name, v in metrics.items() if math.isfinite(v)})
 
-    def _report_spike(self, step: Step, reading: Reading, usual: float, *, clipped: bool) -> None:
-        norm, (name, largest) = reading.norm, max(self._by_name(reading).items(), key=itemgetter(1))
-        outcome = f"It was clipped to {reading.clipped_norm:.3g}." if clipped else "The method let it through."
+    def _report_spike(self, step: Step, stats: GradientStats, usual: float, *, clipped: bool) -> None:
+        norm, (name, largest) = stats.norm, max(self._by_name(stats).items(), key=itemgetter(1))
+        outcome = f"It was clipped to {stats.clipped_norm:.3g}." if clipped else "The method let it through."
         advice = "if spikes keep coming, look at those batches and at that layer's inputs."
         if isinstance(self._prototype, PrecedentClip):
             advice += ' Spikes that recur may pass unreported, as a rare class must; method="median" cuts them all.'
@@ -179,7 +179,7 @@ class ClippingGuard(Guard):
             cause=f"{name} makes up {(largest / norm) ** 2:.0%} of the squared norm",
             try_=advice,
         )
-        details: dict[str, Detail] = {"norm": norm, "usual_norm": usual, "norm_after": reading.clipped_norm}
+        details: dict[str, Detail] = {"norm": norm, "usual_norm": usual, "norm_after": stats.clipped_norm}
         self._reporter.report("gradient_spike", "clip" if clipped else "alert", message, {**details, "parameter": name})
 
     def _report_removal(self, share: float, steps: int) -> None:
@@ -194,8 +194,8 @@ class ClippingGuard(Guard):
         )
         self._reporter.report("heavy_clipping", "alert", message, {"share": share, "steps": steps, "method": method})
 
-    def _by_name(self, reading: Reading) -> dict[str, float]:
-        return dict(zip(map(self._names.of, reading.parameters), reading.norms, strict=True))
+    def _by_name(self, stats: GradientStats) -> dict[str, float]:
+        return dict(zip(map(self._names.of, stats.parameters), stats.norms, strict=True))
 
 
 def _has_precedent(method: ClippingMethod, norm: float) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-__all__ = ["Watch", "WeakIdKeyDictionary"]
+__all__ = ["OperatorWatch", "WeakIdKeyDictionary"]
 
 CAST = "_to_copy"
 _ITEM = "_local_scalar_dense"
@@ -27,7 +27,7 @@ INSPECTIONS = CHECKS.union(
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "exponential_"})
 
 
-class Watch(TorchDispatchMode):
+class OperatorWatch(TorchDispatchMode):
     """Sees each operator. One that runs functions of its own, as ``torch.cond`` does, is seen as a single one."""
 
     supports_higher_order_operators = True

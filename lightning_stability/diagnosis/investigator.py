@@ -1,7 +1,7 @@
 """Saying why a batch was bad: the input or the operation, the rows, and the samples.
 
 Rows are those of the tensor that went wrong, along its first dimension of the batch's size. If the step has reordered
-its samples, they are not the batch's. A batch that was run in pieces gets a cause without a row.
+its samples, they are not the batch's. A batch that was run in micro-batches gets a cause without a row.
 """
 
 import math
@@ -108,7 +108,9 @@ class Investigator:
 
     def _bad_operation(self, batch: Batch) -> Diagnosis | None:
         data = as_container(batch.data)
-        split = self._runner.in_pieces is not None and self._runner.in_pieces.splits(batch)  # rows are then the piece's
+        split = self._runner.micro_batcher is not None and self._runner.micro_batcher.splits(
+            batch
+        )  # rows are then the micro-batch's
         watch = Provenance(self._module, None if split else row_count(data, batch.indices), data)
         outcome = self._runner.replay([batch], Change(watch))
         if outcome is None or outcome.is_sound():

@@ -18,7 +18,7 @@ _A_NUMBER = "a number that the step checked or read"
 _Stack = list[tuple[FrameType, int]]  # frames and their lines, innermost first
 
 
-class LastOperations(dispatch.Watch):
+class LastOperations(dispatch.OperatorWatch):
     """Watches a replay, to see whether it ended while non-finite values were being inspected.
 
     That finds the values which have no name, as in ``if not torch.isfinite(net(x)).all(): raise``.

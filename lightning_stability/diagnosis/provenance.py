@@ -32,7 +32,7 @@ _SELECTIONS = frozenset({"where", "masked_fill", "masked_select", "masked_scatte
 )
 
 
-class Provenance(dispatch.Watch):
+class Provenance(dispatch.OperatorWatch):
     """A watch for a replay. Afterwards ``culprit`` is the answer, if there is one."""
 
     def __init__(self, root: nn.Module, batch_size: int | None, batch: object) -> None:

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.distributed.sharding import Sharding
+from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.norms import all_on, device_norms, gradients_of, host_norms, parameters_of
-from lightning_stability.tensors.reading import Reading
 from lightning_stability.tensors.values import summed
 
 _DEVICE = operator.attrgetter("device")
@@ -43,8 +43,8 @@ class Agreement:
         *,
         raised: bool,
         blank: int,
-    ) -> tuple[Reading, bool, int]:
-        """Return the reading of all ranks, whether any has ``raised``, and the count of all their ``blank`` batches.
+    ) -> tuple[GradientStats, bool, int]:
+        """Return the statistics of all ranks, whether any has ``raised``, and the count of their ``blank`` batches.
 
         Anything posted is delivered too.
         """
@@ -71,10 +71,10 @@ class Agreement:
         norms = list(map(math.sqrt, compress(squares, present)))
         loss_value, rank = losses / with_loss if with_loss else None, None if origin is None else origin[0]
         parameters = list(compress(everyone, present))
-        reading = Reading(index, loss_value, parameters, norms, loss_scale or None, math.isfinite(buffer_sum), rank)
-        return reading, bool(raising), int(all_blank)
+        stats = GradientStats(index, loss_value, parameters, norms, loss_scale or None, math.isfinite(buffer_sum), rank)
+        return stats, bool(raising), int(all_blank)
 
-    def of_gradients(self, index: int, optimizer: Optimizer | None, loss_scale: float | None) -> Reading:
+    def of_gradients(self, index: int, optimizer: Optimizer | None, loss_scale: float | None) -> GradientStats:
         """For a rerun: the global norms alone, and nothing is delivered."""
         everyone = [] if optimizer is None else parameters_of(optimizer)
         gradients, shares = self._own_gradients(everyone)
@@ -82,7 +82,7 @@ class Agreement:
         values = self._ranks.all_reduce([*_squares_on_host(gradients, shares), *shares, 0.0])
         present = values[len(shares) : -1]
         norms = list(map(math.sqrt, compress(values, present)))
-        return Reading(index, None, list(compress(everyone, present)), norms, loss_scale, True)
+        return GradientStats(index, None, list(compress(everyone, present)), norms, loss_scale, True)
 
     def _own_gradients(self, parameters: list[Tensor]) -> tuple[list[Tensor], list[float]]:
         """The gradients that are here; and this rank's share in each parameter's, which is 0 where it has none."""

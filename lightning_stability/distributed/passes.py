@@ -18,7 +18,7 @@ class LeftWaiting(Exception):
     """Says why this rank cannot catch up with the others."""
 
 
-class Passes:
+class ForwardPasses:
     """The forward passes since the ranks last agreed. Only ``ask`` communicates, and by no collective.
 
     Each is a dict, as the hotline carries it: its ``number``, the counts of collectives ``before`` it, and once it is

@@ -37,8 +37,8 @@ from lightning_stability.engine.undo import Undo
 from lightning_stability.replay.rerun import Change, Outcome
 from lightning_stability.replay.runner import Runner
 from lightning_stability.state.health import Health
+from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.norms import gradient_norm, read
-from lightning_stability.tensors.reading import Reading
 from lightning_stability.util.quoting import quote
 
 # Good batches are looked at to learn whether they hold non-finite values too: the first ones, and then a sample.
@@ -83,29 +83,29 @@ class BadBatches(Guard):
         self._accepted += 1
         if not step.overflows:
             self.skips.trained = True
-            for reading in step.readings:
-                self._last_norms[reading.optimizer], self.working_loss_scale = reading.norm, reading.loss_scale or 0.0
+            for stats in step.gradient_stats:
+                self._last_norms[stats.optimizer], self.working_loss_scale = stats.norm, stats.loss_scale or 0.0
             if step.ignored:
                 self._reports.ignored_loss(step)
         if not step.ignored and (self._accepted <= _ALL_PROBED_UNTIL or self._accepted % _PROBE_EVERY == 0):
             self._inputs.probe(self._batches.known)
 
-    def judge(self, step: Step, reading: Reading) -> Fault | None:
-        """For a reading that is not all finite: the fault that is to prevent the update, if any.
+    def judge(self, step: Step, stats: GradientStats) -> Fault | None:
+        """For statistics that are not all finite: the fault that is to prevent the update, if any.
 
         Gradients that a lower loss scale might fix are left to the GradScaler for now; see ``examine_overflow``.
         """
-        may_overflow = self.scale_may_help and (reading.loss_scale or 0) > self._runner.lowest_loss_scale
-        broken = None if reading.buffers_finite else self._health.broken_buffer(self._undo.buffers.slots)
-        if reading.loss is not None and not math.isfinite(reading.loss):
-            fault = NonFiniteLoss(reading.loss, rank=reading.rank)
-            return fault if broken or not self._ignore_losses(step, reading, may_overflow=may_overflow) else None
+        may_overflow = self.scale_may_help and (stats.loss_scale or 0) > self._runner.lowest_loss_scale
+        broken = None if stats.buffers_finite else self._health.broken_buffer(self._undo.buffers.slots)
+        if stats.loss is not None and not math.isfinite(stats.loss):
+            fault = NonFiniteLoss(stats.loss, rank=stats.rank)
+            return fault if broken or not self._ignore_losses(step, stats, may_overflow=may_overflow) else None
         if broken:
             return NonFiniteBuffer(broken[1], rank=broken[0])
-        return None if reading.finite or may_overflow else NonFiniteGradient()
+        return None if stats.finite or may_overflow else NonFiniteGradient()
 
-    def _ignore_losses(self, step: Step, reading: Reading, *, may_overflow: bool) -> bool:
-        """Give the reading the loss of the other batches. Return False if there are none, or gradients are affected.
+    def _ignore_losses(self, step: Step, stats: GradientStats, *, may_overflow: bool) -> bool:
+        """Give ``stats`` the loss of the other batches. Return False if there are none, or gradients are affected.
 
         If the gradients ``may_overflow`` for the loss scale's sake, whether they are affected is left open.
         """
@@ -119,21 +119,21 @@ class BadBatches(Guard):
         others = [entry.loss for entry in losses if math.isfinite(entry.loss)]
         if not ignored or not (others or more_to_come):
             return False
-        norm = reading.norm if reading.parameters else sum(self._ranks.gather(gradient_norm(*step.trainer.optimizers)))
+        norm = stats.norm if stats.parameters else sum(self._ranks.gather(gradient_norm(*step.trainer.optimizers)))
         if not math.isfinite(norm) and (more_to_come or not may_overflow or self.nonfinite_input()):
             return False
-        ordinary = norm <= _MOST_GROWTH_BESIDE_INFINITY * self._last_norms.get(reading.optimizer, 0.0)
+        ordinary = norm <= _MOST_GROWTH_BESIDE_INFINITY * self._last_norms.get(stats.optimizer, 0.0)
         if not (ordinary or more_to_come) and any(math.isinf(entry.loss) for entry in ignored):
             return False
         step.ignored = ignored
-        reading.replace_loss(sum(others) / len(others) * len({entry.batch for entry in losses}) if others else None)
+        stats.replace_loss(sum(others) / len(others) * len({entry.batch for entry in losses}) if others else None)
         return True
 
     def examine_overflow(self, step: Step, *, always: bool = False) -> Fault | None:
         """Gradients that are non-finite at the lowest scale too are no fault of the scale."""
         if step.ignored:
             return self._examine_ignored_loss(step)
-        if min(reading.loss_scale or 0.0 for reading in step.overflows) <= max(1.0, self.working_loss_scale):
+        if min(stats.loss_scale or 0.0 for stats in step.overflows) <= max(1.0, self.working_loss_scale):
             self._batches.keep_large_ones()
         elif not (always or self.examines_every_overflow):
             return None

@@ -20,7 +20,7 @@ from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.sinks import say
 from lightning_stability.replay.batch import StepBatches
-from lightning_stability.state.parts import NothingSaved
+from lightning_stability.state.handover import NothingSaved
 from lightning_stability.tensors.batches import name_indices
 from lightning_stability.util.quoting import quote
 from lightning_stability.util.text import first

@@ -31,9 +31,9 @@ from lightning_stability.engine.services import Services
 from lightning_stability.engine.step import Step
 from lightning_stability.engine.stopping import stop_for_lr
 from lightning_stability.incidents.incident import compose
-from lightning_stability.replay.batch import Batch
+from lightning_stability.replay.batch import MOST_BATCHES, Batch
+from lightning_stability.tensors.gradient_stats import GradientStats, measure
 from lightning_stability.tensors.norms import add_loss
-from lightning_stability.tensors.reading import Reading, measure
 
 _Original = Callable[..., Any]
 
@@ -120,6 +120,7 @@ class Engine:
         finally:
             self._reporter.pinned_step = None
             kept = self._batches.end(step_goes_on=self.step is not None)
+        del step.losses[:-MOST_BATCHES]
         loss_in_doubt = self.step is not None or step.ignored  # the update may be made in spite of a non-finite one
         if loss_in_doubt and self._bad_batches is not None and not step.failed:
             self._doubtful_loss = step.loss_of(index)
@@ -142,7 +143,7 @@ class Engine:
         except _SkipUpdate:  # from an optimizer that the module steps by itself
             self._mode.leave_batch()
         except Exception as error:
-            self._lrs.lift()  # it may have come from inside such an optimizer
+            self._lrs.restore_scheduled()  # it may have come from inside such an optimizer
             self._mode.leave_batch()
             # Out here, other ranks may be waiting in a collective that this one has missed.
             step.fault = None if several else self._exceptions.undo_and_classify(step, error)
@@ -198,7 +199,7 @@ class Engine:
             self.updating = self._may_be_fixed = False
             self._after_update = None
             if self._lrs.altered:
-                self._lrs.lift()
+                self._lrs.restore_scheduled()
 
     def begin_update(self, step: Step, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         """Prepare for an update, and return the closure that may prevent it. LBFGS and SAM call that several times."""
@@ -214,7 +215,7 @@ class Engine:
             if not first:
                 self._undo.reentrant.add(id(optimizer))
             if self._lrs.altered:
-                self._lrs.lift()
+                self._lrs.restore_scheduled()
             result = closure()
             self.judge(step, optimizer, record=first)
             if first and (step.fault or step.overflows):
@@ -234,17 +235,17 @@ class Engine:
         """Measure, and then either find a fault or let the guards adjust the gradients."""
         if step.failed:
             return
-        reading, blank = self._measure(step, optimizer)
-        if step.fault is None and not (reading.finite and reading.buffers_finite) and self._bad_batches is not None:
-            step.fault = self._bad_batches.judge(step, reading)
+        stats, blank = self._measure(step, optimizer)
+        if step.fault is None and not (stats.finite and stats.buffers_finite) and self._bad_batches is not None:
+            step.fault = self._bad_batches.judge(step, stats)
         if step.fault is None and blank and (record or optimizer is not None):
-            step.fault = self._leave_out_blanks(step, reading, blank)
+            step.fault = self._leave_out_blanks(step, stats, blank)
         if step.fault is not None:
             return
-        overflowed = reading.loss_scale is not None and not reading.finite
+        overflowed = stats.loss_scale is not None and not stats.finite
         if overflowed and optimizer is not None:  # the GradScaler is about to skip the update, and to lower its scale
             self._undo.scaler = self._undo.scaler or SavedScaler(self._trainer)
-            self._after_update = repair_for_skipped_update(optimizer, reading.parameters) if self.updating else None
+            self._after_update = repair_for_skipped_update(optimizer, stats.parameters) if self.updating else None
         if self._agreement is not None:
             if blank or step.rerun is not None:
                 self.uneven_logs.begin()
@@ -252,38 +253,38 @@ class Engine:
             if optimizer is not None:
                 self._shield.stand_in.note_gradients()
         for hook in self._hooks["adjust"]:
-            hook(reading)
+            hook(stats)
         if record:
-            step.readings.append(reading)
+            step.gradient_stats.append(stats)
             if overflowed:
-                step.overflows.append(reading)
+                step.overflows.append(stats)
 
-    def _measure(self, step: Step, optimizer: Optimizer | None) -> tuple[Reading, int]:
-        """Return the reading, and the count of all ranks' blank batches. Any rank's exception becomes the fault."""
+    def _measure(self, step: Step, optimizer: Optimizer | None) -> tuple[GradientStats, int]:
+        """Return the statistics, and the count of all ranks' blank batches. Any rank's exception becomes the fault."""
         optimizers, checked = self._strategy.optimizers, self._undo.buffers.checked()
         if self._lrs.any_on_device and optimizer is not None:
             checked = [*checked, *self._lrs.probes(optimizer)]
         index = optimizers.index(optimizer) if optimizer in optimizers else 0
         subject, blank = (index, optimizer, step.loss, checked, loss_scale_of(self._precision)), len(step.blank)
         if self._agreement is None:
-            reading, step.fault = measure(*subject), step.own_fault
+            stats, step.fault = measure(*subject), step.own_fault
         else:
-            reading, raised, blank = self._agreement.measure(*subject, raised=step.own_fault is not None, blank=blank)
+            stats, raised, blank = self._agreement.measure(*subject, raised=step.own_fault is not None, blank=blank)
             self._shield.agreed()
             step.fault = self._exceptions.agree(step) if raised else None
         if self._undo.frozen.watching:
-            self._undo.frozen.note_trained(reading.parameters)
-        if not reading.buffers_finite:
+            self._undo.frozen.note_trained(stats.parameters)
+        if not stats.buffers_finite:
             self._lrs.doubt_probes()
-        return reading, blank
+        return stats, blank
 
-    def _leave_out_blanks(self, step: Step, reading: Reading, blank: int) -> Fault | None:
+    def _leave_out_blanks(self, step: Step, stats: GradientStats, blank: int) -> Fault | None:
         """Weigh the other batches as if those had never been there. Return a fault if there are no others."""
         total = self._ranks.size * (self._batch_index - step.first_batch + 1)
         if blank >= total:
             return NoSamples()
         if not self._mode.manual:
-            reading.scale(total / (total - blank))
+            stats.scale(total / (total - blank))
         return None
 
     def _run_again(self, step: Step, optimizer: Optimizer) -> bool:
@@ -308,7 +309,7 @@ class Engine:
     def before_update(self, original: _Original, model: Any, optimizer: Optimizer) -> None:
         """``on_before_optimizer_step`` and Lightning's clipping: the last code that may change what an update uses."""
         if self._lrs.altered and self.updating:
-            self._lrs.lift()
+            self._lrs.restore_scheduled()
         original(model, optimizer)
         if (step := self.step) is not None and self.updating:
             if self._may_be_fixed:
@@ -377,7 +378,7 @@ class Engine:
         if not isinstance(verdict, Skip):
             self._stopper.request(verdict)
             return
-        fault, stands = verdict.fault, len(step.readings) - len(step.overflows) > step.updates_undone
+        fault, stands = verdict.fault, len(step.gradient_stats) - len(step.overflows) > step.updates_undone
         began = "" if fault.rank is None or not self._ranks.several else f" It began on rank {fault.rank}."
         kept = " An update made earlier in the batch was finite, and stands." if stands else ""
         message = compose(f"skipped {step.where()}. {fault.describe()}{began}{kept}", **verdict.lines)

@@ -150,7 +150,7 @@ class GuardedFit:
 
     def _one_rank_may_have_raised(self) -> bool:
         """From the first forward pass of a step until the ranks have agreed on it; or longer, if they are uneven."""
-        return self._engine.uneven_logs.holding or ((step := self._engine.step) is not None and not step.readings)
+        return self._engine.uneven_logs.holding or ((step := self._engine.step) is not None and not step.gradient_stats)
 
     def _dump_checkpoint(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
         # A signal handler may save while any rank is in a batch that is not yet judged, and has spoiled buffers.
@@ -206,7 +206,7 @@ def _guard_raw_steps(engine: Engine, services: Services, optimizer: Optimizer, p
         if under_way is not None and under_way[0] is engine.step and stepped in (optimizer, under_way[1]):
             under_way[0].interrupted, under_way = False, None
         if services.lrs.altered and under_way is None and not engine.updating:
-            services.lrs.lift()
+            services.lrs.restore_scheduled()
 
     for stepped in with_base(optimizer):
         patches.enter_context(stepped.register_step_pre_hook(before))

@@ -22,7 +22,7 @@ from lightning_stability.diagnosis.exceptions import release_frames
 from lightning_stability.diagnosis.faults import Unexplained
 from lightning_stability.diagnosis.sites import chain
 from lightning_stability.distributed.hotline import Hotline
-from lightning_stability.distributed.passes import LeftWaiting, Passes
+from lightning_stability.distributed.passes import ForwardPasses, LeftWaiting
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.engine.exceptions import Exceptions
 from lightning_stability.engine.guard import Hooks
@@ -59,7 +59,7 @@ class ForwardShield:
         self._trainer, self._mode, self._sharded, self._exceptions = trainer, mode, sharding.sharded, exceptions
         self._hooks, self._several = hooks, trainer.world_size > 1
         self._hotline, self.stand_in = hotline, StandIn(trainer, sharding)
-        self._passes = Passes(hotline, self.stand_in.outline_of)
+        self._passes = ForwardPasses(hotline, self.stand_in.outline_of)
         modules = trainer.lightning_module.modules() if self._several else ()
         self._always_communicates = self._sharded or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
         self._wary_for = int(in_a_step(naming_collectives(trainer)))  # steps that are taken to make collectives

@@ -12,7 +12,7 @@ from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.rerun import Rerun
 from lightning_stability.state.health import Scan
 from lightning_stability.state.saved import Saved
-from lightning_stability.tensors.reading import Reading
+from lightning_stability.tensors.gradient_stats import GradientStats
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class Guard:
     def before_batch(self, batch: Batch) -> None:
         """This batch is about to run."""
 
-    def adjust(self, reading: Reading) -> None:
+    def adjust(self, stats: GradientStats) -> None:
         """No guard found a fault, and the update comes next: the time to change the gradients."""
 
     def accepted(self, step: Step) -> Verdict | None:

@@ -25,7 +25,7 @@ from lightning_stability.replay.runner import LOWEST_LOSS_SCALE, Runner
 from lightning_stability.replay.shards import UntrainedShards
 from lightning_stability.replay.signals import HeldSignals
 from lightning_stability.replay.subsets import Source
-from lightning_stability.state.health import Design, Health
+from lightning_stability.state.health import Health, IntendedNonFinite
 from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.stored_rates import StoredRates
 
@@ -47,7 +47,7 @@ class Settings:
     skips_bad_batches: BadBatchOptions | None = None
     rolls_back: bool = False
     lowest_loss_scale: float = LOWEST_LOSS_SCALE
-    design: Design = field(default_factory=Design)
+    intended: IntendedNonFinite = field(default_factory=IntendedNonFinite)
     of_the_user: dict[str, float] = field(default_factory=dict)
 
 
@@ -65,7 +65,7 @@ class Services:
         sharded = self.sharding.sharded
         self.reporter = Reporter(trainer, ranks, settings.handlers)
         self.stopper = Stopper(trainer, self.reporter, ranks)
-        self.health = Health(trainer, ranks, settings.design)
+        self.health = Health(trainer, ranks, settings.intended)
         self.lrs = LearningRates(trainer)
         self.stored_rates = StoredRates(trainer, self.lrs, self.reporter, settings.of_the_user)
         self.signals = HeldSignals(trainer)

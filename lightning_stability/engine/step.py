@@ -15,8 +15,8 @@ from lightning_stability.compat.loop import batch_index
 from lightning_stability.diagnosis.faults import Fault
 from lightning_stability.replay.batch import MOST_BATCHES
 from lightning_stability.replay.rerun import Rerun
+from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.norms import add_loss, device_norms, gradients_of, parameters_of, read
-from lightning_stability.tensors.reading import Reading
 
 
 class IgnoredLoss(NamedTuple):
@@ -43,8 +43,8 @@ class Step:
         probes: The norm of the gradients so far, on the device, after each batch that cannot be run again.
         blank: The indices of this rank's batches that count for nothing.
         rerun: The run that has taken the place of the first, if one has.
-        ignored: The losses that are left out of the readings, on any rank.
-        readings: One for each optimizer step that was allowed.
+        ignored: The losses that are left out of the gradient statistics, on any rank.
+        gradient_stats: One for each optimizer step that was allowed.
         overflows: Those of them that a GradScaler skipped.
         held: The optimizers whose step schedulers wait, though the step is accepted.
         fault: As all ranks have agreed on it.
@@ -68,8 +68,8 @@ class Step:
     blank: set[int] = field(default_factory=set)
     rerun: Rerun | None = None
     ignored: list[IgnoredLoss] = field(default_factory=list)
-    readings: list[Reading] = field(default_factory=list)
-    overflows: list[Reading] = field(default_factory=list)
+    gradient_stats: list[GradientStats] = field(default_factory=list)
+    overflows: list[GradientStats] = field(default_factory=list)
     held: list[Optimizer] = field(default_factory=list)
     fault: Fault | None = None
     own_fault: Fault | None = None
@@ -93,13 +93,19 @@ class Step:
         """Forget the first run."""
         self.rerun, self.losses, self.measured = rerun, rerun.losses, 0
         self.loss = reduce(add_loss, [loss for _, loss in rerun.losses], zero)
-        self.probes, self.blank, self.ignored, self.readings, self.overflows, self.held = [], set(), [], [], [], []
+        self.probes, self.blank, self.ignored, self.gradient_stats, self.overflows, self.held = (
+            [],
+            set(),
+            [],
+            [],
+            [],
+            [],
+        )
         self.fault = self.own_fault = self.raised_in = None
         self.undone = False
 
     def loss_of(self, batch: int) -> Tensor | None:
         """The sum of the last batch's losses, on the device."""
-        del self.losses[:-MOST_BATCHES]
         own = [loss for _, loss in takewhile(lambda entry: entry[0] == batch, reversed(self.losses))]
         return reduce(add_loss, own) if own else None
 

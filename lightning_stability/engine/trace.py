@@ -16,7 +16,7 @@ from lightning_stability.incidents.incident import Incident
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.incidents.trace import SERIES, TraceFile
 from lightning_stability.state.learning_rates import LearningRates, host_float
-from lightning_stability.tensors.reading import Reading
+from lightning_stability.tensors.gradient_stats import GradientStats
 
 _COLUMNS = 1 + len(SERIES)
 _MOST_WAITING = 2048 * _COLUMNS
@@ -36,21 +36,21 @@ class TraceGuard(Guard):
         self._due = 0.0  # the first step is written at once, so that the report can find a live run
         reporter.handlers.append(self._hurry)
 
-    def adjust(self, reading: Reading) -> None:
+    def adjust(self, stats: GradientStats) -> None:
         """Only now do the groups hold the learning rate that the update is scheduled with."""
         try:
-            lr = self._strategy.optimizers[reading.optimizer].param_groups[0]["lr"]
+            lr = self._strategy.optimizers[stats.optimizer].param_groups[0]["lr"]
         except LookupError:  # no optimizer, or one that has no learning rate
             return
-        reading.lr = lr if type(lr) is float else host_float(lr)
+        stats.lr = lr if type(lr) is float else host_float(lr)
         if self._lrs.altered:
-            reading.lr *= 0.0 if self._lrs.paused else self._lrs.factor(f"{reading.optimizer}.0")
+            stats.lr *= 0.0 if self._lrs.paused else self._lrs.factor(f"{stats.optimizer}.0")
 
     def accepted(self, step: Step) -> None:
-        for reading in step.readings[:1]:
-            loss, norm = nan if reading.loss is None else reading.loss, reading.norm if reading.parameters else nan
+        for stats in step.gradient_stats[:1]:
+            loss, norm = nan if stats.loss is None else stats.loss, stats.norm if stats.parameters else nan
             now = self._reporter.pinned_step or self._reporter.step
-            row = [now, loss, norm, reading.threshold, reading.lr, reading.loss_scale or nan]
+            row = [now, loss, norm, stats.threshold, stats.lr, stats.loss_scale or nan]
             self._waiting.fromlist([*row, *map(self._figures.get, _FIGURES, repeat(nan))])  # in the order of SERIES
         if len(self._waiting) >= _MOST_WAITING or monotonic() >= self._due:
             self._flush()

@@ -51,7 +51,7 @@ class OutOfMemorySkips(Guard):
 
     Attributes:
         trained: The run has made a step.
-        why_whole: Why the batch in hand could not be run in pieces.
+        why_whole: Why the batch in hand could not be run in micro-batches.
     """
 
     order = 3
@@ -87,7 +87,7 @@ class OutOfMemorySkips(Guard):
             lines["memory"] = ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in figures)
             details |= {f"{name}_bytes": size for name, size in figures}
         if self.why_whole is not None:
-            lines["note"], self.why_whole = f"it could not be run in pieces, since {self.why_whole}", None
+            lines["note"], self.why_whole = f"it could not be run in micro-batches, since {self.why_whole}", None
         return OutOfMemory(quote(error), lines, details, step.interrupted, error=error)
 
     def on_fault(self, step: Step, fault: Fault) -> Verdict | None:

@@ -29,8 +29,8 @@ from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.replay.batch import Batch
 from lightning_stability.state.inventory import filled, parameter_slots
 from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.gradient_stats import GradientStats, measure
 from lightning_stability.tensors.norms import add_loss, gradients_of, parameters_of
-from lightning_stability.tensors.reading import Reading, measure
 
 
 @dataclass(frozen=True)
@@ -50,38 +50,40 @@ class Change:
 
 @dataclass
 class Outcome:
-    """A reading for each optimizer step that the batch would have made, and the exception that ended it, if any.
+    """The statistics of each optimizer step that the batch would have made, and the exception that ended it, if any.
 
     Attributes:
         origins: In lockstep, the ranks on which the trouble began.
     """
 
-    readings: list[Reading] = field(default_factory=list)
+    gradient_stats: list[GradientStats] = field(default_factory=list)
     error: type[Exception] | None = None  # not the exception itself, whose traceback holds the activations
     unsound_rank: int | None = None
     unfit_elsewhere: bool = False
     origins: tuple[int, ...] = ()
 
     def is_sound(self) -> bool:
-        alone = self.error is None and all(reading.finite and reading.buffers_finite for reading in self.readings)
+        alone = self.error is None and all(stats.finite and stats.buffers_finite for stats in self.gradient_stats)
         return alone and self.unsound_rank is None
 
     def allows_update(self) -> bool:
         """Whatever the loss was."""
-        alone = self.error is None and all(math.isfinite(r.norm) and r.buffers_finite for r in self.readings)
+        alone = self.error is None and all(math.isfinite(r.norm) and r.buffers_finite for r in self.gradient_stats)
         return alone and not self.unfit_elsewhere
 
     def agreed(self, ranks: Ranks) -> "Outcome":
         """The outcome on all ranks: their mean losses, and unsound if any is. Under DDP, norms stay this rank's."""
         if not ranks.several:
             return self
-        own = self.is_sound(), self.allows_update(), self.error is not None, [r.loss for r in self.readings]
+        own = self.is_sound(), self.allows_update(), self.error is not None, [r.loss for r in self.gradient_stats]
         sound, fit, raised, by_rank = zip(*ranks.gather(own), strict=True)
-        readings = list(zip(self.readings, zip(*by_rank, strict=False), strict=False))
-        for reading, losses in readings:
-            reading.replace_loss(None if None in losses else sum(filter(None, losses)) / len(losses))
+        gradient_stats = list(zip(self.gradient_stats, zip(*by_rank, strict=False), strict=False))
+        for stats, losses in gradient_stats:
+            stats.replace_loss(None if None in losses else sum(filter(None, losses)) / len(losses))
         unsound_rank = None if all(sound) else min(self.origins, default=sound.index(False))
-        return Outcome([pair[0] for pair in readings], Exception if any(raised) else None, unsound_rank, not all(fit))
+        return Outcome(
+            [pair[0] for pair in gradient_stats], Exception if any(raised) else None, unsound_rank, not all(fit)
+        )
 
 
 class CannotRerun(BaseException):
@@ -95,7 +97,7 @@ class Ended(BaseException):
     """Leaves ``training_step`` early. No ``except Exception`` on the way can swallow it."""
 
 
-class InPieces(Protocol):
+class MicroBatcher(Protocol):
     """Runs the batches that do not fit whole."""
 
     def splits(self, batch: Batch) -> bool: ...
@@ -105,7 +107,7 @@ class InPieces(Protocol):
 
 
 @dataclass(frozen=True)
-class Company:
+class LockstepGroup:
     """The ranks that make a rerun in lockstep."""
 
     ranks: Ranks
@@ -119,8 +121,8 @@ class Rerun:
         callbacks: If it is made for an update, those that hear of each batch's backward pass, as the module does.
 
     Attributes:
-        company: If all ranks make it together. Without any, it makes no collective.
-        buffers: Gives those that a reading is to check.
+        lockstep_group: If all ranks make it together. Without any, it makes no collective.
+        buffers: Gives those that are to be checked with the gradients.
         losses: Of the last ``run``, after the index of their batch.
         outputs: What ``on_train_batch_end`` would be given for its last batch.
         synced_logs: Those that it has held back, since they are collectives.
@@ -146,8 +148,8 @@ class Rerun:
         self.losses: list[tuple[int, Tensor]] = []
         self.outputs: dict[str, Any] = {}
         self.synced_logs = SyncedLogs(trainer)
-        self.in_pieces: InPieces | None = None
-        self.company: Company | None = None
+        self.micro_batcher: MicroBatcher | None = None
+        self.lockstep_group: LockstepGroup | None = None
         self.kept = False
 
     def keep(self) -> None:
@@ -161,8 +163,8 @@ class Rerun:
     def run(self, batches: Sequence[Batch], accumulate: float = 1) -> Outcome:
         """Make one step of these batches, each with its own random state and with its loss over ``accumulate``."""
         self.losses = []
-        if self.company is not None:
-            self._run_together(self.company, partial(self._passes, batches, accumulate))
+        if self.lockstep_group is not None:
+            self._run_together(self.lockstep_group, partial(self._passes, batches, accumulate))
             return self.outcome
         try:
             with suppress(Ended), nullcontext() if self._trainer.world_size == 1 else without_collectives(CannotRerun):
@@ -171,13 +173,13 @@ class Rerun:
             self._failed(error)
         return self.outcome
 
-    def _run_together(self, company: Company, passes: Callable[[], None]) -> None:
+    def _run_together(self, lockstep_group: LockstepGroup, passes: Callable[[], None]) -> None:
         def is_sound() -> bool:
             with suppress(Ended):
                 passes()
             return self.outcome.is_sound()
 
-        ending = Lockstep(company.ranks, self._inspect if self._finds_origins else None).run(is_sound)
+        ending = Lockstep(lockstep_group.ranks, self._inspect if self._finds_origins else None).run(is_sound)
         if not ending.complete or self._unfinished:
             self._forget_pass()
         if ending.out_of_memory or not (ending.complete or ending.raised):
@@ -190,14 +192,14 @@ class Rerun:
         self.outcome = replace(self.outcome, error=ending.error, unsound_rank=ending.origins[0], unfit_elsewhere=True)
 
     def _forget_pass(self) -> None:
-        if self.company is not None:
-            self.company.sharding.forget_pass(self.company.ranks.device)
+        if self.lockstep_group is not None:
+            self.lockstep_group.sharding.forget_pass(self.lockstep_group.ranks.device)
         self._unfinished = False
 
     @property
     def sharded(self) -> bool:
         """Its backward passes then reduce the gradients. Under DDP they leave each rank with its own."""
-        return self.company is not None and self.company.sharding.sharded
+        return self.lockstep_group is not None and self.lockstep_group.sharding.sharded
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._inspect([loss])
@@ -227,22 +229,22 @@ class Rerun:
         raise Ended
 
     def _measure(self, optimizer: Optimizer | None) -> None:
-        self.outcome.readings.append(self._read(optimizer, self._loss, self.buffers(), self._scale))
+        self.outcome.gradient_stats.append(self._read(optimizer, self._loss, self.buffers(), self._scale))
         self._loss = None
 
     def _read(
         self, optimizer: Optimizer | None, loss: Tensor | None, buffers: list[Tensor], scale: float | None
-    ) -> Reading:
+    ) -> GradientStats:
         """The loss and the buffers are this rank's own. The norms are those of whole gradients, not of shards."""
         index = 0 if optimizer is None else self._trainer.optimizers.index(optimizer)
-        if self.company is None or not self.sharded:
+        if self.lockstep_group is None or not self.sharded:
             return measure(index, optimizer, loss, buffers, torch.tensor(scale, device="cpu") if scale else None)
-        reading = Agreement(self.company.ranks, self.company.sharding).of_gradients(index, optimizer, scale)
+        stats = Agreement(self.lockstep_group.ranks, self.lockstep_group.sharding).of_gradients(index, optimizer, scale)
         if loss is not None or buffers:
             own = measure(index, None, loss, buffers, None)
-            reading.buffers_finite = own.buffers_finite
-            reading.replace_loss(own.loss)
-        return reading
+            stats.buffers_finite = own.buffers_finite
+            stats.replace_loss(own.loss)
+        return stats
 
     def _failed(self, error: Exception) -> None:
         if is_out_of_memory(error) or "use_reentrant=True" in str(error):  # such checkpointing refuses `autograd.grad`
@@ -255,7 +257,7 @@ class Rerun:
             loss = None
             for batch in batches:
                 self.outputs = {}
-                call = self.in_pieces and partial(self.in_pieces.call, batch, (self._scale or 1.0) / accumulate)
+                call = self.micro_batcher and partial(self.micro_batcher.call, batch, (self._scale or 1.0) / accumulate)
                 with self._at(batch) as arguments:
                     output = call_training_step(self._trainer, arguments, self.synced_logs, call or operator.call)
                     if (loss := output.get("loss") if isinstance(output, Mapping) else output) is not None:

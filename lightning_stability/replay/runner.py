@@ -25,7 +25,7 @@ from lightning_stability.distributed.ranks import Ranks, average_gradients
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.replay.batch import Batch, StepBatches, in_common
 from lightning_stability.replay.obstacles import Obstacles
-from lightning_stability.replay.rerun import CannotRerun, Change, Company, InPieces, Outcome, Rerun
+from lightning_stability.replay.rerun import CannotRerun, Change, LockstepGroup, MicroBatcher, Outcome, Rerun
 from lightning_stability.replay.shards import UntrainedShards
 from lightning_stability.replay.signals import HeldSignals
 from lightning_stability.replay.trial_run import TrialRun
@@ -75,7 +75,7 @@ class Runner:
     self_contained: Callable[[], bool]
     lowest_loss_scale: float
     ran_out_of_memory: bool = False
-    in_pieces: InPieces | None = None
+    micro_batcher: MicroBatcher | None = None
     untrained_shards: UntrainedShards | None = None
     _turns: Turns | None = None
     _unchanged: "tuple[weakref.ref[Batch], Outcome] | None" = None
@@ -190,17 +190,17 @@ class Runner:
         return self._unchanged and self._unchanged[1]
 
     def run_for_update(
-        self, batches: Sequence[Batch], accumulate: float, *, lockstep: bool, in_pieces: InPieces | None = None
+        self, batches: Sequence[Batch], accumulate: float, *, lockstep: bool, micro_batcher: MicroBatcher | None = None
     ) -> Rerun | None:
         """On all ranks together. If it succeeds on all, its gradients stay, and have been through the usual hooks."""
         rerun, ranks = Rerun(self.trainer, self.mode, Change(), callbacks_of(self.trainer)), self.ranks
         done = self.ran_out_of_memory = False
         with self.running(rerun, together=ranks if lockstep else None):
             broadcast_buffers(self.trainer.strategy.model)
-            rerun.in_pieces = in_pieces or rerun.in_pieces
+            rerun.micro_batcher = micro_batcher or rerun.micro_batcher
             with self._noting_failure():
                 done = rerun.run(batches, accumulate).error is None
-            rerun.in_pieces = None
+            rerun.micro_batcher = None
             if not self._on_all(ranks, done=done):
                 return None
             if ranks.several and not rerun.sharded:
@@ -217,8 +217,8 @@ class Runner:
         If it is kept, only the random streams and the learning rates are. It is made in lockstep if there are ranks
         to make it ``together``.
         """
-        trainer, rerun.in_pieces = self.trainer, self.in_pieces if self.self_contained() else None
-        rerun.company = None if together is None else Company(together, self.sharding)
+        trainer, rerun.micro_batcher = self.trainer, self.micro_batcher if self.self_contained() else None
+        rerun.lockstep_group = None if together is None else LockstepGroup(together, self.sharding)
         self.signals.hold()
         self.sharding.reshard()
         with self.lrs.borrowed(), self.signals.checkpoints_deferred(), ExitStack() as stack:

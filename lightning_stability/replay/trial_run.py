@@ -16,8 +16,8 @@ from lightning_stability.distributed.ranks import Ranks, average_gradients
 from lightning_stability.replay.batch import Batch, in_common
 from lightning_stability.replay.rerun import CannotRerun, Change, Ended, Rerun
 from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.norms import add_loss, parameters_of
-from lightning_stability.tensors.reading import Reading
 
 _LOSS_SCALE_MARGIN = 16  # below a GradScaler's present scale, which suits only the present weights
 
@@ -34,7 +34,7 @@ class TrialRun(Rerun):
         same_passes: The passes communicate, so a batch that one rank has left out is left out by all.
 
     Attributes:
-        reading: The gradients of the last step, the same on all ranks; ``None`` if it made no update.
+        stats: The gradients of the last step, the same on all ranks; ``None`` if it made no update.
     """
 
     _finds_origins = False
@@ -55,11 +55,11 @@ class TrialRun(Rerun):
         self._needs_gradients = set_lrs is not None or mode.manual  # the module may look at them
         self._losses: list[float] = []
         self._updating = False
-        self.reading: Reading | None = None
+        self.stats: GradientStats | None = None
 
     def train_on(self, batches: Sequence[Batch]) -> float:
         """Make one step, and return its loss as a mean over the ranks; NaN if it failed on any of them."""
-        self._loss, self._losses, self.reading = None, [], None
+        self._loss, self._losses, self.stats = None, [], None
         if self._same_passes:
             batches = in_common(self._ranks, batches)
         self.run(batches, self._trainer.accumulate_grad_batches)
@@ -114,13 +114,13 @@ class TrialRun(Rerun):
         parameters = parameters_of(optimizer)
         if self._ranks.several and not self.sharded:
             average_gradients(self._ranks, parameters)
-        reading = self._read(optimizer, None, [], None)
+        stats = self._read(optimizer, None, [], None)
         if self._scale:
-            if not reading.finite:
+            if not stats.finite:
                 self._scale /= _LOSS_SCALE_MARGIN
                 raise _Overflow
-            reading.scale(1 / self._scale)
-        self.reading = reading
+            stats.scale(1 / self._scale)
+        self.stats = stats
         call_hooks_before_update(self._trainer, optimizer)
 
     def _agree(self, *, failed: bool = False) -> None:

@@ -37,8 +37,8 @@ def compare(
         SavedState([attributes, present]).restore()
     if then is None or not then.is_sound():
         return Blame.NONE
-    before = {reading.optimizer: reading.loss for reading in then.readings if reading.loss is not None}
-    later = [(reading.optimizer, reading.loss) for reading in now.readings if reading.optimizer in before]
+    before = {stats.optimizer: stats.loss for stats in then.gradient_stats if stats.loss is not None}
+    later = [(stats.optimizer, stats.loss) for stats in now.gradient_stats if stats.optimizer in before]
     worse = worse_overall([(trends[index], loss, before[index]) for index, loss in later if loss is not None])
     extreme = any(trends[index].is_high(loss) for index, loss in before.items())
     return (Blame.WEIGHTS if worse or not now.is_sound() else Blame.NONE) | (Blame.OUTLIER if extreme else Blame.NONE)

@@ -17,8 +17,8 @@ from lightning_stability.rollback.divergence import LossTrend
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.probe import Probe, zeros_in_gradients
 from lightning_stability.rollback.vitals import FADING, NO_SHARE, DeadEnd, Vitals, worst
-from lightning_stability.state.health import Also, Health, Scan
-from lightning_stability.tensors.reading import Reading
+from lightning_stability.state.health import ExtraScalars, Health, Scan
+from lightning_stability.tensors.gradient_stats import GradientStats
 
 # In steps.
 _TOO_EARLY = 12  # for a probe: layers that start at zero pass nothing on at first
@@ -31,7 +31,7 @@ _STILL_LEARNING = 0.1  # of the loss, gained since a dead end was first seen
 _RECOVERING = 1.5  # a signal that has grown this much is on its way back
 
 
-class Measured(NamedTuple):
+class BlockMeasurement(NamedTuple):
     """A scan, with the part of the gradients' values that is zero, and the dead end if every rank has found one."""
 
     scan: Scan
@@ -100,13 +100,13 @@ class CollapseWatch:
         if self.probe is not None or history.age < _TOO_EARLY:
             return
         cause, rested = not self.well, history.clock >= self._probe_due
-        for index, (*_, reading) in history.latest().items():
+        for index, (*_, stats) in history.latest().items():
             trend = history.trends[index]
             if self.given_up:
                 cause |= not trend.is_flat
             else:
-                cause |= trend.is_up or self.vitals[index].has_faded(reading.norms)
-            cause |= rested and (trend.is_flat or min(reading.norms) <= NO_SHARE * reading.norm)
+                cause |= trend.is_up or self.vitals[index].has_faded(stats.norms)
+            cause |= rested and (trend.is_flat or min(stats.norms) <= NO_SHARE * stats.norm)
         if cause:
             self._probe_due = history.clock + sorted([history.clock, *_RESTS])[1]
             self.probe = Probe(self._trainer)
@@ -116,14 +116,16 @@ class CollapseWatch:
             self.probe.close()
             self.probe = None
 
-    def measure_block(self) -> Measured:
+    def measure_block(self) -> BlockMeasurement:
         """At a block's end, and after the first step."""
         probe, self.probe, latest = self.probe, None, self._history.latest()
-        for index, readings in latest.items():
-            self.vitals[index].observe([reading.norms for reading in readings], None)
-        return self.measure(probe, [readings[-1] for readings in latest.values()], optimizers=True)
+        for index, gradient_stats in latest.items():
+            self.vitals[index].observe([stats.norms for stats in gradient_stats], None)
+        return self.measure(probe, [gradient_stats[-1] for gradient_stats in latest.values()], optimizers=True)
 
-    def measure(self, probe: Probe | None, readings: list[Reading], *, optimizers: bool = False) -> Measured:
+    def measure(
+        self, probe: Probe | None, gradient_stats: list[GradientStats], *, optimizers: bool = False
+    ) -> BlockMeasurement:
         """Read the gradients' zeros, and what a probe of their step has seen, with the one wait of a scan."""
         zeros, found = zeros_in_gradients(self._trainer), None
 
@@ -131,17 +133,21 @@ class CollapseWatch:
             nonlocal found
             if probe is not None:
                 spreads = values[len(zeros) :]
-                ends = (probe.dead_end(spreads, each, self.vitals[each.optimizer].starved_below) for each in readings)
+                ends = (
+                    probe.dead_end(spreads, each, self.vitals[each.optimizer].starved_below) for each in gradient_stats
+                )
                 found = next(filter(None, ends), None)
             parts = [part for part in values[: len(zeros)] if part < 1]  # all zero may be an unused expert's gradient
             return [sum(parts), len(parts), found is not None]
 
-        scan = self._health.scan(optimizers=optimizers, also=Also(zeros + (probe.scalars() if probe else []), digest))
+        scan = self._health.scan(
+            optimizers=optimizers, also=ExtraScalars(zeros + (probe.scalars() if probe else []), digest)
+        )
         total, count, ranks_that_found = scan.also
         first = self._ranks.first(found) if ranks_that_found == self._ranks.size else None
-        return Measured(scan, total / count if count else None, probe is not None, first and first[1])
+        return BlockMeasurement(scan, total / count if count else None, probe is not None, first and first[1])
 
-    def review(self, measured: Measured) -> None:
+    def review(self, measured: BlockMeasurement) -> None:
         """Take in what ``measure_block`` gave, once its scan has shown no damage."""
         now, dead_end = self._history.clock, measured.dead_end
         for vitals in self.vitals.values():

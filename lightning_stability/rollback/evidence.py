@@ -17,8 +17,8 @@ from lightning_stability.rollback.history import History
 from lightning_stability.rollback.rules import Evidence
 from lightning_stability.rollback.trials import Trials
 from lightning_stability.state.health import Scan
+from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.norms import read
-from lightning_stability.tensors.reading import Reading
 
 _LONG_RUN = 8  # bad batches in a row, and each doubling of that, are worth a replay on earlier weights
 _STEADY_PULL = 24  # steps in a row; momentum alone carries a value past its target for several
@@ -77,7 +77,7 @@ class Examiner:
         what, moving_target = f"{history.describe_climb()}, and {growth}.", history.has_only_climbed and not drifted
         return Evidence(what, growth=growth.factor, high_for=history.streak, moving_target=moving_target)
 
-    def follow_climb(self, readings: Sequence[Reading]) -> None:
+    def follow_climb(self, gradient_stats: Sequence[GradientStats]) -> None:
         """Tell weights that have drifted from weights that follow a moving target, after an update in a slow climb.
 
         Earlier weights have the lower loss either way. But if they are really better, each gradient asks for the grown
@@ -87,7 +87,9 @@ class Examiner:
         if (now := self._history.clock) < self._pull_due:
             return
         with torch.no_grad():
-            pairs = [(local(p), local(p.grad)) for each in readings for p in each.parameters if p.grad is not None]
+            pairs = [
+                (local(p), local(p.grad)) for each in gradient_stats for p in each.parameters if p.grad is not None
+            ]
             dense = [(weight, gradient) for weight, gradient in pairs if gradient.layout is torch.strided]
             products = [(weight.conj() * gradient).real.sum(dtype=torch.float32) for weight, gradient in dense]
         if self._ranks.sum([sum(read(products))])[0] > 0:

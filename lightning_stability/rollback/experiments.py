@@ -14,7 +14,7 @@ from lightning_stability.rollback.evidence import Examiner
 from lightning_stability.rollback.history import History
 from lightning_stability.rollback.lr_search import NOTCH, TRIAL_STEPS, Baseline, Factors, Trial
 from lightning_stability.rollback.rules import Evidence
-from lightning_stability.rollback.trials import LONG_TRIAL_STEPS, Passes, Trials
+from lightning_stability.rollback.trials import LONG_TRIAL_STEPS, Laps, Trials
 from lightning_stability.rollback.vitals import FADING
 from lightning_stability.state.learning_rates import LearningRates
 from lightning_stability.state.snapshots import Snapshot
@@ -24,9 +24,9 @@ _WORTHWHILE_RAISE = 1.5  # a smaller one is within the noise of a search
 _AMPLE_GAIN = 0.6  # of the loss, spares a run the search; merely learning how common each class is can gain nearly that
 _SETTLED = 24  # steps: the first losses say too little for a long trial
 
-_ONCE, _TWICE = Passes(LONG_TRIAL_STEPS, 1), Passes(LONG_TRIAL_STEPS, 2)
+_ONCE, _TWICE = Laps(LONG_TRIAL_STEPS, 1), Laps(LONG_TRIAL_STEPS, 2)
 # A collapsed model has the loss of a plateau, which a sound one may take long to leave. It soon fits a few batches.
-_BY_HEART, _SLOWLY_BY_HEART = Passes(4, 8), Passes(4, 16)
+_BY_HEART, _SLOWLY_BY_HEART = Laps(4, 8), Laps(4, 16)
 
 
 def find_scale(plan: LRPlan, trials: Trials, lrs: LearningRates, start: Snapshot) -> tuple[Factors, str] | None:
@@ -108,7 +108,7 @@ class Suspicion:
         wasted = (ruined or baseline.learned(cut.best)) and baseline.is_wasted(reached, cut.best)
         # The present weights have just been trained on these batches, which flatters them. They must be behind even so.
         if wasted and baseline.is_wasted(trials.train(present, None), cut.best):
-            mends = not dead or trials.train_at(start, cut.factors, passes=Passes(TRIAL_STEPS, 1)).dead_end is None
+            mends = not dead or trials.train_at(start, cut.factors, passes=Laps(TRIAL_STEPS, 1)).dead_end is None
             return self._found(cut.factors, reached, cut.best) if mends else None
         if signs.growth < (SLIGHT_GROWTH if dead else BRISK_GROWTH):
             return None
@@ -132,7 +132,7 @@ class Suspicion:
         return self._race(baseline, factors, start, present, passes) if self.watch.fading >= FADING else None
 
     def _race(
-        self, baseline: Baseline, factors: Factors, start: Snapshot, present: Snapshot, passes: Passes
+        self, baseline: Baseline, factors: Factors, start: Snapshot, present: Snapshot, passes: Laps
     ) -> Breakdown | None:
         """Batches that come again flatter a trial. So the run, with its head start, makes the same passes."""
         lowered = self.trials.train_at(start, factors, passes=passes)

@@ -17,7 +17,7 @@ from lightning_stability.rollback.checkpoints import Checkpoints
 from lightning_stability.rollback.collapse import CollapseWatch
 from lightning_stability.rollback.evidence import Examiner
 from lightning_stability.rollback.history import History
-from lightning_stability.rollback.keeping import Keeping
+from lightning_stability.rollback.keeping import SnapshotKeeper
 from lightning_stability.rollback.messages import Messages
 from lightning_stability.rollback.patience import Patience
 from lightning_stability.rollback.recovery import Phase, Recovery
@@ -25,9 +25,9 @@ from lightning_stability.rollback.resumed_loss import ResumedLoss
 from lightning_stability.rollback.resuming import Resuming
 from lightning_stability.rollback.rules import Evidence
 from lightning_stability.rollback.trials import Trials
+from lightning_stability.state.handover import NothingSaved
 from lightning_stability.state.health import Health, Scan
 from lightning_stability.state.host_checkpoint import HostCheckpoint, Scalars
-from lightning_stability.state.parts import NothingSaved
 from lightning_stability.state.saved import Saved, SavedState
 from lightning_stability.state.storage import Place
 from lightning_stability.state.stored_rates import StoredRates
@@ -64,13 +64,13 @@ class RollbackGuard(Guard):
     ) -> None:
         trainer, lrs = self._trainer, self._lrs = runner.trainer, runner.lrs
         self._reporter, self._undo, self._health, self._bad_batches = reporter, undo, health, bad_batches
-        keeping = self._keeping = Keeping(
+        keeper = self._keeper = SnapshotKeeper(
             runner, reporter, undo.layer_writes, options.snapshot_storage, options.snapshot_dir, options.max_snapshots
         )
-        self._snapshots, self._stored_rates = keeping.snapshots, stored_rates
+        self._snapshots, self._stored_rates = keeper.snapshots, stored_rates
         patience = self._patience = Patience(trainer, runner.ranks, options.max_rollbacks)
         history = self._history = History(
-            runner, keeping, lambda: (SavedState(save_guards()), patience.save()), options.snapshot_every
+            runner, keeper, lambda: (SavedState(save_guards()), patience.save()), options.snapshot_every
         )
         watch = self._watch = CollapseWatch(trainer, runner.ranks, health, history, figures)
         trials = self._trials = Trials(runner, health, history, watch)
@@ -82,7 +82,7 @@ class RollbackGuard(Guard):
         parts = runner, undo, health, history, watch, trials, examiner, patience, messages, checkpoints
         lower_lr = sweep is None and options.lower_lr is not False
         recovery = self._recovery = Recovery(*parts, budget, lower_lr=lower_lr, in_a_sweep=sweep is not None)
-        self._resuming = Resuming(runner, health, history, watch, recovery, messages, checkpoints, keeping.token)
+        self._resuming = Resuming(runner, health, history, watch, recovery, messages, checkpoints, keeper.token)
         self._resumed_loss: ResumedLoss | None = None
         self._skips = bad_batches.skips
         self._skips.clock = lambda: history.clock
@@ -140,9 +140,9 @@ class RollbackGuard(Guard):
 
     def accepted(self, step: Step) -> Verdict | None:
         self._bad_in_a_row = 0
-        new_concern = self._history.observe(step.readings)
+        new_concern = self._history.observe(step.gradient_stats)
         if self._history.has_only_climbed:
-            self._examiner.follow_climb(step.readings)
+            self._examiner.follow_climb(step.gradient_stats)
         if self._resumed_loss is not None:
             self._compare_with_the_checkpoint(self._resumed_loss, step)
         verdict = self._check() if new_concern or self._history.check_due else None
@@ -177,7 +177,7 @@ class RollbackGuard(Guard):
         if self._scalars is None or (snapshot := self._history.last_good()) is None:
             good = self._checkpoints.newest_good(self._history.good_until())
             raise NothingSaved("there is no snapshot" + (f". The newest good checkpoint is {good}" if good else ""))
-        parts, loss_scale = self._keeping.parts.collect(snapshot), self._bad_batches.working_loss_scale
+        parts, loss_scale = self._keeper.parts.collect(snapshot), self._bad_batches.working_loss_scale
         with self._stored_rates.folded(self._scalars.on_host):
             checkpoint = HostCheckpoint(self._trainer, snapshot, parts, self._scalars, loss_scale)
         without = f", without {' and '.join(checkpoint.lost)}" if checkpoint.lost else ""
@@ -201,10 +201,10 @@ class RollbackGuard(Guard):
             with self._reporter.surviving("leave a snapshot for a last checkpoint"):
                 self._resuming.before_the_end(self._reporter.directory, interrupted=not self._finished)
         self._checkpoints.close()
-        self._keeping.close()
+        self._keeper.close()
 
     def _compare_with_the_checkpoint(self, resumed: ResumedLoss, step: Step) -> None:
-        if resumed.observe((reading.optimizer, reading.loss) for reading in step.readings):
+        if resumed.observe((stats.optimizer, stats.loss) for stats in step.gradient_stats):
             self._resumed_loss = None
             if (rise := resumed.rise()) is not None:
                 self._watch.new_data_at = self._history.clock
@@ -241,7 +241,7 @@ class RollbackGuard(Guard):
             again = " again" * bool(self._snapshots.kept)
             what = f"{scan.describe()}{again}, while the loss is finite. From now on that is taken as intended."
             self._reporter.report("nonfinite_buffer", "alert", what, {})
-            self._health.design.tolerate(scan.broken)
+            self._health.intended.tolerate(scan.broken)
             scan.broken.clear()
         if (evidence := self._examiner.of_damage(scan, fault)) is not None:
             self._restored_buffers |= scan.bystanders

@@ -13,13 +13,13 @@ from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.blame import Blame, compare
 from lightning_stability.rollback.divergence import Growth, LossTrend, at_least_ordinary, block_length, growth_is_damage
 from lightning_stability.rollback.escalation import choose_target, coming_lr
-from lightning_stability.rollback.keeping import Keeping
+from lightning_stability.rollback.keeping import SnapshotKeeper
 from lightning_stability.rollback.patience import SavedPatience
 from lightning_stability.state.health import Scan
 from lightning_stability.state.inventory import parameter_shapes
 from lightning_stability.state.saved import SavedState
 from lightning_stability.state.snapshots import Snapshot
-from lightning_stability.tensors.reading import Reading
+from lightning_stability.tensors.gradient_stats import GradientStats
 
 _PROVING = 25  # calm steps that speak for a learning rate
 _PROVEN_RISE = 2.0  # and for one up to this many times as high
@@ -55,12 +55,12 @@ class History:
     def __init__(
         self,
         runner: Runner,
-        keeping: Keeping,
+        keeper: SnapshotKeeper,
         extras: Callable[[], tuple[SavedState, list[SavedPatience]]],
         snapshot_every: int,
     ) -> None:
         self._runner, self._ranks, self._lrs = runner, runner.ranks, runner.lrs
-        self._keeping, self.snapshots, self._extras = keeping, keeping.snapshots, extras
+        self._keeper, self.snapshots, self._extras = keeper, keeper.snapshots, extras
         self._snapshot_every = snapshot_every
         self.clock = self.updates = 0
         self.trends: defaultdict[int, LossTrend] = defaultdict(LossTrend)
@@ -70,7 +70,7 @@ class History:
         self._last_good = 0  # the state at this time went on to make a good step
         self._calm_until = 0  # no loss had begun to climb by this time
         self._outlier_at = self.leap_at = -math.inf
-        self._recent: deque[Reading] = deque(maxlen=2 * _STEPS_SHOWN)  # those with a loss
+        self._recent: deque[GradientStats] = deque(maxlen=2 * _STEPS_SHOWN)  # those with a loss
         self._held = False  # the target is to stay as it is
         self._awaiting_lr: Extras | None = None  # of the snapshot that the next step starts from
         self._block_began, self.block_left = 0, block_length(0)
@@ -107,7 +107,7 @@ class History:
         self._last_good = self._calm_until = self._block_began = self.clock
         self._take_snapshot(scan)
 
-    def observe(self, readings: Sequence[Reading]) -> bool:
+    def observe(self, gradient_stats: Sequence[GradientStats]) -> bool:
         """Take in an accepted step, and return whether its losses raise a new concern."""
         self._last_good = self.clock
         self.clock += 1
@@ -118,10 +118,10 @@ class History:
             extras.scheduled, self._awaiting_lr = self._lrs.scheduled(), None
             extras.lrs = self._lrs.lowered(extras.scheduled)
         new_concern = False
-        for reading in readings:
-            if reading.loss is not None:
-                new_concern |= self.trends[reading.optimizer].observe(reading.loss, reading.norm)
-                self._recent.append(reading)
+        for stats in gradient_stats:
+            if stats.loss is not None:
+                new_concern |= self.trends[stats.optimizer].observe(stats.loss, stats.norm)
+                self._recent.append(stats)
         if new_concern and any(trend.leapt for trend in self.trends.values()):
             self.leap_at = self.clock
         if self._just_restored:
@@ -190,14 +190,14 @@ class History:
         damaged = growth_is_damage(growth.factor, self.age, self.trends.values())
         return f"the parameter {growth.name} had grown {growth.factor:.3g}x" if damaged else None
 
-    def latest(self) -> dict[int, list[Reading]]:
-        """The last few finite readings of each optimizer that has gradients."""
-        readings = defaultdict(list)
-        for reading in self._recent:
-            if reading.finite and reading.parameters:
-                readings[reading.optimizer].append(reading)
-                del readings[reading.optimizer][:-_LATEST]
-        return readings
+    def latest(self) -> dict[int, list[GradientStats]]:
+        """The last few finite gradient statistics of each optimizer that has gradients."""
+        gradient_stats = defaultdict(list)
+        for stats in self._recent:
+            if stats.finite and stats.parameters:
+                gradient_stats[stats.optimizer].append(stats)
+                del gradient_stats[stats.optimizer][:-_LATEST]
+        return gradient_stats
 
     def trends_at(self, snapshot: Snapshot) -> defaultdict[int, LossTrend]:
         return self._trends_from(snapshot.extras.trends)
@@ -296,8 +296,8 @@ class History:
         return defaultdict(LossTrend, restarted | saved)
 
     def _take_snapshot(self, scan: Scan) -> bool:
-        if not self._keeping.most:
+        if not self._keeper.most:
             self._snapshot_left = math.inf
             return False
         self._snapshot_left, self._awaiting_lr = self._snapshot_every, self.new_extras()
-        return self._keeping.take(self.clock, scan, self._awaiting_lr, calm_until=self._calm_until)
+        return self._keeper.take(self.clock, scan, self._awaiting_lr, calm_until=self._calm_until)

@@ -8,16 +8,16 @@ from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.escalation import choose_eviction
 from lightning_stability.state.disk import local_folder
+from lightning_stability.state.handover import Handover
 from lightning_stability.state.health import Scan
 from lightning_stability.state.layers import LayerWrites
-from lightning_stability.state.parts import Parts
 from lightning_stability.state.replicas import NotTaken, Replicas
 from lightning_stability.state.snapshots import Snapshots
 from lightning_stability.state.storage import Place, Storage
 from lightning_stability.tensors.devices import release_pinned_memory
 
 
-class Keeping:
+class SnapshotKeeper:
     """``token`` is the same on all ranks, and tells this fit's files from any other's."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Keeping:
         self.snapshots = Snapshots(runner.trainer, storage, writes, Replicas(ranks, neighbours, sharded=writes.sharded))
         self.token = ranks.gather(secrets.token_hex(5))[0]
         shared = local_folder(reporter.directory) or storage.directory  # the logs are likelier to be seen by all
-        self.parts = Parts(self.snapshots, ranks.rank, os.path.join(shared, f"parts-{self.token}"))
+        self.parts = Handover(self.snapshots, ranks.rank, os.path.join(shared, f"parts-{self.token}"))
         if ranks.several and ranks.device.type != "cpu" and not writes.sharded:
             self.parts.stand_by()
 

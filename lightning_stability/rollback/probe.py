@@ -18,8 +18,8 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from lightning_stability.compat.observing import is_compiled, unobserved
 from lightning_stability.rollback.vitals import NO_ROWS, DeadEnd, Layer, Spread, find_dead_end
+from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.norms import gradients_of, parameters_of
-from lightning_stability.tensors.reading import Reading
 from lightning_stability.tensors.tree import tensors_in
 from lightning_stability.tensors.values import is_ordinary, without_subclass
 
@@ -68,9 +68,9 @@ class Probe(ExitStack):
         self.close()
         return [scalar for call in self._calls for scalar in (*call.given, *call.gave)]
 
-    def dead_end(self, values: Sequence[float], reading: Reading, starved_below: float) -> DeadEnd | None:
+    def dead_end(self, values: Sequence[float], stats: GradientStats, starved_below: float) -> DeadEnd | None:
         """Among the layers that this optimizer trains and those that follow them, given the values of ``scalars``."""
-        norms, numbers = dict(zip(map(id, reading.parameters), reading.norms, strict=True)), iter(values)
+        norms, numbers = dict(zip(map(id, stats.parameters), stats.norms, strict=True)), iter(values)
         layers: dict[str, Layer] = {}
         ours = True
         for call in self._calls:
@@ -80,12 +80,12 @@ class Probe(ExitStack):
             frozen = bool(weights) and not any(weight.requires_grad for weight in weights)
             ours = bool(own) or (ours and (frozen or not weights))
             if ours and (own or call.in_the_graph):  # a teacher is not
-                share = max(own) / (reading.norm or 1.0) if own else None
+                share = max(own) / (stats.norm or 1.0) if own else None
                 layer = Layer(call.name, given, gave, share, call.reads_data, frozen)
                 if call.name not in layers or (weights and layers[call.name].gave.alike):  # as from a start token
                     layers[call.name] = layer
         # A loss that is exactly at its minimum leaves no gradient to any layer.
-        return find_dead_end(list(layers.values()), starved_below if reading.norm else 0.0) if reading.finite else None
+        return find_dead_end(list(layers.values()), starved_below if stats.norm else 0.0) if stats.finite else None
 
     def _note(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or id(module) not in self._names or not self._trainer.training:

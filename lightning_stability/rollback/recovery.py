@@ -227,7 +227,7 @@ class Recovery:
 
     def _is_ordinary(self, step: Step) -> bool:
         start = self._history.hold_target() if self._history.clock - self._since < _LONGEST_WAIT else None
-        return start is None or not self._history.stood_out([(r.optimizer, r.loss) for r in step.readings], start)
+        return start is None or not self._history.stood_out([(r.optimizer, r.loss) for r in step.gradient_stats], start)
 
     def _choose_lr(self) -> None:
         plan, trials, found = self._plan, self._trials, None

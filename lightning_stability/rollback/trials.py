@@ -49,7 +49,7 @@ _STEADY = 3  # steps over which a trial's gradients are judged
 _ROOM = 4  # times the size of the batches must be free on the host: the run itself needs some
 
 
-class Passes(NamedTuple):
+class Laps(NamedTuple):
     """A long trial goes so many ``times`` over the ``batches`` of so many steps."""
 
     batches: int
@@ -98,7 +98,7 @@ class Trials:
         batches = self._runner.batches.originals or []
         # A trial leaves out the batches that have no loss to judge by. By hand, the update may be one of theirs.
         usable = not (step.ignored and self._runner.mode.manual)
-        if batches and usable and (losses := [reading.loss for reading in step.readings if reading.loss is not None]):
+        if batches and usable and (losses := [stats.loss for stats in step.gradient_stats if stats.loss is not None]):
             size = sum(batch.host_bytes for batch in batches)
             fits = _ROOM * size * (self._wanted - len(self._gathered)) < self._room()
             if not self._ranks.all(fits and all(batch.replayable for batch in batches)):
@@ -164,13 +164,13 @@ class Trials:
         return self._history.clock - self._best[0] > _FRESH or self._best[1] < loss
 
     def train_at(
-        self, start: Snapshot, factors: Factors, until: Until | None = None, passes: Passes | None = None
+        self, start: Snapshot, factors: Factors, until: Until | None = None, passes: Laps | None = None
     ) -> Trial:
         """Train from ``start`` at these factors on the learning rates that are coming."""
         return self.train(start, self._lrs.lowered(self._history.coming_lrs(), factors), until, passes)
 
     def train(
-        self, start: Snapshot, lrs: Sequence[float] | None, until: Until | None = None, passes: Passes | None = None
+        self, start: Snapshot, lrs: Sequence[float] | None, until: Until | None = None, passes: Laps | None = None
     ) -> Trial:
         """Train from ``start`` at these learning rates; with none, only take the losses.
 
@@ -193,10 +193,10 @@ class Trials:
                 if set_lrs is not None:
                     if math.isnan(loss) and made == 1:
                         raise CannotRerun  # the learning rate has had no effect yet
-                    readings = [] if training.reading is None else [training.reading]
-                    scan, zeros, _, dead_end = self._watch.measure(probe, readings)
-                    norms.extend(reading.norms for reading in readings)
-                    vitals.observe(norms, zeros if readings else None)
+                    gradient_stats = [] if training.stats is None else [training.stats]
+                    scan, zeros, _, dead_end = self._watch.measure(probe, gradient_stats)
+                    norms.extend(stats.norms for stats in gradient_stats)
+                    vitals.observe(norms, zeros if gradient_stats else None)
                     growth = max(trial.growth, Growth(sizes, scan.sizes).factor)
                     fading = vitals.fading if growth > 1 else 0.0  # small first weights show it at any learning rate
                     trial = replace(trial, growth=growth, fading=fading, dead_end=dead_end)

@@ -47,7 +47,7 @@ from lightning_stability.salvage.messages import (
 )
 from lightning_stability.salvage.policy import LEAST_KEPT, Backoff, Costs, is_about_a_size
 from lightning_stability.salvage.reruns import Reruns
-from lightning_stability.salvage.search import Findings, Search, left_out_whole
+from lightning_stability.salvage.search import BatchVerdict, Search, left_out_whole
 from lightning_stability.state.savepoint import Attributes, Depth, save_attributes
 from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.rows import nonfinite_fields
@@ -266,7 +266,7 @@ class SalvageGuard(Guard):
         if searching and self._ranks.any(bool(findings)):
             self._backoff.record(found=any_bad)
 
-    def _bad_rows(self, batch: Batch, suspect: int | None, *, plain: bool, searching: bool) -> Findings | None:
+    def _bad_rows(self, batch: Batch, suspect: int | None, *, plain: bool, searching: bool) -> BatchVerdict | None:
         data = as_container(batch.data)
         count = row_count(data, batch.indices)
         if plain and (fields := nonfinite_fields(data, count)):
@@ -275,7 +275,7 @@ class SalvageGuard(Guard):
         if searching and self._runner.possible and (isinstance(batch.indices, list) or row_names(data, count)):
             return self._search.examine(batch, self._arrivals.failures.counts, known_to_fail=False)
         if batch.index == suspect and count == 1:
-            return Findings(batch, None, [0], 0.0, name=partial(samples_of, data, batch.draw, [0], "train"))
+            return BatchVerdict(batch, None, [0], 0.0, name=partial(samples_of, data, batch.draw, [0], "train"))
         return None
 
     def _only_suspect(self, step: Step) -> int | None:

@@ -11,7 +11,7 @@ from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.salvage.arrivals import Arrivals
-from lightning_stability.salvage.search import Findings
+from lightning_stability.salvage.search import BatchVerdict
 
 _MOST_IN_DOUBT = 8  # steps in a row; where more fail as a whole, it is hardly for their samples
 
@@ -32,7 +32,7 @@ class Listing:
         self._arrivals.remember(samples, unreadable=unreadable)
         self._reporter.list_samples(samples)
 
-    def add_findings(self, findings: list[Findings], fault: Fault) -> bool:
+    def add_findings(self, findings: list[BatchVerdict], fault: Fault) -> bool:
         """On all ranks together. Return whether any sample was found to be bad."""
         cause = fault.describe().rstrip(".") if fault.diagnosis is None else fault.diagnosis.cause
         own = (

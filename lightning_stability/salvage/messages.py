@@ -5,7 +5,7 @@ from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.naming import in_brackets, name_rows, name_samples, some
 from lightning_stability.salvage.arrivals import Arrival
-from lightning_stability.salvage.search import Findings
+from lightning_stability.salvage.search import BatchVerdict
 from lightning_stability.tensors.batches import name_indices
 
 FIX_THE_DATA = "fix or drop the samples that bad_samples.jsonl lists."
@@ -62,7 +62,7 @@ def report_declined(reporter: Reporter, where: str) -> None:
     reporter.report_own("no_loss", "salvage", message, {})
 
 
-def describe_findings(findings: list[Findings]) -> str:
+def describe_findings(findings: list[BatchVerdict]) -> str:
     """Such as ``row 3 of batch 8, the whole of batch 9 (dataset index 67)``; empty if nothing is left out."""
     parts = [
         f"{name_rows(found.rows) if found.kept else 'the whole'} of batch {found.batch.index}"

@@ -28,7 +28,7 @@ from lightning_stability.util.names import as_index
 
 
 @dataclass
-class Findings:
+class BatchVerdict:
     """What is to become of one batch.
 
     Attributes:
@@ -47,7 +47,7 @@ class Findings:
     name: Callable[[str], list[BadSample]] = lambda cause: []
 
 
-def left_out_whole(source: Source, batch: Batch, *, nan_is_meant: bool) -> Findings:
+def left_out_whole(source: Source, batch: Batch, *, nan_is_meant: bool) -> BatchVerdict:
     """Without a replay. Samples that arrived non-finite are to blame, unless good batches have such values too."""
     data = as_container(batch.data)
     fields = {} if nan_is_meant else nonfinite_fields(data, row_count(data, batch.indices))
@@ -56,10 +56,10 @@ def left_out_whole(source: Source, batch: Batch, *, nan_is_meant: bool) -> Findi
         with suppress(CannotCut):
             subsets = source.collated(batch.data, batch.draw)
             if subsets is not None and (found := subsets.nonfinite_rows()):
-                return Findings(batch, None, found, 0.0, name=partial(subsets.samples, found, "train"))
+                return BatchVerdict(batch, None, found, 0.0, name=partial(subsets.samples, found, "train"))
     if rows and name(rows, "train", ""):
-        return Findings(batch, None, rows, 0.0, name=partial(name, rows, "train"))
-    return Findings(batch, None, share=0.0, name=partial(whole_batch, data, batch.draw, "train"))
+        return BatchVerdict(batch, None, rows, 0.0, name=partial(name, rows, "train"))
+    return BatchVerdict(batch, None, share=0.0, name=partial(whole_batch, data, batch.draw, "train"))
 
 
 class Search:
@@ -70,12 +70,12 @@ class Search:
         # What only fp16 cannot hold is no fault of the sample, and has another remedy.
         self._change = Change(dtype=torch.float32 if runner.trainer.precision == "16-mixed" else None)
 
-    def examine(self, batch: Batch, suspected: Container[object], *, known_to_fail: bool) -> Findings:
+    def examine(self, batch: Batch, suspected: Container[object], *, known_to_fail: bool) -> BatchVerdict:
         """``suspected`` are the dataset indices of samples that have failed before."""
         if not (known_to_fail and self._change.dtype is None):
             outcome = self._runner.replay([batch], self._change)
             if self._runner.in_turns if outcome is None else outcome.is_sound():  # another rank's may be in the way
-                return Findings(batch, batch)
+                return BatchVerdict(batch, batch)
         with unless_it_cannot_be_cut():
             for subsets in self._source.ways(batch.fresh_arguments()["batch"], batch.draw):
                 if (found := self._examine_rows(batch, subsets, suspected)) is not None:
@@ -102,7 +102,7 @@ class Search:
                 return None if full is None else full.error is None
         return None
 
-    def _examine_rows(self, batch: Batch, subsets: Subsets, suspected: Container[object]) -> Findings | None:
+    def _examine_rows(self, batch: Batch, subsets: Subsets, suspected: Container[object]) -> BatchVerdict | None:
         runner = self._runner
 
         def is_sound(rows: list[int]) -> bool:
@@ -114,7 +114,7 @@ class Search:
             return outcome is not None and outcome.is_sound()
 
         if subsets.count == 1:
-            return Findings(batch, None, [0], 0.0, name=partial(subsets.samples, [0], "train"))
+            return BatchVerdict(batch, None, [0], 0.0, name=partial(subsets.samples, [0], "train"))
         if runner.in_turns and not subsets.proven:  # no rank's gradients are its own, so they cannot be measured
             return None
         nonfinite = set(subsets.nonfinite_rows())
@@ -130,7 +130,7 @@ class Search:
         fields = {} if subsets.collated else nonfinite_fields(subsets.data, subsets.count)
         harmful = list(fields) if len(fields) == 1 and nonfinite <= set(bad) else []
         name = partial(subsets.samples, bad, "train")
-        return Findings(batch, batch.of_rows(subsets, kept), bad, len(kept) / subsets.count, harmful, name)
+        return BatchVerdict(batch, batch.of_rows(subsets, kept), bad, len(kept) / subsets.count, harmful, name)
 
     def _rows_are_samples(self, batch: Batch, subsets: Subsets, rows: list[int]) -> bool:
         runner, trainer = self._runner, self._runner.trainer

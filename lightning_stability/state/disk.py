@@ -50,7 +50,7 @@ class _File(io.FileIO):
         return done
 
 
-class Write(threading.Thread):
+class FileWrite(threading.Thread):
     """Writes a file, maps it, and unlinks it: it is freed with its last tensor, even if the job is killed.
 
     This machine's ranks write ``crowd`` times as much between them.

@@ -31,14 +31,14 @@ from lightning_stability.tensors.values import PLAIN, nonfinite_kinds
 _NONE, _MASK, _ALL = frozenset[str](), frozenset({"-inf"}), frozenset({"NaN", "inf", "-inf"})
 
 
-class Also(NamedTuple):
+class ExtraScalars(NamedTuple):
     """Scalars, none negative, to read along with a scan. ``digest`` makes of their values what the ranks are to sum."""
 
     scalars: Sequence[Tensor] = ()
     digest: Callable[[list[float]], list[float]] = list
 
 
-_NOTHING_ELSE = Also()
+_NOTHING_ELSE = ExtraScalars()
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Scan:
         return next(iter(self.broken.values())) + more
 
 
-class Design:
+class IntendedNonFinite:
     """Knows which non-finite values a model holds by design, such as masks."""
 
     def __init__(self) -> None:
@@ -102,12 +102,12 @@ class Design:
 class Health:
     """Finds the non-finite values that are not there by design. With several ranks, a scan is a collective."""
 
-    def __init__(self, training: Training, ranks: Ranks, design: Design) -> None:
+    def __init__(self, training: Training, ranks: Ranks, intended: IntendedNonFinite) -> None:
         self._training = training
         self._ranks = ranks
-        self.design = design
+        self.intended = intended
 
-    def scan(self, *, optimizers: bool = True, resumed: bool = False, also: Also = _NOTHING_ELSE) -> Scan:
+    def scan(self, *, optimizers: bool = True, resumed: bool = False, also: ExtraScalars = _NOTHING_ELSE) -> Scan:
         """Read everything once. ``resumed`` means that tensors not seen before come from a checkpoint."""
         training = self._training
         held = filled(weight_slots(training) + buffer_slots(training.lightning_module), floating=True)
@@ -118,8 +118,8 @@ class Health:
         for (slot, tensor), norm in zip(held, norms, strict=False):
             scan.norms[slot.name] = norm
             if math.isfinite(norm):
-                self.design.kinds.setdefault(slot.name, _NONE)
-            elif complaint := self.design.complaint(slot, tensor, trusted=not resumed):
+                self.intended.kinds.setdefault(slot.name, _NONE)
+            elif complaint := self.intended.complaint(slot, tensor, trusted=not resumed):
                 scan.broken[slot.name] = complaint
                 if slot.role is Role.BUFFER and not _learned(slot, tensor):
                     scan.bystanders.add(slot.name)
@@ -135,7 +135,7 @@ class Health:
     def broken_buffer(self, slots: list[Slot]) -> tuple[int, str] | None:
         """The first rank on which one of these buffers is broken, and a phrase for that."""
         held = filled(slots, floating=True)
-        complaints = (self.design.complaint(slot, tensor, trusted=slot.role is Role.BUFFER) for slot, tensor in held)
+        complaints = (self.intended.complaint(slot, tensor, trusted=slot.role is Role.BUFFER) for slot, tensor in held)
         return self._ranks.first(next(filter(None, complaints), None))
 
     def _agree(self, scan: Scan, trainable: dict[str, Tensor]) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.checkpoints import dump_what_is_left
 from lightning_stability.state.blocks import on_its_own
+from lightning_stability.state.handover import NothingSaved
 from lightning_stability.state.inventory import Training
-from lightning_stability.state.parts import NothingSaved
 from lightning_stability.state.saved import Copy, WrapperCopy
 from lightning_stability.state.snapshots import Snapshot
 from lightning_stability.state.weights import SavedTensor

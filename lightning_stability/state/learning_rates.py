@@ -34,7 +34,7 @@ class LearningRates:
     Attributes:
         scale: The lowest of the groups' factors.
         paused: Updates are made at next to no learning rate.
-        altered: By a scale or a pause. If not, nothing need be lowered or lifted.
+        altered: By a scale or a pause. If not, nothing need be lowered or restored.
         at_first: Each group's configured learning rate as it was first seen.
     """
 
@@ -122,11 +122,11 @@ class LearningRates:
                 self._write_possible(group, (scheduled := _copied(group["lr"])) * factor)
                 self._lowered.append((group, scheduled, _copied(group["lr"]), factor))
 
-    def lift(self) -> bool:
+    def restore_scheduled(self) -> bool:
         """The user's code is about to run. Return whether any was lowered."""
         lowered, self._lowered = self._lowered, []
         for group, *known in lowered:
-            self._write_possible(group, _lifted(_copied(group["lr"]), *known))
+            self._write_possible(group, _as_scheduled(_copied(group["lr"]), *known))
         return bool(lowered)
 
     def _write_possible(self, group: Group, lr: Any) -> None:
@@ -179,7 +179,7 @@ class LearningRates:
                     yield f"{i}.{j}", group
 
 
-def _lifted(lr: Any, scheduled: Any, lowered: Any, factor: float) -> Any:
+def _as_scheduled(lr: Any, scheduled: Any, lowered: Any, factor: float) -> Any:
     """What the schedule asks for, given a group's ``lr`` after its optimizer has had it.
 
     A few optimizers write to it. What is nearer the lowered value than the scheduled one, they have derived from it.

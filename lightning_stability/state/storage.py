@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from lightning_stability.state.blocks import copy_to_host, host_memory, plan_blocks
-from lightning_stability.state.disk import Write, delete_written_files, local_folder
+from lightning_stability.state.disk import FileWrite, delete_written_files, local_folder
 from lightning_stability.tensors.devices import waiter
 from lightning_stability.tensors.values import PLAIN, is_ordinary, without_subclass
 from lightning_stability.util.limits import host_room
@@ -41,7 +41,7 @@ class Storage:
         self._place, self._on_failure = place, on_failure
         self.directory = local_folder(directory) or tempfile.gettempdir()
         self.unwritten: deque[WeakValueDictionary[int, Tensor]] = deque()
-        self._write: Write | None = None  # of the first of those
+        self._write: FileWrite | None = None  # of the first of those
         self._crowd, self._failing = 1.0, False
         self._last_wait = monotonic()
         self._too_short = 0.0  # the patience that the last write outlasted
@@ -79,7 +79,7 @@ class Storage:
         while self.unwritten:
             copies = dict(self.unwritten[0].items())
             if copies and self._write is None:
-                self._write = Write(copies, self.directory, self._crowd, flush=True)
+                self._write = FileWrite(copies, self.directory, self._crowd, flush=True)
             if self._write is not None:
                 if not copies:
                     self._write.unwanted.set()
@@ -98,7 +98,7 @@ class Storage:
         self.unwritten.clear()
         delete_written_files()
 
-    def _hand_over(self, write: Write, copies: dict[int, Tensor]) -> None:
+    def _hand_over(self, write: FileWrite, copies: dict[int, Tensor]) -> None:
         """Point the copies at the file. If there is none, only the first failure in a row is reported."""
         if write.error is None:
             for index, copy in copies.items():
@@ -113,7 +113,7 @@ class Storage:
         if patience >= 2 * self._too_short:
             for wait in filter(None, map(waiter, {tensor.device for tensor in tensors})):
                 wait()  # another thread reads them
-            write = Write(dict(enumerate(tensors)), self.directory, self._crowd, flush=False)
+            write = FileWrite(dict(enumerate(tensors)), self.directory, self._crowd, flush=False)
             ended = write.ends_within(patience := min(patience, _MOST_PATIENCE))
             write.unwanted.set()
             self._last_wait, self._too_short = monotonic(), 0.0 if ended else patience

@@ -150,7 +150,7 @@ class StoredRates:
             yield
             return
         with ExitStack() as undo:
-            if self._lrs.lift():  # a signal handler may save in the middle of an update
+            if self._lrs.restore_scheduled():  # a signal handler may save in the middle of an update
                 undo.callback(self._lrs.lower)
             self._fold(undo, on_host)
             yield
@@ -160,7 +160,7 @@ class StoredRates:
         if self._folded is None and self._lrs.scale != 1:
             self._folded = {}
             with suppress(RuntimeError):  # the device may be lost
-                self._lrs.lift()
+                self._lrs.restore_scheduled()
                 self._fold(ExitStack())
 
     def _fold(self, undo: ExitStack, on_host: _OnHost | None = None) -> None:

@@ -18,7 +18,7 @@ from tests.distributed.launch import on_ranks
 from tests.distributed.sharding import Rooted, fit_on, in_each, own_batches, shards
 from tests.distributed.support import NAN_GRADIENTS, stabilizer
 from tests.helpers import actions, assert_identical, batches, by_sample, finite, fp16, spoiled, without
-from tests.memory.pieces.support import exhaust
+from tests.memory.micro_batches.support import exhaust
 
 
 def diagnosis(rank, name, gathers):

@@ -15,7 +15,7 @@ from tests.distributed.launch import launch, on_ranks
 from tests.distributed.sharding import Model, Rooted, ShardsItsRows, fit_on, shards, size_of
 from tests.distributed.support import NAN_GRADIENTS, stabilizer
 from tests.helpers import actions, assert_identical, batches, by_sample, finite, fp16, spoiled
-from tests.memory.pieces.support import Cramped, assert_near, sequences, token_entropy
+from tests.memory.micro_batches.support import Cramped, assert_near, sequences, token_entropy
 from tests.memory.support import monitor
 from tests.salvage.support import Drive, Rows, assert_close, in_batches, read_list
 

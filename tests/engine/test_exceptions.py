@@ -106,11 +106,11 @@ def test_under_manual_optimization_with_a_toggled_optimizer(part):
 
 
 def test_hooks_that_read_outputs_which_never_came():
-    class Reading(running(lambda prediction, target: own_check(prediction))):
+    class GradientStats(running(lambda prediction, target: own_check(prediction))):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             self.log("late", outputs["prediction"].mean(), on_epoch=True)
 
-    assert_as_if_unseen(Reading, spoiled(batches(6), [3]), [3])
+    assert_as_if_unseen(GradientStats, spoiled(batches(6), [3]), [3])
 
 
 def test_exception_caused_by_broken_weights_is_a_rollback():

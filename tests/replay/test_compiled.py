@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from lightning_stability import NaNRollback, Stabilizer
 from tests.helpers import actions, fit, sgd
-from tests.memory.pieces.support import exhaust
+from tests.memory.micro_batches.support import exhaust
 from tests.salvage.support import Rows, Touchy, assert_close, without_the_bad
 
 BAD = {9: "nan", 18: "gradient", 27: OSError("truncated")}

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from lightning_stability.rollback.trials import Trials
 from tests.helpers import NAN, Net, actions, adamw, assert_identical, batches, by_sample, fit, guard, outcome, sgd
-from tests.memory.pieces.support import (
+from tests.memory.micro_batches.support import (
     Cramped,
     assert_as_with_room,
     assert_near,

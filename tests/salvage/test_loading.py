@@ -59,12 +59,12 @@ READERS = {
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("reader", READERS)
 def test_errors_of_real_decoders(reader, workers):
-    class Reading(Rows):
+    class GradientStats(Rows):
         def __getitem__(self, index):
             return READERS[reader]() if index == 5 else super().__getitem__(index)
 
     callback, incidents = salvaging(salvage="auto")
-    fit(Net(), in_batches(Reading(16), num_workers=workers), callback)
+    fit(Net(), in_batches(GradientStats(16), num_workers=workers), callback)
     assert [incident.kind for incident in incidents] == ["unreadable_sample"]
 
 

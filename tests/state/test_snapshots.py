@@ -17,7 +17,7 @@ from torch import nn
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.state import storage as storage_module
 from lightning_stability.state.buffers import SavedBuffers
-from lightning_stability.state.health import Design, Health
+from lightning_stability.state.health import Health, IntendedNonFinite
 from lightning_stability.state.layers import LayerWrites
 from lightning_stability.state.replicas import Replicas
 from lightning_stability.state.snapshots import Snapshots
@@ -39,7 +39,7 @@ def snapshots_of(training, storage):
 
 
 def take(snapshots, trainer, clock, most=2):
-    scan = Health(trainer, Ranks(), Design()).scan()
+    scan = Health(trainer, Ranks(), IntendedNonFinite()).scan()
     snapshots.take(clock, clock, scan, None, in_place_of=0 if len(snapshots.kept) == most else None)
     snapshots.move_to_disk(patience=60)
     return {copy.tensor.data_ptr(): copy.tensor for copy in snapshots.kept[-1].copies()}
@@ -64,7 +64,7 @@ def test_snapshot_needs_no_trainer():
     expected = deepcopy(state())
     model[0].weight.data.fill_(torch.nan)
     step()
-    assert Health(training, Ranks(), Design()).scan().broken
+    assert Health(training, Ranks(), IntendedNonFinite()).scan().broken
     snapshots.kept[0].restore()
     assert_identical(state(), expected)
 

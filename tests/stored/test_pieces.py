@@ -6,7 +6,7 @@ import torch
 import yaml
 
 from tests.helpers import fit
-from tests.memory.pieces.support import Cramped, sequences
+from tests.memory.micro_batches.support import Cramped, sequences
 from tests.memory.support import monitor
 
 STORED = yaml.safe_load((Path(__file__).parent / "pieces-1" / "callbacks.yaml").read_text())

@@ -1,4 +1,4 @@
-"""Making one output, one set of logs and one set of writes from those of a batch's pieces."""
+"""Making one output, one set of logs and one set of writes from those of a batch's micro-batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +9,15 @@ from torchmetrics import Metric
 
 from lightning_stability.compat.logs import LogCall, set_step_value
 from lightning_stability.replay.parts.judging import Measured
-from lightning_stability.replay.parts.laws import GRADIENT, LOSS, Law, Laws, Pass, declared_laws, merge
+from lightning_stability.replay.parts.reductions import (
+    GRADIENT,
+    LOSS,
+    Part,
+    Reduction,
+    Reductions,
+    declared_reductions,
+    merge,
+)
 from lightning_stability.replay.parts.writes import commit_writes
 from lightning_stability.state.writes import Write
 from lightning_stability.tensors.rows import CannotCut
@@ -17,22 +25,22 @@ from lightning_stability.tensors.rows import CannotCut
 
 @dataclass
 class Combined:
-    """What the pieces of a batch have given.
+    """What the micro-batches of a batch have given.
 
     Attributes:
         logs: The calls of ``self.log``, which are yet to be made.
-        piece: The most rows in one.
-        laws: By which its values were combined.
-        writes: What the step has written in any piece; and of those, the ``unproven`` ones, which may not add up.
+        micro_batch: The most rows in one.
+        reductions: By which its values were combined.
+        writes: What the step has written in any micro-batch; and of those, the ``unproven`` ones, which may not add up.
         loss_guessed: How the loss reduces could not be measured, and is in doubt.
-        lost: The rows that fit in no piece.
+        lost: The rows that fit in no micro-batch.
     """
 
     output: Any
     logs: list[LogCall]
-    piece: int
-    pieces: int
-    laws: Laws
+    micro_batch: int
+    micro_batches: int
+    reductions: Reductions
     writes: list[Write]
     unproven: list[Write]
     loss_guessed: bool
@@ -45,7 +53,7 @@ class Combined:
                 raise CannotCut(f"what the step writes to {write.name} could not be shown to add up")
 
     def refuse_traces(self, was_undone: Callable[[Write], bool]) -> None:
-        """The whole batch may have written anywhere that its pieces do, before it ran out of memory."""
+        """The whole batch may have written anywhere that its micro-batches do, before it ran out of memory."""
         for write in self.writes:
             if not was_undone(write):
                 raise CannotCut(f"the step writes to {write.name}, which had not been saved")
@@ -57,22 +65,22 @@ class Combined:
 
 
 class LossWeights:
-    """Those of the pieces' losses. What a mean divides by in all is known only at the end, and is estimated first."""
+    """Those of the parts' losses. What a mean divides by in all is known only at the end, and is estimated first."""
 
-    def __init__(self, law: Law | None, rows: int) -> None:
-        self.law, self._rows = law, rows
+    def __init__(self, reduction: Reduction | None, rows: int) -> None:
+        self.reduction, self._rows = reduction, rows
         self._estimate = self._total = 0.0
         self.trained = self.guessed = False
 
-    def add(self, run: Pass, loss: Tensor) -> float:
-        self.guessed |= self.law is None and not run.is_plain_to_see(loss)
-        law = self.law = self.law or run.guess(loss)
-        if law.kind != "mean":
+    def add(self, run: Part, loss: Tensor) -> float:
+        self.guessed |= self.reduction is None and not run.is_plain_to_see(loss)
+        reduction = self.reduction = self.reduction or run.guess(loss)
+        if reduction.kind != "mean":
             return 1.0
-        weight = run.weight(law, loss)
-        self._estimate = self._estimate or self._rows * max(law.per_row, weight / run.rows) or 1.0
+        weight = run.weight(reduction, loss)
+        self._estimate = self._estimate or self._rows * max(reduction.per_row, weight / run.rows) or 1.0
         self._total += weight
-        self.trained |= law.site in run.reductions and run.reductions[law.site].trained
+        self.trained |= reduction.site in run.scalar_ops and run.scalar_ops[reduction.site].trained
         return weight / self._estimate
 
     @property
@@ -80,32 +88,36 @@ class LossWeights:
         return self._estimate / self._total if self._total else 1.0
 
 
-def combine_parts(passes: list[Pass], measured: Measured, weights: LossWeights, count: int) -> Combined:
+def combine_parts(passes: list[Part], measured: Measured, weights: LossWeights, count: int) -> Combined:
     """Make their writes, and return what a batch of ``count`` rows would have given."""
-    known = declared_laws(passes) | measured.known | ({} if weights.law is None else {LOSS: weights.law})
-    laws = Laws(known, dict(measured.misses))
-    values = merge(laws, [(run, run.values) for run in passes])
+    known = (
+        declared_reductions(passes) | measured.known | ({} if weights.reduction is None else {LOSS: weights.reduction})
+    )
+    reductions = Reductions(known, dict(measured.misses))
+    values = merge(reductions, [(run, run.values) for run in passes])
     if measured.sites:  # a loss term that joins later has not been measured
-        laws.guessed |= {("reductions", site) for run in passes for site in run.reductions.keys() - measured.sites}
-    unproven, writes = commit_writes(passes, laws), [write for run in passes for write in run.writes]
+        reductions.guessed |= {
+            ("scalar_ops", site) for run in passes for site in run.scalar_ops.keys() - measured.sites
+        }
+    unproven, writes = commit_writes(passes, reductions), [write for run in passes for write in run.writes]
     ran = sum(run.rows for run in passes)
     logs = _logs_of(passes, values, None if ran == count else ran)
     in_doubt = GRADIENT not in measured.known and (weights.guessed or weights.trained or _has_rival_weights(passes))
-    return Combined(values["output"], logs, passes[0].rows, len(passes), laws, writes, unproven, in_doubt)
+    return Combined(values["output"], logs, passes[0].rows, len(passes), reductions, writes, unproven, in_doubt)
 
 
-def _has_rival_weights(passes: list[Pass]) -> bool:
+def _has_rival_weights(passes: list[Part]) -> bool:
     """Whether the loss may go by a count other than its rows, which only the gradients could have told."""
     if all(run.loss is None or run.is_plain_to_see(run.loss) for run in passes):
         return False
     by_site = [
-        [(run.reductions[site].divisor or 0, run.rows) for run in passes if site in run.reductions]
-        for site in passes[0].reductions
+        [(run.scalar_ops[site].divisor or 0, run.rows) for run in passes if site in run.scalar_ops]
+        for site in passes[0].scalar_ops
     ]
     return any(len({count for count, _ in each}) > 1 < len({count / rows for count, rows in each}) for each in by_site)
 
 
-def _logs_of(passes: list[Pass], values: dict[str, Any], rows: int | None) -> list[LogCall]:
+def _logs_of(passes: list[Part], values: dict[str, Any], rows: int | None) -> list[LogCall]:
     """``rows`` is the size of a batch that has lost some."""
     calls = []
     for key, call in {key: call for run in passes for key, call in run.logs.items()}.items():

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 Site = tuple[CodeType | None, int, int]
-"""The code and the instruction that made a reduction, and how often it had done so before in that step."""
+"""The code and the instruction that made a ``ScalarOp``, and how often it had done so before in that step."""
 
 DECLARED: Site = (None, 0, 0)
 """Stands for the weight that the module has declared."""
@@ -26,7 +26,7 @@ _NONE = torch.full((), math.nan, device="cpu")  # for a result that is no one nu
 _BY_TARGETS = {functional.cross_entropy, functional.nll_loss}
 
 
-class Reduction(NamedTuple):
+class ScalarOp(NamedTuple):
     """One operation that gave a single number.
 
     Attributes:
@@ -44,11 +44,11 @@ class Reduction(NamedTuple):
 
 
 class Divisors(TorchFunctionMode):
-    """A mean of nothing is made 0 in place of NaN: a piece may have no targets though its batch has some."""
+    """A mean of nothing is made 0 in place of NaN: a micro-batch may have no targets though its batch has some."""
 
     def __init__(self, declared: float | None = None) -> None:
         super().__init__()
-        self.found = {} if declared is None else {DECLARED: Reduction(_NONE, float(declared), False, False, _NONE)}
+        self.found = {} if declared is None else {DECLARED: ScalarOp(_NONE, float(declared), False, False, _NONE)}
         self._visits: Counter[tuple[CodeType, int]] = Counter()
         self._raised: list[Tensor] = []  # counts of 0 that the step has made safe to divide by
 
@@ -96,7 +96,7 @@ class Divisors(TorchFunctionMode):
         assert frame is not None
         place = frame.f_code, frame.f_lasti
         given = result.detach()
-        self.found[*place, self._visits[place]] = Reduction(given.clone(), divisor, trained, plain, given)
+        self.found[*place, self._visits[place]] = ScalarOp(given.clone(), divisor, trained, plain, given)
         self._visits[place] += 1
 
 

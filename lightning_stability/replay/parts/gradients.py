@@ -1,7 +1,7 @@
-"""Gathering the gradients of a batch's pieces apart from those that are there, and handing them over as one.
+"""Gathering the gradients of a batch's micro-batches apart from those that are there, and handing them over as one.
 
 The loss that the step returns is a stand-in whose backward pass gives the gathered gradients. So Lightning, its hooks,
-the GradScaler and DDP each see one ordinary batch, and a piece that fails cannot spoil an accumulation window.
+the GradScaler and DDP each see one ordinary batch, and a micro-batch that fails cannot spoil an accumulation window.
 """
 
 from collections import Counter
@@ -25,14 +25,15 @@ class Gradients:
     """Those of one batch.
 
     Args:
-        factor: What the loss will be multiplied by on its way to the backward pass. Pieces are too, or in fp16 their
-            gradients would underflow, and overflow at another loss scale.
-        past_ddp: DDP must not hear of the pieces' backward passes. That takes room for one more set of gradients.
+        factor: What the loss will be multiplied by on its way to the backward pass. Micro-batches are too, or in fp16
+            their gradients would underflow, and overflow at another loss scale.
+        past_ddp: DDP must not hear of the micro-batches' backward passes. That takes room for one more set of
+            gradients.
 
     Attributes:
         parameters: All that are trained.
         found: By parameter.
-        correction: What the weights that were given are out by, which is known only once all pieces have run.
+        correction: What the weights that were given are out by, which is known only once all micro-batches have run.
         repeated: Those that one backward pass writes to more than once, as reentrant checkpointing can.
     """
 
@@ -85,7 +86,7 @@ class Gradients:
             parameter.grad = None
 
     def stand_in(self, loss: Tensor, parameters: Iterable[Tensor] | None = None) -> Tensor:
-        """It has the value of ``loss``. Any of the ``parameters`` that no piece has reached gets zeros."""
+        """It has the value of ``loss``. Any of the ``parameters`` that no micro-batch has reached gets zeros."""
         found, self.found = self.found, {}
         chosen = list(found if parameters is None else parameters)
         gradients = [found[each] if each in found else torch.zeros_like(each) for each in chosen]

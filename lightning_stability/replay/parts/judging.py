@@ -1,4 +1,4 @@
-"""Choosing the law of each value, from rounds in which some rows were run whole and in two parts."""
+"""Choosing the reduction of each value, from rounds in which some rows were run whole and in two parts."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from lightning_stability.replay.parts.divisors import Site
-from lightning_stability.replay.parts.laws import (
+from lightning_stability.replay.parts.reductions import (
     GRADIENT,
     LOSS,
-    Law,
-    Laws,
-    Pass,
+    Part,
     Path,
+    Reduction,
+    Reductions,
     as_tensor,
     combine,
-    declared_laws,
+    declared_reductions,
     is_numeric,
     parts_of,
 )
@@ -27,13 +27,13 @@ from lightning_stability.replay.parts.writes import add_written_values, way_to_a
 from lightning_stability.tensors.values import differ, is_ordinary
 
 _NEGLIGIBLE = 1e-6  # a logged value this small may be all rounding, as the mean of normalised features is
-_ROUNDING = 1e-6  # relative; laws that differ by less are told apart by which is likelier
-_HIDDEN = 10  # tolerances; a smaller change could miss its law by a tenth, and not show in the total
+_ROUNDING = 1e-6  # relative; reductions that differ by less are told apart by which is likelier
+_HIDDEN = 10  # tolerances; a smaller change could miss its reduction by a tenth, and not show in the total
 _NOISE = 0.2  # of the tolerance; two runs that differ by more have drawn random numbers
 _ADDS_UP = 1e-3  # relative, for a count, to which a step may have added a little
-_LIKELY, _CERTAIN = 3, 6  # standard errors within which a law is taken, and past which it is said to fail
-_CLEARLY = 4  # times nearer than the likelier law must another be, to take its place
-_ROWS, _SUM = Law(), Law("sum")
+_LIKELY, _CERTAIN = 3, 6  # standard errors within which a reduction is taken, and past which it is said to fail
+_CLEARLY = 4  # times nearer than the likelier reduction must another be, to take its place
+_ROWS, _SUM = Reduction(), Reduction("sum")
 
 
 class Tolerance(NamedTuple):
@@ -47,21 +47,21 @@ class Tolerance(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    whole: tuple[Pass, Any]
-    parts: list[tuple[Pass, Any]]
+    whole: tuple[Part, Any]
+    parts: list[tuple[Part, Any]]
 
 
 @dataclass
 class _Evidence:
-    """On one value: the law of the very operation that gives it, and the worst that each law has missed by."""
+    """On one value: the reduction of the very operation that gives it, and the worst that each has missed by."""
 
-    own: Law = _ROWS
-    misses: dict[Law, float] = field(default_factory=dict)
+    own: Reduction = _ROWS
+    misses: dict[Reduction, float] = field(default_factory=dict)
 
 
 @dataclass
-class Measured(Laws):
-    """The laws of one step's values, with the evidence for them, and the ``sites`` of the reductions that it made."""
+class Measured(Reductions):
+    """The reductions of one step's values, with the evidence for them, and the ``sites`` of its scalar operations."""
 
     evidence: dict[Path, _Evidence] = field(default_factory=dict)
     sites: set[Site] = field(default_factory=set)
@@ -77,17 +77,17 @@ class Measured(Laws):
         return bool(self.known) and not any(path[0] != "logs" or matters(path[1][0]) for path in failing)
 
 
-def _values(passes: list[Pass]) -> list[dict[Path, Any]]:
+def _values(passes: list[Part]) -> list[dict[Path, Any]]:
     add_written_values(passes)
     return [dict(parts_of(run.values)) for run in passes]
 
 
-def learn(rounds: list[list[Pass]], noisy: set[Path], known: Measured, tolerances: Tolerance) -> None:
+def learn(rounds: list[list[Part]], noisy: set[Path], known: Measured, tolerances: Tolerance) -> None:
     rounds = [passes for passes in rounds if passes[0].loss is None or passes[0].loss.isfinite().all()]  # no bad row
     if not rounds:
         return
-    known.sites.update(site for passes in rounds for run in passes for site in run.reductions)
-    tables, declared = list(map(_values, rounds)), declared_laws([rounds[0][0]])
+    known.sites.update(site for passes in rounds for run in passes for site in run.scalar_ops)
+    tables, declared = list(map(_values, rounds)), declared_reductions([rounds[0][0]])
     joined = set[Path]()
     for path in dict.fromkeys(path for whole, *_ in tables for path in whole):
         is_inside_joined = any(path[:end] in joined for end in range(len(path)))
@@ -95,10 +95,10 @@ def learn(rounds: list[list[Pass]], noisy: set[Path], known: Measured, tolerance
         if is_inside_joined or not trials or (path == GRADIENT and path in noisy):
             continue
         miss, tolerance = 0.0, tolerances.of(path)
-        if (law := _joining(trials)) is not None:
+        if (reduction := _joining(trials)) is not None:
             joined.add(path)
             miss = 0.0 if path in noisy else max(map(_error_when_joined, trials))
-            known.known[path], miss = law, miss * (miss > tolerance)
+            known.known[path], miss = reduction, miss * (miss > tolerance)
         elif not all(map(_has_one_shape, trials)) or any(map(_fails_in_a_part, trials)):
             miss = math.inf
         elif all(map(_is_constant, trials)) and path not in known.evidence:
@@ -112,12 +112,12 @@ def learn(rounds: list[list[Pass]], noisy: set[Path], known: Measured, tolerance
             if known.known[path].kind != "sum" and _hides_its_change(weighed, tables, path, tolerance):
                 miss = math.inf
         elif type(trials[0].whole[1]) in (list, tuple):
-            known.known[path] = Law("each")
+            known.known[path] = Reduction("each")
         if miss:
             known.misses[path] = max(miss, known.misses.get(path, 0.0))
 
 
-def _trial(path: Path, passes: list[Pass], tables: list[dict[Path, Any]]) -> _Trial | None:
+def _trial(path: Path, passes: list[Part], tables: list[dict[Path, Any]]) -> _Trial | None:
     """Of one round, if the whole and a part have a value there."""
     whole, *parts = ((run, table.get(path)) for run, table in zip(passes, tables, strict=True))
     parts = [part for part in parts if part[1] is not None]
@@ -195,7 +195,7 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value),) if type(value) in (list, tuple) else tuple(getattr(value, "shape", ()))
 
 
-def _joining(trials: list[_Trial]) -> Law | None:
+def _joining(trials: list[_Trial]) -> Reduction | None:
     """If the parts' lengths along some dimension always add up to the whole's."""
     shapes = [(_shape(trial.whole[1]), [_shape(value) for _, value in trial.parts]) for trial in trials]
     shapes = [(whole, parts) for whole, parts in shapes if len(parts) > 1]
@@ -203,63 +203,77 @@ def _joining(trials: list[_Trial]) -> Law | None:
     for dimension in range(min((len(whole) for whole, _ in alike), default=0)):
         sizes = [(whole[dimension], sum(part[dimension] for part in parts)) for whole, parts in alike]
         if all(size == total for size, total in sizes) and any(size for size, _ in sizes):
-            return Law("joined", dimension=dimension)
+            return Reduction("joined", dimension=dimension)
     return None
 
 
-def _is_a_count(law: Law, trials: Sequence[_Trial]) -> bool:
-    """Whether its divisors add up. A constant, as in ``(first + second) / 2``, would weigh all pieces alike."""
+def _is_a_count(reduction: Reduction, trials: Sequence[_Trial]) -> bool:
+    """Whether its divisors add up. A constant, as in ``(first + second) / 2``, would weigh all micro-batches alike."""
 
-    def divisor(run: Pass) -> float:
-        return (found.divisor or 0.0) if (found := run.reductions.get(law.site)) else 0.0  # type: ignore[arg-type]
+    def divisor(run: Part) -> float:
+        return (found.divisor or 0.0) if (found := run.scalar_ops.get(reduction.site)) else 0.0  # type: ignore[arg-type]
 
     totals = ((divisor(trial.whole[0]), sum(divisor(run) for run, _ in trial.parts)) for trial in trials)
-    return law.site is None or all(math.isclose(*pair, rel_tol=_ADDS_UP, abs_tol=_ADDS_UP) for pair in totals)
+    return reduction.site is None or all(math.isclose(*pair, rel_tol=_ADDS_UP, abs_tol=_ADDS_UP) for pair in totals)
 
 
 def _can_be_weighed(trial: _Trial) -> bool:
     values = [value for _, value in (trial.whole, *trial.parts)]
     alike = all(map(_is_comparable, values)) and len(set(map(_shape, values))) == 1
     numbers = list(map(_on_host, values)) if alike else []
-    return all(each.isfinite().all() for each in numbers) and any(each.any() for each in numbers)  # zeros obey any law
+    return all(each.isfinite().all() for each in numbers) and any(
+        each.any() for each in numbers
+    )  # zeros obey any reduction
 
 
 def _choose(
     trials: Sequence[_Trial], evidence: _Evidence, tolerance: float, *, noisy: bool, path: Path
-) -> tuple[Law, float]:
-    """The likeliest law that has always held; or else the nearer of a mean and a sum, and what it misses by."""
+) -> tuple[Reduction, float]:
+    """The likeliest reduction that has always held; or else the nearer of a mean and a sum, and what it misses by."""
     wholes = [(run, run.loss if path == GRADIENT else value) for run, value in (trial.whole for trial in trials)]
-    evidence.own = next((law for run, value in wholes if (law := run.guess(value)) != _ROWS), evidence.own)
-    laws = [evidence.own, _ROWS, _SUM]
+    evidence.own = next((reduction for run, value in wholes if (reduction := run.guess(value)) != _ROWS), evidence.own)
+    reductions = [evidence.own, _ROWS, _SUM]
     if not noisy:  # noise would let any of the far-fetched ones through
-        found = [(site, each.divisor, run.rows) for run, _ in wholes for site, each in reversed(run.reductions.items())]
-        others = [Law("mean", site, divisor / rows) for site, divisor, rows in found if divisor]
-        laws[2:] = [*others, *evidence.misses, _SUM, *([] if path in (LOSS, GRADIENT) else [Law("max"), Law("min")])]
+        found = [(site, each.divisor, run.rows) for run, _ in wholes for site, each in reversed(run.scalar_ops.items())]
+        others = [Reduction("mean", site, divisor / rows) for site, divisor, rows in found if divisor]
+        reductions[2:] = [
+            *others,
+            *evidence.misses,
+            _SUM,
+            *([] if path in (LOSS, GRADIENT) else [Reduction("max"), Reduction("min")]),
+        ]
     are_integers = not as_tensor(trials[0].whole[1]).is_floating_point()  # small ones fit far-fetched means by chance
-    noise = {law: 0.0 for law in laws if law.site is None or (_is_a_count(law, trials) and not are_integers)}
-    for law in noise:
-        errors = torch.stack([_error(law, trial) for trial in trials])
+    noise = {
+        reduction: 0.0
+        for reduction in reductions
+        if reduction.site is None or (_is_a_count(reduction, trials) and not are_integers)
+    }
+    for reduction in noise:
+        errors = torch.stack([_error(reduction, trial) for trial in trials])
         if noisy and len(trials) > 1:
-            evidence.misses[law], noise[law] = float(errors.mean()), float(errors.std()) / math.sqrt(len(trials))
+            evidence.misses[reduction], noise[reduction] = (
+                float(errors.mean()),
+                float(errors.std()) / math.sqrt(len(trials)),
+            )
         else:
-            evidence.misses[law] = max(evidence.misses.get(law, 0.0), float(errors.abs().max()))
-    misses = {law: abs(evidence.misses[law]) for law in noise}
+            evidence.misses[reduction] = max(evidence.misses.get(reduction, 0.0), float(errors.abs().max()))
+    misses = {reduction: abs(evidence.misses[reduction]) for reduction in noise}
     near = min(tolerance, _CLEARLY * min(misses.values()) + _ROUNDING)
-    if holds := [law for law, miss in misses.items() if miss - _LIKELY * noise[law] <= near]:
+    if holds := [reduction for reduction, miss in misses.items() if miss - _LIKELY * noise[reduction] <= near]:
         return holds[0], 0.0
-    mean = next(law for law in misses if law.kind == "mean")
-    law = _SUM if _CLEARLY * misses[_SUM] <= misses[mean] else mean
-    return law, misses[law] if misses[law] - _CERTAIN * noise[law] > tolerance else 0.0
+    mean = next(reduction for reduction in misses if reduction.kind == "mean")
+    reduction = _SUM if _CLEARLY * misses[_SUM] <= misses[mean] else mean
+    return reduction, misses[reduction] if misses[reduction] - _CERTAIN * noise[reduction] > tolerance else 0.0
 
 
-def _error(law: Law, trial: _Trial) -> Tensor:
+def _error(reduction: Reduction, trial: _Trial) -> Tensor:
     """Relative to the largest value. That of a single number keeps its sign, so that noise averages out."""
     whole, parts = _on_host(trial.whole[1]), [(run, _on_host(value)) for run, value in trial.parts]
-    error = (whole - combine(law, parts)) / (max(float(x.norm()) for x in (whole, *(x for _, x in parts))) or 1.0)
+    error = (whole - combine(reduction, parts)) / (max(float(x.norm()) for x in (whole, *(x for _, x in parts))) or 1.0)
     return error.sum() if error.numel() == 1 else error.norm()
 
 
-def differing_paths(one: Pass, other: Pass, tolerance: Tolerance, *, in_any_order: bool = False) -> set[Path]:
+def differing_paths(one: Part, other: Part, tolerance: Tolerance, *, in_any_order: bool = False) -> set[Path]:
     """The values that differ by more than rounding between two runs on the same rows."""
 
     def numbers(value: Any) -> Tensor:

@@ -1,7 +1,7 @@
-"""Finding the law of each value that a step gives, by comparing some rows with two parts of them.
+"""Finding the reduction of each value that a step gives, by comparing some rows with two parts of them.
 
 The rows are divided in two ways, one of them not contiguous. In training the gradients are compared too, since near
-chance every weighting gives the same loss. A value that misses a law by less than the tolerance passes for it.
+chance every weighting gives the same loss. A value that misses a reduction by less than the tolerance passes for it.
 """
 
 import math
@@ -18,9 +18,9 @@ from lightning_stability.compat.precision import autocasting_to
 from lightning_stability.compat.steps import without_dropout_or_batch_statistics
 from lightning_stability.replay.parts.gradients import Gradients
 from lightning_stability.replay.parts.judging import Measured, Tolerance, differing_paths, learn
-from lightning_stability.replay.parts.laws import (
+from lightning_stability.replay.parts.reductions import (
     GRADIENT,
-    Pass,
+    Part,
 )
 from lightning_stability.replay.parts.running import PartRunner, is_the_users
 from lightning_stability.replay.parts.tracking import WriteTracker
@@ -29,7 +29,7 @@ from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.values import HALF
 
 MOST_ROWS = 32  # of a group; more would cost time and tell no more
-_ENOUGH_ROWS, _MOST_GROUPS = 16, 4  # in a small group several laws may hold by chance, so others follow
+_ENOUGH_ROWS, _MOST_GROUPS = 16, 4  # in a small group several reductions may hold by chance, so others follow
 _REPEATS = 8  # of a step that draws random numbers, to know its noise
 
 # On an H100, ResNet-50's gradients differ by 0.4% in TF32, which is the default for convolutions, and by 10% in bf16.
@@ -61,10 +61,10 @@ def _steadied(parts: PartRunner, *, widened: bool) -> tuple[PartRunner, Toleranc
     return replace(parts, setting=setting), tolerance
 
 
-def _run(parts: PartRunner, gradients: Gradients | None, *groups: list[int]) -> list[Pass]:
+def _run(parts: PartRunner, gradients: Gradients | None, *groups: list[int]) -> list[Part]:
     """One after the other, from the savepoint but with new random numbers."""
 
-    def backward(run: Pass) -> None:
+    def backward(run: Part) -> None:
         if gradients is not None and run.loss is not None:
             run.values[GRADIENT[0]] = gradients.sample(run.loss)
 
@@ -101,7 +101,7 @@ def rows_are_samples(parts: PartRunner, rows: list[int], gradients: Gradients | 
 def measure_what_fits(
     parts: PartRunner,
     rows: Sequence[int],
-    piece: int,
+    micro_batch: int,
     known: Measured,
     gradients: Gradients | None,
     is_shortage: Callable[[Exception], bool] = is_out_of_memory,
@@ -112,7 +112,7 @@ def measure_what_fits(
     failure = None
     ways = [(nullcontext, gradients), (torch.no_grad, None)]
     for (graph, wanted), widened in product(ways if gradients else ways[::-1], _precisions(parts.savepoint.trainer)):
-        size = min(max(2, piece), MOST_ROWS, len(rows))
+        size = min(max(2, micro_batch), MOST_ROWS, len(rows))
         while size > 1:
             once = partial(measure, parts, rows, size, known, wanted, every_row=every_row, widened=widened)
             try:
@@ -131,7 +131,7 @@ def measure_what_fits(
 
 
 def _let_meters_run(savepoint: WriteTracker, known: Measured) -> bool:
-    """An attribute that follows no law may be made from its neighbours, as a meter's average is from its sum and count.
+    """An attribute that does not add up may be made from its neighbours, as a meter's average is from its sum.
 
     Such an object is tried again, going on from part to part. Return whether there is a new one.
     """
@@ -165,7 +165,7 @@ def measure(
     steady, tolerance = _steadied(parts, widened=widened)
     run = partial(_run, steady, gradients)
 
-    def compare(number: int) -> list[Pass]:
+    def compare(number: int) -> list[Part]:
         group = groups[number % len(groups)]
         cut = max(min(2, len(group) // 2), len(group) // 4)
         return run(group) + (run(group[::2], group[1::2]) if number % 2 else run(group[:cut], group[cut:]))

@@ -16,7 +16,7 @@ from lightning_stability.compat.steps import allowing_single_values
 from lightning_stability.replay.attempt import StepFunction, attempt
 from lightning_stability.replay.parts.divisors import Divisors
 from lightning_stability.replay.parts.gradients import Gradients
-from lightning_stability.replay.parts.laws import Pass
+from lightning_stability.replay.parts.reductions import Part
 from lightning_stability.replay.parts.tracking import WriteTracker
 from lightning_stability.replay.subsets import Subsets
 from lightning_stability.tensors.rows import CannotCut
@@ -40,7 +40,7 @@ class PartRunner:
     together: bool = False
     setting: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def run(self, rows: list[int], backward: Callable[[Pass], object] = lambda run: None) -> Pass:
+    def run(self, rows: list[int], backward: Callable[[Part], object] = lambda run: None) -> Part:
         """If this raises, the savepoint must be restored."""
         module: Any = self.savepoint.module
         data = self.subsets.of(rows)
@@ -61,7 +61,7 @@ class PartRunner:
             logs = {(call.name, next(numbers[call.name])): call for call in made.logs}
             values = {"output": made.output, "logs": {key: _shown(call) for key, call in logs.items()}}
             values["batch_sizes"] = {key: call.options["batch_size"] for key, call in logs.items()}
-            backward(run := Pass(len(rows), values, logs, divisors.found, writes))
+            backward(run := Part(len(rows), values, logs, divisors.found, writes))
         run.drop_graphs()
         return run
 

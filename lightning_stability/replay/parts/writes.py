@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor
 from torchmetrics.aggregation import BaseAggregator
 
-from lightning_stability.replay.parts.laws import Laws, Pass, as_tensor, is_numeric, like, merge
+from lightning_stability.replay.parts.reductions import Part, Reductions, as_tensor, is_numeric, like, merge
 from lightning_stability.state.writes import SMALL, Write
 
 
-def add_written_values(passes: Sequence[Pass]) -> dict[object, list[Write | None]]:
+def add_written_values(passes: Sequence[Part]) -> dict[object, list[Write | None]]:
     """Put them among each pass's values. Return, by place, each pass's write."""
     by_place = [{write.place: write for write in run.writes} for run in passes]
     places: dict[object, list[Write | None]] = {
@@ -53,17 +53,17 @@ def _has_a_change(write: Write) -> bool:
     return signed and before.shape == after.shape and bool(before.isfinite().all())
 
 
-def way_to_add(place: object, laws: Laws, *, has_a_change: bool | None = None) -> str | None:
+def way_to_add(place: object, reductions: Reductions, *, has_a_change: bool | None = None) -> str | None:
     """The view in which the parts' writes add up, if there is one."""
     change, value = (("writes", place, view) for view in ("change", "value"))
     if has_a_change is None:
-        has_a_change = bool(laws.kinds_under(change))
-    if has_a_change and laws.hold_under(change):
+        has_a_change = bool(reductions.kinds_under(change))
+    if has_a_change and reductions.hold_under(change):
         return "change"
-    return "value" if laws.hold_under(value) and (not has_a_change or laws.kinds_under(value)) else None
+    return "value" if reductions.hold_under(value) and (not has_a_change or reductions.kinds_under(value)) else None
 
 
-def commit_writes(passes: Sequence[Pass], laws: Laws) -> list[Write]:
+def commit_writes(passes: Sequence[Part], reductions: Reductions) -> list[Write]:
     """Return those that may not add up. There a list gets all their items, and another place the last value."""
     unproven = []
     for place, writes in add_written_values(passes).items():
@@ -71,12 +71,14 @@ def commit_writes(passes: Sequence[Pass], laws: Laws) -> list[Write]:
         first, path = made[0], ("writes", place)
         if first.kind == "metric" and _counts_samples(first.holder):
             continue
-        merged = {way: merge(laws, [(run, view[way]) for run, view in views], (*path, way)) for way in views[0][1]}
-        way = way_to_add(place, laws, has_a_change="change" in merged)
+        merged = {
+            way: merge(reductions, [(run, view[way]) for run, view in views], (*path, way)) for way in views[0][1]
+        }
+        way = way_to_add(place, reductions, has_a_change="change" in merged)
         if first.kind == "metric":  # it has kept its own account, which is right unless it was given means
             own_way = "value" if first.before is None else "change"
-            unproven += [first] * laws.fail_under((*path, own_way))
-            if way != own_way or "mean" not in laws.kinds_under((*path, way)):
+            unproven += [first] * reductions.fail_under((*path, own_way))
+            if way != own_way or "mean" not in reductions.kinds_under((*path, way)):
                 continue
         if way is None:
             unproven.append(first)

@@ -13,24 +13,24 @@ from lightning_stability.salvage.policy import find_bad_rows
 from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.reports import FROM_FINITE, Finding
 from lightning_stability.salvage.validation.rows import mended
-from lightning_stability.salvage.validation.trials import Bench
+from lightning_stability.salvage.validation.running import ValidationRunner
 from lightning_stability.tensors.tree import as_container, deep_copy
 
 
-def look_into(bench: Bench, batch: ValidationBatch, finding: Finding) -> None:
+def look_into(runner: ValidationRunner, batch: ValidationBatch, finding: Finding) -> None:
     """On this rank alone, leaving no trace. A search that fails has found nothing, and nothing worse."""
     if batch.draw is None or (keys := batch.draw.keys()) is None:
         return
-    trainer, before = bench.trainer, bench.save()
+    trainer, before = runner.trainer, runner.save()
     with ExitStack() as stack:
         stack.callback(before.restore)
         stack.enter_context(suppress(Exception))
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # or operations are hidden
-        step = stack.enter_context(bench.loop.step_outside_the_loop(batch.index, batch.loader))
+        step = stack.enter_context(runner.loop.step_outside_the_loop(batch.index, batch.loader))
         data = to_device(trainer, batch.draw.loader.fetch(keys), batch.loader)
         if batch.fields:  # what is still non-finite without those values is the step's own doing
             data = mended(data)
-            if not bench.measure(step, deep_copy(data, torch.clone), None).spoiled.intersection(finding.names):
+            if not runner.measure(step, deep_copy(data, torch.clone), None).spoiled.intersection(finding.names):
                 _blame_the_input(batch, finding)
                 return
             before.restore()
@@ -42,7 +42,7 @@ def look_into(bench: Bench, batch: ValidationBatch, finding: Finding) -> None:
             with watch:
                 return step(given)
 
-        logs = bench.call(watched, copy).logs
+        logs = runner.call(watched, copy).logs
         watch.inspect(call.value for call in logs if call.name in finding.names and torch.is_tensor(call.value))
         if (origin := watch.culprit) is not None and not origin.deliberate:
             finding.cause, finding.remedy = explain(origin)
@@ -55,7 +55,7 @@ def look_into(bench: Bench, batch: ValidationBatch, finding: Finding) -> None:
 
         def is_sound(rows: list[int]) -> bool:
             before.restore()
-            return not bench.measure(step, subsets.of(rows), None).spoiled.intersection(finding.names)
+            return not runner.measure(step, subsets.of(rows), None).spoiled.intersection(finding.names)
 
         seen = () if origin is None or subsets.collated else origin.rows
         rows = [0] if subsets.count == 1 else origin and (seen or find_bad_rows(subsets.count, is_sound))

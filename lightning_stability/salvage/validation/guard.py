@@ -27,11 +27,11 @@ from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.causes import look_into
 from lightning_stability.salvage.validation.exchanges import Exchanges
 from lightning_stability.salvage.validation.ledger import Ledger, about_the_lost
-from lightning_stability.salvage.validation.passes import Passes, last_hooks
+from lightning_stability.salvage.validation.repeats import ValidationRepeats, last_hooks
 from lightning_stability.salvage.validation.reports import Finding, Tally, mostly_bad, note_on, report
 from lightning_stability.salvage.validation.rows import SuspectRows
-from lightning_stability.salvage.validation.search import Search
-from lightning_stability.salvage.validation.trials import Bench, Run
+from lightning_stability.salvage.validation.running import ValidationAttempt, ValidationRunner
+from lightning_stability.salvage.validation.search import RowSearch
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs
 from lightning_stability.state.saved import SavedState, save_random_streams
 from lightning_stability.util.quoting import add_note
@@ -57,16 +57,16 @@ class ValidationGuard:
         reporter: That of the fit, once it has begun.
     """
 
-    _bench: Bench
+    _runner: ValidationRunner
     _exchanges: Exchanges
     _ledger: Ledger
-    _passes: Passes
+    _repeats: ValidationRepeats
 
     def __init__(self, trainer: Trainer, loaders: Loaders | None, *, replay: bool) -> None:
         self._trainer, self._loaders, self._replay = trainer, loaders, replay
         self._loop = ValidationLoop(trainer)
         self._ranks = Ranks.of(trainer)
-        self._search: Search | None = None
+        self._search: RowSearch | None = None
         self._history: Counter[str] = Counter()
         self._last_logs: dict[int, list[LogCall]] = {}  # by loader
         self._concluded = self._as_given = False
@@ -89,9 +89,9 @@ class ValidationGuard:
         sharding = Sharding(trainer.strategy.model or trainer.lightning_module, trainer.world_size)
         named = bool(naming_collectives(trainer))
         self._exchanges = Exchanges(several=self._ranks.several, named=named)
-        self._bench = Bench(trainer, self._loop, sharded=sharding.sharded)
-        self._passes = Passes(self._bench, self._ranks, self._exchanges, edits=edits, replay=self._replay)
-        self._search = Search(self._bench)
+        self._runner = ValidationRunner(trainer, self._loop, sharded=sharding.sharded)
+        self._repeats = ValidationRepeats(self._runner, self._ranks, self._exchanges, edits=edits, replay=self._replay)
+        self._search = RowSearch(self._runner)
 
     def _run(self, original: Original) -> Any:
         if self._search is None:
@@ -104,10 +104,10 @@ class ValidationGuard:
                 streams = streams or save_random_streams(self._ranks.device)
         finally:
             streams.restore()
-            self._passes.end()
+            self._repeats.end()
 
     def _pass(self, original: Original) -> Any:
-        self._ledger, self._concluded = Ledger(self._bench, self._history, self._look_into), False
+        self._ledger, self._concluded = Ledger(self._runner, self._history, self._look_into), False
         self._if_blank = SavedState()  # the last pass may have raised in a batch
         routes: dict[str, Original] = {"start": self._start, "batch": self._batch, "end_loader": self._end_loader}
         routes |= {"end_batches": self._end_batches, "publish": self._publish}
@@ -122,11 +122,11 @@ class ValidationGuard:
             except Exception as error:
                 self._fetching(False)
                 left_out, asked = self._ledger.tally.left_out, isinstance(error, _Again)
-                if not (asked or (not self._concluded and self._passes.again_after(error, lost=bool(left_out)))):
+                if not (asked or (not self._concluded and self._repeats.again_after(error, lost=bool(left_out)))):
                     if left_out:
                         add_note(error, note_on(left_out[::-1]))
                     raise
-                self._passes.undo(begun=not returned)
+                self._repeats.undo(begun=not returned)
                 raise _Again from None
             finally:
                 self._fetching(False)
@@ -140,16 +140,16 @@ class ValidationGuard:
     def _start(self, original: Original) -> None:
         self._fetching(False)
         original()
-        self._bench.metrics, self._as_given = MetricWatch(self._trainer), self._loop.takes_batches_as_given
-        self._passes.begin()
+        self._runner.metrics, self._as_given = MetricWatch(self._trainer), self._loop.takes_batches_as_given
+        self._repeats.begin()
         self._fetching(True)
 
     def _epoch_end_hooks(self, original: Original) -> None:
-        self._exchanges.watch_hooks(original, self._bench.metrics.metrics)
+        self._exchanges.watch_hooks(original, self._runner.metrics.metrics)
 
     def _end_hooks(self, original: Original) -> None:
-        hooks = last_hooks(self._trainer.lightning_module, self._bench.users_callbacks())
-        self._exchanges.watch_hooks(original, self._bench.metrics.metrics, only=hooks)
+        hooks = last_hooks(self._trainer.lightning_module, self._runner.users_callbacks())
+        self._exchanges.watch_hooks(original, self._runner.metrics.metrics, only=hooks)
 
     def _end_loader(self, original: Original) -> None:
         shortened = self._ledger.tally.lost.total()
@@ -169,16 +169,16 @@ class ValidationGuard:
 
     def _conclude(self, metrics: dict[str, Any]) -> None:
         self._concluded = True
-        ledger, passes, stored = self._ledger, self._passes, self._bench.stored
+        ledger, repeats, stored = self._ledger, self._repeats, self._runner.stored
         if self._trainer.sanity_checking:
             if stored.on_trial:  # for an exception, which has not come again
                 stored.judge(set(), Counter())
             return
         troubled = self._ranks.sum([ledger.troubled or stored.on_trial])[0]
-        if troubled and passes.again(ledger.failed(), lost=bool(ledger.tally.lost)):
+        if troubled and repeats.again(ledger.failed(), lost=bool(ledger.tally.lost)):
             raise _Again
-        tally = ledger.close(inputs_cleared=passes.may_repeat)
-        tally.repeated = passes.repeated
+        tally = ledger.close(inputs_cleared=repeats.may_repeat)
+        tally.repeated = repeats.repeated
         if troubled:
             leads = self._ranks.leader_of(self._ranks.rank) == self._ranks.rank  # a shared batch counts once
             tallies = self._ranks.gather(tally if leads else Tally(alerts=tally.alerts))
@@ -188,24 +188,24 @@ class ValidationGuard:
                 report(self.reporter, tallies)
 
     def _look_into(self, batch: ValidationBatch, finding: Finding) -> None:
-        if self._replay and self._as_given and not (self._bench.communicates or self._exchanges.seen):
-            look_into(self._bench, batch, finding)
+        if self._replay and self._as_given and not (self._runner.communicates or self._exchanges.seen):
+            look_into(self._runner, batch, finding)
 
     # One batch.
 
     def _batch(self, original: Original, data: Any, index: int, loader: int, dataloader_iter: object) -> None:
-        loop, bench = self._loop, self._bench
+        loop, runner = self._loop, self._runner
         self._fetching(False)
         draw = current_draw(loop.iterator()) if self._as_given else None
         batch = ValidationBatch(index, loader, f"val/{loader}" if loop.several_loaders else "val", draw)
         if type(data) is Incomplete:
-            data = batch.take_readable(data, keep_size=self._passes.keep_size)
+            data = batch.take_readable(data, keep_size=self._repeats.keep_size)
         if dataloader_iter is None:
             batch.look_at(data)
         suspect = self._loaders is not None and bool(batch.fields or batch.blank)
         loop.weightless = batch.blank
-        if suspect and not self._passes.keep_size:
-            self._if_blank.append(bench.save_outputs())
+        if suspect and not self._repeats.keep_size:
+            self._if_blank.append(runner.save_outputs())
         inside = partial(self._inside_wrappers, partial(self._step, batch, data if suspect else None))
         with (
             around_validation_wrappers(self._trainer, inside) if suspect or self._ranks.several else nullcontext(),
@@ -225,7 +225,7 @@ class ValidationGuard:
             self._if_blank.restore()
         elif self._ranks.several:
             self._last_logs[loader] = loop.logged
-        self._ledger.add(batch, [*probe_logs(loop.logged), *bench.metrics.probe(lists=not batch.fields)])
+        self._ledger.add(batch, [*probe_logs(loop.logged), *runner.metrics.probe(lists=not batch.fields)])
         self._if_blank = SavedState()
         loop.forget_batch()
         self._fetching(True)
@@ -251,32 +251,32 @@ class ValidationGuard:
 
     def _step(self, batch: ValidationBatch, suspect: Any, step: StepFunction, given: Any) -> Any:
         """On several ranks even a sound batch logs only after its step, so that collectives come in one order."""
-        run = self._bench.call(step, given) if suspect is None else self._examine(batch, suspect, step, given)
+        run = self._runner.call(step, given) if suspect is None else self._examine(batch, suspect, step, given)
         self._loop.weightless = batch.blank
         if run.batch is not given:
             self._loop.replace_batch(run.batch)
         if run.error is None:
-            self._passes.left_in.update({name: len(rows) or 1 for name, rows in run.fields.items() if not batch.blank})
+            self._repeats.left_in.update({name: len(rows) or 1 for name, rows in run.fields.items() if not batch.blank})
             return run.commit(self._trainer)
         # Other ranks wait for this one's logs, for which the last batch's stand in. Nothing can for a collective.
-        in_step = not self._ranks.several or (batch.loader in self._last_logs and not self._passes.exchange_rows)
-        if not (batch.blank and batch.fields and in_step) or self._bench.communicates:
+        in_step = not self._ranks.several or (batch.loader in self._last_logs and not self._repeats.exchange_rows)
+        if not (batch.blank and batch.fields and in_step) or self._runner.communicates:
             raise run.error
         make_logs(self._trainer, self._last_logs.get(batch.loader, ()))
         raise _NoOutput
 
-    def _examine(self, batch: ValidationBatch, arrived: Any, step: StepFunction, given: Any) -> Run:
-        bench = self._bench
+    def _examine(self, batch: ValidationBatch, arrived: Any, step: StepFunction, given: Any) -> ValidationAttempt:
+        runner = self._runner
         assert self._search is not None
-        before = bench.save()
-        self._if_blank.append(bench.save_metrics() if self._passes.keep_size else before)
+        before = runner.save()
+        self._if_blank.append(runner.save_metrics() if self._repeats.keep_size else before)
         if not batch.fields:
-            return bench.call(step, given)
-        rows = SuspectRows(self._trainer, batch, arrived, given, keep_size=self._passes.keep_size)
-        watched = bench.metrics.save()
-        if self._replay and not bench.communicates:
+            return runner.call(step, given)
+        rows = SuspectRows(self._trainer, batch, arrived, given, keep_size=self._repeats.keep_size)
+        watched = runner.metrics.save()
+        if self._replay and not runner.communicates:
             run = self._search.with_replays(step, given, rows, before)
-            batch.cleared = not bench.communicates
+            batch.cleared = not runner.communicates
             batch.spoiled_anyway = run.spoiled if batch.cleared else set()
         else:
             run = self._search.in_one_run(step, given, rows, batch)

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.reports import FROM_FINITE, Finding, Tally
-from lightning_stability.salvage.validation.trials import Bench
+from lightning_stability.salvage.validation.running import ValidationRunner
 from lightning_stability.salvage.validation.watch import Probe, probe_values, spoiled
 
 _READ_EVERY = 256  # batches; each scalar that waits holds a block of the device's memory
@@ -30,9 +30,9 @@ class Ledger:
     """
 
     def __init__(
-        self, bench: Bench, history: Counter[str], look_into: Callable[[ValidationBatch, Finding], None]
+        self, runner: ValidationRunner, history: Counter[str], look_into: Callable[[ValidationBatch, Finding], None]
     ) -> None:
-        self._bench, self._history, self._look_into = bench, history, look_into
+        self._runner, self._history, self._look_into = runner, history, look_into
         self._unread: list[tuple[ValidationBatch, list[Probe]]] = []
         self._unexplained: list[tuple[ValidationBatch, Finding]] = []
         self._left_in: Finding | None = None  # the first batch whose non-finite values seemed to do no harm
@@ -63,7 +63,7 @@ class Ledger:
     @cached_property
     def _nonfinite(self) -> list[str]:
         """Once the epoch's values have been computed."""
-        return spoiled([probe_values(self._bench.loop.scores())])[0]
+        return spoiled([probe_values(self._runner.loop.scores())])[0]
 
     @property
     def troubled(self) -> bool:
@@ -71,9 +71,9 @@ class Ledger:
 
     def failed(self) -> set[str]:
         """The non-finite scores that some input may be behind. In a module that has no scores, any value is one."""
-        has_scores = self._has_a_score([name for name, _ in self._bench.loop.scores()])
+        has_scores = self._has_a_score([name for name, _ in self._runner.loop.scores()])
         return {
-            name for name in self._nonfinite if self._bench.loop.is_score(name) or not has_scores
+            name for name in self._nonfinite if self._runner.loop.is_score(name) or not has_scores
         } - self._from_finite
 
     def close(self, *, inputs_cleared: bool) -> Tally:
@@ -97,7 +97,7 @@ class Ledger:
         alerts.insert(0, replace(suspected or Finding(None, "val", _AT_THE_END), names=names))
 
     def _has_a_score(self, names: Sequence[str]) -> bool:
-        return any(map(self._bench.loop.is_score, names))
+        return any(map(self._runner.loop.is_score, names))
 
     def _read(self) -> None:
         unread, self._unread, tally = self._unread, [], self.tally
@@ -118,7 +118,9 @@ class Ledger:
     def _due(self, names: Sequence[str]) -> list[str]:
         times = {name: self._history[name] + 1 for name in names}
         return [
-            name for name, n in times.items() if n <= _ALWAYS_TOLD or not n & (n - 1) or self._bench.loop.is_score(name)
+            name
+            for name, n in times.items()
+            if n <= _ALWAYS_TOLD or not n & (n - 1) or self._runner.loop.is_score(name)
         ]
 
 

@@ -16,7 +16,7 @@ from lightning_stability.replay.subsets import Subsets
 from lightning_stability.salvage.policy import sift
 from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.rows import SuspectRows, mended
-from lightning_stability.salvage.validation.trials import Bench, Run
+from lightning_stability.salvage.validation.running import ValidationAttempt, ValidationRunner
 from lightning_stability.state.saved import SavedState
 from lightning_stability.tensors.rows import CannotCut, rows_in
 
@@ -24,40 +24,40 @@ from lightning_stability.tensors.rows import CannotCut, rows_in
 class _CannotGoOn(Exception):
     """A trial has made a collective. That is the one which the other ranks were waiting for, so it must be the last."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: ValidationAttempt) -> None:
         self.run = run
 
 
-class Search:
+class RowSearch:
     """On this rank alone. Each way returns the run that is to count, and leaves the module as that run did."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
+    def __init__(self, runner: ValidationRunner) -> None:
+        self._runner = runner
         self._harmful: set[tuple[int, str]] = set()  # fields, with their loader
         self._harmless: set[tuple[int, str]] = set()
 
-    def with_replays(self, step: StepFunction, given: Any, rows: SuspectRows, before: SavedState) -> Run:
-        bench = self._bench
-        first = bench.measure(step, given, rows.given)
-        if bench.communicates:
+    def with_replays(self, step: StepFunction, given: Any, rows: SuspectRows, before: SavedState) -> ValidationAttempt:
+        runner = self._runner
+        first = runner.measure(step, given, rows.given)
+        if runner.communicates:
             return self._as_it_fell(first, rows)
         if not (first.spoiled if first.error is None else could_be_numerical(first.error)):
             return first
-        after = bench.save()
+        after = runner.save()
 
         def add_up(subsets: Subsets, some: list[int]) -> bool:
             before.restore()
-            return bench.rows_are_samples(step, subsets, some)
+            return runner.rows_are_samples(step, subsets, some)
 
         rows.add_up = add_up
 
-        def attempt(make: Callable[[], Any]) -> Run:
+        def attempt(make: Callable[[], Any]) -> ValidationAttempt:
             before.restore()
             try:
                 data, copy = make(), make()
             except CannotCut as error:
-                return Run(None, error=error)
-            if (run := bench.measure(step, data, copy)).communicated:
+                return ValidationAttempt(None, error=error)
+            if (run := runner.measure(step, data, copy)).communicated:
                 raise _CannotGoOn(run)
             return run
 
@@ -74,33 +74,37 @@ class Search:
             after.restore()
         return found or first
 
-    def in_one_run(self, step: StepFunction, given: Any, rows: SuspectRows, batch: ValidationBatch) -> Run:
+    def in_one_run(
+        self, step: StepFunction, given: Any, rows: SuspectRows, batch: ValidationBatch
+    ) -> ValidationAttempt:
         """The first batch that a field spoils is lost whole. From then on, that field's rows are cut out beforehand."""
-        bench, fields = self._bench, {(batch.loader, name) for name in batch.fields}
+        runner, fields = self._runner, {(batch.loader, name) for name in batch.fields}
         known = rows_in({name: batch.fields[name] for _, name in fields & self._harmful})
-        if known and not bench.communicates and known == rows.suspects and (others := rows.others(known)):
+        if known and not runner.communicates and known == rows.suspects and (others := rows.others(known)):
             rows.leave_out(known)
             with without_compiling():
-                return bench.call(step, rows.only(others))
-        run = bench.measure(step, given, rows.given)
-        if fields <= self._harmless and not bench.stored.blamed.intersection(batch.fields):
+                return runner.call(step, rows.only(others))
+        run = runner.measure(step, given, rows.given)
+        if fields <= self._harmless and not runner.stored.blamed.intersection(batch.fields):
             batch.spoiled_anyway = run.spoiled  # the step has coped with such values, so this may be the model's doing
             return run
         self._as_it_fell(run, rows)
         if not batch.blank:
-            idle = bench.trainer.sanity_checking and not run.logs  # as many steps are there
+            idle = runner.trainer.sanity_checking and not run.logs  # as many steps are there
             self._harmless |= set() if idle else fields
         elif len(new := fields - self._harmless) == 1 and 0 < len(batch.rows) < batch.count:
             self._harmful |= new
         return run
 
-    def _as_it_fell(self, run: Run, rows: SuspectRows) -> Run:
+    def _as_it_fell(self, run: ValidationAttempt, rows: SuspectRows) -> ValidationAttempt:
         if run.scores if run.error is None else could_be_numerical(run.error):
             rows.leave_out_all()
         return run
 
 
-def _without_the_bad(first: Run, rows: SuspectRows, attempt: Callable[[Callable[[], Any]], Run]) -> Run | None:
+def _without_the_bad(
+    first: ValidationAttempt, rows: SuspectRows, attempt: Callable[[Callable[[], Any]], ValidationAttempt]
+) -> ValidationAttempt | None:
     """``None`` if the step does no better without the non-finite values."""
     suspects = rows.suspects
     kept = rows.others(suspects)
@@ -113,7 +117,7 @@ def _without_the_bad(first: Run, rows: SuspectRows, attempt: Callable[[Callable[
     if best.error is not None or not (cured or first.error):
         return None
 
-    def is_cured(run: Run) -> bool:
+    def is_cured(run: ValidationAttempt) -> bool:
         return run.error is None and not (run.spoiled & cured or (first.error and run.scores - without_any))
 
     def copes_with(group: list[int]) -> bool:

@@ -1,4 +1,4 @@
-"""Running a step on the pieces of a batch, smaller and smaller until they fit, and combining what they give."""
+"""Running a step on the micro-batches of a batch, smaller and smaller until they fit, and combining what they give."""
 
 import copy
 import gc
@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from lightning_stability.diagnosis.exceptions import could_be_about_sizes
-from lightning_stability.memory.pieces.cutting import Rows
-from lightning_stability.memory.pieces.shortage import Shortage, free_memory
-from lightning_stability.memory.pieces.sizes import Sizes, divide
+from lightning_stability.memory.micro_batches.cutting import Rows
+from lightning_stability.memory.micro_batches.shortage import Shortage, free_memory
+from lightning_stability.memory.micro_batches.sizes import Sizes, divide
 from lightning_stability.replay.attempt import StepFunction
 from lightning_stability.replay.parts.combining import Combined, LossWeights, combine_parts
 from lightning_stability.replay.parts.gradients import Gradients, widened
 from lightning_stability.replay.parts.judging import Measured
-from lightning_stability.replay.parts.laws import GRADIENT, LOSS, Pass, Path
 from lightning_stability.replay.parts.measuring import MOST_ROWS, measure, measure_what_fits
+from lightning_stability.replay.parts.reductions import GRADIENT, LOSS, Part, Path
 from lightning_stability.replay.parts.running import PartRunner
 from lightning_stability.replay.parts.tracking import WriteTracker
 from lightning_stability.state.savepoint import Depth
@@ -29,11 +29,11 @@ _LEAST_KEPT = 0.5  # of the rows. If more do not fit, the fault is not in a few 
 
 
 Check = Callable[[Combined], None]
-"""Raises ``CannotCut`` if what the pieces have given must not count."""
+"""Raises ``CannotCut`` if what the micro-batches have given must not count."""
 
 
 class _Backward:
-    """In place of ``Gradients``, where those of each piece are reduced at once and cannot be corrected later."""
+    """In place of ``Gradients``, where those of each micro-batch are reduced at once and cannot be corrected later."""
 
     def __init__(self, backward: Callable[[Tensor], None] | None, correction: float = 1.0) -> None:
         self._backward, self.correction = backward, correction
@@ -65,7 +65,7 @@ class Splitter:
     ) -> None:
         self._savepoint, self.sizes, self._shortage = savepoint, sizes, shortage
         self._together, self._is_score = together, is_score
-        self._measured = {True: Measured(), False: Measured()}  # by whether the way to make pieces is proven
+        self._measured = {True: Measured(), False: Measured()}  # by whether the way to make micro-batches is proven
         self._unmeasurable: set[Path] = set()
         self._batches, self._measure_at = 0, 1
 
@@ -79,23 +79,23 @@ class Splitter:
         """If this raises, the step leaves no trace. Now and then it refuses, so that a whole batch is tried again."""
         if whole_failed and rows.count > 1:
             self.sizes.whole_failed(rows.size)
-        pieces = (self.sizes.pieces if whole_failed else self.sizes.plan)(rows.size, rows.count)
-        if pieces < 2:
+        micro_batches = (self.sizes.micro_batches if whole_failed else self.sizes.plan)(rows.size, rows.count)
+        if micro_batches < 2:
             raise CannotCut("it has only one row")
         self._batches += 1
-        remeasure = partial(self._measure, step, rows, range(rows.count), pieces, gradients)
+        remeasure = partial(self._measure, step, rows, range(rows.count), micro_batches, gradients)
         with self._savepoint.saved():
             failure = remeasure() if (due := self._batches >= self._measure_at) else None
             if self.give_up_an_unproven_cut(rows, gradients, failure) and (due or not self._measured[True].known):
                 remeasure()
             if due:
                 self._measure_at = self._batches + 1 if self._batches < _FIRST_MEASURED else 2 * self._batches
-            check(combined := self._fitting(step, rows, pieces, gradients))
+            check(combined := self._fitting(step, rows, micro_batches, gradients))
         return combined
 
     def run_once(self, step: StepFunction, rows: Rows, gradients: Gradients) -> Combined:
         """For a replay, which learns nothing and gets no second try."""
-        parts = divide(list(range(rows.count)), self.sizes.pieces(rows.size, rows.count))
+        parts = divide(list(range(rows.count)), self.sizes.micro_batches(rows.size, rows.count))
         with self._savepoint.saved():
             return self._combined(rows, *self._passes(step, rows, parts, gradients), gradients)
 
@@ -103,7 +103,7 @@ class Splitter:
         self,
         step: StepFunction,
         rows: Rows,
-        pieces: int,
+        micro_batches: int,
         fewest: int,
         backward: Callable[[Tensor], None],
         *,
@@ -113,10 +113,10 @@ class Splitter:
 
         A first round without a graph finds out what the loss is divided by in all.
         """
-        parts = divide(list(range(rows.count)), pieces)
+        parts = divide(list(range(rows.count)), micro_batches)
         with self._savepoint.saved():
             with torch.no_grad():
-                if measuring and (size := min(-(-fewest // pieces), MOST_ROWS)) > 1:
+                if measuring and (size := min(-(-fewest // micro_batches), MOST_ROWS)) > 1:
                     measure(self._runner(step, rows), range(fewest), size, self._measured[True])
                 _, weights = self._passes(step, rows, parts, _Backward(None))
             self._savepoint.restore()
@@ -136,28 +136,28 @@ class Splitter:
         elif self._shortage.is_behind(failure):
             rows.collate_anew("no two of its rows fit together, as they must to be measured")
         elif rows.can_be_collated or could_be_about_sizes(failure):
-            rows.collate_anew(f"a piece raised {in_words(failure)}")
+            rows.collate_anew(f"a micro-batch raised {in_words(failure)}")
         else:
             raise failure  # a bug, or bad data, that the whole batch did not get as far as
         return True
 
-    def _fitting(self, step: StepFunction, rows: Rows, pieces: int, gradients: Gradients | None) -> Combined:
+    def _fitting(self, step: StepFunction, rows: Rows, micro_batches: int, gradients: Gradients | None) -> Combined:
         sizes, before = self.sizes, copy.copy(self.sizes)
         kept, failed_alone = list(range(rows.count)), list[list[int]]()
         while True:
             unfit = list[list[int]]()
-            passes, weights = self._passes(step, rows, divide(kept, pieces), gradients, unfit)
+            passes, weights = self._passes(step, rows, divide(kept, micro_batches), gradients, unfit)
             if not unfit:
                 combined = self._combined(rows, passes, weights, gradients)
-                if combined.laws.guessed <= self._unmeasurable:
+                if combined.reductions.guessed <= self._unmeasurable:
                     combined.lost = [row for row in range(rows.count) if row not in kept]
-                    sizes.piece_fitted(rows.size_of(combined.piece), combined.piece)
+                    sizes.micro_batch_fitted(rows.size_of(combined.micro_batch), combined.micro_batch)
                     return combined
-                self._unmeasurable |= combined.laws.guessed  # the step has given or written something new
-                self._measure(step, rows, kept, pieces, gradients, every_row=True)
+                self._unmeasurable |= combined.reductions.guessed  # the step has given or written something new
+                self._measure(step, rows, kept, micro_batches, gradients, every_row=True)
             elif (failed := len(unfit[-1])) > 1:
-                sizes.piece_failed(rows.size_of(failed), failed)
-                pieces = max(pieces + 1, sizes.pieces(rows.size_of(len(kept)), len(kept)))
+                sizes.micro_batch_failed(rows.size_of(failed), failed)
+                micro_batches = max(micro_batches + 1, sizes.micro_batches(rows.size_of(len(kept)), len(kept)))
             elif rows.has_padding() or not rows.subsets.may_drop:
                 rows.collate_anew("a row does not fit even alone")
             elif any(part not in failed_alone for part in unfit):  # once may be chance, as on a fragmented heap
@@ -167,10 +167,10 @@ class Splitter:
                 kept = [row for row in kept if [row] not in unfit]
                 if len(kept) < _LEAST_KEPT * rows.count:
                     raise CannotCut("most of its rows do not fit even alone")
-                vars(sizes).update(vars(before))  # those rows were why larger pieces failed
+                vars(sizes).update(vars(before))  # those rows were why larger micro-batches failed
                 if GRADIENT not in self._measured[True].known:  # and why the measurement did
                     self._measured[True], self._unmeasurable = Measured(), set()
-                pieces = sizes.pieces(rows.size_of(len(kept)), len(kept))
+                micro_batches = sizes.micro_batches(rows.size_of(len(kept)), len(kept))
             self._savepoint.restore()
 
     def _runner(self, step: StepFunction, rows: Rows) -> PartRunner:
@@ -183,13 +183,13 @@ class Splitter:
         parts: list[list[int]],
         gradients: Gradients | _Backward | None,
         unfit: list[list[int]] | None = None,
-    ) -> tuple[list[Pass], LossWeights]:
+    ) -> tuple[list[Part], LossWeights]:
         """A part that runs out of memory is added to ``unfit``. After a single row it goes on, to find the others."""
-        known, runner, passes = self._measured[rows.subsets.proven].known, self._runner(step, rows), list[Pass]()
+        known, runner, passes = self._measured[rows.subsets.proven].known, self._runner(step, rows), list[Part]()
         weights = LossWeights(known.get(GRADIENT) or known.get(LOSS), sum(map(len, parts)))
         losses: list[Tensor] = []  # that of the pass in hand
 
-        def backward(run: Pass) -> None:
+        def backward(run: Part) -> None:
             if gradients is not None and run.loss is not None:
                 losses.append(run.loss)
                 gradients.add(run.loss, weights.add(run, run.loss))
@@ -208,7 +208,7 @@ class Splitter:
             losses.clear()
         return passes, weights
 
-    def _combined(self, rows: Rows, passes: list[Pass], weights: LossWeights, gradients: Gradients | None) -> Combined:
+    def _combined(self, rows: Rows, passes: list[Part], weights: LossWeights, gradients: Gradients | None) -> Combined:
         if gradients is not None:
             gradients.correction = weights.correction
         return combine_parts(passes, self._measured[rows.subsets.proven], weights, rows.count)
@@ -224,10 +224,14 @@ class Splitter:
         step: StepFunction,
         rows: Rows,
         kept: Sequence[int],
-        pieces: int,
+        micro_batches: int,
         gradients: Gradients | None,
         *,
         every_row: bool = False,
     ) -> Exception | None:
-        runner, known, piece = self._runner(step, rows), self._measured[rows.subsets.proven], -(-len(kept) // pieces)
-        return measure_what_fits(runner, kept, piece, known, gradients, self._is_shortage, every_row=every_row)
+        runner, known, micro_batch = (
+            self._runner(step, rows),
+            self._measured[rows.subsets.proven],
+            -(-len(kept) // micro_batches),
+        )
+        return measure_what_fits(runner, kept, micro_batch, known, gradients, self._is_shortage, every_row=every_row)

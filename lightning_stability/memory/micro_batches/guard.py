@@ -1,11 +1,11 @@
 """Catching a training batch as it runs out of memory, in its forward or its backward pass, or foreseeing that.
 
-Each rank splits its own batches, and the others notice nothing. A split batch waits for the device in each piece. In
-the middle of an accumulation window, it needs room for one more set of gradients.
+Each rank splits its own batches, and the others notice nothing. A split batch waits for the device in each micro-batch.
+In the middle of an accumulation window, it needs room for one more set of gradients.
 
-Pieces do not help where most rows fail alone, where the module needs a fixed batch size, or for the first failed batch
-of a module that writes to its batches, unless that can be collated anew. Nor do they after a backward pass if it is
-not certain which gradients it wrote, as under reentrant checkpointing. A backward pass that fails under DDP's
+Micro-batches do not help where most rows fail alone, where the module needs a fixed batch size, or for the first failed
+batch of a module that writes to its batches, unless that can be collated anew. Nor do they after a backward pass if it
+is not certain which gradients it wrote, as under reentrant checkpointing. A backward pass that fails under DDP's
 ``static_graph``, or with ``gradient_as_bucket_view`` and ``zero_grad(set_to_none=False)``, is not caught at all.
 """
 
@@ -30,11 +30,11 @@ from lightning_stability.engine.guard import Guard
 from lightning_stability.engine.step import Step
 from lightning_stability.engine.undo import Undo
 from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.memory.micro_batches.cutting import Rows
+from lightning_stability.memory.micro_batches.reports import Reports
+from lightning_stability.memory.micro_batches.shortage import free_memory
+from lightning_stability.memory.micro_batches.splitter import Check, Splitter
 from lightning_stability.memory.out_of_memory import OutOfMemorySkips
-from lightning_stability.memory.pieces.cutting import Rows
-from lightning_stability.memory.pieces.reports import Reports
-from lightning_stability.memory.pieces.shortage import free_memory
-from lightning_stability.memory.pieces.splitter import Check, Splitter
 from lightning_stability.replay.attempt import training_step_of
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.parts.combining import Combined
@@ -50,15 +50,15 @@ from lightning_stability.util.quoting import in_words
 _Original = Callable[..., Any]
 
 
-class _PieceError(NamedTuple):
+class _MicroBatchError(NamedTuple):
     error: Exception
     of_the_whole: Exception
 
 
-class PiecesGuard(Guard):
-    """Where pieces do not help, the batch's error goes on to be skipped as any other that is out of memory."""
+class MicroBatchGuard(Guard):
+    """Where micro-batches do not help, the batch's error goes on to be skipped as any other that is out of memory."""
 
-    order = -2  # an error is put down to the pieces only if no other guard can explain it
+    order = -2  # an error is put down to the micro-batches only if no other guard can explain it
 
     def __init__(
         self,
@@ -83,11 +83,11 @@ class PiecesGuard(Guard):
         self._logs_before = 0
         self._copy: Batch | None = None
         self._copying = False  # the module writes to its batches, and they cannot be collated anew
-        self._piece_error: _PieceError | None = None
+        self._micro_batch_error: _MicroBatchError | None = None
         self._patches = ExitStack()
         forward = None if self._several else partial(self._forward, False)  # several ranks always have the shield
         self._patches.enter_context(around_passes(trainer, forward, self._backward))
-        shield.call, runner.in_pieces, undo.takes_batches_back = partial(self._forward, True), self, True
+        shield.call, runner.micro_batcher, undo.takes_batches_back = partial(self._forward, True), self, True
 
     def close(self) -> None:
         self._patches.close()
@@ -102,7 +102,7 @@ class PiecesGuard(Guard):
         self._sizes.settled = self._skips.trained
         if batch.elements > self._sizes.bound:
             with suppress(Exception):  # whole, it may fit after all, or raise an error of its own
-                return self._in_pieces(batch, None)
+                return self._in_micro_batches(batch, None)
         self._copy = batch.parked() if self._copying else None
         self._before = save_attributes(self._module, self._splitter.depth_for(batch.elements))
         self._logs_before = len(self._undo.synced_logs.waiting)
@@ -114,7 +114,7 @@ class PiecesGuard(Guard):
                 raise
             try:
                 free_memory(error, self._module)
-                return self._in_pieces(batch, error)
+                return self._in_micro_batches(batch, error)
             except Exception as failure:
                 if self._is_its_own(failure, error):
                     raise
@@ -122,7 +122,7 @@ class PiecesGuard(Guard):
         self._whole = batch
         return result
 
-    def _in_pieces(self, batch: Batch, error: Exception | None) -> Any:
+    def _in_micro_batches(self, batch: Batch, error: Exception | None) -> Any:
         """In place of ``training_step``. ``error`` is that of the whole batch, if it was tried."""
         zero_gradients_early(self._trainer)
         gradients = self._gradients(past_ddp=getattr(self._ddp, "static_graph", False))  # which counts every hook
@@ -139,7 +139,7 @@ class PiecesGuard(Guard):
     def _gather(
         self, batch: Batch, error: Exception | None, gradients: Gradients, check: Check
     ) -> tuple[Rows, Combined]:
-        """Undo the whole batch's forward pass, if it has had one, and run the pieces for their ``gradients``."""
+        """Undo the whole batch's forward pass, if it has had one, and run the micro-batches for their ``gradients``."""
         rows, before, self._before = self._rows(self._copy or batch), self._before, None
         if rows.count < 2 and error is not None:
             self._reports.too_large(rows.subsets)
@@ -173,19 +173,19 @@ class PiecesGuard(Guard):
             raise
 
     def _is_its_own(self, failure: Exception, error: Exception) -> bool:
-        """Whether the pieces have failed for a reason of their own, which may be bad data, a bug, or being cut."""
+        """Whether the micro-batches have failed for a reason of their own: bad data, a bug, or being cut."""
         if isinstance(failure, CannotCut) or self._reports.shortage.is_behind(failure):
-            self._skips.why_whole = str(failure) if isinstance(failure, CannotCut) else "no piece fits either"
+            self._skips.why_whole = str(failure) if isinstance(failure, CannotCut) else "no micro-batch fits either"
             release_frames(failure)
             return False
-        self._piece_error = _PieceError(failure, error)
+        self._micro_batch_error = _MicroBatchError(failure, error)
         return True
 
     def classify_error(self, step: Step, error: Exception) -> Fault | None:
-        known, self._piece_error = self._piece_error, None
+        known, self._micro_batch_error = self._micro_batch_error, None
         if known is None or known.error is not error or not could_be_about_sizes(error):
             return None
-        self._skips.why_whole = f"a piece raised {in_words(error)}"
+        self._skips.why_whole = f"a micro-batch raised {in_words(error)}"
         return self._skips.fault(step, self._batches.current, known.of_the_whole)
 
     # The backward pass.
@@ -210,7 +210,7 @@ class PiecesGuard(Guard):
             self._before = None  # it holds on to what the step has since replaced
 
     def _rest_of(self, batch: Batch, loss: Tensor, marks: Marks, error: Exception) -> Tensor | None:
-        """A loss that gives the gradients which the failed pass has not written. The pieces replace its forward pass.
+        """A loss that gives the gradients which the failed pass has not written, from micro-batches.
 
         Autograd adds to a parameter's gradient at one stroke, so each has either all of this batch's part or none.
         """
@@ -234,7 +234,7 @@ class PiecesGuard(Guard):
             self._gather(batch, error, gradients, check)
         except Exception as failure:
             if self._is_its_own(failure, error):
-                self._skips.why_whole, self._piece_error = f"a piece raised {in_words(failure)}", None
+                self._skips.why_whole, self._micro_batch_error = f"a micro-batch raised {in_words(failure)}", None
             if ddp is None:
                 return None
             gradients.found.clear()  # the other ranks wait for this one's gradients, and then hear of the fault
@@ -246,7 +246,7 @@ class PiecesGuard(Guard):
     # Replays.
 
     def splits(self, batch: Batch) -> bool:
-        """Whether a replay of it is made in pieces. That gets no second try, so whatever is not known to fit is."""
+        """Whether a replay of it is made in micro-batches. With no second try, all that is not known to fit is."""
         return self._sizes.short_of_room and batch.elements > self._sizes.fits
 
     def call(self, batch: Batch, factor: float, step: _Original, /, *args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What people keep by hand and in metrics comes out of pieces as it does out of the whole batch."""
+"""What people keep by hand and in metrics comes out of micro-batches as it does out of the whole batch."""
 
 from collections import Counter, defaultdict
 
@@ -14,7 +14,7 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
 from lightning_stability import Stabilizer
 from tests.helpers import actions, fit
-from tests.memory.pieces.support import assert_near, exhaust
+from tests.memory.micro_batches.support import assert_near, exhaust
 from tests.memory.support import monitor
 
 

@@ -1,4 +1,4 @@
-"""Validation in pieces gives the scores of whole batches."""
+"""Validation in micro-batches gives the scores of whole batches."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from torchmetrics.classification import MulticlassF1Score
 
 from lightning_stability import NaNRollback, Stabilizer
 from tests.helpers import NAN, actions, by_sample, fit, loader, make_trainer
-from tests.memory.pieces.support import (
+from tests.memory.micro_batches.support import (
     CLASSES,
     Cramped,
     assert_as_with_room,

@@ -1,4 +1,4 @@
-"""How the values that a step gives for the pieces of a batch combine into those for the whole."""
+"""How the values that a step gives for the micro-batches of a batch combine into those for the whole."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_stability.compat.logs import LogCall
-from lightning_stability.replay.parts.divisors import DECLARED, Reduction, Site
+from lightning_stability.replay.parts.divisors import DECLARED, ScalarOp, Site
 from lightning_stability.state.writes import Write
 from lightning_stability.tensors.tree import children, is_container, rebuilt
 
@@ -24,12 +24,12 @@ _DEEPEST, _MOST_ITEMS = 8, 64  # a longer list has an item for each row, or each
 
 
 @dataclass(frozen=True)
-class Law:
+class Reduction:
     """One way to combine.
 
     Attributes:
-        kind: Under ``each``, a list's items go by laws of their own.
-        site: Of a mean, the reduction whose divisor weighs each piece; ``None`` for its rows.
+        kind: Under ``each``, a list's items go by reductions of their own.
+        site: Of a mean, the operation whose divisor weighs each micro-batch; ``None`` for its rows.
         per_row: That divisor for a usual row.
         dimension: Along which they are joined.
     """
@@ -41,20 +41,20 @@ class Law:
 
 
 @dataclass
-class Laws:
+class Reductions:
     """How each value combines, by its path.
 
     Attributes:
-        misses: For the values that follow no law, the relative error of the one that they are combined by.
+        misses: For the values that follow no reduction, the relative error of the one that they are combined by.
         guessed: Those that had to be combined without having been measured.
     """
 
-    known: dict[Path, Law] = field(default_factory=dict)
+    known: dict[Path, Reduction] = field(default_factory=dict)
     misses: dict[Path, float] = field(default_factory=dict)
     guessed: set[Path] = field(default_factory=set)
 
     def kinds_under(self, path: Path) -> set[str]:
-        return {str(law.kind) for inner, law in self.known.items() if inner[: len(path)] == path} - {"each"}
+        return {str(reduction.kind) for inner, reduction in self.known.items() if inner[: len(path)] == path} - {"each"}
 
     def fail_under(self, path: Path) -> bool:
         return any(inner[: len(path)] == path for inner in self.misses)
@@ -64,7 +64,7 @@ class Laws:
 
 
 @dataclass
-class Pass:
+class Part:
     """One run of a step on some rows.
 
     Attributes:
@@ -75,7 +75,7 @@ class Pass:
     rows: int
     values: dict[str, Any]
     logs: dict[tuple[str, int], LogCall]
-    reductions: dict[Site, Reduction]
+    scalar_ops: dict[Site, ScalarOp]
     writes: list[Write]
 
     @property
@@ -90,32 +90,32 @@ class Pass:
         for write in self.writes:
             write.after = _detached(write.after)
 
-    def weight(self, law: Law, value: Any) -> float:
-        if law.site is None:
+    def weight(self, reduction: Reduction, value: Any) -> float:
+        if reduction.site is None:
             return self.rows
-        if (reduction := self.reductions.get(law.site)) is not None and reduction.divisor is not None:
-            return reduction.divisor
+        if (op := self.scalar_ops.get(reduction.site)) is not None and op.divisor is not None:
+            return op.divisor
         # The step has taken another way here; or it had nothing to average, and put a zero in its place.
-        return self.rows * law.per_row * bool(torch.as_tensor(value).any())
+        return self.rows * reduction.per_row * bool(torch.as_tensor(value).any())
 
-    def guess(self, value: Any) -> Law:
-        """By the last reduction that gave this very number."""
-        if (site := self._source(value) or (DECLARED if DECLARED in self.reductions else None)) is None:
-            return Law()
-        divisor = self.reductions[site].divisor
-        return Law("sum") if divisor is None else Law("mean", site, divisor / self.rows)
+    def guess(self, value: Any) -> Reduction:
+        """The reduction of the last operation that gave this very number."""
+        if (site := self._source(value) or (DECLARED if DECLARED in self.scalar_ops else None)) is None:
+            return Reduction()
+        divisor = self.scalar_ops[site].divisor
+        return Reduction("sum") if divisor is None else Reduction("mean", site, divisor / self.rows)
 
     def is_plain_to_see(self, value: Any) -> bool:
         """Whether that guess can be relied on."""
         if (site := self._source(value)) is None:
-            return DECLARED in self.reductions
-        return not (found := self.reductions[site]).plain or found.divisor == self.rows
+            return DECLARED in self.scalar_ops
+        return not (found := self.scalar_ops[site]).plain or found.divisor == self.rows
 
     def _source(self, value: Any) -> Site | None:
         """The mean of one row equals its sum, so only the very tensor is taken for a sum."""
         with suppress(TypeError, ValueError, RuntimeError):  # it is no one number
             number = float(torch.as_tensor(value).detach())
-            for site, found in reversed(self.reductions.items()):
+            for site, found in reversed(self.scalar_ops.items()):
                 itself = isinstance(value, Tensor) and value.data_ptr() == found.given.data_ptr()
                 if float(found.result) == number and (itself or (number and found.divisor is not None)):
                     return site
@@ -132,19 +132,19 @@ def _detached(value: Any, depth: int = 0) -> Any:
     return rebuilt(value, {key: new for key, (_, new) in parts.items()}) if changed else value
 
 
-def declared_laws(passes: Sequence[Pass]) -> dict[Path, Law]:
+def declared_reductions(passes: Sequence[Part]) -> dict[Path, Reduction]:
     """What the arguments of ``self.log`` suggest, for values that have not been measured."""
-    laws: dict[Path, Law] = {}
+    reductions: dict[Path, Reduction] = {}
     last = {key: run for run in passes for key in run.logs}
     for key, run in last.items():
         reduce_fx = (call := run.logs[key]).options["reduce_fx"]
         kind: Any = getattr(reduce_fx, "__name__", reduce_fx)
-        if kind in ("sum", "max", "min") and run.guess(call.value) == Law():
-            laws["logs", key] = Law(kind)
+        if kind in ("sum", "max", "min") and run.guess(call.value) == Reduction():
+            reductions["logs", key] = Reduction(kind)
         sizes = [each.values["batch_sizes"][key] for each in passes if key in each.logs]
         if any(size != sizes[0] for size in sizes) or sizes[-1] == run.rows:  # or else it is a setting
-            laws["batch_sizes", key] = Law("sum")
-    return laws
+            reductions["batch_sizes", key] = Reduction("sum")
+    return reductions
 
 
 def is_numeric(value: object) -> bool:
@@ -159,49 +159,63 @@ def parts_of(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from parts_of(item, (*path, key))
 
 
-def merge(laws: Laws, given: Sequence[tuple[Pass, Any]], path: Path = ()) -> Any:
+def merge(reductions: Reductions, given: Sequence[tuple[Part, Any]], path: Path = ()) -> Any:
     """What the whole batch would have given, from what each pass gave. What cannot be combined is the first's."""
     given = [(run, value) for run, value in given if value is not None]
     if len(given := [pair for pair in given if type(pair[1]) is not list or pair[1]] or given[:1]) < 2:
         return given[0][1] if given else None
-    law, first = laws.known.get(path), given[0][1]
+    reduction, first = reductions.known.get(path), given[0][1]
     if all(is_numeric(value) for _, value in given):
-        if law is None:
+        if reduction is None:
             by_row = getattr(first, "ndim", 0) and all(len(value) == run.rows for run, value in given)
             if not (by_row or all(run.is_plain_to_see(value) or not as_tensor(value).any() for run, value in given)):
-                laws.guessed.add(path)
-            law = Law("joined") if by_row else given[0][0].guess(first)
-        return like(first, combine(law, given))
+                reductions.guessed.add(path)
+            reduction = Reduction("joined") if by_row else given[0][0].guess(first)
+        return like(first, combine(reduction, given))
     if all(isinstance(value, set) for _, value in given):
         return set().union(*(value for _, value in given))
     if not all(type(value) is type(first) for _, value in given) or not is_container(type(first)):
         if not all(value is first or (isinstance(value, _WORDS) and value == first) for _, value in given):
-            laws.guessed.add(path)
+            reductions.guessed.add(path)
         return first
     if type(first) in (list, tuple):
         by_row = all(len(value) == run.rows for run, value in given) or len({len(value) for _, value in given}) > 1
-        if law is None and not by_row:
-            laws.guessed.update([path] * (path[:1] == ("writes",)))  # each piece may as well have added one sample's
-        if law.kind == "joined" if law else by_row:
+        if reduction is None and not by_row:
+            reductions.guessed.update(
+                [path] * (path[:1] == ("writes",))
+            )  # each micro-batch may as well have added one sample's
+        if reduction.kind == "joined" if reduction else by_row:
             return type(first)(chain.from_iterable(value for _, value in given))
     if len(path) >= _DEEPEST:
         return first
     tables = [(run, {key: item for key, _, item in children(value, "")}) for run, value in given]
     keys = dict.fromkeys(key for _, table in tables for key in table)
-    return rebuilt(first, {key: merge(laws, [(run, t.get(key)) for run, t in tables], (*path, key)) for key in keys})
+    return rebuilt(
+        first, {key: merge(reductions, [(run, t.get(key)) for run, t in tables], (*path, key)) for key in keys}
+    )
 
 
-def combine(law: Law, given: Sequence[tuple[Pass, Any]]) -> Tensor:
-    if law.kind == "mean" and isinstance(first := given[0][1], Tensor) and all(each is first for _, each in given):
+def combine(reduction: Reduction, given: Sequence[tuple[Part, Any]]) -> Tensor:
+    if (
+        reduction.kind == "mean"
+        and isinstance(first := given[0][1], Tensor)
+        and all(each is first for _, each in given)
+    ):
         return first.detach()
     tensors = [as_tensor(value) for _, value in given]
     tensors = [tensor.to(tensors[0].device) for tensor in tensors]
-    if law.kind == "joined" or len({tensor.shape for tensor in tensors}) > 1:
-        return _joined([torch.atleast_1d(tensor) for tensor in tensors], law.dimension)
+    if reduction.kind == "joined" or len({tensor.shape for tensor in tensors}) > 1:
+        return _joined([torch.atleast_1d(tensor) for tensor in tensors], reduction.dimension)
     stacked = torch.stack(tensors)
-    if law.kind != "mean":
-        return stacked.sum(0) if law.kind == "sum" else stacked.amax(0) if law.kind == "max" else stacked.amin(0)
-    weights = [run.weight(law, value) for run, value in given]
+    if reduction.kind != "mean":
+        return (
+            stacked.sum(0)
+            if reduction.kind == "sum"
+            else stacked.amax(0)
+            if reduction.kind == "max"
+            else stacked.amin(0)
+        )
+    weights = [run.weight(reduction, value) for run, value in given]
     if any(weights) and bool((stacked == stacked[0]).all()):  # a constant stays exact, and of its type
         return tensors[0]
     wide = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
@@ -219,7 +233,7 @@ def like(first: Any, tensor: Tensor) -> Any:
 
 
 def _joined(tensors: list[Tensor], dimension: int) -> Tensor:
-    """Pieces that are padded to lengths of their own are padded further, with zeros."""
+    """Micro-batches that are padded to lengths of their own are padded further, with zeros."""
     if len({tensor.ndim for tensor in tensors}) > 1:  # `squeeze` has taken the dimension of a single row
         most = max(tensor.ndim for tensor in tensors)
         tensors = [tensor if tensor.ndim == most else tensor.unsqueeze(dimension) for tensor in tensors]

@@ -5,7 +5,7 @@ above the process's size after a warm-up step. With 80 MiB some batches fit whol
 heap fragments differently in each run.
 
 Splitting and skipping are MemoryGrowthMonitor with split_batches on and off. Smaller batches "by hand" are unguarded,
-and accumulate to 64. The best of them is the fastest that finishes with all seeds. The model has BatchNorm, so pieces
+and accumulate to 64. The best of them is the fastest that finishes with all seeds. The model has BatchNorm, so splits
 change its updates as smaller batches do. oneDNN is off in all arms, since its kernels for ever new shapes fill the
 limit even with batches of 8.
 
@@ -136,7 +136,9 @@ def report(rows: Iterable[Row]) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.pieces", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        prog="python -m benchmarks.micro_batches",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--data", type=Path, help="the folder that holds fsdd/; without it, generated data")

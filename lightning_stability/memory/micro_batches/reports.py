@@ -12,13 +12,13 @@ from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.incidents.incident import Detail, compose
 from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.memory.micro_batches.cutting import Rows
+from lightning_stability.memory.micro_batches.shortage import Shortage
+from lightning_stability.memory.micro_batches.sizes import Sizes, to_configure
 from lightning_stability.memory.out_of_memory import OutOfMemorySkips
-from lightning_stability.memory.pieces.cutting import Rows
-from lightning_stability.memory.pieces.shortage import Shortage
-from lightning_stability.memory.pieces.sizes import Sizes, to_configure
 from lightning_stability.replay.naming import in_brackets, name_rows, some
 from lightning_stability.replay.parts.combining import Combined
-from lightning_stability.replay.parts.laws import GRADIENT, LOSS
+from lightning_stability.replay.parts.reductions import GRADIENT, LOSS
 from lightning_stability.replay.subsets import Subsets
 from lightning_stability.tensors.batches import describe
 from lightning_stability.util.quoting import quote
@@ -26,10 +26,10 @@ from lightning_stability.util.text import counted
 
 _TOO_LARGE = "it does not fit in memory, even alone"
 _CROP = "crop or drop the largest samples."
-_NO_LAW = "{} of a batch is neither the mean nor the sum of its pieces', and was {} where it was measured"
+_IRREDUCIBLE = "{} of a batch is neither the mean nor the sum of its micro-batches', and was {} where it was measured"
 _GUESSED = "how the loss reduces could not be measured, as when no two rows fit together, so it is taken for a mean"
 _WRITES = "what the step writes to {} could not be shown to add up"
-_BATCH_NORM = "BatchNorm takes its statistics from each piece"
+_BATCH_NORM = "BatchNorm takes its statistics from each micro-batch"
 
 
 @dataclass
@@ -92,7 +92,7 @@ class Reports:
         return {key: state for key, state in (self._stored | own).items() if state}
 
     def split(self, split: str, index: int, data: object, rows: Rows, done: Combined, error: Exception | None) -> None:
-        """Tell of a batch that was run in pieces. ``error`` is that of the whole, if it was tried."""
+        """Tell of a batch that was run in micro-batches. ``error`` is that of the whole, if it was tried."""
         when = "the sanity check" if self._trainer.sanity_checking else f"epoch {self._trainer.current_epoch}"
         loader = f" of loader {number}" if (number := split.partition("/")[2]) else ""
         where = f"batch {index} of {when}" if split == "train" else f"validation batch {index}{loader} in {when}"
@@ -104,7 +104,7 @@ class Reports:
     def voided(self, split: str, names: list[str]) -> None:
         """These logged values of a validation batch were made NaN."""
         named = some(names)
-        headline = f"{named} of a validation batch cannot be made from its pieces', and is logged as NaN."
+        headline = f"{named} of a validation batch cannot be made from its micro-batches', and is logged as NaN."
         advice = "lower that loader's batch_size, or compute the value from a metric as the epoch ends."
         self._post(split, [_Note("inexact_pieces", "alert", headline, {"try_": advice}, topic=named)], [])
 
@@ -128,7 +128,7 @@ class Reports:
         for note in letter.notes:
             if note.action == "split":
                 self.batches += 1
-                self._reporter.totals["split"] = f"Batches that were run in pieces: {self.batches:,}"
+                self._reporter.totals["split"] = f"Batches that were run in micro-batches: {self.batches:,}"
             if note.topic in self._said:
                 if note.action == "split":
                     self._reporter.count("split")
@@ -143,25 +143,26 @@ class Reports:
     def _describe(
         self, split: str, where: str, data: object, rows: int, done: Combined, error: Exception | None
     ) -> _Note:
-        size, times = to_configure(rows, done.piece)
+        size, times = to_configure(rows, done.micro_batch)
         details: dict[str, Detail] = {"split": split, "batch": describe(data), "rows": rows}
-        details |= {"piece_rows": done.piece, "suggested_batch_size": size}
+        details |= {"piece_rows": done.micro_batch, "suggested_batch_size": size}
         details["cause"] = f"{'training' if split == 'train' else 'validation'} batches that do not fit"
         advice = f"batch_size={size} for this validation loader."
         if split == "train":
             accumulate = details["suggested_accumulate_grad_batches"] = times * self._trainer.accumulate_grad_batches
             advice = f"batch_size={size} with accumulate_grad_batches={accumulate} makes updates of the same size."
         why = "An earlier run has shown that it does not fit." if error is None else "It ran out of memory whole."
-        headline = f"ran {where} in {counted(done.pieces, 'piece')} of up to {counted(done.piece, 'row')}. {why}"
+        parts = f"{counted(done.micro_batches, 'micro-batch')} of up to {counted(done.micro_batch, 'row')}"
+        headline = f"ran {where} in {parts}. {why}"
         lines = {"batch": describe(data), "cause": None if error is None else quote(error), "try_": advice}
         lines["note"] = "batches of about this size or more are split from now on, and only counted."
         return _Note("out_of_memory", "split", headline, lines, details, topic=split.partition("/")[0])
 
     def _warnings(self, done: Combined) -> list[_Note]:
-        misses, modules = done.laws.misses, self._trainer.lightning_module.modules()
+        misses, modules = done.reductions.misses, self._trainer.lightning_module.modules()
         what, miss = ("the gradient", misses.get(GRADIENT)) if GRADIENT in misses else ("the loss", misses.get(LOSS))
         causes = (
-            [_NO_LAW.format(what, f"{miss:.1%} off" if miss < math.inf else "not finite")]
+            [_IRREDUCIBLE.format(what, f"{miss:.1%} off" if miss < math.inf else "not finite")]
             if miss
             else [_GUESSED] * done.loss_guessed
         )
@@ -173,7 +174,7 @@ class Reports:
 
 
 def _inexact(causes: Sequence[str], error: float | None) -> _Note:
-    headline = "pieces change the update, as a smaller batch would. Training goes on."
+    headline = "micro-batches change the update, as a smaller batch would. Training goes on."
     advice = "if that matters, make room for whole batches, as with activation checkpointing or mixed precision."
     lines: dict[str, str | None] = {"cause": "; ".join(causes), "try_": advice}
     return _Note(
@@ -188,8 +189,8 @@ def _inexact(causes: Sequence[str], error: float | None) -> _Note:
 
 def _shrinking(fitted: float, failing: float) -> _Note:
     headline = (
-        f"the room for a batch is shrinking. Pieces of {fitted:,.0f} input elements used to fit, and now those of "
-        f"{failing:,.0f} do not."
+        f"the room for a batch is shrinking. Micro-batches of {fitted:,.0f} input elements used to fit, and now "
+        f"those of {failing:,.0f} do not."
     )
     lines: dict[str, str | None] = {"try_": "look for a leak, fragmentation, or another process on the same memory."}
     return _Note("shrinking_pieces", "alert", headline, lines, {"fitted": fitted, "failing": failing}, "shrinking")

@@ -15,13 +15,13 @@ from lightning_stability.diagnosis.exceptions import could_be_numerical
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.salvage.policy import is_about_a_size
 from lightning_stability.salvage.validation.exchanges import Exchanges, Method
+from lightning_stability.salvage.validation.running import ValidationRunner
 from lightning_stability.salvage.validation.stored import RAISED
-from lightning_stability.salvage.validation.trials import Bench
 from lightning_stability.state.saved import SavedState
 from lightning_stability.tensors.devices import is_out_of_memory
 
 
-class Passes:
+class ValidationRepeats:
     """A pass that does not count ends as a sanity check does, so nothing stops or saves because of it.
 
     Args:
@@ -32,8 +32,10 @@ class Passes:
         repeated: This pass is not its validation's first.
     """
 
-    def __init__(self, bench: Bench, ranks: Ranks, exchanges: Exchanges, *, edits: bool, replay: bool) -> None:
-        self._bench, self._ranks, self._exchanges, self._edits = bench, ranks, exchanges, edits
+    def __init__(
+        self, runner: ValidationRunner, ranks: Ranks, exchanges: Exchanges, *, edits: bool, replay: bool
+    ) -> None:
+        self._runner, self._ranks, self._exchanges, self._edits = runner, ranks, exchanges, edits
         self.may_repeat = edits and replay
         self._wary = ranks.several  # the hooks have yet to be seen at work
         self._fixed_size = False  # the module has raised on short batches
@@ -44,7 +46,7 @@ class Passes:
     @property
     def exchange_rows(self) -> bool:
         """Whether the ranks are known to make collectives, whose tensors may have a row for each sample."""
-        in_the_step = self._ranks.share_batches or (self._bench.communicates and not self._bench.sharded)
+        in_the_step = self._ranks.share_batches or (self._runner.communicates and not self._runner.sharded)
         return self._exchanges.seen or in_the_step
 
     @property
@@ -55,7 +57,7 @@ class Passes:
         """After the hooks that start a validation, which may let go of the last one's outputs."""
         self._inference = torch.is_inference_mode_enabled()
         if self.may_repeat:
-            self._at_the_start = SavedState([self._bench.save_metrics(), self._bench.save_outputs()])
+            self._at_the_start = SavedState([self._runner.save_metrics(), self._runner.save_outputs()])
 
     def again(self, failed: set[str], *, lost: bool) -> bool:
         """On all ranks together, unless none has anything to tell. ``failed`` are the scores that are non-finite."""
@@ -64,7 +66,7 @@ class Passes:
         if self.may_repeat and self._wary and any(losses) and not any(exchanges):
             self._wary = False  # the repeats that filled the gaps were not needed, and have skewed the scores
             return True
-        changed = self._edits and self._bench.stored.judge(set().union(*by_rank), sum(left_in, Counter[str]()))
+        changed = self._edits and self._runner.stored.judge(set().union(*by_rank), sum(left_in, Counter[str]()))
         return changed and self.may_repeat
 
     def again_after(self, error: Exception, *, lost: bool) -> bool:
@@ -74,18 +76,18 @@ class Passes:
         if lost and not self._fixed_size and is_about_a_size(error) and not is_out_of_memory(error):
             self._fixed_size = True
             return True
-        stored = self._bench.stored
+        stored = self._runner.stored
         return (stored.on_trial or could_be_numerical(error)) and stored.judge({RAISED}, self.left_in)
 
     def undo(self, *, begun: bool) -> None:
         if begun:
             with torch.inference_mode(self._inference), torch.no_grad():
-                self._bench.loop.abandon_run(self._at_the_start.restore)
+                self._runner.loop.abandon_run(self._at_the_start.restore)
         self._at_the_start, self.left_in, self.repeated = SavedState(), Counter(), True
 
     def end(self) -> None:
         # Many hooks do nothing in the sanity check. It is gone by only where no validation can be run again.
-        self._wary &= self.may_repeat and self._bench.trainer.sanity_checking
+        self._wary &= self.may_repeat and self._runner.trainer.sanity_checking
         self._at_the_start, self.left_in, self.repeated = SavedState(), Counter(), False
 
 

@@ -1,4 +1,4 @@
-"""Under DDP one rank may run its batch in pieces, and the other notices nothing. Under FSDP all must."""
+"""Under DDP one rank may run its batch in micro-batches, and the other notices nothing. Under FSDP all must."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from tests.distributed.launch import on_ranks
 from tests.distributed.sharding import fit_on, shards
 from tests.distributed.support import SET_UPS, fit_ddp
 from tests.helpers import actions, assert_identical, by_sample
-from tests.memory.pieces.support import Cramped, assert_near, clips, result, sequences, token_entropy
+from tests.memory.micro_batches.support import Cramped, assert_near, clips, result, sequences, token_entropy
 from tests.memory.support import monitor
 from tests.salvage.support import read_list
 

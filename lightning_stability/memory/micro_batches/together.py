@@ -1,6 +1,6 @@
-"""Pieces where a pass needs all ranks, as under FSDP. The step is undone, and all run it again in equally many.
+"""Micro-batches where a pass needs all ranks, as under FSDP. The step is undone, and all run it again in equally many.
 
-No row is left out, and a batch that fits only in pieces is not replayed for a cause or a trial.
+No row is left out, and a batch that fits only in micro-batches is not replayed for a cause or a trial.
 """
 
 from collections.abc import Callable
@@ -14,11 +14,11 @@ from lightning_stability.engine.guard import Guard, RanAgain
 from lightning_stability.engine.step import Step
 from lightning_stability.engine.undo import Undo
 from lightning_stability.incidents.reporter import Reporter
+from lightning_stability.memory.micro_batches.cutting import Rows
+from lightning_stability.memory.micro_batches.reports import Reports
+from lightning_stability.memory.micro_batches.sizes import Sizes
+from lightning_stability.memory.micro_batches.splitter import Splitter
 from lightning_stability.memory.out_of_memory import OutOfMemory
-from lightning_stability.memory.pieces.cutting import Rows
-from lightning_stability.memory.pieces.reports import Reports
-from lightning_stability.memory.pieces.sizes import Sizes
-from lightning_stability.memory.pieces.splitter import Splitter
 from lightning_stability.replay.attempt import as_mapping
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.parts.combining import Combined
@@ -28,10 +28,12 @@ from lightning_stability.replay.runner import Runner
 from lightning_stability.replay.subsets import unless_it_cannot_be_cut
 from lightning_stability.state.savepoint import Attributes, Depth, save_attributes
 
-_RETRY_FEWER = 16  # steps that are split before half as many pieces are tried; a try that fails costs part of a pass
+_RETRY_FEWER = (
+    16  # steps that are split before half as many micro-batches are tried; a try that fails costs part of a pass
+)
 
 
-class PiecesTogether(Guard):
+class LockstepMicroBatches(Guard):
     """Each batch is still tried whole first: no rank can tell the others in time that its own is too large."""
 
     order = -2
@@ -41,7 +43,7 @@ class PiecesTogether(Guard):
         self._runner, self._ranks, self._batches, self._trainer = runner, runner.ranks, runner.batches, runner.trainer
         self._undo, self._reporter, self._reports = undo, reporter, reports
         self._splitter = Splitter(WriteTracker(runner.trainer, runner.frozen), Sizes(), reports.shortage, together=True)
-        self._pieces, self._steps = 2, 0
+        self._micro_batches, self._steps = 2, 0
         self._rows: dict[int, tuple[Rows, int]] = {}  # by batch of the step in hand, with the fewest on any rank
         self._done: dict[int, tuple[object, Combined]] = {}  # the same, with its data
 
@@ -78,21 +80,21 @@ class PiecesTogether(Guard):
         return rows
 
     def _fitting(self, batches: list[Batch], most: int) -> Rerun | None:
-        """Twice as many pieces each time, until they fit on all ranks."""
-        runner, accumulate, fitted = self._runner, self._trainer.accumulate_grad_batches, self._pieces
-        self._pieces = max(2, fitted // 2) if self._steps % _RETRY_FEWER == 0 else fitted
-        while (rerun := runner.run_for_update(batches, accumulate, lockstep=True, in_pieces=self)) is None:
-            if not runner.ran_out_of_memory or self._pieces >= most:
-                self._pieces = fitted
+        """Twice as many micro-batches each time, until they fit on all ranks."""
+        runner, accumulate, fitted = self._runner, self._trainer.accumulate_grad_batches, self._micro_batches
+        self._micro_batches = max(2, fitted // 2) if self._steps % _RETRY_FEWER == 0 else fitted
+        while (rerun := runner.run_for_update(batches, accumulate, lockstep=True, micro_batcher=self)) is None:
+            if not runner.ran_out_of_memory or self._micro_batches >= most:
+                self._micro_batches = fitted
                 break
-            self._pieces *= 2
+            self._micro_batches *= 2
         return rerun
 
     def splits(self, batch: Batch) -> bool:
         return True
 
     def call(self, batch: Batch, factor: float, whole: Callable[..., Any], /, *args: Any) -> Any:
-        """Each piece has had its backward pass by the end, so the loss that is returned leads nowhere."""
+        """Each micro-batch has had its backward pass by the end, so the loss that is returned leads nowhere."""
         trainer, (rows, fewest) = self._trainer, self._rows[batch.index]
 
         def step(data: Any) -> Any:
@@ -102,8 +104,11 @@ class PiecesTogether(Guard):
             with torch.autocast(trainer.strategy.root_device.type, enabled=False):
                 trainer.strategy.backward(loss / trainer.accumulate_grad_batches, trainer.optimizers[0])
 
-        pieces, measuring = min(self._pieces, fewest), self._steps.bit_count() == 1  # at first, then ever more rarely
-        done = self._splitter.run_together(step, rows, pieces, fewest, backward, measuring=measuring)
+        micro_batches, measuring = (
+            min(self._micro_batches, fewest),
+            self._steps.bit_count() == 1,
+        )  # at first, then ever more rarely
+        done = self._splitter.run_together(step, rows, micro_batches, fewest, backward, measuring=measuring)
         done.refuse_unproven_state()
         self._done[batch.index] = args[0], done
         make_logs(trainer, done.logs)

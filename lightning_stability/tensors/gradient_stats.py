@@ -17,7 +17,7 @@ from lightning_stability.tensors.norms import (
 )
 
 
-class Reading:
+class GradientStats:
     """One optimizer's gradients and loss, measured just before its update.
 
     Attributes:
@@ -65,7 +65,7 @@ class Reading:
 
 def measure(
     index: int, optimizer: Optimizer | None, loss: Tensor | None, buffers: Sequence[Tensor], scale: Tensor | None
-) -> Reading:
+) -> GradientStats:
     """Measure a step with one pass over the gradients, no write to them, and one read to the host."""
     everyone = [] if optimizer is None else parameters_of(optimizer)
     gradients, present = gradients_of(everyone)
@@ -79,4 +79,4 @@ def measure(
     norms, buffers_finite = values[:count], True
     if not math.isfinite(sum(values)):
         norms, buffers_finite = repair_overflow(gradients, norms), math.isfinite(sum(values[count:]))
-    return Reading(index, loss_value, list(compress(everyone, present)), norms, loss_scale, buffers_finite)
+    return GradientStats(index, loss_value, list(compress(everyone, present)), norms, loss_scale, buffers_finite)

@@ -1,4 +1,4 @@
-"""What is said about pieces, what is learned from them, and what happens where they do not help."""
+"""What is said about micro-batches, what is learned from them, and what happens where they do not help."""
 
 import weakref
 from functools import partial
@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from lightning_stability import NaNRollback, StabilityError, Stabilizer
 from tests.helpers import NAN, actions, assert_identical, by_sample, fit, logged, outcome, read_incidents, sgd, without
-from tests.memory.pieces.support import (
+from tests.memory.micro_batches.support import (
     Cramped,
     assert_as_with_room,
     assert_near,
@@ -39,11 +39,16 @@ def test_the_first_split_is_an_incident_and_later_ones_are_counted(caplog):
         fit(Cramped(100), sequences(12, long=[2, 5, 9]), callback, **options)
     incident = only(incidents)
     assert (incident.step, incident.kind, incident.action) == (1, "out_of_memory", "split")
-    for words in ("batch 2 of epoch 0", "(12, 24, 8)", "3 pieces of up to 4 rows", "batch_size=4 with accumulate_grad"):
+    for words in (
+        "batch 2 of epoch 0",
+        "(12, 24, 8)",
+        "3 micro-batches of up to 4 rows",
+        "batch_size=4 with accumulate_grad",
+    ):
         assert words in incident.message
     assert (incident.details["suggested_batch_size"], incident.details["suggested_accumulate_grad_batches"]) == (4, 6)
     assert logged(logger, "splits")[-1] == 3 and len(read_incidents(logger.log_dir)) == 1
-    assert "Batches that were run in pieces: 3" in caplog.text
+    assert "Batches that were run in micro-batches: 3" in caplog.text
 
 
 @both_passes
@@ -68,7 +73,7 @@ def test_a_resumed_run_knows_what_fits():
 def test_turned_off_the_batch_is_skipped():
     (callback, incidents), data = monitor(split_batches=False), sequences(6, long=[2])
     assert_identical(result(fit(Cramped(60), data, callback)), result(fit(Cramped(), without(data, [2]))))
-    assert actions(incidents) == ["skip"] and "pieces" not in incidents[0].message
+    assert actions(incidents) == ["skip"] and "micro-batches" not in incidents[0].message
     with pytest.raises(RuntimeError, match="allocate"):
         fit(Cramped(60), data[:2], monitor(split_batches=False)[0], val=data)
 
@@ -195,7 +200,7 @@ def test_a_bad_batch_in_pieces_is_skipped_and_explained(where, bad):
     cramped = fit(Cramped(20, where, rooted), data, callback)
     assert_near(result(cramped), result(fit(Cramped(None, where, rooted), without(data, [bad]))))
     [skip] = [incident for incident in incidents if incident.action != "split"]
-    assert skip.action == "skip" and "sqrt" in skip.message and "for row" not in skip.message  # of a piece
+    assert skip.action == "skip" and "sqrt" in skip.message and "for row" not in skip.message  # of a micro-batch
 
 
 @both_passes

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.helpers import actions, fit
-from tests.memory.pieces.support import Cramped, Wide, assert_near, ending, result, sequences, signals
+from tests.memory.micro_batches.support import Cramped, Wide, assert_near, ending, result, sequences, signals
 from tests.memory.support import MIB, isolated, monitor
 
 

@@ -30,7 +30,7 @@ class NothingSaved(Exception):
         return str(self)
 
 
-class Parts:
+class Handover:
     """``folder`` is this fit's own, and is made only for a request."""
 
     def __init__(self, snapshots: Snapshots, rank: int, folder: str) -> None:

@@ -1,11 +1,11 @@
-"""A batch that does not fit in a device's memory is run in pieces."""
+"""A batch that does not fit in a device's memory is run in micro-batches."""
 
 import pytest
 
 from lightning_stability import StabilityError
 from tests.device.running import on_devices
 from tests.helpers import actions
-from tests.memory.pieces.support import Wide, assert_near, ending, signals
+from tests.memory.micro_batches.support import Wide, assert_near, ending, signals
 from tests.memory.support import MIB, monitor
 
 

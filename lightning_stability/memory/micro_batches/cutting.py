@@ -1,4 +1,4 @@
-"""The rows of a batch that is to be run in pieces."""
+"""The rows of a batch that is to be run in micro-batches."""
 
 from functools import cached_property
 from typing import Any, Self
@@ -20,7 +20,7 @@ class Rows:
 
     Attributes:
         size: The batch's elements.
-        subsets: The way in which its pieces are made.
+        subsets: The way in which its micro-batches are made.
     """
 
     def __init__(self, source: Source, data: Any, draw: Draw | None, size: float, *, intact: bool = True) -> None:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from lightning_stability.memory.pieces.sizes import Sizes, divide, to_configure
+from lightning_stability.memory.micro_batches.sizes import Sizes, divide, to_configure
 
 
 def run(sizes, batches, fits):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_stability import NaNRollback, Stabilizer
 from tests.helpers import actions, adamw, assert_identical, by_sample, fit, fp16, outcome, without
-from tests.memory.pieces.support import (
+from tests.memory.micro_batches.support import (
     Cramped,
     Hooks,
     assert_as_with_room,

@@ -36,7 +36,7 @@ _STORED = "what it stores"
 
 
 @dataclass
-class Run(Attempt):
+class ValidationAttempt(Attempt):
     """An attempt of ``validation_step``, and what was found in it.
 
     Attributes:
@@ -50,7 +50,7 @@ class Run(Attempt):
     fields: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-class Bench:
+class ValidationRunner:
     """What the runs of one fit have in common.
 
     Attributes:
@@ -64,15 +64,15 @@ class Bench:
         self.sharded = self.communicates = sharded
         self.stored = StoredValues()
 
-    def call(self, step: StepFunction, batch: Any) -> Run:
+    def call(self, step: StepFunction, batch: Any) -> ValidationAttempt:
         """Waits for nothing, and so does not tell what is spoiled."""
-        run = Run(**vars(attempt(self.trainer, step, batch)))
+        run = ValidationAttempt(**vars(attempt(self.trainer, step, batch)))
         if run.error is not None and is_out_of_memory(run.error):  # fewer rows would mend that too, whichever they were
             raise run.error
         self.communicates |= run.communicated
         return run
 
-    def measure(self, step: StepFunction, batch: Any, as_given: Any) -> Run:
+    def measure(self, step: StepFunction, batch: Any, as_given: Any) -> ValidationAttempt:
         """``as_given`` is a copy that the step cannot have taken apart."""
         attributes = save_attributes(self.trainer.lightning_module, Depth.FULL) if self.stored.blamed else None
         run, data = self.call(step, batch), as_container(as_given)

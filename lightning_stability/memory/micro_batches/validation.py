@@ -1,4 +1,4 @@
-"""Running ``validation_step`` in pieces, for the scores that the whole batch would have given.
+"""Running ``validation_step`` in micro-batches, for the scores that the whole batch would have given.
 
 A row that does not fit alone is left out, unless the step returns outputs by row. In a step that communicates, the
 error is raised.
@@ -21,14 +21,14 @@ from lightning_stability.compat.loop import takes_a_batch
 from lightning_stability.compat.steps import around_validation_step
 from lightning_stability.distributed.sharding import Sharding
 from lightning_stability.engine.forward import in_a_step, naming_collectives
-from lightning_stability.memory.pieces.cutting import Rows
-from lightning_stability.memory.pieces.reports import Reports
-from lightning_stability.memory.pieces.shortage import free_memory
-from lightning_stability.memory.pieces.splitter import Splitter
+from lightning_stability.memory.micro_batches.cutting import Rows
+from lightning_stability.memory.micro_batches.reports import Reports
+from lightning_stability.memory.micro_batches.shortage import free_memory
+from lightning_stability.memory.micro_batches.splitter import Splitter
 from lightning_stability.replay.attempt import attempt
 from lightning_stability.replay.naming import some
 from lightning_stability.replay.parts.combining import Combined
-from lightning_stability.replay.parts.laws import parts_of
+from lightning_stability.replay.parts.reductions import parts_of
 from lightning_stability.replay.parts.tracking import WriteTracker
 from lightning_stability.replay.samples import current_draw
 from lightning_stability.replay.subsets import Source
@@ -48,7 +48,7 @@ class _Place(NamedTuple):
     split: str
 
 
-class ValidationPieces:
+class ValidationMicroBatches:
     """For the validation of a fit, and its sanity check.
 
     Args:
@@ -92,10 +92,10 @@ class ValidationPieces:
         elements, versions = sizes_and_versions(tree.tensors)
         size = sum(elements) or 1
 
-        def step(piece: Any) -> Any:
-            return real(piece, *others)
+        def step(micro_batch: Any) -> Any:
+            return real(micro_batch, *others)
 
-        def in_pieces(error: Exception | None) -> Any:
+        def in_micro_batches(error: Exception | None) -> Any:
             if self._communicates or self._may_communicate:
                 raise CannotCut("the step may communicate with the other ranks")
             # The loader's samples are not those of a batch that has been changed since.
@@ -111,7 +111,7 @@ class ValidationPieces:
 
         if size > splitter.sizes.bound:
             with suppress(Exception):  # whole, it may fit after all, or raise an error of its own
-                return in_pieces(None)
+                return in_micro_batches(None)
         self._before_whole.save(splitter.depth_for(size))
         whole = attempt(trainer, step, data)
         self._communicates |= whole.communicated
@@ -123,25 +123,27 @@ class ValidationPieces:
                 whole.logs.clear()
                 free_memory(whole.error, trainer.lightning_module)
                 self._before_whole.restore()
-                return in_pieces(whole.error)
+                return in_micro_batches(whole.error)
             except Exception as failure:
-                why = str(failure) if isinstance(failure, CannotCut) else f"a piece raised {in_words(failure)}"
-                add_note(whole.error, f"Validation batch {place.number} could not be run in pieces, since {why}.")
+                why = str(failure) if isinstance(failure, CannotCut) else f"a micro-batch raised {in_words(failure)}"
+                add_note(
+                    whole.error, f"Validation batch {place.number} could not be run in micro-batches, since {why}."
+                )
         return whole.commit(trainer)
 
     def _commit(self, place: _Place, done: Combined) -> None:
         self._lost[place.split] += bool(done.lost)
-        if lawless := _lawless_logs(done):
-            self._loop.voided |= lawless
-            self._reports.voided(place.split, sorted(lawless))
-        make_logs(self._trainer, [_as_nan(call) if call.name in lawless else call for call in done.logs])
+        if irreducible := _irreducible_logs(done):
+            self._loop.voided |= irreducible
+            self._reports.voided(place.split, sorted(irreducible))
+        make_logs(self._trainer, [_as_nan(call) if call.name in irreducible else call for call in done.logs])
 
     def _check(self, place: _Place, done: Combined, *, whole_failed: bool) -> None:
         """No score is published that is not known to be the whole batch's."""
         if whole_failed:
             done.refuse_traces(self._before_whole.covers)
-        names = {name for name in _lawless_logs(done) if self._loop.is_score(name)}
-        names |= {"its output" for path in (*done.laws.misses, *done.laws.guessed) if path[0] == "output"}
+        names = {name for name in _irreducible_logs(done) if self._loop.is_score(name)}
+        names |= {"its output" for path in (*done.reductions.misses, *done.reductions.guessed) if path[0] == "output"}
         if names := names | {write.name for write in done.unproven}:
             raise CannotCut(f"{some(sorted(names))} could not be shown to add up")
         if done.lost and self._lost[place.split] >= self._most_lost:
@@ -150,8 +152,8 @@ class ValidationPieces:
             raise CannotCut("a row does not fit even alone, and the hooks expect an output for each")
 
 
-def _lawless_logs(done: Combined) -> set[str]:
-    return {path[1][0] for path in (*done.laws.misses, *done.laws.guessed) if path[0] == "logs"}
+def _irreducible_logs(done: Combined) -> set[str]:
+    return {path[1][0] for path in (*done.reductions.misses, *done.reductions.guessed) if path[0] == "logs"}
 
 
 def _as_nan(call: LogCall) -> LogCall:

@@ -1,0 +1,1 @@
+"""Running a batch that does not fit in micro-batches, for the same result."""

@@ -1,1 +1,0 @@
-"""Running a batch that does not fit in pieces, for the same result."""
