@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from lightning_stability import Incident
 from tests.helpers import read_incidents
 from tests.incidents.report.support import report
@@ -20,5 +22,12 @@ def test_report_shows_every_cause_and_the_signs_of_a_collapse(capsys):
     assert "Share of the gradient norm" in figure and "Gradient values that are zero" in figure
 
 
-def test_stored_kinds_are_still_documented():
-    assert {each["kind"] for each in read_incidents(STORED)} <= set(re.findall(r"``(\w+)``", Incident.__doc__))
+def test_report_shows_an_alert_on_unreadable_state(capsys):
+    assert "middle.table cannot be read" in report(capsys, STORED.with_name("kinds-2"))
+
+
+@pytest.mark.parametrize("folder", ["kinds-1", "kinds-2"])
+def test_stored_kinds_are_still_documented(folder):
+    assert {each["kind"] for each in read_incidents(STORED.with_name(folder))} <= set(
+        re.findall(r"``(\w+)``", Incident.__doc__)
+    )
