@@ -19,7 +19,8 @@ what is patched; these are the ones that last:
 - On several ranks: the strategy's ``all_gather``, FSDP's outermost units, the results' ``log`` and the context of a
   precision plugin that is not Lightning's, to survive one rank's exception.
 
-The one patch of the whole process is the kernel ahead of each collective in ``compat.collectives``, during a replay.
+Two patches reach the whole process, and only while a fault is dealt with: the kernel ahead of each collective in
+``compat.collectives``, and ``torch.compile`` in ``compat.steps``.
 """
 
 import inspect

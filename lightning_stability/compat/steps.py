@@ -1,5 +1,6 @@
 """Getting between Lightning and the user's steps, to run them again or otherwise."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -13,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_stability.compat.patching import overridden, replaced
 from lightning_stability.compat.pytorch import BATCH_NORMS, DROPOUTS
+
+_COMPILING_OPERATORS = ("torch._higher_order_ops", "torch.nn.attention")
 
 Around = Callable[..., Any]
 """Stands in for a method, and gets the original as its first argument."""
@@ -67,9 +70,23 @@ def diverting_updates(trainer: Trainer, backward: Callable[..., Any], step: Call
         yield
 
 
-def without_compiling() -> AbstractContextManager[None]:
-    """Use the graphs that there are, and run all else eagerly. A new shape would make healthy steps' graph dynamic."""
-    return torch.compiler.set_stance("eager_on_recompile")  # type: ignore[no-any-return]
+@contextmanager
+def without_compiling(*, using_graphs: bool = True) -> Iterator[None]:
+    """Run eagerly all that has no graph yet, or else everything. A new shape would make healthy steps' graph dynamic.
+
+    torch's own operators go on compiling. ``torch.cond`` does so to find the weights that its branches use, and would
+    otherwise give those no gradient, in silence.
+    """
+    real = torch.compile
+
+    def compile_for_operators(*args: Any, **kwargs: Any) -> Any:
+        compiled = real(*args, **kwargs)
+        is_an_operator = str(sys._getframe(1).f_globals.get("__name__")).startswith(_COMPILING_OPERATORS)
+        return torch.compiler.set_stance("default")(compiled) if is_an_operator else compiled
+
+    stance: Any = "eager_on_recompile" if using_graphs else "force_eager"
+    with torch.compiler.set_stance(stance), replaced(torch, "compile", compile_for_operators):
+        yield
 
 
 class _NoDropout(TorchFunctionMode):

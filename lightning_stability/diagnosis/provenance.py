@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from types import FrameType
 from typing import Any, cast
@@ -119,9 +119,11 @@ class Provenance(dispatch.OperatorWatch):
         if (frame := _user_frame()) is None:
             return
         self._paused = True
-        held = [each for each in frame.f_locals.values() if isinstance(each, Tensor)]
-        operands = (each for each in held if _storage(each) not in self._fresh or _storage(each) in self._origins)
-        parents = [self._origin(each) for each in operands if nonfinite_in(each)]
+        parents = []
+        for each in [value for value in frame.f_locals.values() if isinstance(value, Tensor)]:
+            with suppress(RuntimeError):  # it has no memory of its own, as under `vmap`
+                is_filled = _storage(each) not in self._fresh or _storage(each) in self._origins
+                parents += [self._origin(each)] if is_filled and nonfinite_in(each) else []
         self._paused = False
         module = self._submodules.innermost
         cause = f"a custom kernel that fills the tensor made at {_line_of(frame)}" + f", in {module}" * bool(module)

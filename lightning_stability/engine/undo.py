@@ -52,6 +52,7 @@ class Undo:
         self._count_batches: set[int] | None = None  # the schedulers that every step so far has stepped
         self._schedulers_restored = self._survey_due = self.saved = False
         self._resume_buffers: Callable[[], None] | None = None
+        self._validated = False  # between two batches of this step
         self._most_updates = len(trainer.optimizers)
         self.reentrant = {id(optimizer) for optimizer in trainer.optimizers if _needs_closure(optimizer)}
         self.step: Step | None = None
@@ -110,7 +111,7 @@ class Undo:
 
     def release(self) -> None:
         """What has happened so far is to stay. The next batch saves afresh."""
-        self.saved, self._resume_buffers = False, None
+        self.saved, self._resume_buffers, self._validated = False, None, False
         self.buffers.release()
         if self._batch_buffers is not self.buffers:
             self._batch_buffers.release()
@@ -120,7 +121,7 @@ class Undo:
         self._end_pause()
         if self.saved:
             self._later.save()
-            self._resume_buffers = self.buffers.pause()
+            self._resume_buffers, self._validated = self.buffers.pause(), True
 
     def clean_means(self, loss: Tensor) -> None:
         """If the last batch's ``loss`` is not finite, keep any such value that it recorded out of the epoch's."""
@@ -169,7 +170,8 @@ class Undo:
     def _writing_again(self, saved: Attributes, ran_nothing: Callable[[], bool]) -> Iterator[None]:
         """Hooks between accumulated batches may have used up what the step wrote to the module, which then stays."""
         accumulated = self.step is not None and self.step.first_batch < batch_index(self._trainer)
-        stays = [self._trainer.lightning_module] if accumulated and has_batch_hooks(self._trainer) else []
+        hooks_have_run = accumulated and (self._validated or has_batch_hooks(self._trainer))
+        stays = [self._trainer.lightning_module] if hooks_have_run else []
         earlier, as_now = list(saved.writes()), SavedAttributes(stays, large=False)
         saved.restore()
         try:

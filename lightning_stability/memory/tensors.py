@@ -99,7 +99,8 @@ def tally(deadline: float) -> Tally | None:
 
 def state_bytes(module: nn.Module, optimizers: Iterable[Optimizer]) -> int:
     """Return about the size of a checkpoint."""
-    states = (value for optimizer in optimizers for state in optimizer.state.values() for value in state.values())
+    tables = (state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict))
+    states = (value for state in tables for value in state.values())
     tensors = (*module.parameters(), *module.buffers(), *(value for value in states if isinstance(value, Tensor)))
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if not nn.parameter.is_lazy(tensor))
 

@@ -1,15 +1,16 @@
 """State that could not be put back after a step, and that therefore keeps it from being run again."""
 
-import weakref
 from collections.abc import Callable, Iterator
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_stability.compat.pytorch import version_of
 from lightning_stability.state.attributes import held_iterator, uncopied_tensors
 from lightning_stability.state.inventory import Training
 from lightning_stability.state.writes import SMALL, copy_of
-from lightning_stability.tensors.tree import tensors_in
+from lightning_stability.tensors.subclasses import plain_parts
+from lightning_stability.tensors.tree import survey
 from lightning_stability.tensors.values import differ
 
 
@@ -19,13 +20,14 @@ class Obstacles:
     def __init__(self, training: Training, mention: Callable[[str, str], None]) -> None:
         self._training, self._mention = training, mention
         large = uncopied_tensors(training.lightning_module)
-        self._large = [(name, weakref.ref(tensor), version_of(tensor)) for name, tensor in large.items()]
-        self._tables = {name: copy_of(tensor) for name, tensor in self._outside_the_state() if tensor.numel() <= SMALL}
+        self._versions = WeakIdKeyDictionary({tensor: version_of(tensor) for _, tensor in large})
+        small = ((name, tensor) for name, tensor in self._outside_the_state() if tensor.numel() <= SMALL)
+        self._tables = {name: copy_of(tensor) for name, tensor in small}
 
     def prevent_replays(self) -> bool:
         """Whether training writes to a tensor that is too large to copy."""
-        for name, held, version in self._large:
-            if (tensor := held()) is not None and version_of(tensor) != version:
+        for name, tensor in uncopied_tensors(self._training.lightning_module):
+            if version_of(tensor) != self._versions.get(tensor, 0):
                 self._mention(name, f"No batch is replayed, since {name} is written to and is too large to copy.")
                 return True
         return False
@@ -44,8 +46,12 @@ class Obstacles:
     def _outside_the_state(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors that optimizers keep for themselves, such as the slow weights of some Lookaheads."""
         for optimizer in self._training.optimizers:
-            in_state = set(map(id, tensors_in(dict(optimizer.state))))
+            in_state = {id(tensor) for state in optimizer.state.values() for _, tensor in _tensors(state, "")}
             for key in vars(optimizer).keys() - {"state", "param_groups", "defaults"}:
-                for number, tensor in enumerate(tensors_in(vars(optimizer)[key])):
+                for name, tensor in _tensors(vars(optimizer)[key], f"{type(optimizer).__name__}.{key}"):
                     if tensor.is_floating_point() and not tensor.requires_grad and id(tensor) not in in_state:
-                        yield f"{type(optimizer).__name__}.{key}[{number}]", tensor
+                        yield from ((f"{name}.{n}" if n else name, part) for n, part in enumerate(plain_parts(tensor)))
+
+
+def _tensors(value: object, path: str) -> list[tuple[str, Tensor]]:
+    return survey(value, path, lambda kind: issubclass(kind, Tensor)).found

@@ -20,7 +20,7 @@ from lightning_stability.compat.observing import is_compiled, unobserved
 from lightning_stability.rollback.vitals import NO_ROWS, DeadEnd, Layer, Spread, find_dead_end
 from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.norms import gradients_of, parameters_of
-from lightning_stability.tensors.tree import tensors_in
+from lightning_stability.tensors.tree import map_leaves
 from lightning_stability.tensors.values import is_ordinary, without_subclass
 
 _MOST_GRADIENTS = 64
@@ -95,7 +95,7 @@ class Probe(ExitStack):
             return
         name = f"{self._names[id(module)]} ({type(module).__name__})"
         try:
-            given, gave = tensors_in(inputs), tensors_in(output)
+            given, gave = _tensors_in(inputs), _tensors_in(output)
             with unobserved(), torch.no_grad():
                 spreads = _measured(given), _measured(gave)
             reads_data = not any(tensor.requires_grad for tensor in given)
@@ -107,6 +107,12 @@ class Probe(ExitStack):
 def _is_a_layer(module: nn.Module) -> bool:
     """A module with submodules is seen in its parts, unless they only hold its weights."""
     return next(module.children(), None) is None or isinstance(module, nn.MultiheadAttention) or is_parametrized(module)
+
+
+def _tensors_in(value: object) -> list[Tensor]:
+    found: list[Any] = []
+    map_leaves(value, found.append)
+    return [leaf for leaf in found if isinstance(leaf, Tensor)]
 
 
 def _measured(tensors: list[Tensor]) -> list[Tensor]:

@@ -50,6 +50,7 @@ from lightning_stability.salvage.reruns import Reruns
 from lightning_stability.salvage.search import BatchVerdict, Search, left_out_whole
 from lightning_stability.state.savepoint import Attributes, Depth, save_attributes
 from lightning_stability.tensors.batches import row_count, row_names
+from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.rows import nonfinite_fields
 from lightning_stability.tensors.tree import as_container
 from lightning_stability.util.names import as_index
@@ -129,6 +130,9 @@ class SalvageGuard(Guard):
                 report_arrival(self._reporter, arrival, self._where(batch))
             self._ranks.post("left out", arrival)
 
+    def adjust(self, stats: GradientStats) -> None:
+        self._while_short.close()  # an optimizer that compiles its step must do so on all ranks alike
+
     def after_batch(self) -> None:
         self._while_short.close()
 
@@ -187,7 +191,11 @@ class SalvageGuard(Guard):
         intact = not written if self._originals is None else all(batch.index in self._originals for batch in known)
         if written and self._originals is None:
             self._originals = {}
-        return self._ranks.all(intact and self._runner.possible and not self._batches.forgotten)
+        return self._ranks.all(intact and self._may_replay() and not self._batches.forgotten)
+
+    def _may_replay(self) -> bool:
+        """On this rank."""
+        return self._runner.possible and not self._runner.obstacles.prevent_replays()
 
     def _salvage(self, step: Step, fault: Fault) -> RanAgain | None:
         ranks, known = self._ranks, [(self._originals or {}).get(b.index, b) for b in self._batches.known]
@@ -272,7 +280,7 @@ class SalvageGuard(Guard):
         if plain and (fields := nonfinite_fields(data, count)):
             found = left_out_whole(self._batches.source, batch, nan_is_meant=False)
             return replace(found, fields=list(fields) if len(fields) == 1 else [])
-        if searching and self._runner.possible and (isinstance(batch.indices, list) or row_names(data, count)):
+        if searching and self._may_replay() and (isinstance(batch.indices, list) or row_names(data, count)):
             return self._search.examine(batch, self._arrivals.failures.counts, known_to_fail=False)
         if batch.index == suspect and count == 1:
             return BatchVerdict(batch, None, [0], 0.0, name=partial(samples_of, data, batch.draw, [0], "train"))

@@ -144,10 +144,10 @@ def held_iterator(module: nn.Module) -> str | None:
     return next((held.name for held in near if isinstance(held.value, Iterator)), None)
 
 
-def uncopied_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """By the name of their attribute, those that are too large to be saved."""
+def uncopied_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Those that are too large to be saved, each after the name of its attribute."""
     tensors = (held for held in _reachable(module.modules()) if isinstance(held.value, Tensor))
-    return {held.name: held.value for held in tensors if _is_dense(held.value) and held.value.nbytes > _MOST_BYTES}
+    return [(held.name, held.value) for held in tensors if _is_dense(held.value) and held.value.nbytes > _MOST_BYTES]
 
 
 def _rewinding(value: object) -> Callable[[], object] | None:

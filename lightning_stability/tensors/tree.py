@@ -277,13 +277,6 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """All those in nested dicts, lists and tuples."""
-    found: list[Any] = []
-    map_leaves(value, found.append)
-    return [leaf for leaf in found if isinstance(leaf, Tensor)]
-
-
 def deep_copy(value: T, copy_tensor: Callable[[Tensor], Tensor]) -> T:
     """``copy.deepcopy``, with tensors copied by that function, wherever they are, and taken out of any graph."""
 

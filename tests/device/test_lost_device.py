@@ -1,11 +1,13 @@
 """A device-side assert cannot be skipped, but the state in host memory can be saved."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, TensorDataset
@@ -182,3 +184,16 @@ def test_with_no_snapshots_the_incident_names_a_checkpoint(device):
     save = After([2], lambda trainer, _: trainer.save_checkpoint("mine.ckpt"))
     with device.asserts(), pytest.raises(StabilityError, match=r"nothing: there is no snapshot.*/mine\.ckpt"):
         device.fit(Binary(), spoiled(batches(6), [4]), guard(max_snapshots=0)[0], save)
+
+
+@on_devices
+def test_the_batch_is_named_before_anything_is_saved(device):
+    said = []
+    with (
+        patch("lightning_stability.engine.device_loss.say", said.append),
+        patch.object(TorchCheckpointIO, "save_checkpoint", lambda *_, **__: said.append("saving")),
+        device.asserts(),
+        pytest.raises(StabilityError),
+    ):
+        device.fit(Binary(), samples(6, [13]), guard()[0])
+    assert "dataset indices 12, 13" in said[0] and said[1] == "saving"

@@ -113,3 +113,16 @@ def test_snapshots_take_no_device_memory(device):
 
     added()  # which leaves any workspaces behind
     assert added(NaNRollback(snapshot_every=2)) - added() < 2**20
+
+
+@on_devices
+def test_pinned_memory_is_given_back_after_a_fit(device):
+    if device.type == "mps":
+        pytest.skip("it pins no memory")
+    backend = torch.get_device_module(device.torch)
+    with (
+        patch.object(backend, "host_memory_stats", dict, create=True),
+        patch.object(backend, "empty_host_cache", create=True) as release,
+    ):
+        device.fit(Net(), batches(3), NaNRollback())
+    release.assert_called_once_with()

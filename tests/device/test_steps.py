@@ -4,8 +4,10 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_stability import NaNRollback, Stabilizer
+from lightning_stability.tensors.norms import all_on
 from tests.amp.support import amp_guard, in_large_units
 from tests.device.running import on_devices
 from tests.helpers import Net, actions, batches, finite, guard, spoiled
@@ -76,3 +78,19 @@ def test_large_batches_of_a_step_are_not_kept_on_the_device(device):
     held, ballast = [], torch.zeros(2**21)  # 8 MiB
     device.fit(Wide(), [(*batch, ballast) for batch in batches(8)], NaNRollback(), Peak(), accumulate_grad_batches=8)
     assert max(held) - held[0] < 17 * 2**20
+
+
+@on_devices
+def test_norms_on_the_host_reach_the_device_in_one_transfer(device):
+    class Uploads(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            self.count += func is torch.Tensor.to and args[0].is_cpu and not result.is_cpu
+            return result
+
+    scalars = [torch.full((), float(n), device="cpu" if n % 5 else device.torch) for n in range(20)]
+    with Uploads() as uploads:
+        moved = all_on(device.torch, torch.float32, scalars)
+    assert uploads.count == 1 and torch.stack(moved).tolist() == list(range(20))

@@ -50,3 +50,10 @@ def test_a_higher_order_operator(inside):
 
     torch.compiler.reset()
     assert f" at {line_of(branching, 1 if inside else 2)}, in term" in cause_of(branching)
+
+
+def test_under_vmap():
+    def each(value, gate):
+        return (torch.nn.functional.dropout(value, 0.01).abs() + 1).mul(gate).log()
+
+    assert cause_of(torch.func.vmap(each, randomness="different")).startswith("log of 0 at test_kernels.py")

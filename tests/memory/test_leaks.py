@@ -255,3 +255,14 @@ def test_peaks_that_follow_the_input_are_told_from_a_leak():
     incident = only(watch(Hungry(), data, options={"host_limit": above_present_use(550)}))
     assert (incident.kind, incident.details["largest_input"]) == ("memory_peaks", 480 * 8), incident.message
     assert "not a leak" in incident.message
+
+
+@isolated
+def test_an_optimizer_whose_state_is_not_all_by_parameter():
+    class Counting(Tiny):
+        def on_train_start(self):
+            self.trainer.optimizers[0].state["k"] = torch.zeros(1)
+
+    module = Counting(lambda module, _: module.kept.append(mebibytes()))
+    incidents = watch(module, 200, options={"host_limit": above_present_use(600)})
+    assert_names(incidents[0], "tensors", "module.kept")

@@ -46,3 +46,26 @@ def test_salvaged_short_and_split_batches(validates):
     assert len(module.graphs) == 1 + validates and 0 in module.runs
     plain = fit(Touchy(sgd(), norm=False), without_the_bad(rows)).lightning_module
     assert_close(list(module.parameters()), list(plain.parameters()))
+
+
+class Branching(Compiled):
+    def __init__(self, cramped_at=None):
+        super().__init__(cramped_at)
+        first, _, _, last = self.net
+        self.net.forward = lambda x: last(torch.cond(x.sum() < 1e9, lambda x: first(x), lambda x: -first(x), (x,)))
+
+
+def test_weights_inside_torch_cond_get_their_gradients():
+    rows, incidents, module = Rows(40, {9: "loss", 19: OSError("truncated")}), [], Branching(cramped_at=3)
+    callback = Stabilizer(clipping=False, rollback=NaNRollback(salvage="always"), on_incident=incidents.append)
+    fit(module, DataLoader(rows, 8), callback)
+    assert actions(incidents) == ["salvage", "salvage", "split"]
+    assert_close(list(module.parameters()), list(fit(Branching(), without_the_bad(rows)).lightning_module.parameters()))
+
+
+def test_an_optimizer_compiles_its_step_even_after_a_short_batch():
+    graphs, module = [], Touchy(sgd())
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    module.on_before_optimizer_step = lambda optimizer: double(torch.ones(2))
+    fit(module, DataLoader(Rows(8, {1: OSError("truncated")}), 8), NaNRollback())
+    assert len(graphs) == 1

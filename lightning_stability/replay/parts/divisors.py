@@ -54,7 +54,7 @@ class Divisors(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not args or not isinstance(args[0], Tensor):
+        if torch.compiler.is_compiling() or not args or not isinstance(args[0], Tensor):  # as inside `torch.cond`
             return func(*args, **kwargs)
         first, reduction = args[0], kwargs.get("reduction")
         divisor = _number(args[1]) if func in _DIVISIONS and len(args) == 2 else None

@@ -8,11 +8,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torchmetrics import Metric
 
 from lightning_stability.compat.logs import LogCall, step_value
-from lightning_stability.compat.steps import allowing_single_values
+from lightning_stability.compat.steps import allowing_single_values, without_compiling
 from lightning_stability.replay.attempt import StepFunction, attempt
 from lightning_stability.replay.parts.divisors import Divisors
 from lightning_stability.replay.parts.gradients import Gradients
@@ -49,7 +48,7 @@ class PartRunner:
             self.savepoint.taking_back() as writes,
             self.setting(),
             allowing_single_values(module) if len(rows) == 1 else nullcontext(),
-            torch.compiler.set_stance("force_eager"),
+            without_compiling(using_graphs=False),
         ):
             with divisors:
                 made = attempt(self.savepoint.trainer, self.step, data)
