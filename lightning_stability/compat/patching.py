@@ -55,7 +55,8 @@ class _Override(partial[Any]):
     @property
     def __signature__(self) -> inspect.Signature:
         """Lightning passes ``batch_idx`` only to a step that takes it, and takes the first parameter for ``self``."""
-        return inspect.signature(getattr(self.original, "__func__", self.original))
+        original = getattr(self.original, "__wrapped__", self.original)  # as Lightning does
+        return inspect.signature(getattr(original, "__func__", original))
 
     def __getattr__(self, name: str) -> Any:
         """The original may be a wrapper of the user's, with attributes such as a count of calls."""

@@ -23,6 +23,11 @@ MODULE_MODES = frozenset({"training", "_is_full_backward_hook", "_compiled_call_
 BATCH_NORMS, DROPOUTS = (nn.modules.batchnorm._BatchNorm,), (nn.modules.dropout._DropoutNd,)
 
 
+def own_parameters(owner: object) -> list[Tensor]:
+    """Those of a module but not of its submodules; none for any other object."""
+    return [each for each in vars(owner).get(PARAMETERS, {}).values() if each is not None]
+
+
 def unsaved_buffers(module: nn.Module) -> Container[str]:
     """The names of a module's own buffers that ``state_dict`` leaves out."""
     return getattr(module, "_non_persistent_buffers_set", ())
@@ -114,6 +119,11 @@ def collectives_made() -> int:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_swapped_by_fsdp(parameter: Tensor | None) -> bool:
+    """Whether its layer holds now a shard and now the gathered weights, so that its place is not ours to restore."""
+    return parameter is not None and (local(parameter) is not parameter or hasattr(parameter, "_fsdp_flattened"))
 
 
 def is_freed(tensor: Tensor) -> bool:

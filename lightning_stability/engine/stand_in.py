@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lightning_stability.compat.dispatch import leaf_of, newest_node_number
 from lightning_stability.compat.fsdp import finish_forward, forget_gradients, forget_pass, leaf_label
@@ -149,7 +150,7 @@ class StandIn:
         sparse = {id(table.weight) for table in tables if table.sparse}
         device = self._strategy.root_device
         total = torch.zeros((), device=device, requires_grad=True)
-        for part in (part for part in parts if part.requires_grad):
+        for part in (part for part in parts if part.requires_grad and not is_lazy(part)):
             if id(part) in sparse:
                 part = nn.functional.embedding(torch.zeros(1, dtype=torch.long, device=part.device), part, sparse=True)
             total = total + (part.to_local() if hasattr(part, "to_local") else part).sum().real.to(device)

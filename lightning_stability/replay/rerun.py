@@ -260,6 +260,8 @@ class Rerun:
                 call = self.micro_batcher and partial(self.micro_batcher.call, batch, (self._scale or 1.0) / accumulate)
                 with self._at(batch) as arguments:
                     output = call_training_step(self._trainer, arguments, self.synced_logs, call or operator.call)
+                    if batch is batches[0] and not (self.micro_batcher and self.micro_batcher.splits(batch)):
+                        optimizer.zero_grad()  # as Lightning does, after the step has made any gradients of its own
                     if (loss := output.get("loss") if isinstance(output, Mapping) else output) is not None:
                         self.call_hook("on_before_backward", loss := loss / accumulate if accumulate != 1 else loss)
                         self.backward(loss, optimizer)

@@ -16,10 +16,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_stability.compat.pytorch import is_view_of_a_parameter, version_of
+from lightning_stability.compat.pytorch import (
+    PARAMETERS,
+    is_swapped_by_fsdp,
+    is_view_of_a_parameter,
+    own_parameters,
+    version_of,
+)
 from lightning_stability.state.writes import SMALL, Write, copy_of, put_tail, put_values
+from lightning_stability.tensors.subclasses import inner_tensors
 from lightning_stability.tensors.tree import ATOMS, own_attributes
-from lightning_stability.tensors.values import differ
+from lightning_stability.tensors.values import differ, without_subclass
 from lightning_stability.util.origin import is_users
 
 _MOST_BYTES = 2**28  # of one tensor or array; a larger one is a data set, and a copy might not fit
@@ -47,9 +54,14 @@ class SavedAttributes:
     def __init__(self, owners: Iterable[object], *, large: bool = True) -> None:
         self._saved: list[tuple[_Held, Any]] = []
         self._generators: list[Callable[[], object]] = []
-        for held in _reachable(owners):
+        owners = list(owners)
+        parameters = [each for owner in owners for each in own_parameters(owner) if _keeps_attributes(each)]
+        aliased = {each.data_ptr() for each in map(without_subclass, parameters) if is_dense(each)}
+        for held in _reachable([*owners, *parameters]):
             if isinstance(value := held.value, _CONTAINERS):
                 self._saved.append((held, dict(value) if isinstance(value, dict) else list(value)))
+            elif type(value) is Tensor and _is_dense(value) and value.data_ptr() in aliased:
+                continue  # a second name for quantised weights, which are too large to copy
             elif _is_dense(value) and value.nbytes <= _MOST_BYTES and (large or _is_likely_state(value)):
                 self._saved.append((held, copy_of(value) if isinstance(value, Tensor) else value.copy()))
             elif (rewind := _rewinding(value)) is not None:
@@ -116,13 +128,18 @@ def _reachable(owners: Iterable[object]) -> Iterator[_Held]:
             attributes = ((key, item) for key, item in list(value.items()) if type(item) not in ATOMS)
             for key, item in attributes:
                 held = _Held((*place, key), f"{name}.{key}", item)
-                if key in _OF_EVERY_MODULE:  # torch's own tables, such as those of hooks, are not looked into
-                    yield held
-                else:
+                if key not in _OF_EVERY_MODULE:
                     waiting.append(held)
+                elif not (key == PARAMETERS and any(map(is_swapped_by_fsdp, item.values()))):
+                    yield held  # torch's own tables, such as those of hooks, are not looked into
         elif (table is not None or is_small) and len(place) <= _DEEPEST:
             items = value.items() if isinstance(value, dict) else enumerate(value)
             waiting += (_Held((*place, key), name, item) for key, item in items if type(item) not in ATOMS)
+
+
+def _keeps_attributes(parameter: Tensor) -> bool:
+    """As bitsandbytes' do, whose scales move to the layer in its first forward pass."""
+    return not type(parameter).__module__.startswith("torch.") and inner_tensors(parameter) is None
 
 
 @lru_cache(maxsize=1024)

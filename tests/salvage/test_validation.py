@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torchmetrics import MeanMetric
 
 from lightning_stability import NaNRollback, Stabilizer
 from tests.helpers import Net, actions, assert_identical, batches, finite, loader, make_trainer
@@ -318,3 +319,35 @@ def test_loader_with_its_own_iter_is_given_only_real_batches():
     with pytest.raises(OSError, match=r"(?s)truncated.*dataset index 9"):
         guarded(Scored(), Doubling(data, 8))
     assert_close(guarded(Scored(), Passing(data, 8))[0], scores(Scored(), only_the_good(data)))
+
+
+class Averaging(Net):
+    """``MeanMetric`` drops a NaN, and with it the whole batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = MeanMetric()
+
+    def validation_step(self, batch, batch_idx):
+        x = batch[0].to_dense().as_subclass(torch.Tensor).flatten(1)
+        self.mean((self.net(x).squeeze(1) - batch[1]).square().mean())
+        self.log("val_loss", self.mean)
+
+
+def as_image(x):
+    from torchvision.tv_tensors import Image
+
+    return Image(x.view(-1, 1, 2, 4))
+
+
+@pytest.mark.filterwarnings("ignore:Encountered `nan`")
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.to_sparse, as_image])
+def test_a_mean_metric_loses_only_the_bad_samples_whatever_their_class(convert):
+    def collate(samples):
+        x, y = default_collate(samples)
+        return convert(x), y, torch.eye(len(y)).to_sparse()
+
+    data = rows(30, {1: "nan", 20: "nan"})
+    found, [incident] = guarded(Averaging(), DataLoader(data, 8, collate_fn=collate))
+    assert_close(found, scores(Averaging(), only_the_good(data)))
+    assert incident.details["left_out"] == 2

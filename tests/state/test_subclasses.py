@@ -11,7 +11,19 @@ from torch.utils._pytree import tree_map_only
 from lightning_stability import AdaptiveGradientClipping, NaNRollback, Stabilizer
 from lightning_stability.state.snapshot_files import load_snapshot, read_snapshot, write_snapshot
 from lightning_stability.tensors.subclasses import plain_parts
-from tests.helpers import After, actions, adamw, assert_identical, batches, fit, guard, poison_weight, spoiled, without
+from tests.helpers import (
+    After,
+    actions,
+    adamw,
+    assert_identical,
+    batches,
+    by_sample,
+    fit,
+    guard,
+    poison_weight,
+    spoiled,
+    without,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -212,3 +224,19 @@ def test_state_that_cannot_be_read_is_left_out_with_one_alert():
     guarded = fit(module, data, Stabilizer(clipping=False, on_incident=incidents.append))
     assert_identical(state(guarded), state(fit(Tuned(), without(data, [9]))))
     assert actions(incidents) == ["alert", "skip"] and "middle.table cannot be read" in incidents[0].message
+
+
+def bnb_int8(layer):
+    from bitsandbytes.nn import Linear8bitLt
+
+    other = Linear8bitLt(128, 128, bias=False, has_fp16_weights=False)
+    other.load_state_dict(layer.state_dict())
+    return other.to("cpu")
+
+
+@pytest.mark.filterwarnings("ignore:MatMul8bitLt")
+def test_scales_that_move_in_the_first_forward_pass_survive_its_undoing():
+    guarded, plain, data = Tuned(bnb_int8), Tuned(bnb_int8), spoiled(batches(3), [0])
+    fit(guarded, by_sample(data), NaNRollback(salvage="always"))
+    fit(plain, without(data, [0]))
+    assert_identical(guarded.middle.state.SCB, plain.middle.state.SCB)

@@ -164,8 +164,10 @@ class MicroBatchGuard(Guard):
 
     def _rows(self, batch: Batch) -> Rows:
         runner = self._runner
-        if not (runner.possible and runner.self_contained() and batch.replayable) or runner.obstacles.prevent_replays():
+        if not (runner.possible and batch.replayable) or runner.obstacles.prevent_replays():
             raise CannotCut("training_step cannot be run twice on a batch in this fit")
+        if not runner.self_contained():
+            raise CannotCut("the step needs all ranks, and they could not split it together")
         try:
             return Rows.of(self._batches.source, batch)
         except CannotCut:

@@ -156,6 +156,8 @@ class Reports:
         headline = f"ran {where} in {parts}. {why}"
         lines = {"batch": describe(data), "cause": None if error is None else quote(error), "try_": advice}
         lines["note"] = "batches of about this size or more are split from now on, and only counted."
+        if split == "train" and (names := sorted(done.irreducible_logs)):
+            lines["note"] = f"{lines['note']} What is logged as {some(names)} is then only a mean over the parts."
         return _Note("out_of_memory", "split", headline, lines, details, topic=split.partition("/")[0])
 
     def _warnings(self, done: Combined) -> list[_Note]:

@@ -133,7 +133,7 @@ class ValidationMicroBatches:
 
     def _commit(self, place: _Place, done: Combined) -> None:
         self._lost[place.split] += bool(done.lost)
-        if irreducible := _irreducible_logs(done):
+        if irreducible := done.irreducible_logs:
             self._loop.voided |= irreducible
             self._reports.voided(place.split, sorted(irreducible))
         make_logs(self._trainer, [_as_nan(call) if call.name in irreducible else call for call in done.logs])
@@ -142,7 +142,7 @@ class ValidationMicroBatches:
         """No score is published that is not known to be the whole batch's."""
         if whole_failed:
             done.refuse_traces(self._before_whole.covers)
-        names = {name for name in _irreducible_logs(done) if self._loop.is_score(name)}
+        names = {name for name in done.irreducible_logs if self._loop.is_score(name)}
         names |= {"its output" for path in (*done.reductions.misses, *done.reductions.guessed) if path[0] == "output"}
         if names := names | {write.name for write in done.unproven}:
             raise CannotCut(f"{some(sorted(names))} could not be shown to add up")
@@ -150,10 +150,6 @@ class ValidationMicroBatches:
             raise CannotCut(f"more than {self._most_lost} batches have rows that do not fit even alone")
         if done.lost and any(getattr(part, "ndim", 0) or type(part) is list for _, part in parts_of(done.output)):
             raise CannotCut("a row does not fit even alone, and the hooks expect an output for each")
-
-
-def _irreducible_logs(done: Combined) -> set[str]:
-    return {path[1][0] for path in (*done.reductions.misses, *done.reductions.guessed) if path[0] == "logs"}
 
 
 def _as_nan(call: LogCall) -> LogCall:

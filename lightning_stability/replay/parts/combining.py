@@ -46,6 +46,12 @@ class Combined:
     loss_guessed: bool
     lost: list[int] = field(default_factory=list)
 
+    @property
+    def irreducible_logs(self) -> set[str]:
+        """The names of the logged values that could not be shown to add up."""
+        failing = [path for path in self.reductions.misses if path[0] in ("logs", "batch_sizes")]
+        return {path[1][0] for path in (*failing, *(path for path in self.reductions.guessed if path[0] == "logs"))}
+
     def refuse_unproven_state(self) -> None:
         """A tensor that is written in place may be what the model learns from, as a queue of negatives is."""
         for write in self.unproven:

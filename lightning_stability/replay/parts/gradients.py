@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_stability.compat.graphs import backward_past_ddp, graph_is_kept, without_tensor_hooks
 from lightning_stability.state.optimizers import SavedGradients
 from lightning_stability.tensors.norms import parameters_of
+from lightning_stability.tensors.rows import CannotCut
 
 _SAMPLED = 1024  # elements of each gradient, by which those of two passes are compared
 _SAFE_SCALE = 64.0  # for a comparison in fp16: the first loss scales of a run overflow
@@ -49,6 +51,8 @@ class Gradients:
     @contextmanager
     def gathering(self) -> Iterator[None]:
         """The parameters' own hooks wait for the stand-in's backward pass."""
+        if any(map(is_lazy, self.parameters)):
+            raise CannotCut("a lazy layer has yet to see a whole batch")
         with ExitStack() as stack:
             stack.callback(SavedGradients(self.parameters).restore)
             stack.enter_context(without_tensor_hooks(self.parameters))

@@ -106,11 +106,14 @@ def learn(rounds: list[list[Part]], noisy: set[Path], known: Measured, tolerance
         elif path[:1] == ("logs",) and all(map(_is_negligible, trials)):
             continue
         elif weighed := list(filter(_can_be_weighed, trials)):
+            is_new = path not in known.known
             evidence = known.evidence.setdefault(path, _Evidence(declared.get(path, _ROWS)))
             allowed = tolerance + _rounding_of_a_change(weighed, tables, path)
             known.known[path], miss = _choose(weighed, evidence, allowed, noisy=path in noisy, path=path)
             if known.known[path].kind != "sum" and _hides_its_change(weighed, tables, path, tolerance):
                 miss = math.inf
+            if is_new and all(len(trial.parts) < 2 for trial in weighed):  # one part's value obeys any reduction
+                del known.known[path]
         elif type(trials[0].whole[1]) in (list, tuple):
             known.known[path] = Reduction("each")
         if miss:
@@ -203,18 +206,22 @@ def _joining(trials: list[_Trial]) -> Reduction | None:
     for dimension in range(min((len(whole) for whole, _ in alike), default=0)):
         sizes = [(whole[dimension], sum(part[dimension] for part in parts)) for whole, parts in alike]
         if all(size == total for size, total in sizes) and any(size for size, _ in sizes):
-            return Reduction("joined", dimension=dimension)
+            by_row = all(_shape(trial.whole[1])[dimension:][:1] == (trial.whole[0].rows,) for trial in trials)
+            return Reduction("joined", per_row=by_row, dimension=dimension)
     return None
 
 
 def _is_a_count(reduction: Reduction, trials: Sequence[_Trial]) -> bool:
     """Whether its divisors add up. A constant, as in ``(first + second) / 2``, would weigh all micro-batches alike."""
 
-    def divisor(run: Part) -> float:
-        return (found.divisor or 0.0) if (found := run.scalar_ops.get(reduction.site)) else 0.0  # type: ignore[arg-type]
+    if (site := reduction.site) is None:
+        return True
 
-    totals = ((divisor(trial.whole[0]), sum(divisor(run) for run, _ in trial.parts)) for trial in trials)
-    return reduction.site is None or all(math.isclose(*pair, rel_tol=_ADDS_UP, abs_tol=_ADDS_UP) for pair in totals)
+    def divisor(given: tuple[Part, Any]) -> float:
+        return given[0].divisor_at(site, given[1]) or 0.0
+
+    totals = ((divisor(trial.whole), sum(map(divisor, trial.parts))) for trial in trials)
+    return all(math.isclose(*pair, rel_tol=_ADDS_UP, abs_tol=_ADDS_UP) for pair in totals)
 
 
 def _can_be_weighed(trial: _Trial) -> bool:
@@ -236,25 +243,15 @@ def _choose(
     if not noisy:  # noise would let any of the far-fetched ones through
         found = [(site, each.divisor, run.rows) for run, _ in wholes for site, each in reversed(run.scalar_ops.items())]
         others = [Reduction("mean", site, divisor / rows) for site, divisor, rows in found if divisor]
-        reductions[2:] = [
-            *others,
-            *evidence.misses,
-            _SUM,
-            *([] if path in (LOSS, GRADIENT) else [Reduction("max"), Reduction("min")]),
-        ]
+        extremes = [] if path in (LOSS, GRADIENT) else [Reduction("max"), Reduction("min")]
+        reductions[2:] = [*others, *evidence.misses, _SUM, *extremes]
     are_integers = not as_tensor(trials[0].whole[1]).is_floating_point()  # small ones fit far-fetched means by chance
-    noise = {
-        reduction: 0.0
-        for reduction in reductions
-        if reduction.site is None or (_is_a_count(reduction, trials) and not are_integers)
-    }
+    noise = {each: 0.0 for each in reductions if each.site is None or (_is_a_count(each, trials) and not are_integers)}
     for reduction in noise:
         errors = torch.stack([_error(reduction, trial) for trial in trials])
         if noisy and len(trials) > 1:
-            evidence.misses[reduction], noise[reduction] = (
-                float(errors.mean()),
-                float(errors.std()) / math.sqrt(len(trials)),
-            )
+            evidence.misses[reduction] = float(errors.mean())
+            noise[reduction] = float(errors.std()) / math.sqrt(len(trials))
         else:
             evidence.misses[reduction] = max(evidence.misses.get(reduction, 0.0), float(errors.abs().max()))
     misses = {reduction: abs(evidence.misses[reduction]) for reduction in noise}

@@ -30,7 +30,7 @@ class Reduction:
     Attributes:
         kind: Under ``each``, a list's items go by reductions of their own.
         site: Of a mean, the operation whose divisor weighs each micro-batch; ``None`` for its rows.
-        per_row: That divisor for a usual row.
+        per_row: That divisor for a usual row. Of what is joined, 1 if each row has one entry, and otherwise 0.
         dimension: Along which they are joined.
     """
 
@@ -93,10 +93,16 @@ class Part:
     def weight(self, reduction: Reduction, value: Any) -> float:
         if reduction.site is None:
             return self.rows
-        if (op := self.scalar_ops.get(reduction.site)) is not None and op.divisor is not None:
-            return op.divisor
+        if (divisor := self.divisor_at(reduction.site, value)) is not None:
+            return divisor
         # The step has taken another way here; or it had nothing to average, and put a zero in its place.
         return self.rows * reduction.per_row * bool(torch.as_tensor(value).any())
+
+    def divisor_at(self, site: Site, value: Any) -> float | None:
+        """In a loop, as over the classes that are present, it is that of the turn which gave this value."""
+        source = self._source(value)
+        op = self.scalar_ops.get(source if source is not None and source[:2] == site[:2] else site)
+        return None if op is None else op.divisor
 
     def guess(self, value: Any) -> Reduction:
         """The reduction of the last operation that gave this very number."""
@@ -141,8 +147,10 @@ def declared_reductions(passes: Sequence[Part]) -> dict[Path, Reduction]:
         kind: Any = getattr(reduce_fx, "__name__", reduce_fx)
         if kind in ("sum", "max", "min") and run.guess(call.value) == Reduction():
             reductions["logs", key] = Reduction(kind)
+        own = run.guess(call.value).site
+        counts = [run.rows] if own is None else [run.rows, run.scalar_ops[own].divisor]
         sizes = [each.values["batch_sizes"][key] for each in passes if key in each.logs]
-        if any(size != sizes[0] for size in sizes) or sizes[-1] == run.rows:  # or else it is a setting
+        if any(size != sizes[0] for size in sizes) or sizes[-1] in counts:  # or else it is a setting
             reductions["batch_sizes", key] = Reduction("sum")
     return reductions
 
@@ -171,6 +179,8 @@ def merge(reductions: Reductions, given: Sequence[tuple[Part, Any]], path: Path 
             if not (by_row or all(run.is_plain_to_see(value) or not as_tensor(value).any() for run, value in given)):
                 reductions.guessed.add(path)
             reduction = Reduction("joined") if by_row else given[0][0].guess(first)
+        elif reduction.kind == "joined" and reduction.per_row and not _go_by_rows(given, reduction.dimension):
+            reductions.guessed.add(path)  # the measured parts were too small to tell, as for `x[:4]`
         return like(first, combine(reduction, given))
     if all(isinstance(value, set) for _, value in given):
         return set().union(*(value for _, value in given))
@@ -181,9 +191,7 @@ def merge(reductions: Reductions, given: Sequence[tuple[Part, Any]], path: Path 
     if type(first) in (list, tuple):
         by_row = all(len(value) == run.rows for run, value in given) or len({len(value) for _, value in given}) > 1
         if reduction is None and not by_row:
-            reductions.guessed.update(
-                [path] * (path[:1] == ("writes",))
-            )  # each micro-batch may as well have added one sample's
+            reductions.guessed.update([path] * (path[:1] == ("writes",)))  # each may as well have added one sample's
         if reduction.kind == "joined" if reduction else by_row:
             return type(first)(chain.from_iterable(value for _, value in given))
     if len(path) >= _DEEPEST:
@@ -193,6 +201,10 @@ def merge(reductions: Reductions, given: Sequence[tuple[Part, Any]], path: Path 
     return rebuilt(
         first, {key: merge(reductions, [(run, t.get(key)) for run, t in tables], (*path, key)) for key in keys}
     )
+
+
+def _go_by_rows(given: Sequence[tuple[Part, Any]], dimension: int) -> bool:
+    return all(run.rows == 1 or as_tensor(value).shape[dimension:][:1] == (run.rows,) for run, value in given)
 
 
 def combine(reduction: Reduction, given: Sequence[tuple[Part, Any]]) -> Tensor:

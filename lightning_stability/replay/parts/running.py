@@ -4,7 +4,7 @@ import itertools
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ from lightning_stability.replay.parts.gradients import Gradients
 from lightning_stability.replay.parts.reductions import Part
 from lightning_stability.replay.parts.tracking import WriteTracker
 from lightning_stability.replay.subsets import Subsets
+from lightning_stability.state.optimizers import SavedGradients
+from lightning_stability.tensors.norms import gradients_of, parameters_of
 from lightning_stability.tensors.rows import CannotCut
 
 
@@ -50,7 +52,7 @@ class PartRunner:
             allowing_single_values(module) if len(rows) == 1 else nullcontext(),
             without_compiling(using_graphs=False),
         ):
-            with divisors:
+            with self._sparing_gradients(), divisors:
                 made = attempt(self.savepoint.trainer, self.step, data)
             if made.error is not None:
                 raise made.error
@@ -63,6 +65,24 @@ class PartRunner:
             backward(run := Part(len(rows), values, logs, divisors.found, writes))
         run.drop_graphs()
         return run
+
+    @contextmanager
+    def _sparing_gradients(self) -> Iterator[None]:
+        """A step may clear gradients or make its own, which is harmless where Lightning clears them after the step.
+
+        It must not reach those of earlier parts. FSDP's cannot be set aside, so they are only watched.
+        """
+        trainer = self.savepoint.trainer
+        parameters = parameters_of(*trainer.optimizers) if trainer.training else []
+        aside = SavedGradients([] if self.together else parameters)
+        before = gradients_of(parameters)[1]
+        try:
+            yield
+            changed = gradients_of(parameters)[1] != before
+        finally:
+            aside.restore()
+        if changed and (self.together or trainer.accumulate_grad_batches > 1):
+            raise CannotCut("the step makes or clears gradients itself")
 
 
 def is_the_users(error: Exception) -> bool:

@@ -13,9 +13,10 @@ from lightning_stability.replay.naming import whole_batch
 from lightning_stability.replay.subsets import Source, Subsets
 from lightning_stability.salvage.policy import repeated
 from lightning_stability.salvage.validation.batch import ValidationBatch
+from lightning_stability.tensors.batches import leaves
 from lightning_stability.tensors.rows import CannotCut
-from lightning_stability.tensors.tree import Tree, deep_copy
-from lightning_stability.tensors.values import is_ordinary, nonfinite_in
+from lightning_stability.tensors.tree import Tree, as_container, deep_copy
+from lightning_stability.tensors.values import as_floating, nonfinite_in
 
 
 class SuspectRows:
@@ -87,10 +88,17 @@ def mended(data: Any) -> Any:
     """A stand-in with numbers from 0 to 1 for the non-finite values. Zeros would upset a log or a variance."""
     generator = torch.Generator().manual_seed(0)
 
-    def mend(tensor: Tensor) -> Tensor:
-        if not (is_ordinary(tensor.as_subclass(Tensor)) and nonfinite_in(tensor)):
-            return tensor.clone()
-        noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device, tensor.dtype)
-        return torch.where(tensor.isfinite(), tensor, noise)
+    def mended_copy(tensor: Tensor) -> Tensor:
+        mend(copy := tensor.clone())
+        return copy
 
-    return deep_copy(data, mend)
+    def mend(tensor: Tensor) -> None:
+        if (values := as_floating(tensor)) is not None and nonfinite_in(values):
+            noise = torch.rand(values.shape, generator=generator, device="cpu").to(values.device, values.dtype)
+            values.copy_(torch.where(values.isfinite(), values, noise))
+
+    data = deep_copy(data, mended_copy)
+    for _, leaf in leaves(as_container(data)):
+        if isinstance(leaf, Tensor) and type(leaf) is not Tensor:  # its class has made its own copy, as an `Image` does
+            mend(leaf)
+    return data

@@ -79,7 +79,7 @@ class ValidationRunner:
         run.fields = nonfinite_fields(data, row_count(data, None), masks_too=True)
         if run.error is None:
             logs = probe_logs(call for call in run.logs if call.name not in self.loop.voided)
-            logged, others = spoiled([logs, self.metrics.probe(lists=not run.fields)])
+            logged, others = spoiled([logs, self.metrics.probe(lists=not run.fields, dropped=True)])
             made_its_own = attributes is not None and not run.fields and _hold_nan(attributes.writes(), run.output)
             others += [_STORED] if made_its_own or self.stored.blamed.intersection(run.fields) else []
             run.spoiled = {*logged, *others}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import MeanMetric, Metric
 
 from lightning_stability.compat.logs import LogCall, metric_states, metric_updated
 from lightning_stability.state.inventory import find_metrics
@@ -73,8 +73,13 @@ class MetricWatch:
     def metrics(self) -> list[Metric]:
         return [metric for _, metric in self._metrics]
 
-    def probe(self, *, lists: bool = True) -> list[Probe]:
-        """Those that have been updated since the last call. ``lists`` store values, which may yet be masked."""
+    def probe(self, *, lists: bool = True, dropped: bool = False) -> list[Probe]:
+        """Those that have been updated since the last call.
+
+        Args:
+            lists: Look at stored values too, which may yet be masked.
+            dropped: Take for spoiled a ``MeanMetric`` that has gained no weight, since it drops a NaN by itself.
+        """
         probes, last = [], self._last
         for name, metric in self._metrics:
             known, now = last.get((id(metric), "")), vars(metric)
@@ -89,7 +94,9 @@ class MetricWatch:
                     last[key] = len(value)
                 elif (values := as_floating(value)) is not None:
                     probes.append(Probe(name, total(values), last[key] if isinstance(last.get(key), Tensor) else None))
-                    last[key] = probes[-1].now
+                    _, last[key], before = probes[-1]
+                    if dropped and isinstance(metric, MeanMetric) and state == "weight" and before is not None:
+                        probes.append(Probe(name, 1 / (last[key] - before)))
         return probes
 
     def save(self) -> OnRestore:

@@ -13,6 +13,7 @@ from torchmetrics import MeanMetric, MetricCollection, PearsonCorrCoef
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
 from lightning_stability import Stabilizer
+from lightning_stability.callbacks.nan_rollback import NaNRollback
 from tests.helpers import actions, fit
 from tests.memory.micro_batches.support import assert_near, exhaust
 from tests.memory.support import monitor
@@ -104,6 +105,27 @@ class Cached(Plain):
         self.mask = nn.Transformer.generate_square_subsequent_mask(3) if self.mask is None else self.mask
 
 
+class Clearing(Plain):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        return super().training_step(batch, batch_idx)
+
+
+class LookingAhead(Plain):
+    """Lightning clears the gradients that it makes itself."""
+
+    def training_step(self, batch, batch_idx):
+        if self.training:
+            super().training_step(batch, batch_idx).backward()
+        return super().training_step(batch, batch_idx)
+
+
+class LoggingByClass(Plain):
+    def keep(self, logits, labels, loss):
+        for label in () if self.training else labels.unique():
+            self.log(f"class {label}", logits[labels == label, 0].mean(), batch_size=int((labels == label).sum()))
+
+
 def data(count):
     generator = torch.Generator().manual_seed(0)
     inputs, labels = torch.randn(count, 4, generator=generator), torch.randint(3, (count,), generator=generator)
@@ -112,7 +134,7 @@ def data(count):
 
 @pytest.mark.filterwarnings("ignore:No positive samples", "ignore:No negative samples")
 @pytest.mark.parametrize("room", [2, 4])
-@pytest.mark.parametrize("kind", [Plain, Metrics, ByClass, Metered, Cached])
+@pytest.mark.parametrize("kind", [Plain, Metrics, ByClass, Metered, Cached, Clearing, LookingAhead, LoggingByClass])
 def test_as_with_room(kind, room):
     def run(room, *callbacks):
         trainer = fit(module := kind(room), data(33), *callbacks, val=data(19))
@@ -134,3 +156,41 @@ def test_a_side_value_that_does_not_add_up_is_nan_and_the_run_goes_on():
     assert_near(guarded.callback_metrics["val_loss"], fit(Plain(7), data(4), val=data(14)).callback_metrics["val_loss"])
     assert guarded.callback_metrics["perplexity"].isnan()
     assert sorted(incident.kind for incident in incidents) == ["inexact_pieces", "out_of_memory"]
+
+
+def test_a_step_with_gradients_of_its_own_is_salvaged_exactly_and_not_split_under_accumulation():
+    samples, (callback, incidents) = list(data(14).dataset), monitor()
+    bad = [*samples[:9], (samples[9][0] * torch.nan, samples[9][1]), *samples[10:]]
+    fit(guarded := LookingAhead(7), DataLoader(bad, 7), NaNRollback(salvage="always"))
+    fit(plain := LookingAhead(7), DataLoader(samples[:9] + samples[10:], 7))
+    assert_near(guarded.state_dict(), plain.state_dict())
+    fit(LookingAhead(4), data(18), callback, accumulate_grad_batches=2)
+    assert actions(incidents) == ["skip"] and "gradients itself" in incidents[0].message
+
+
+def test_the_first_rows_of_a_batch_are_not_kept_for_each_micro_batch():
+    class Showing(Plain):
+        def keep(self, logits, labels, loss):
+            self.shown = logits[:2]
+
+    with pytest.raises(RuntimeError, match=r"Showing\.shown could not be shown to add up"):
+        fit(Showing(3), data(3), monitor()[0], val=DataLoader(data(8).dataset, 8))
+
+
+def test_a_logged_total_is_said_to_be_approximate():
+    class Counting(Plain):
+        seen = 0
+
+        def keep(self, logits, labels, loss):
+            self.seen += len(labels)
+            self.log("seen", float(self.seen + 10))
+
+    callback, incidents = monitor()
+    fit(Counting(4), data(7), callback)
+    assert "What is logged as seen is then only a mean" in incidents[0].message
+
+
+def test_a_lazy_layer_that_no_batch_has_reached():
+    (module := Plain(4)).net[0], (callback, incidents) = nn.LazyLinear(8), monitor()
+    fit(module, data(11), callback, NaNRollback(salvage="always"))
+    assert actions(incidents) == ["skip"] and "lazy layer" in incidents[0].message

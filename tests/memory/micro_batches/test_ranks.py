@@ -98,11 +98,26 @@ class Comparing(Cramped):
         return output + 0 * self.all_gather(output.mean(), sync_grads=True).sum()
 
 
+class Gain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(16))
+
+    def forward(self, x):
+        return self.gain * x
+
+
+class WithItsOwnLayer(Sharded):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.body.append(Gain())
+
+
 def all_ranks_split(rank):
     """The ranks' batches differ in their rows, and in how many tokens of each count."""
     data = sequences(4, rows=12 - 2 * rank, seed=rank, long=[0, 3] if rank else [3])
     data = by_sample(data)
-    for name, make, accumulate in (("fsdp2", Sharded, 1), ("fsdp1", Sharded, 2), ("ddp", Comparing, 1)):
+    for name, make, accumulate in (("fsdp2", WithItsOwnLayer, 1), ("fsdp1", WithItsOwnLayer, 2), ("ddp", Comparing, 1)):
         callback, incidents = monitor()
         cramped, roomy = (
             fit_on(name, data, *callbacks, module=make(room, loss=token_entropy), accumulate_grad_batches=accumulate)
