@@ -51,7 +51,7 @@ def save_fault(
     with reporter.surviving("save a bad batch"):  # a full disk, or a batch that cannot be saved
         filesystem, bare = fsspec.url_to_fs(folder)
         try:
-            plain = _PlainCopier(MAX_BYTES - (filesystem.du(bare) if filesystem.exists(bare) else 0))
+            plain = PlainCopier(MAX_BYTES - (filesystem.du(bare) if filesystem.exists(bare) else 0))
             record = _record(batch, plain, with_data, precision)
             if module is not None and (weights := _weights_that_fit(module, plain.room - _FILE_BYTES)):
                 record["state_dict"] = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
@@ -66,7 +66,7 @@ def save_fault(
     return None
 
 
-def _record(batch: Batch, plain: "_PlainCopier", with_data: bool, precision: str) -> dict[str, Any]:
+def _record(batch: Batch, plain: "PlainCopier", with_data: bool, precision: str) -> dict[str, Any]:
     data, indices = as_container(batch.data), batch.indices
     are_indices = all(map(is_index, indices if isinstance(indices, list) else [indices]))
     return {
@@ -122,7 +122,7 @@ def _size(tensor: Tensor) -> int:
     return _ENTRY_BYTES + stored_values(tensor).numel() * (tensor.element_size() + 8 * tensor.ndim)
 
 
-class _PlainCopier:
+class PlainCopier:
     """Makes what ``torch.load(weights_only=True)`` accepts, and gives up as soon as that cannot fit in ``room``."""
 
     def __init__(self, room: int) -> None:

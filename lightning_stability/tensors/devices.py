@@ -21,7 +21,7 @@ _WORDINGS = (
     r"MPS backend out of memory|Invalid buffer size: [\d.]+ [KMG]i?B",  # MPS's limit on a single tensor
 )
 _NO_ENGINE = "unable to find an engine to execute this computation"
-_VERDICT = "_stability_out_of_memory"
+_VERDICT = "stability_out_of_memory"
 _FAILED_ALLOCATION = re.compile("|".join(_WORDINGS))
 
 

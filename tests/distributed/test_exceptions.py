@@ -265,7 +265,7 @@ def test_what_cannot_be_survived_ends_every_rank_and_says_why(case, error, reaso
     results, culprit = on_ranks(fatal, case), int(case != "hook")
     (own, text), (other, told) = results[culprit], results[1 - culprit]
     assert own is error and reason in text and ("Raised in batch 3" in text or case == "hook")
-    assert ("No exception can be survived" in text) == (case not in ("bug", "saving", "waiting", "hook"))
+    assert ("No exception can be survived" in text) == (case not in ("bug", "saving", "waiting", "aborted", "hook"))
     assert other is StabilityError and error.__name__ in told and reason in told and "Traceback" in told
     [incident] = read_incidents()
     assert (incident["kind"], incident["action"], incident["details"]["rank"]) == ("rank_failed", "stop", culprit)

@@ -21,7 +21,7 @@ from tests.rollback.support import assert_restored
 
 def writers_done(*_):
     for thread in threading.enumerate():
-        if isinstance(thread, disk.Write):
+        if isinstance(thread, disk.FileWrite):
             thread.join()
 
 
@@ -93,7 +93,7 @@ def test_stuck_disk_is_given_up_on_where_memory_is_full_too(stuck_disk, monkeypa
     callback, incidents = guard(snapshot_every=5, snapshot_dir="slow")
     assert fit(Net(), batches(30), callback).global_step == 30
     assert actions(incidents) == ["alert"] and "slow took over 0.2 s" in incidents[0].message
-    assert sum(isinstance(thread, disk.Write) for thread in threading.enumerate()) == 1  # it was not tried again
+    assert sum(isinstance(thread, disk.FileWrite) for thread in threading.enumerate()) == 1  # it was not tried again
 
 
 def test_wait_for_a_stuck_disk_has_a_limit_however_long_the_run(stuck_disk, monkeypatch):

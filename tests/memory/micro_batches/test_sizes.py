@@ -8,24 +8,24 @@ from lightning_stability.memory.micro_batches.sizes import Sizes, divide, to_con
 
 
 def run(sizes, batches, fits):
-    """Each batch is `(rows, length)`. Return, for each, its pieces and whether any try failed."""
+    """Each batch is `(rows, length)`. Return, for each, its micro-batches and whether any try failed."""
     history = []
     for step, (rows, length) in enumerate(batches):
         size, failed = rows * length, False
-        pieces = sizes.plan(size, rows) if size > sizes.bound else 1
-        if pieces == 1 and fits(step, rows, length):
+        micro_batches = sizes.plan(size, rows) if size > sizes.bound else 1
+        if micro_batches == 1 and fits(step, rows, length):
             sizes.whole_fitted(size)
-        elif failed := pieces == 1:
+        elif failed := micro_batches == 1:
             sizes.whole_failed(size)
-            pieces = sizes.pieces(size, rows)
-        while pieces > 1 and not fits(step, piece := -(-rows // pieces), length):
+            micro_batches = sizes.micro_batches(size, rows)
+        while micro_batches > 1 and not fits(step, piece := -(-rows // micro_batches), length):
             assert piece > 1
-            sizes.piece_failed(piece * length, piece)
-            pieces, failed = max(pieces + 1, sizes.pieces(size, rows)), True
-        if pieces > 1:
-            sizes.piece_fitted(piece * length, piece)
+            sizes.micro_batch_failed(piece * length, piece)
+            micro_batches, failed = max(micro_batches + 1, sizes.micro_batches(size, rows)), True
+        if micro_batches > 1:
+            sizes.micro_batch_fitted(piece * length, piece)
         sizes.settled = True
-        history.append((pieces, failed))
+        history.append((micro_batches, failed))
     return history
 
 
@@ -46,7 +46,7 @@ def test_where_nothing_fits_whole_few_steps_fail_and_fewer_later(power, varying)
         assert failures(history[200:]) <= 0.05, seed
         assert sizes.shrunk is None, seed
         fewest = sum(-(-rows // int(room // length**power)) for rows, length in batches)
-        assert sum(pieces for pieces, _ in history) <= 2 * fewest, seed
+        assert sum(micro_batches for micro_batches, _ in history) <= 2 * fewest, seed
 
 
 def test_only_the_long_batches_are_split():
@@ -56,13 +56,13 @@ def test_only_the_long_batches_are_split():
         room = 32 * sorted(length for _, length in batches)[900]
         history = run(Sizes(), batches, lambda _, rows, length, room=room: rows * length <= room)
         assert failures(history) <= 0.02, seed
-        assert sum(pieces > 1 for pieces, _ in history) <= 150, seed
+        assert sum(micro_batches > 1 for micro_batches, _ in history) <= 150, seed
 
 
 @pytest.mark.parametrize("shortage", [1, 10, 500])
 def test_batches_are_whole_again_when_there_is_room(shortage):
     history = run(Sizes(), [(64, 10)] * 800, lambda step, rows, _: rows <= 5 or not 20 <= step < 20 + shortage)
-    assert {pieces for pieces, _ in history[20 + shortage + min(20 * shortage, 75) :]} == {1}
+    assert {micro_batches for micro_batches, _ in history[20 + shortage + min(20 * shortage, 75) :]} == {1}
 
 
 def test_room_that_dwindles_is_noticed():
@@ -83,10 +83,10 @@ def test_a_resumed_run_goes_on_as_it_would_have():
 
 def test_rows_are_divided_evenly_and_in_order():
     for count in range(1, 30):
-        for pieces in range(1, count + 1):
-            parts = divide(list(range(count)), pieces)
+        for micro_batches in range(1, count + 1):
+            parts = divide(list(range(count)), micro_batches)
             assert [row for part in parts for row in part] == list(range(count))
-            assert len(parts) == pieces and 0 <= len(parts[0]) - len(parts[-1]) <= 1
+            assert len(parts) == micro_batches and 0 <= len(parts[0]) - len(parts[-1]) <= 1
 
 
 @pytest.mark.parametrize(("rows", "piece", "advice"), [(32, 11, (8, 4)), (12, 6, (6, 2)), (13, 5, (5, 3))])
