@@ -68,10 +68,6 @@ class Setup(NamedTuple):
     def name(self) -> str:
         return "/".join(map(str, self))
 
-    def runs_unguarded(self) -> bool:
-        """Lightning's ``ModelParallelStrategy`` takes no GradScaler."""
-        return (self.strategy, self.precision) != ("fsdp2", "16-mixed")
-
 
 class Run(NamedTuple):
     setup: Setup
@@ -87,12 +83,12 @@ class Outcome:
 
 
 def covering(seed: int) -> list[Setup]:
-    """Setups in which each two choices meet, if they can. Each is the one that adds the most pairs."""
+    """Setups in which each two choices meet. Each is the one that adds the most pairs."""
 
     def pairs(setup: Setup) -> set[object]:
         return set(itertools.combinations(enumerate(setup), 2))
 
-    setups = list(filter(Setup.runs_unguarded, itertools.starmap(Setup, itertools.product(*CHOICES.values()))))
+    setups = list(itertools.starmap(Setup, itertools.product(*CHOICES.values())))
     random.Random(seed).shuffle(setups)
     missing, chosen = set[object]().union(*map(pairs, setups)), list[Setup]()
     while missing:

@@ -8,11 +8,11 @@ from benchmarks.combinations import CHOICES, Run, Setup, covering, judge_all
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_each_two_choices_that_can_meet_do(seed):
+def test_each_two_choices_meet(seed):
     setups = covering(seed)
     for one, other in itertools.combinations(CHOICES, 2):
         met = {(getattr(setup, one), getattr(setup, other)) for setup in setups}
-        assert set(itertools.product(CHOICES[one], CHOICES[other])) - met <= {("fsdp2", "16-mixed")}
+        assert set(itertools.product(CHOICES[one], CHOICES[other])) == met
 
 
 def test_replays_of_compiled_models_on_two_ranks():
