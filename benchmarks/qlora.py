@@ -98,6 +98,10 @@ class FineTuning(LightningModule):
 
         return AdamW8bit([each for each in self.parameters() if each.requires_grad], self.rate, weight_decay=0)
 
+    def cpu(self) -> "FineTuning":
+        """Lightning calls this as a fit ends, and torch cannot move a tensor subclass that it has compiled."""
+        return self
+
     def held_out_loss(self, lines: Lines) -> float:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             loss = self.eval().training_step([*lines.test, torch.ones(())])
