@@ -18,6 +18,7 @@ import math
 import statistics
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -88,6 +89,7 @@ def run(key: Sequence[str], root: Path | None, epochs: int = EPOCHS) -> Row:
         try:
             trainer.fit(model, datamodule=data)
         except Exception as error:
+            traceback.print_exc(-3)
             failure = f"{type(error).__name__} at step {trainer.global_step}"
         seconds = time.process_time() - started
         process.rlimit(psutil.RLIMIT_DATA, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
