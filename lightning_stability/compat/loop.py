@@ -161,9 +161,14 @@ def call_training_step(
         return call(step, *arguments.values())
 
 
+def clears_gradients_its_own_way(trainer: Trainer) -> bool:
+    """Whether the module overrides ``optimizer_zero_grad``."""
+    return not getattr(trainer.lightning_module.optimizer_zero_grad, "__module__", "").endswith(".core.module")
+
+
 def zero_gradients_early(trainer: Trainer) -> None:
     """Lightning keeps the last update's gradients until after the forward pass. A module's own way is left to it."""
-    own_way = not getattr(trainer.lightning_module.optimizer_zero_grad, "__module__", "").endswith(".core.module")
+    own_way = clears_gradients_its_own_way(trainer)
     if batch_index(trainer) % trainer.accumulate_grad_batches == 0 and not (own_way or refreshing_batch_norm(trainer)):
         trainer.optimizers[0].zero_grad()
 

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from lightning_stability.compat.batch_hooks import call_hook, with_own_hook, without_backward_hooks
 from lightning_stability.compat.graphs import backward_past_ddp, is_reentrant
 from lightning_stability.compat.logs import SyncedLogs
-from lightning_stability.compat.loop import call_training_step
+from lightning_stability.compat.loop import call_training_step, clears_gradients_its_own_way
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.precision import autocasting_to, loss_scale_of
 from lightning_stability.distributed.agreement import Agreement
@@ -261,7 +261,7 @@ class Rerun:
                 with self._at(batch) as arguments:
                     output = call_training_step(self._trainer, arguments, self.synced_logs, call or operator.call)
                     if batch is batches[0] and not (self.micro_batcher and self.micro_batcher.splits(batch)):
-                        optimizer.zero_grad()  # as Lightning does, after the step has made any gradients of its own
+                        self._clear_the_steps_gradients(optimizer)
                     if (loss := output.get("loss") if isinstance(output, Mapping) else output) is not None:
                         self.call_hook("on_before_backward", loss := loss / accumulate if accumulate != 1 else loss)
                         self.backward(loss, optimizer)
@@ -273,6 +273,12 @@ class Rerun:
 
         optimizer = self._trainer.optimizers[0]
         self.optimizer_step(optimizer, closure)
+
+    def _clear_the_steps_gradients(self, optimizer: Optimizer) -> None:
+        """As Lightning does after a step that has made some itself. What a module's own way would do is not known."""
+        if gradients_of(parameters_of(optimizer))[0] and clears_gradients_its_own_way(self._trainer):
+            raise CannotRerun
+        optimizer.zero_grad()
 
     def _manual_passes(self, batches: Sequence[Batch], accumulate: float) -> None:
         for batch in batches:

@@ -53,14 +53,19 @@ Attributes = SavedAttributes | SavedShallow
 
 
 def save_attributes(module: nn.Module, depth: Depth) -> Attributes:
-    """torch's layers keep nothing of a step by themselves, and metrics are saved as records."""
+    """torch's layers with weights keep nothing of a step by themselves, and metrics are saved as records."""
     if depth is Depth.SHALLOW:
         return SavedShallow(module)
     if depth is Depth.LAYERS:
         return SavedAttributes(module.modules())
     others = (part for part in module.modules() if not isinstance(part, Metric | MetricCollection))
-    own = (part for part in others if not type(part).__module__.startswith("torch."))
+    own = (part for part in others if not type(part).__module__.startswith("torch.") or _is_all_settings(part))
     return SavedAttributes(own, large=depth is Depth.FULL)
+
+
+def _is_all_settings(layer: nn.Module) -> bool:
+    """As dropout or an activation is, whose numbers a step may anneal."""
+    return type(layer).__module__.startswith("torch.nn.modules.") and next(layer.parameters(), None) is None
 
 
 class Savepoint:

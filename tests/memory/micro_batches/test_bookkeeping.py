@@ -126,6 +126,25 @@ class LoggingByClass(Plain):
             self.log(f"class {label}", logits[labels == label, 0].mean(), batch_size=int((labels == label).sum()))
 
 
+class Annealing(Plain):
+    def prepare(self):
+        self.net.append(nn.LeakyReLU(0.9))
+
+    def keep(self, logits, labels, loss):
+        self.net[-1].negative_slope *= 0.9
+
+    def kept(self):
+        return self.net[-1].negative_slope
+
+
+class KeepingItsGradients(LookingAhead):
+    def optimizer_zero_grad(self, *_):
+        pass
+
+    def on_train_batch_end(self, *_):
+        self.zero_grad()
+
+
 def data(count):
     generator = torch.Generator().manual_seed(0)
     inputs, labels = torch.randn(count, 4, generator=generator), torch.randint(3, (count,), generator=generator)
@@ -134,7 +153,9 @@ def data(count):
 
 @pytest.mark.filterwarnings("ignore:No positive samples", "ignore:No negative samples")
 @pytest.mark.parametrize("room", [2, 4])
-@pytest.mark.parametrize("kind", [Plain, Metrics, ByClass, Metered, Cached, Clearing, LookingAhead, LoggingByClass])
+@pytest.mark.parametrize(
+    "kind", [Plain, Metrics, ByClass, Metered, Cached, Clearing, LookingAhead, LoggingByClass, Annealing]
+)
 def test_as_with_room(kind, room):
     def run(room, *callbacks):
         trainer = fit(module := kind(room), data(33), *callbacks, val=data(19))
@@ -194,3 +215,17 @@ def test_a_lazy_layer_that_no_batch_has_reached():
     (module := Plain(4)).net[0], (callback, incidents) = nn.LazyLinear(8), monitor()
     fit(module, data(11), callback, NaNRollback(salvage="always"))
     assert actions(incidents) == ["skip"] and "lazy layer" in incidents[0].message
+
+
+@pytest.mark.parametrize(("kind", "accumulate"), [(Clearing, 2), (KeepingItsGradients, 1)])
+def test_a_step_is_not_split_where_what_it_does_to_gradients_counts(kind, accumulate):
+    callback, incidents = monitor()
+    fit(kind(4), data(7 * accumulate + 4), callback, accumulate_grad_batches=accumulate)
+    assert actions(incidents) == ["skip"] and "gradients itself" in incidents[0].message
+
+
+def test_nor_salvaged_if_the_module_clears_them_in_its_own_way():
+    samples, incidents = list(data(14).dataset), []
+    samples[9] = samples[9][0] * torch.nan, samples[9][1]
+    fit(KeepingItsGradients(7), DataLoader(samples, 7), NaNRollback(salvage="always", on_incident=incidents.append))
+    assert actions(incidents) == ["skip"]
