@@ -17,10 +17,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Protocol
 
-import numpy as np
-
-_MOST_COLUMNS = 64  # of a table's row, which may be a whole image
-
 Switch = tuple[Any, str, Any]
 """An object, and the name and value of an attribute to give it."""
 
@@ -39,8 +35,8 @@ _FEW_SHARDS, _MANY_SHARDS = 3, 16  # unreadable ones that can be most of a strea
 class Reader(Protocol):
     unended: list[object]  # the addresses of shards that have stopped without an end marker
 
-    def admits(self, record: Any) -> bool:
-        """A record is about to be decoded. False if it is to be passed over."""
+    def count_record(self) -> None:
+        """One has been read, though a later stage may hold it back."""
 
     def forgives(self, error: Exception, record: Any) -> bool:
         """Whether to go on without this record, or without the rest of the shard of this address."""
@@ -101,18 +97,6 @@ def is_cut_set(key: object) -> bool:
     return type(key).__name__ == "CutSet"
 
 
-def rows_that_tell_its_order(dataset: object, size: int, step: int) -> list[Any]:
-    """Each ``step``-th row of its DataFrames and arrays, and of the order that Hugging Face has put it in."""
-    rows = []
-    for name, held in getattr(dataset, "__dict__", {}).items():
-        if name == "_indices" and hasattr(held, "column"):
-            rows += [[index] for index in held.column(0)[::step].to_pylist()]
-        elif _library(type(held)) in ("pandas", "numpy") and getattr(held, "shape", ())[:1] == (size,):
-            part = np.asarray(getattr(held, "iloc", held)[::step])
-            rows += part.reshape(len(part), -1)[:, :_MOST_COLUMNS].tolist()
-    return rows
-
-
 def _library(kind: type) -> str:
     return kind.__module__.partition(".")[0]
 
@@ -158,7 +142,7 @@ class _Shards:
                 stage = type(stage)(function, *stage.args, **{**stage.kw, "handler": self._handle})
             made.append(stage)
             if getattr(function, "__name__", "") in ("group_by_keys", "tarfile_samples"):
-                made.append(self._admitted)
+                made.append(self._whole_records)
         return made
 
     def _handle(self, error: Exception) -> bool:
@@ -181,7 +165,7 @@ class _Shards:
             raise error
         return True
 
-    def _admitted(self, records: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    def _whole_records(self, records: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         """A shard that breaks off leaves its last record without some of its files, so with fewer than any other."""
         fewest = 0
         for record in records:
@@ -191,8 +175,8 @@ class _Shards:
                 if torn and url in self._broken and self._reader.forgives(self._broken[url], record):
                     continue
             fewest = min(fewest or len(record), len(record))
-            if self._reader.admits(record):
-                yield record
+            self._reader.count_record()
+            yield record
         self._raise_if_most_are_broken(_FEW_SHARDS)
 
     def _raise_if_most_are_broken(self, least: int) -> None:
@@ -252,14 +236,16 @@ def _restarting(iterate: Callable[[Any], Iterator[Any]], reader: Reader) -> Call
         stage.ex_iterable = source = _Input(stage.ex_iterable)
         while True:
             try:
-                # Once there is trouble they are counted here, as a shuffle may hold many back.
-                yield from (each for each in iterate(stage) if reader.admits(None)) if troubled else iterate(stage)
+                for each in iterate(stage):
+                    if troubled:  # they are then counted here, as a shuffle may hold many back
+                        reader.count_record()
+                    yield each
                 return
             except Exception as error:
                 latest, source.latest, troubled = source.latest, None, True
                 if latest is None or (row := _only_row(latest[1])) is None or not reader.forgives(error, row):
                     raise
-                reader.admits(None)
+                reader.count_record()
 
     def one_at_a_time(stage: Any) -> bool:
         return not (getattr(stage, "batched", False) or inspect.iscoroutinefunction(getattr(stage, "function", None)))

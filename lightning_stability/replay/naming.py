@@ -1,34 +1,26 @@
 """Telling which samples some rows of a batch are, for the list of bad samples and for messages."""
 
 import os
-import zlib
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import IterableDataset, TensorDataset
-
 from lightning_stability.compat.loaders import LoaderInternals
-from lightning_stability.compat.streams import rows_that_tell_its_order
 from lightning_stability.incidents.bad_samples import MOST_SAMPLES, BadSample
-from lightning_stability.replay.samples import Collated, Draw, dataset_indices, whole_dataset
+from lightning_stability.replay.samples import Collated, Draw, dataset_indices
 from lightning_stability.tensors.batches import name_indices, row_count, row_names
-from lightning_stability.tensors.tree import as_container, attributes, survey
-from lightning_stability.tensors.values import is_ordinary
+from lightning_stability.tensors.tree import as_container
 from lightning_stability.util.names import as_index
 from lightning_stability.util.text import first
 
 MOST_NAMED = 8  # things in a message
 _LONGEST_NAME = 80  # characters
-_FILES_COMPARED = 16  # spread over a dataset's list of them
 
 
 def samples_at(loader: LoaderInternals, split: str, causes: Sequence[tuple[Any, str]]) -> list[BadSample]:
     """``causes`` has the key that the dataset was asked for, or else the record as it is known, and what went wrong."""
-    data = fingerprint(loader.dataset) if causes else None
     known = ((sample_at(loader.dataset, key), cause) for key, cause in causes)
-    return [replace(sample, split=split, cause=cause, data=data) for sample, cause in known if sample is not None]
+    return [replace(sample, split=split, cause=cause) for sample, cause in known if sample is not None]
 
 
 def sample_at(dataset: object, key: Any) -> BadSample | None:
@@ -50,41 +42,6 @@ def identify(record: object) -> BadSample:
 
 def file_name(url: str) -> str:
     return str(as_index(os.path.basename(url.partition("?")[0])))
-
-
-def fingerprint(dataset: Any) -> str:
-    """Such as ``Clips of 2400, files 1c291ca3``: what can be told of it without reading it. It survives a move."""
-    dataset = whole_dataset(dataset)
-    streams = isinstance(dataset, IterableDataset)
-    size = len(dataset) if isinstance(dataset, Sized) and not streams else None
-    words = type(dataset).__name__ + ("" if size is None else f" of {size}")
-    source = (getattr(dataset, "pipeline", None) or [dataset])[0] if streams else dataset  # webdataset's shards
-    for listed in getattr(source, "__dict__", {}).values():
-        if type(listed) is list and listed and (streams or len(listed) == size) and _file_in(listed[0]):
-            listed = sorted(listed, key=_file_in) if streams else listed
-            files = "".join(map(_file_in, listed[:: 1 + len(listed) // _FILES_COMPARED]))
-            return f"{words}, files {zlib.crc32(files.encode(errors='replace')):08x}"
-    rows = _some_rows(dataset, size) if size else []
-    found = survey(rows, "", lambda kind: issubclass(kind, str | int | os.PathLike)).found
-    cells = [_file_in(cell) or cell for _, cell in found]
-    return f"{words}, rows {zlib.crc32(ascii(cells).encode()):08x}" if cells else words
-
-
-def _some_rows(dataset: object, size: int) -> list[Any]:
-    """Of whatever it holds that has one for each sample. A list of loaded samples may be a cache that is filling."""
-    step = 1 + size // _FILES_COMPARED
-    rows = rows_that_tell_its_order(dataset, size, step)
-    for held in dataset.tensors if isinstance(dataset, TensorDataset) else attributes(dataset).values():
-        if isinstance(held, Tensor) and is_ordinary(held) and held.shape == (size,):
-            rows += held[::step].tolist()
-        elif type(held) in (list, tuple) and len(held) == size:
-            rows += [row for row in held[::step] if not survey(row, "", lambda kind: hasattr(kind, "shape")).found]
-    return rows
-
-
-def _file_in(entry: object) -> str:
-    path = entry[0] if type(entry) is tuple and entry else entry
-    return os.path.basename(str(path).partition("?")[0]) if isinstance(path, str | os.PathLike) else ""
 
 
 def whole_batch(data: object, draw: Draw | None, split: str, cause: str) -> list[BadSample]:
@@ -109,11 +66,7 @@ def samples_of(data: object, draw: Draw | None, rows: Iterable[int], split: str,
         names = {row: str(as_index(key)) for row, key in enumerate(keys)}
     if not known:  # a name that rows share is no key
         certain = certain and len(set(names.values())) == len(names)
-    source = fingerprint(draw.loader.dataset) if draw is not None and known else None
-    found = [
-        BadSample(split, as_index(known[row]) if known else None, names.get(row), cause, certain, source)
-        for row in rows
-    ]
+    found = [BadSample(split, as_index(known[row]) if known else None, names.get(row), cause, certain) for row in rows]
     return [sample for sample in found if sample.index is not None or sample.name is not None]
 
 

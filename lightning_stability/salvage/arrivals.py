@@ -57,13 +57,16 @@ class Arrivals:
         self.failures = Failures()
         self.harmful: set[str] = set()
         self.too_few, self.indices_are_certain = 0, False
+        if loaders is not None and loaders.earlier:
+            costs.forced = costs.salvaging = True  # a listed sample that fails again must not cost its step
+            self.failures.expect(loaders.earlier.failures())
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self.failures.state_dict(), "dataset_size": self._dataset_size, "fields": sorted(self.harmful)}
+        return {**self.failures.state_dict(), "fields": sorted(self.harmful)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.failures.load_state_dict(state)
-        self._dataset_size, self.harmful = state["dataset_size"], set(state["fields"])
+        self.harmful = set(state["fields"])
 
     def follow(self, iterator: object, log: SampleLog | None) -> None:
         """Take the batches of this iterator from now on; of none, for ``None``."""
@@ -90,12 +93,12 @@ class Arrivals:
             self.latest = each if each.short and each.split.startswith("train") else self.latest
         return found
 
-    def remember(self, samples: Iterable[BadSample], *, unreadable: bool) -> None:
+    def remember(self, samples: Iterable[BadSample]) -> None:
         for sample in samples:
             own = sample.split == "train" and self._log is not None
             if own and sample.index is not None and sample.certain and self.indices_are_certain:
                 self._check_dataset()
-                self.failures.add(sample.index, unreadable=unreadable)
+                self.failures.add(sample.index)
 
     def suspects_in(self, draws: Iterable[Draw | None]) -> list[int | str]:
         """The indices of the samples that have failed before."""
@@ -106,7 +109,7 @@ class Arrivals:
         """In a dataset that has changed, as it does when people clean it, the indices mean other samples."""
         size = len(self._dataset) if hasattr(self._dataset, "__len__") else None
         if size != self._dataset_size:
-            self.failures = Failures()
+            self.failures.try_all_again()
         self._dataset_size = size
 
     def _known_bad(self, loader: LoaderInternals, keys: Any) -> dict[int, Any]:

@@ -1,31 +1,33 @@
-"""The list of an earlier run, whose certain training samples are passed over.
+"""The list of an earlier run, which says where to expect trouble.
 
-A dataset is told by its class, its length and the names in its list of files or shards; failing those, by the strings
-and integers in some of its rows, and the names of a few listed samples. Two that agree in all of these, as tables of
-floats alone do, cannot be told apart. Records that share a key are all passed over.
+It proves nothing about this run: the data may have been reordered or repaired since, and no look at a dataset can tell.
+So a listed sample is left out only once it has failed here too, and the list makes that failure cost less.
 """
 
+import multiprocessing
 from contextlib import suppress
 from typing import Any
 
 import fsspec
-from torch.utils.data import IterableDataset
+import torch
 
+from lightning_stability.compat.loaders import fetcher
+from lightning_stability.compat.workers import ending
 from lightning_stability.incidents import lines, sample_file
-from lightning_stability.incidents.bad_samples import BadSample
-from lightning_stability.replay.naming import fingerprint, identify
 from lightning_stability.replay.samples import whole_dataset
-from lightning_stability.state.saved import save_random_streams
+from lightning_stability.salvage.fetching import as_it_is
 from lightning_stability.util.text import one_line
 
-_NAMES_COMPARED = 3  # samples that are loaded to see whether they still have their names
+KILLS = "each time that it reads this"  # how stored lists end the cause of a sample that kills workers
+_READING_SECONDS = 60.0
 
 
 class EarlierList:
-    """It is refused if it has such samples and none is of this fit's data. Several fits may have added to it."""
+    """Its certain training samples. It is false if there are none."""
 
-    def __init__(self, path: str, device: Any) -> None:
-        self._path, self._device = path, device
+    fits = True
+
+    def __init__(self, path: str, device: object = None) -> None:
         filesystem, local = fsspec.url_to_fs(path)
         if not filesystem.isfile(local):
             raise FileNotFoundError(f"`bad_samples` must be an earlier run's list, but {one_line(path)} is no file.")
@@ -33,55 +35,48 @@ class EarlierList:
         if unread.damaged or unread.newer:
             what = f"line {unread.first_damaged} is not a sample" if unread.damaged else "it is in a newer format"
             raise ValueError(f"`bad_samples` must be a bad_samples.jsonl, but in {one_line(path)} {what}.")
-        self._samples = [
-            each.sample for each in listed if each.sample.certain and each.sample.split.startswith("train")
-        ]
-        self.fits, self._misfit = not self._samples, "this fit has no DataLoader that can pass over samples"
-
-    def known(self, dataset: Any, split: str, *, numbered_alike: bool) -> frozenset[int | str]:
-        """Indices, and the keys of records that have none. Unless ranks are ``numbered_alike``, no plain number."""
-        own, streams = fingerprint(dataset), isinstance(dataset, IterableDataset)
-        dataset = whole_dataset(dataset)
-
-        def misfit(sample: BadSample) -> str | None:
-            by_key_alone = sample.index is None and sample.data is None  # found in a batch, perhaps a combined one
-            if not by_key_alone and (sample.split != split or sample.data not in (None, own)):
-                return f"it is of {sample.split}, {sample.data or 'some dataset'}; this fit has {split}, {own}"
-            if isinstance(sample.index, int) and not numbered_alike:
-                return "without a DistributedSampler, an index may mean a different sample on each rank"
-            if sample.data is None and streams == isinstance(sample.index, int):
-                return f"it knows samples by their {'indices' if streams else 'keys'}, and {own} does not"
-            if isinstance(sample.index, int) and not streams and sample.index >= _size(dataset):
-                return f"it has index {sample.index}, which {own} has not"
-            return None
-
-        fitting = [sample for sample in self._samples if misfit(sample) is None]
-        if not streams and (renamed := self._renamed(dataset, fitting)):
-            self._misfit, fitting = renamed, []
-        elif self._samples and not fitting:
-            self._misfit = str(misfit(self._samples[0]))
-        self.fits |= bool(fitting)
-        return frozenset(str(sample.name) if sample.index is None else sample.index for sample in fitting)
-
-    def _renamed(self, dataset: Any, samples: list[BadSample]) -> str | None:
-        unproven = (sample for sample in samples if ", files " not in str(sample.data))
-        named = [sample for sample in unproven if sample.name and isinstance(sample.index, int)]
-        streams = save_random_streams(self._device)
-        try:
-            for sample in named[:_NAMES_COMPARED]:
-                with suppress(Exception):  # it is a bad one, after all
-                    if (name := identify(dataset[sample.index]).name) not in (None, sample.name):
-                        return f"it has {sample.name!r} at index {sample.index}, where this dataset has {name!r}"
-        finally:
-            streams.restore()
-        return None
+        self._listed = [each for each in listed if each.sample.certain and each.sample.split.startswith("train")]
 
     def refusal(self) -> ValueError:
-        return ValueError(
-            one_line(f"The list {self._path} does not fit this data: {self._misfit}.")
-            + " Leave `bad_samples` out, and this fit makes a list of its own."
-        )
+        raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        return bool(self._listed)
+
+    def failures(self) -> dict[int | str, int]:
+        """By index, how often the samples of the one training loader have failed."""
+        own = (each for each in self._listed if each.sample.split == "train")
+        return {each.sample.index: each.count for each in own if each.sample.index is not None}
+
+    def still_lethal(self, loader: Any, split: str) -> dict[int | str, str]:
+        """By index and with words for that, the samples that have killed workers, and now kill another process.
+
+        They are tried ahead of the loader, which may have no workers this time, or none that can be replaced.
+        """
+        samples = (each.sample for each in self._listed if each.sample.split == split)
+        indices = (each.index for each in samples if each.cause.endswith(KILLS) and isinstance(each.index, int))
+        deaths = ((index, _death_from(loader, index)) for index in indices)
+        return {index: f"A process {how} {KILLS}" for index, how in deaths if how}
 
 
-def _size(dataset: Any) -> float:
-    return len(dataset) if hasattr(dataset, "__len__") else float("inf")
+def _death_from(loader: Any, index: int) -> str | None:
+    """How a signal has ended a process that read this sample, if one has. Any other end shows nothing.
+
+    Without workers, the user's script and dataset need not be fit for spawning.
+    """
+    with suppress(Exception):  # no such process can be started
+        context = loader.multiprocessing_context or multiprocessing.get_context(None if loader.num_workers else "fork")
+        process: Any = context.Process(target=_read, args=(whole_dataset(loader.dataset), index), daemon=True)
+        process.start()
+        process.join(_READING_SECONDS)
+        code = process.exitcode or 0
+        process.kill()
+        process.join()
+        return ending(code) if code < 0 else None
+    return None
+
+
+def _read(dataset: Any, index: int) -> None:
+    torch.set_num_threads(1)  # as in a worker; a fork has lost the others
+    with suppress(Exception):
+        fetcher(dataset, True, as_it_is)([index])

@@ -1,12 +1,12 @@
 """Which samples keep failing, and so are passed over; and when each gets another try.
 
 A sample is passed over only where its index is sure to be its own. It is not with an iterable dataset, reloaded
-loaders, several ranks without a ``DistributedSampler``, or a row cut from a batch of the user's own ``collate_fn``. All
-is forgotten when the dataset's length changes, and after a resume each is soon tried again, so that repaired samples
-come back.
+loaders, several ranks without a ``DistributedSampler``, or a row cut from a batch of the user's own ``collate_fn``.
+What is known from a checkpoint, from an earlier list, or from before the dataset's length changed, may be of other
+samples or of repaired ones. So each of those must fail once more.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 _MOST_REMEMBERED = 10_000  # samples, so that checkpoints stay small
@@ -26,38 +26,33 @@ class Failures:
 
     def __init__(self) -> None:
         self.counts: dict[Index, int] = {}
-        self._passed_over: dict[Index, int] = {}  # since its last failure
-        self._unreadable: set[Index] = set()
+        self._passed_over: dict[Index, int] = {}  # since its last failure, if that was in this run
         self._recoveries = self._relapses = 0  # what came of a first failure
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "failures": dict(self.counts),
-            "passed_over": dict(self._passed_over),
-            "unreadable": [index for index in self.counts if index in self._unreadable],
-            "second_tries": [self._recoveries, self._relapses],
-        }
+        return {"failures": dict(self.counts), "second_tries": [self._recoveries, self._relapses]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Files may have been repaired meanwhile. An unreadable one is tried at once, as it cannot reach the module."""
-        self.counts, self._unreadable = dict(state["failures"]), set(state["unreadable"])
+        self.counts.update(state["failures"])
         self._recoveries, self._relapses = state["second_tries"]
-        self._passed_over = {
-            index: max(state["passed_over"].get(index, 0), self._rest(index) - _FIRST_REST) for index in self.counts
-        }
-        self._passed_over.update(dict.fromkeys(self._unreadable, _LONGEST_REST))
+        self.try_all_again()
 
-    def add(self, index: Index, *, unreadable: bool) -> None:
+    def expect(self, counts: Mapping[Index, int]) -> None:
+        """Those of another run. A single failure is nothing to go by, since the same seed repeats a chance."""
+        self.counts.update({index: _IN_A_ROW for index, count in counts.items() if count >= _IN_A_ROW})
+
+    def try_all_again(self) -> None:
+        self._passed_over.clear()
+
+    def add(self, index: Index) -> None:
         if index in self.counts or len(self.counts) < _MOST_REMEMBERED:
             self.counts[index], self._passed_over[index] = self.counts.get(index, 0) + 1, 0
             self._relapses += self.counts[index] == 2
-            (self._unreadable.add if unreadable else self._unreadable.discard)(index)
 
     def forgive(self, indices: Iterable[Index]) -> None:
         for index in indices:
             self._recoveries += self.counts.pop(index, 0) == 1
             self._passed_over.pop(index, None)
-            self._unreadable.discard(index)
 
     def pass_over(self, indices: Iterable[Index]) -> None:
         for index in indices:
@@ -65,7 +60,7 @@ class Failures:
                 self._passed_over[index] += 1
 
     def is_resting(self, index: Index) -> bool:
-        return index in self.counts and self._passed_over[index] < self._rest(index)
+        return index in self._passed_over and self._passed_over[index] < self._rest(index)
 
     def _rest(self, index: Index) -> int:
         excess = self.counts[index] - (_IN_A_ROW_BY_CHANCE if self._recoveries > self._relapses else _IN_A_ROW)

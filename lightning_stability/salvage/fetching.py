@@ -39,7 +39,6 @@ from lightning_stability.util.quoting import add_note, in_words
 NO_KEY = -1
 PAIRED = "Nothing was left out, since another loader's rows may be paired with these."
 STRIDE = 16  # between the workers' places in shared memory, so that each writes to a cache line of its own
-_KNOWN_BAD = "it is on the earlier list"
 _PROBES = 40  # samples that tell a few bad files from a data set that is mostly unreadable
 _DATA_ERRORS = (
     *(OSError, EOFError, UnicodeError, json.JSONDecodeError, csv.Error, ParseError, pickle.UnpicklingError),
@@ -115,15 +114,13 @@ class Tolerance:
 
     Attributes:
         listed: The names of further errors that mean a bad sample.
-        known: The indices and keys of an earlier list, which are passed over.
-        lethal: By key, the samples that kill a worker, with words for that.
+        lethal: By dataset index, the samples that kill a worker, with words for that.
         reading: Shared with the main process: the key of the sample that each worker is reading.
         paired: A stream must lose no record, since the later ones would meet the wrong rows of another loader.
     """
 
     listed: frozenset[str]
-    known: frozenset[int | str] = frozenset()
-    lethal: Mapping[int, str] = field(default_factory=dict)
+    lethal: Mapping[Any, str] = field(default_factory=dict)
     reading: Any = None
     paired: bool = False
 
@@ -136,8 +133,8 @@ class Shortened:
         data: The batch of the others; if there are none, of some other sample as a stand-in, or ``None`` in a stream.
         filled: The same with repeats after them, up to the ``size`` that was drawn; ``None`` if that has failed.
         keys: Those of the others; each is ``None`` if the batch cannot be loaded again by them.
-        unreadable: The key of each, or the record as it is known, with its error in words.
-        passed_over: The samples that were not tried, as an earlier list has them.
+        unreadable: The key of each, or the record as it is known, with its error in words. If there are none,
+            the batch has loaded whole at the second try.
         error: The first, for a reader that cannot go on without them; and its ``cause``, in words.
         probed: If most of it is lost, other samples have shown that the dataset is mostly readable.
     """
@@ -147,15 +144,9 @@ class Shortened:
     size: int
     keys: list[Any]
     unreadable: list[tuple[Any, str]]
-    passed_over: list[BadSample]
     error: Exception | CarriedError | None
     cause: str
     probed: bool = False
-
-    @property
-    def lost(self) -> bool:
-        """If not, the batch has loaded whole at the second try."""
-        return bool(self.unreadable or self.passed_over)
 
     def at_full_size(self) -> tuple[Any, list[Any]]:
         """The batch and its keys."""
@@ -189,7 +180,7 @@ class TolerantFetcher:
         if rules.reading is not None and (worker := get_worker_info()) is not None:
             self._mark = partial(setitem, memoryview(rules.reading).cast("B").cast("q"), STRIDE * worker.id)
             self._fetch, self._uncollated = (partial(self._marked, each) for each in (self._fetch, self._uncollated))
-        self._avoids, self._mostly_readable = bool(rules.known or rules.lethal), False
+        self._avoids, self._mostly_readable = bool(rules.lethal), False
         self._keys, self._recent = list[Any](), deque[Any](maxlen=_PROBES)  # of the batch in hand; the first of each
         self._cut_set: Any = None  # the class that makes one key of lhotse's cuts
         self._first: tuple[Exception | CarriedError | None, str] = None, ""  # error of this batch, and its words
@@ -253,10 +244,8 @@ class TolerantFetcher:
         return BadSample("", None, str(as_index(key.id)), "") if is_a_cut else sample_at(self._dataset, key)
 
     def _why_avoided(self, key: Any) -> str | None:
-        sample = self._sample(key) if self._rules.known else None
-        if sample is not None and (sample.name or sample.index) in self._rules.known:
-            return _KNOWN_BAD
-        return self._rules.lethal.get(int(key)) if isinstance(key, Integral) else None
+        sample = self._sample(key) if self._avoids else None
+        return None if sample is None else self._rules.lethal.get(sample.index)
 
     def _shortened(self, keys: list[Any], error: Exception | None) -> Shortened | None:
         """``None`` if most of the dataset is unreadable."""
@@ -284,11 +273,10 @@ class TolerantFetcher:
             good = [] if again else good
         filled = fill(collated, good, size) if self._batches and 0 < len(good) < size else data
         lost = [(key, failures[row] or str(clash)) for row, key in enumerate(keys) if row not in good]
-        unreadable = [(self._sample(key) if self._cut_set else key, why) for key, why in lost if why is not _KNOWN_BAD]
-        passed_over = [sample for key, why in lost if why is _KNOWN_BAD and (sample := self._sample(key))]
+        unreadable = [(self._sample(key) if self._cut_set else key, why) for key, why in lost]
         kept = [None if self._cut_set else keys[row] for row in good]
-        found = Shortened(data, filled, size, kept, unreadable, passed_over, *self._first, probed=not clash)
-        return found, sum(failure not in (None, _KNOWN_BAD) for failure in failures)
+        found = Shortened(data, filled, size, kept, unreadable, *self._first, probed=not clash)
+        return found, sum(map(bool, failures))
 
     def _stand_in(self, keys: list[Any]) -> Any:
         """As large as other ranks' batches. The cuts of one batch must all differ."""

@@ -29,7 +29,7 @@ class Listing:
 
     def add(self, samples: list[BadSample], *, unreadable: bool = False) -> None:
         samples = _each_once(samples)
-        self._arrivals.remember(samples, unreadable=unreadable)
+        self._arrivals.remember(samples)
         self._reporter.list_samples(samples)
 
     def add_findings(self, findings: list[BatchVerdict], fault: Fault) -> bool:

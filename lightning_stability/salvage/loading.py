@@ -46,7 +46,7 @@ from lightning_stability.distributed.sharers import Sharers
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.naming import name_samples, sample_at, samples_at
 from lightning_stability.replay.samples import NotedSampler
-from lightning_stability.salvage.earlier import EarlierList
+from lightning_stability.salvage.earlier import KILLS, EarlierList
 from lightning_stability.salvage.fetching import (
     NO_KEY,
     PAIRED,
@@ -73,13 +73,10 @@ class Incomplete(NamedTuple):
     loader: LoaderInternals
 
 
-def _sampler_of(loader: Any) -> Any:
-    return getattr(loader.batch_sampler, "sampler", loader.sampler)
-
-
 def _draws_on_all(loader: Any) -> bool:
     batched_by_torch = loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler
-    return batched_by_torch and type(_sampler_of(loader)) in (SequentialSampler, RandomSampler, DistributedSampler)
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    return batched_by_torch and type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
 
 
 def _checksums(data: Any) -> list[int]:
@@ -172,7 +169,7 @@ class Feed:
         if shortened.data is not None and loaders.hands_over(internals):
             return Incomplete(shortened, internals)
         arrival = Arrival.of(shortened, internals, split or "train")
-        if split is not None and shortened.lost and may_be_paired(loaders.trainer, self._loader()):
+        if split is not None and shortened.unreadable and may_be_paired(loaders.trainer, self._loader()):
             return self._blank(shortened, arrival)
         return self._mend(shortened, arrival)
 
@@ -223,7 +220,7 @@ class Feed:
         """
         if not self.shared:
             return True
-        lost = [key for key, _ in shortened.unreadable] + shortened.passed_over
+        lost = [key for key, _ in shortened.unreadable]
         return bool(lost) and self._loaders.sharers.all_say(repr((shortened.keys, lost, _checksums(shortened.data))))
 
 
@@ -330,14 +327,11 @@ class Loaders:
         losses, streams = self._seen[loader], isinstance(loader.dataset, IterableDataset)
         split = split_of(self.trainer, loader)
         paired = streams and split is not None and may_be_paired(self.trainer, loader)
-        split = split if self.trainer.training and not paired else None  # of a loader that passes samples over
-        if self.earlier is not None and split is not None and losses.known is None:
-            alike = streams or not self.several_ranks or isinstance(_sampler_of(loader), DistributedSampler)
-            losses.known = self.earlier.known(loader.dataset, split, numbered_alike=alike)
+        if losses.lethal is None:
+            losses.lethal = self.earlier.still_lethal(loader, split) if self.earlier and split and not streams else {}
         if loader.num_workers and not streams:
             losses.reading = RawArray("q", [NO_KEY] * STRIDE * loader.num_workers)
-        known = losses.known if split is not None and losses.known else frozenset()
-        return partial(_tolerant, Tolerance(self._listed, known, dict(losses.lethal), losses.reading, paired))
+        return partial(_tolerant, Tolerance(self._listed, losses.lethal, losses.reading, paired))
 
     def made(self, loader: Any, internals: LoaderInternals) -> None:
         self._feeds.add(Feed(self, loader, internals, self._seen[loader]))
@@ -351,7 +345,7 @@ class Loaders:
             losses.deaths[key] += 1
             sample = None if key == NO_KEY else sample_at(loader.dataset, key)
             doing = "not reading any one sample" if sample is None else f"reading {name_samples([sample])}"
-            if sample is not None and losses.deaths[key] > 1:
-                losses.lethal[key] = f"A DataLoader worker {how} each time that it reads this"
+            if sample is not None and sample.index is not None and losses.deaths[key] > 1:
+                losses.lethal = {**(losses.lethal or {}), sample.index: f"A DataLoader worker {how} {KILLS}"}
             self.note(Arrival(death=(how, f"Worker {worker} {how}, while {doing}")), None)
         return True

@@ -52,13 +52,13 @@ class Arrival:
     @property
     def lost(self) -> float:
         """The share of a training batch's samples that it has gone without."""
-        count = len(self.unreadable + self.listed + self.excluded) + len(self.rows)
+        count = len(self.unreadable + self.excluded) + len(self.rows)
         return 1.0 if self.blank else min(1.0, count / self.drawn) * self.split.startswith("train")
 
     @classmethod
     def of(cls, found: Shortened, loader: LoaderInternals, split: str) -> "Arrival":
         arrival = cls(samples_at(loader, split, found.unreadable), kept=len(found.keys), drawn=found.size, split=split)
-        arrival.listed, arrival.retried = found.passed_over, None if found.lost else found.cause
+        arrival.retried = None if found.unreadable else found.cause
         return arrival
 
 
@@ -71,9 +71,8 @@ class Losses:
         batches: Of those ``given``, the ones that were mostly unreadable; and the ``samples`` that they lost.
         surplus: Of a stream, by how many records the good outnumber the bad in the batches that had any bad.
         unended: Some shard has had no end marker.
-        known: What it passes over, of an earlier list.
         deaths: Of its workers, by the key that they were reading.
-        lethal: The keys that have killed two, with words for that.
+        lethal: The indices of the samples that have killed two, with words for that; ``None`` until it has started.
         reading: Where its workers leave word of that key.
     """
 
@@ -84,9 +83,8 @@ class Losses:
     samples: int = 0
     surplus: int = 0
     unended: bool = False
-    known: frozenset[int | str] | None = None
     deaths: Counter[int] = field(default_factory=Counter)
-    lethal: dict[int, str] = field(default_factory=dict)
+    lethal: dict[int | str, str] | None = None
     reading: Any = None
 
     def are_too_many(self, shortened: Shortened, loader: LoaderInternals) -> bool:

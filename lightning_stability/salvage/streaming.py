@@ -54,12 +54,12 @@ class StreamFetcher:
 
     def __init__(self, rules: Tolerance, fetcher: Any) -> None:
         self._rules, self._torch, self._collate = rules, fetcher, fetcher.collate_fn
-        self._lost: deque[tuple[BadSample, str | None]] = deque()  # not yet reported; without a cause if passed over
+        self._lost: deque[tuple[BadSample, str]] = deque()  # not yet reported, with their causes
         self._error: Exception | CarriedError | None = None
         self._refused: Any = None  # the record whose error is on its way out
-        self._places = self._admitted = 0  # read so far, as counted here and by a library's switch
+        self._places = self._counted = 0  # read so far, as counted here and by a library's switch
         self._credit, self._credited = _FIRST_CREDIT, 0  # and for how many of those
-        self._batches, self._sifts = fetcher.auto_collation, bool(rules.known and fetcher.auto_collation)
+        self._batches = fetcher.auto_collation
         self.unended: list[object] = []
         self._switches = Switches(fetcher.dataset, self)
 
@@ -92,7 +92,7 @@ class StreamFetcher:
 
     def _read(self, size: int) -> tuple[list[Any], int]:
         """The records of so many places, and how many places were lost. Those lost in a burst are spread out."""
-        records, lost, sifts, gaps = self._torch.dataset_iter, self._lost, self._sifts, 0
+        records, lost, gaps = self._torch.dataset_iter, self._lost, 0
         samples: list[Any] = []
         self._places += size
         for _ in range(0 if self._torch.ended else size):
@@ -108,7 +108,7 @@ class StreamFetcher:
                 if _what_ended(records, error) or not self.forgives(error, _record_in(error, self._torch.dataset)):
                     raise
                 record = LOST
-            if record is LOST or (sifts and self._passes_over(record)):
+            if record is LOST:
                 gaps += 1
             else:
                 samples.append(record)
@@ -151,12 +151,11 @@ class StreamFetcher:
         if not (kept or reported):
             raise StopIteration
         lost = [self._lost.popleft() for _ in range(min(reported, len(self._lost)))]
-        unreadable, passed_over = [(key, cause) for key, cause in lost if cause], [key for key, why in lost if not why]
-        return Shortened(data, filled, size or reported, [None] * kept, unreadable, passed_over, self._error, "")
+        return Shortened(data, filled, size or reported, [None] * kept, lost, self._error, "")
 
     def _has_credit(self) -> bool:
         """Each record that is read earns one, and each that is lost costs two."""
-        read = self._admitted or self._places
+        read = self._counted or self._places
         self._credit, self._credited = min(self._credit + max(0, read - self._credited), _MOST_CREDIT), read
         return self._credit >= 2
 
@@ -165,9 +164,8 @@ class StreamFetcher:
 
     # What a library's switch asks.
 
-    def admits(self, record: Any) -> bool:
-        self._admitted += 1
-        return not (self._rules.known and self._passes_over(record))
+    def count_record(self) -> None:
+        self._counted += 1
 
     def forgives(self, error: Exception, record: Any) -> bool:
         if not self._may_lose(error):
@@ -184,17 +182,11 @@ class StreamFetcher:
             def __getitem__(self, key: Any) -> Any:
                 if type(batch := fetch(key)) is not Shortened:
                     return batch
-                stream._lost.extend([*batch.unreadable, *((sample, None) for sample in batch.passed_over)])
+                stream._lost.extend(batch.unreadable)
                 stream._error = stream._error or batch.error
                 return batch.data if batch.keys else LOST
 
         return Tolerant()
-
-    def _passes_over(self, record: Any) -> bool:
-        sample = identify(record)
-        if listed := not self._rules.known.isdisjoint((sample.index, sample.name)):
-            self._lost.append((sample, None))
-        return listed
 
     def _identify(self, record: Any) -> BadSample:
         """One that holds no key is known only by about where it came, in its worker's share of the epoch."""

@@ -23,7 +23,7 @@ class Seeing(Touchy):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_sample_that_has_failed_twice_is_not_given_again_even_after_a_resume(workers):
+def test_sample_that_has_failed_twice_is_not_given_again_but_once_after_a_resume(workers):
     def loader():
         return in_batches(Rows(80, dict.fromkeys([0, 33, 70], "gradient")), shuffle=True, num_workers=workers)
 
@@ -31,11 +31,9 @@ def test_sample_that_has_failed_twice_is_not_given_again_even_after_a_resume(wor
     fit(module, loader(), salvaging()[0], saver, max_epochs=3, enable_checkpointing=True)
     assert module.bad_by_epoch == {0: 3, 1: 3, 2: 0}
     module, (callback, incidents) = Seeing(), salvaging()
-    fit(module, loader(), callback, ckpt_path="saved.ckpt", max_epochs=4)
-    assert module.bad_by_epoch == {3: 0} and {incident.kind for incident in incidents} == {"known_bad_sample"}
-    module = Seeing()  # the indices of a data set of another size mean other samples
-    fit(module, in_batches(Rows(79, {33: "gradient"})), salvaging()[0], ckpt_path="saved.ckpt", max_epochs=4)
-    assert module.bad_by_epoch == {3: 1}
+    fit(module, loader(), callback, ckpt_path="saved.ckpt", max_epochs=5)
+    assert module.bad_by_epoch == {3: 3, 4: 0} and {each.action for each in incidents} == {"salvage"}
+    assert {each.kind for each in incidents if each.epoch == 4} == {"known_bad_sample"}
 
 
 @pytest.mark.parametrize("how", ["loss", "gradient", "listed"])
@@ -87,12 +85,12 @@ def test_sample_that_keeps_failing_is_tried_ever_more_rarely():
     assert list(+module.bad_by_epoch) == [0, 1, 5, 12]
 
 
-@pytest.mark.parametrize(("how", "wait"), [(OSError("truncated"), 0), ("gradient", 3)], ids=str)
-def test_repaired_sample_comes_back_after_a_resume(how, wait):
+@pytest.mark.parametrize("how", [OSError("truncated"), "gradient"], ids=str)
+def test_sample_that_is_repaired_or_has_moved_is_not_passed_over_after_a_resume(how):
     saver, module = ModelCheckpoint(".", "saved"), Counting()
     fit(Counting(), in_batches(Rows(16, {11: how})), salvaging()[0], saver, max_epochs=13, enable_checkpointing=True)
     fit(module, in_batches(Rows(16)), salvaging()[0], ckpt_path="saved.ckpt", max_epochs=18)
-    assert list(module.rows_by_epoch.values()) == [15] * wait + [16] * (5 - wait)
+    assert list(module.rows_by_epoch.values()) == [16] * 5
 
 
 def repaired(rank):

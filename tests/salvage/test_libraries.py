@@ -157,13 +157,6 @@ def test_webdataset_raises_a_bug_with_its_record_and_is_its_own_again():
     assert type(caught.value).__name__ == "DecodingError"
 
 
-def test_webdataset_passes_over_the_keys_of_an_earlier_list():
-    fit(Noting(labels), DataLoader(pairs(), 4), NaNRollback())
-    (callback, incidents), module = guard(bad_samples="stability/bad_samples.jsonl"), Noting(labels)
-    fit(module, DataLoader(pairs(()), 4, num_workers=1), callback)
-    assert module.seen == GOOD and {incident.kind for incident in incidents} == {"known_bad_sample"}
-
-
 def test_speech_example_reads_shards_and_lists_just_the_corrupt_records():
     data = SpeechData(seed=0, batches_per_epoch=5, shards="shards")
     corrupt = data.write_shards(Path("shards"), 0.05)
@@ -326,61 +319,3 @@ def test_stateful_loader_and_its_saved_state(workers):
     seeded = torch.Generator().manual_seed
     assert_resumes(lambda: stateful(Files(bool(workers)), 4, True, num_workers=workers, generator=seeded(0)))
     assert listed("index") == list(BAD)
-
-
-@pytest.mark.parametrize("kind", ["array", "DataFrame", "Hugging Face"])
-def test_earlier_list_is_refused_for_the_same_table_in_another_order(kind):
-    datasets = pytest.importorskip("datasets")
-
-    class Table(Dataset):
-        def __init__(self, table):
-            self.table = table
-
-        def __len__(self):
-            return COUNT
-
-        def __getitem__(self, index):
-            return decode(png(int(np.asarray(self.table)[index, 0])))
-
-    def shuffled(seed):
-        table = datasets.Dataset.from_dict({"name": list(map(str, range(COUNT)))}).shuffle(seed)
-        if kind == "Hugging Face":
-            table.set_transform(lambda rows: {"number": [decode(png(int(name))) for name in rows["name"]]})
-            return DataLoader(table, 4, collate_fn=lambda rows: torch.tensor([row["number"] for row in rows]))
-        return DataLoader(Table(table.to_pandas() if kind == "DataFrame" else table.to_pandas().to_numpy(str)), 4)
-
-    fit(Noting(torch.Tensor.tolist), shuffled(0), NaNRollback())
-    callback, incidents = guard(bad_samples="stability/bad_samples.jsonl")
-    fit(Noting(torch.Tensor.tolist), shuffled(0), callback)
-    assert {incident.kind for incident in incidents} == {"known_bad_sample"}
-    with pytest.raises(ValueError, match="does not fit this data"):
-        fit(Noting(torch.Tensor.tolist), shuffled(1), callback)
-
-
-@pytest.mark.parametrize("kind", ["dicts", "lists", "numbers", "tensor", "array"])
-def test_earlier_list_is_refused_for_a_manifest_in_another_order_but_not_for_a_cache_that_fills(kind):
-    class Manifest(Dataset):
-        def __init__(self, seed):
-            order = np.random.default_rng(seed).permutation(COUNT)
-            self.rows = {
-                "dicts": [{"path": f"{number}.png"} for number in order],
-                "lists": [[f"{number}.png", 0] for number in order],
-                "numbers": order.tolist(),
-                "tensor": torch.tensor(order),
-                "array": order,
-            }[kind]
-            self.number, self.cache = lambda index: int(order[index]), [None] * COUNT
-
-        def __len__(self):
-            return COUNT
-
-        def __getitem__(self, index):
-            self.cache[index] = torch.tensor(decode(png(self.number(index)))), index
-            return self.cache[index][0]
-
-    fit(Noting(torch.Tensor.tolist), DataLoader(Manifest(0), 4), NaNRollback())
-    callback, incidents = guard(bad_samples="stability/bad_samples.jsonl")
-    fit(Noting(torch.Tensor.tolist), DataLoader(Manifest(0), 4), callback)
-    assert {incident.kind for incident in incidents} == {"known_bad_sample"}
-    with pytest.raises(ValueError, match="does not fit this data"):
-        fit(Noting(torch.Tensor.tolist), DataLoader(Manifest(1), 4), callback)

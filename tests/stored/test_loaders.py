@@ -4,29 +4,22 @@ import re
 import shutil
 from pathlib import Path
 
-import pytest
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
 from lightning_stability import Incident
 from tests.helpers import fit, read_incidents
 from tests.incidents.report.support import report
-from tests.salvage.records import Noting, all_but, record
+from tests.salvage.records import Killing, Noting, all_but
 from tests.stored.write import build_from_cli
 
 STORED = Path(__file__).parent / "loaders-1"
 
 
-class Killing(list):
-    """The list knows its dataset by this name, and by its length."""
-
-
 def test_config_passes_over_the_stored_list_of_its_own_data():
     shutil.copytree(STORED / "stability", "stability")
     [callback, *_] = build_from_cli("--config", str(STORED / "config.yaml")).trainer.callbacks
-    fit(module := Noting(), DataLoader(Killing(map(record, range(32))), 4), callback)
+    fit(module := Noting(), DataLoader(Killing([13]), 4), callback)
     assert module.seen == all_but(32, [13])
-    with pytest.raises(ValueError, match="does not fit this data"):
-        fit(Noting(), DataLoader(Subset(Killing(map(record, range(33))), range(32)), 4), callback)
 
 
 def test_report_shows_the_kinds_and_they_are_documented(capsys):

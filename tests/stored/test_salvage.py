@@ -29,9 +29,9 @@ def test_resumed_run_goes_on_salvaging_and_passes_over_known_samples():
     samples = lay_over(fit(Touchy(), in_batches(Rows(80))), "salvage-1")["NaNRollback"]["samples"]
     seen, incidents = {}, []
     callback, rows = NaNRollback(on_incident=incidents.append), Rows(80, dict.fromkeys([33, 70], "gradient"))
-    fit(Touchy(), in_batches(rows), callback, Look(), ckpt_path="last.ckpt", max_epochs=2)
+    fit(Touchy(), in_batches(rows), callback, Look(), ckpt_path="last.ckpt", max_epochs=3)
     assert all(samples.values()) and 33 in samples["failures"] and 70 not in samples["failures"]
-    assert_holds(seen, {name: value for name, value in samples.items() if name != "passed_over"})  # a resume cuts those
+    assert_holds(seen, {name: samples[name] for name in samples.keys() - {"passed_over", "unreadable", "dataset_size"}})
     assert {(each.kind, each.action) for each in incidents} == {
         ("known_bad_sample", "salvage"),
         ("nonfinite_gradient", "salvage"),
