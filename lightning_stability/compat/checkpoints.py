@@ -12,8 +12,10 @@ from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.loop import dump_checkpoint
 from lightning_stability.compat.patching import overridden, replaced
 from lightning_stability.compat.precision import scaler_on_host
+from lightning_stability.compat.steps import around
 
 _Act = Callable[[], Any]
+_CUT_SHORT = "stability_epoch_cut_short"  # in the fit loop's state, where Lightning passes over what it does not know
 
 
 def route_checkpoints(
@@ -43,6 +45,43 @@ def stop_linking_last(trainer: Trainer, patches: ExitStack) -> None:
             patches.enter_context(replaced(saver, "save_last", False))
 
 
+def dump_last_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """That of a run which ends before its time. It says so if an epoch is under way."""
+    content = dump_checkpoint(trainer)
+    epochs: Any = trainer.fit_loop.epoch_progress.total
+    if epochs.started > epochs.completed and (state := content.get("loops", {}).get("fit_loop")):
+        state["state_dict"][_CUT_SHORT] = True
+    return content
+
+
+class ResumedEpoch:
+    """Lightning steps no plateau scheduler as a resumed epoch ends. After ``dump_last_checkpoint`` it is made to.
+
+    Any other checkpoint resumes as it would unguarded.
+
+    Attributes:
+        was_cut_short: The epoch in progress has resumed from such a checkpoint.
+    """
+
+    def __init__(self, trainer: Trainer, patches: ExitStack) -> None:
+        self._trainer, self.was_cut_short = trainer, False
+        patches.enter_context(around([(trainer.fit_loop, "on_load_checkpoint")], self._load))
+        patches.enter_context(around([(trainer.fit_loop, "on_advance_end")], self._end))
+
+    def _load(self, original: Callable[[Any], None], state: dict[str, Any]) -> None:
+        self.was_cut_short = state.get(_CUT_SHORT, False)
+        original(state)
+
+    def _end(self, original: Callable[[], None]) -> None:
+        with ExitStack() as stack:
+            if self.was_cut_short:
+                self.was_cut_short = False
+                stack.enter_context(replaced(self._trainer.fit_loop, "_restarting", False))
+                for config in self._trainer.lr_scheduler_configs:  # its metric may have gone with the earlier process
+                    stack.enter_context(replaced(config, "strict", False))
+            original()
+
+
 def dump_what_is_left(
     module: Any, states: Iterable[tuple[Optimizer, Any]], loss_scale: float, is_known: Callable[[Any], bool]
 ) -> tuple[dict[str, Any], list[str]]:
@@ -65,7 +104,7 @@ def dump_what_is_left(
         stack.enter_context(scaler_on_host(trainer, loss_scale))
         stack.enter_context(replaced(trainer, "callbacks", []))
         stack.enter_context(replaced(module, "on_save_checkpoint", lambda checkpoint: None))
-        content = dump_checkpoint(trainer)
+        content = dump_last_checkpoint(trainer)
     for callback in callbacks:
         with piece(name := f"the state of {type(callback).__name__}"):
             if not is_known(state := callback.state_dict()):

@@ -120,10 +120,10 @@ def keeps_its_place(trainer: Any) -> bool:
 
 
 def how_epoch_ended(trainer: Any) -> tuple[bool, bool]:
-    """Whether the loader has run out ahead of its length, and whether Lightning has taken a batch for the last."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress
-    short = 0 < progress.current.ready < trainer.num_training_batches < math.inf
-    return short and trainer.fit_loop._data_fetcher.done, progress.is_last_batch
+    """Whether the loader has run out ahead of any length, and whether Lightning has taken a batch for the last."""
+    progress, fetcher = trainer.fit_loop.epoch_loop.batch_progress, trainer.fit_loop._data_fetcher
+    short = 0 < progress.current.ready < trainer.num_training_batches
+    return short and gives_batches(fetcher) and fetcher.done, progress.is_last_batch
 
 
 def end_epoch_in_full(trainer: Any) -> None:
@@ -131,7 +131,7 @@ def end_epoch_in_full(trainer: Any) -> None:
     loop = trainer.fit_loop.epoch_loop
     loop.batch_progress.is_last_batch = True
     loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
-    if _validates_as_epochs_end(trainer) and loop._should_check_val_epoch():
+    if (trainer.val_check_batch == math.inf or _validates_as_epochs_end(trainer)) and loop._should_check_val_epoch():
         trainer.validating = True
         loop.val_loop.run()
         trainer.training = True

@@ -2,7 +2,8 @@
 
 from time import monotonic
 
-from lightning_stability.compat.loop import dump_checkpoint, make_progress_resumable
+from lightning_stability.compat.checkpoints import dump_last_checkpoint
+from lightning_stability.compat.loop import make_progress_resumable
 from lightning_stability.distributed.lockstep import without_collectives
 from lightning_stability.engine.services import Services
 from lightning_stability.engine.step import Step
@@ -68,7 +69,7 @@ class Crash:
             with services.ranks.solo(), without_collectives(_NeedsOtherRanks):
                 if not self._is_good():
                     return None
-                checkpoint, path = dump_checkpoint(self._trainer), services.stopper.path(_NAME)
+                checkpoint, path = dump_last_checkpoint(self._trainer), services.stopper.path(_NAME)
                 self._trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
         except (_NeedsOtherRanks, Exception) as failure:
             why = quote(failure) if isinstance(failure, Exception) else "a checkpoint needs the other ranks"

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_stability.compat.loop import dump_checkpoint
+from lightning_stability.compat.checkpoints import dump_last_checkpoint
 from lightning_stability.compat.sweeps import error_for_a_hopeless_run
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.engine.guard import Stop, Verdict
@@ -42,7 +42,7 @@ class Stopper:
         # In two stages, and without `Trainer.save_checkpoint`'s barrier: either may fail on the first rank alone.
         checkpoint: dict[str, Any] = {}
         stages = (
-            lambda: checkpoint.update(dump_checkpoint(self._trainer)),
+            lambda: checkpoint.update(dump_last_checkpoint(self._trainer)),
             lambda: self._trainer.strategy.save_checkpoint(checkpoint, path),
         )
         for stage in stages:

@@ -19,12 +19,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
+from lightning_stability.compat.checkpoints import ResumedEpoch
 from lightning_stability.compat.evaluation import ValidationLoop
 from lightning_stability.compat.fetching import (
     batches_ahead,
     end_epoch_in_full,
     how_epoch_ended,
-    keeps_its_place,
     validation_reads_ahead,
 )
 from lightning_stability.compat.loaders import (
@@ -249,6 +249,7 @@ class Loaders:
         self._ranks = Ranks.of(trainer)
         self.sharers = Sharers(self._ranks)
         self._patches.enter_context(self.sharers.connected())
+        self._resumed = ResumedEpoch(trainer, self._patches)
         self._patches.enter_context(around_new_loaders(trainer, self._process))
         self._patches.enter_context(around([(trainer.fit_loop.epoch_loop, "run")], self._run_epoch))
 
@@ -300,9 +301,10 @@ class Loaders:
     def _run_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         """A stream that has lost a shard, or records of its ready-made batches, has fewer batches than it says.
 
-        So has a loader that resumes from the place where it raised, since it has passed that batch.
+        So has a loader that resumes from the place where it raised, since it has passed that batch, and any
+        that Lightning had fetched ahead.
         """
-        resumed = self.trainer.fit_loop.restarting and keeps_its_place(self.trainer)
+        resumed = self._resumed.was_cut_short
         original(fetcher)
         if self._trains_on_streams or resumed:
             lost = resumed or any(losses.batches or losses.unended for losses in self._seen.values())

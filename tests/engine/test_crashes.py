@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
@@ -239,6 +240,30 @@ class Placed(DataLoader):
         self.place = state["place"]
 
 
+class Unsized(Placed):
+    """Lightning reads one batch ahead of it."""
+
+    def __len__(self):
+        raise TypeError
+
+    def __iter__(self):
+        while self.place < 12:
+            self.place += 1
+            yield self.dataset[self.place - 1]
+        self.place = 0
+
+
+class Scheduled(Net):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.01)
+        plateau = {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "val_loss"}
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), plateau]
+
+
+def schedule(trainer):
+    return [config.scheduler.last_epoch for config in trainer.lr_scheduler_configs]
+
+
 @pytest.mark.parametrize(
     ("kind", "hook", "step"),
     [
@@ -249,15 +274,12 @@ class Placed(DataLoader):
         (Placed, "on_after_backward", 35),
         (Placed, "on_train_batch_end", 27),
         (Placed, "on_train_batch_end", 36),
+        (Unsized, "on_after_backward", 34),
+        (Unsized, "on_train_batch_end", 35),
         (DataLoader, "on_train_batch_end", 36),
     ],
 )
 def test_the_resumed_run_has_all_its_epochs_validations_and_schedule(kind, hook, step):
-    class Scheduled(Net):
-        def configure_optimizers(self):
-            optimizer = torch.optim.SGD(self.parameters(), 0.01)
-            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
-
     def strike(module, *arguments):
         if module.training and module.global_step >= step:
             raise NameError
@@ -269,5 +291,15 @@ def test_the_resumed_run_has_all_its_epochs_validations_and_schedule(kind, hook,
     with pytest.raises(NameError):
         run(type("Typo", (Scheduled,), {hook: strike})())
     trainer = run(Scheduled(), ckpt_path=SAVED)
-    assert trainer.global_step == 36 - (hook in ("on_after_backward", "on_before_batch_transfer"))
+    assert trainer.global_step == 36 - (hook in ("on_after_backward", "on_before_batch_transfer")) - (kind is Unsized)
     assert "val_loss" in trainer.callback_metrics and trainer.optimizers[0].param_groups[0]["lr"] == 0.01 / 8
+    assert schedule(trainer) == [3, 3]
+
+
+def test_any_other_checkpoint_resumes_as_it_would_unguarded():
+    def run(*callbacks, **options):
+        return fit(Scheduled(), Unsized(batches(12), None), *callbacks, val=batches(1), max_epochs=2, **options)
+
+    run(NaNRollback(), saver := ModelCheckpoint(".", every_n_train_steps=23), enable_checkpointing=True)
+    guarded, plain = (run(*each, ckpt_path=saver.best_model_path) for each in ([NaNRollback()], []))
+    assert schedule(guarded) == schedule(plain)

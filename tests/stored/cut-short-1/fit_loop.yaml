@@ -1,0 +1,1 @@
+stability_epoch_cut_short: true
