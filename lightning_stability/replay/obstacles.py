@@ -6,12 +6,27 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_stability.compat.pytorch import version_of
-from lightning_stability.state.attributes import held_iterator, uncopied_tensors
+from lightning_stability.replay.streams import stream_used_by
+from lightning_stability.state.attributes import uncopied_tensors
 from lightning_stability.state.inventory import Training
 from lightning_stability.state.writes import SMALL, copy_of
 from lightning_stability.tensors.subclasses import plain_parts
 from lightning_stability.tensors.tree import survey
 from lightning_stability.tensors.values import differ
+
+# The methods that a replay of a training batch may call.
+_REPLAYED = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+    "training_step",
+    "on_before_backward",
+    "backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+)
 
 
 class Obstacles:
@@ -25,7 +40,11 @@ class Obstacles:
         self._tables = {name: copy_of(tensor) for name, tensor in small}
 
     def prevent_replays(self) -> bool:
-        """Whether training writes to a tensor that is too large to copy."""
+        """Whether training uses an iterator or a file, or writes to a tensor that is too large to copy."""
+        if stream := stream_used_by(self._training.lightning_module, _REPLAYED):
+            remedy = "Use it in on_train_batch_start or on_train_batch_end, which run only once."
+            self._mention(stream, f"No batch is replayed or split, since {stream} could not be rewound. {remedy}")
+            return True
         for name, tensor in uncopied_tensors(self._training.lightning_module):
             if version_of(tensor) != self._versions.get(tensor, 0):
                 self._mention(name, f"No batch is replayed, since {name} is written to and is too large to copy.")
@@ -33,10 +52,7 @@ class Obstacles:
         return False
 
     def prevent_trials(self) -> bool:
-        """They make many steps from an earlier snapshot, so iterators and all of an optimizer's state matter too."""
-        if name := held_iterator(self._training.lightning_module):
-            self._mention(name, f"No learning rate is tried, since the iterator {name} could not be rewound.")
-            return True
+        """They make many steps from an earlier snapshot, so all of an optimizer's state matters too."""
         for name, tensor in self._outside_the_state():
             if name not in self._tables or differ(copy_of(tensor), self._tables[name]):  # or else it is a constant
                 self._mention("optimizer", f"No learning rate is tried, since no snapshot holds {name}.")

@@ -69,21 +69,8 @@ class Trailing(torch.optim.AdamW):
         return loss
 
 
-def with_iterator():
-    module = Net(adamw(30.0), norm=False)
-    module.more = iter(range(9))
-    return module
-
-
-@pytest.mark.parametrize(
-    ("make", "named"),
-    [
-        (with_iterator, "the iterator Net.more"),
-        (lambda: Net(lambda p: Trailing(p, 30.0), norm=False), "Trailing.trail"),
-    ],
-)
-def test_trials(make, named, caplog):
+def test_no_trial_if_an_optimizer_keeps_state_of_its_own(caplog):
     callback, incidents = guard()
-    fit(make(), batches(40), callback)
+    fit(Net(lambda p: Trailing(p, 30.0), norm=False), batches(40), callback)
     assert incidents and not any(each.details.get("trial_steps") for each in incidents)
-    assert caplog.text.count(named) == 1
+    assert caplog.text.count("Trailing.trail") == 1

@@ -42,8 +42,8 @@ class Interrupted(Net):
     def __init__(self, act, nth, **options):
         super().__init__(**options)
         self.seen = set()
-        counts = iter(range(10_000))
-        self.again = lambda: next(counts) == nth and act(self)
+        calls = []  # out of the reach of a savepoint
+        self.again = lambda: calls.append(None) or (len(calls) == nth + 1 and act(self))
 
     def training_step(self, batch, batch_idx):
         output = super().training_step(batch, batch_idx)

@@ -77,11 +77,12 @@ def test_and_from_a_drive_that_fails_now_and_then():
 def test_bug_that_falls_on_a_short_batch_raises(replay, times):
     class Buggy(Net):
         def training_step(self, batch, batch_idx):
-            if batch_idx == 1 and next(left, None) is not None:
+            if batch_idx == 1 and left:
+                left.pop()
                 raise RuntimeError("oops")
             return super().training_step(batch, batch_idx)
 
-    left = iter(range(times))
+    left = list(range(times))
     with pytest.raises(RuntimeError, match="oops"):
         fit(Buggy(), in_batches(Rows(32, {9: TRUNCATED})), salvaging(replay=replay)[0])
 

@@ -1,0 +1,132 @@
+"""Finding an iterator, a queue or a file that a step uses. No draw from one, and no write to one, can be undone.
+
+No step is watched, as that would cost healthy ones, and a replay would show a draw only by making it. The search reads
+the step's code, and follows each name in it to an attribute, a method, a closure's variable or a global. So a stream
+that only other hooks use is no obstacle, and one that the step uses only now and then is. It misses one that a library
+keeps for itself, and an attribute whose name is computed.
+"""
+
+import dis
+import re
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_stability.tensors.tree import ATOMS, own_attributes
+from lightning_stability.util.origin import is_users
+
+_OF_A_STREAM = ("__next__", "get_nowait", "writerow")  # an iterator or a file, a queue, and a CSV writer
+_APPENDING = re.compile(r"a[bt+]*")  # a mode of `open`
+_MOST_ITEMS = 64  # in a container; more are data
+_FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning")
+# What a call leads to, though no code names it.
+_IMPLIED = ("__call__", "forward", "_forward_hooks", "_forward_pre_hooks")
+
+
+def stream_used_by(module: Any, methods: Iterable[str]) -> str | None:
+    """Words for a stream that these methods of a LightningModule, or of its DataModule, may use."""
+    search = _Search([*module.modules(), module.trainer.datamodule], [*methods, *_IMPLIED])
+    search.offer("", {"trainer": module.trainer})
+    return next(search.streams(), None)
+
+
+class _Search:
+    """It visits each value once, and an attribute only when some code that it has read names it."""
+
+    def __init__(self, owners: list[Any], names: Iterable[str]) -> None:
+        self._waiting = deque[tuple[str, Any]]()
+        self._names = set(names)
+        self._seen = set(map(id, (*owners, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)))  # it may print
+        self._of_models = set[str]()  # a library's files are read only if they define a layer: a logger's do no harm
+        self._unnamed = defaultdict[str, list[tuple[str, Any]]](list)
+        for owner in owners:
+            self._open(type(owner).__name__, owner)
+
+    def streams(self) -> Iterator[str]:
+        while self._waiting:
+            label, value = self._waiting.popleft()
+            if (kind := type(value)) in ATOMS or issubclass(kind, Tensor) or id(value) in self._seen:
+                continue
+            self._seen.add(id(value))
+            if kind is FunctionType:
+                yield from self._read(value)
+            elif any(hasattr(kind, method) for method in _OF_A_STREAM):
+                yield f"the {'file' if hasattr(kind, 'write') or hasattr(kind, 'writerow') else 'iterator'} {label}"
+            else:
+                self._open(label, value)
+
+    def offer(self, label: str, attributes: Mapping[Any, Any]) -> None:
+        for name, value in list(attributes.items()):
+            if type(value) not in ATOMS:
+                found = (f"{label}.{name}" if label else name, value)
+                (self._waiting if name in self._names else self._unnamed[name]).append(found)
+
+    def _open(self, label: str, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, type):
+            self._waiting += ((base.__name__, base) for base in value.__bases__)
+            source = str(vars(value).get("__module__"))
+            if issubclass(value, nn.Module) and source.partition(".")[0] not in _FRAMEWORKS:
+                self._of_models.add(source)
+            if source in self._of_models or _is_the_users(own_attributes(sys.modules.get(source)) or {}):
+                self.offer(value.__name__, vars(value))
+        elif not issubclass(kind, ModuleType) or _is_the_users(own_attributes(value) or {}):
+            self._waiting += ((label, part) for part in _parts(value))
+            self._waiting.append((kind.__name__, kind))
+            self.offer(label, own_attributes(value) or {})
+
+    def _read(self, function: FunctionType) -> Iterator[str]:
+        self._waiting.append(("", vars(function).get("__wrapped__")))
+        if not (_is_the_users(function.__globals__) or function.__globals__.get("__name__") in self._of_models):
+            return
+        for code in _with_nested(function.__code__):
+            texts = [each for each in code.co_consts if isinstance(each, str)]  # as `getattr` takes them
+            if "open" in code.co_names and any(map(_APPENDING.fullmatch, texts)):
+                yield f"the file that {function.__qualname__} appends to"
+            for name in (*code.co_names, *texts):
+                self._names.add(name)
+                self._waiting += self._unnamed.pop(name, ())
+            self._waiting += ((name, function.__globals__.get(name)) for name in _globals_in(code))
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it is not yet set
+                self._waiting.append((name, cell.cell_contents))
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        self._waiting += ((f"that {function.__qualname__} has as a default", each) for each in defaults)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    """What is reached through it without a name: a container's items, or what a callable is made of."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return list(dict.values(value)) if dict.__len__(value) <= _MOST_ITEMS else ()
+    if issubclass(kind, list | tuple | deque):
+        return list(value) if len(value) <= _MOST_ITEMS else ()
+    if kind is partial:
+        return value.func, value.args, value.keywords
+    if kind in (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod):
+        return getattr(value, "__self__", None), getattr(value, "__func__", None)
+    return (value.fget,) if kind is property else ()
+
+
+def _is_the_users(variables: Mapping[str, Any]) -> bool:
+    """Whether those are the globals of a script, a notebook, or another file of the user's."""
+    path = variables.get("__file__")
+    return variables.get("__name__") == "__main__" or (isinstance(path, str) and is_users(path))
+
+
+@lru_cache(maxsize=4096)
+def _globals_in(code: CodeType) -> list[str]:
+    return [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
