@@ -33,7 +33,7 @@ _CLAIMS = threading.Lock()
 # Lightning calls these in every step, and none of our callbacks has a use for them.
 _UNUSED = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 # The attributes that a copy of a callback goes without: it takes no part in a fit that is under way.
-_OF_A_FIT = ("_driven", "_trainer", "_joined", "_stateful", "_patches")
+_OF_A_FIT = ("_driven", "_trainer", "_joined", "_stateful", "_patches", "_of_the_last_fit")
 
 
 class Driver(EitherCallback):
@@ -57,7 +57,8 @@ class Driver(EitherCallback):
                 part._configure(settings)
         if only_watching(trainer):
             settings.watching, settings.skips_steps = True, False
-        fit = self._driven = GuardedFit(trainer, self, settings)
+        earlier = next(filter(None, (part.summary for part in parts if part._applies_to(trainer))), None)
+        fit = self._driven = GuardedFit(trainer, self, settings, earlier)
         fit.on_close.append(partial(setattr, self, "_driven", None))
         for driver in () if fit.services.mode.manual else drivers:  # by hand, a module may call the hooks itself
             for hook in filter(driver._ignores, _UNUSED):
@@ -71,7 +72,8 @@ class Driver(EitherCallback):
             if part._joined is not None:
                 reporter = part._joined[0].services.reporter
                 return reporter.tally.summary(reporter.counts)
-        return next((summary_of(state) for part in self._parts() if (state := part._readable_state())), None)
+        states = (part._readable_state() or part._of_the_last_fit for part in self._parts())
+        return next(map(summary_of, filter(None, states)), None)
 
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
         """The one hook that Fabric calls by itself, in ``fabric.setup``."""
@@ -158,6 +160,7 @@ class GuardCallback(Driver):
 
     _trainer: "weakref.ref[Trainer] | None" = None  # of the latest fit
     _joined: tuple[GuardedFit, Guard] | None = None
+    _of_the_last_fit: Mapping[str, Any] = {}  # its state, if the Trainer goes on from there without a checkpoint
     _stateful: Mapping[str, Callable[[], object]] = {}  # what else goes into a checkpoint of that fit, by key
     _copied_from = 0  # the `id` of the callback that it was unpickled from
 
@@ -196,6 +199,8 @@ class GuardCallback(Driver):
     def _join(self, fit: GuardedFit) -> None:
         if state := self._readable_state():
             fit.load_state_dict(state)
+        elif self._of_the_last_fit:  # the optimizers are new, so the guards start afresh
+            fit.load_summary(self._of_the_last_fit)
         guard = self._make_guard(fit.services)
         fit.add(guard, None if fit.services.settings.watching else state.get("guard"))
         self._joined = fit, guard
@@ -228,12 +233,13 @@ class GuardCallback(Driver):
                     f"This {name} is guarding another fit, which has not ended. Give each Trainer that runs at the "
                     "same time a callback of its own."
                 )
+            goes_on = self._trainer is not None and self._trainer() is trainer and trainer.global_step > 0
             self._trainer = weakref.ref(trainer)
         if self._joined is not None:  # the last fit never got to its end
             self._joined[0].close()
         for earlier in list(self._patches):
             self._release(earlier)
-        self._state = {}
+        self._of_the_last_fit, self._state = (self._state or self._of_the_last_fit) if goes_on else {}, {}
         if sum(isinstance(part, type(self)) for part in _parts_of(trainer)) > 1:
             raise ValueError(
                 f"The Trainer has {name} twice; Stabilizer includes one. Give yours to Stabilizer as an argument, or "

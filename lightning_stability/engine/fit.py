@@ -4,7 +4,7 @@ Its patches go in no sooner, because the Tuner must see its own divergence and o
 ``on_exception`` too, because ``teardown`` is not called after an error.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -27,7 +27,7 @@ from lightning_stability.engine.watching import WatchingEngine
 from lightning_stability.errors import StabilityError
 from lightning_stability.incidents.incident import compose
 from lightning_stability.incidents.reporter import Reporter
-from lightning_stability.incidents.summary import Tally
+from lightning_stability.incidents.summary import Summary, Tally
 from lightning_stability.state.inventory import unreadable_state, with_base
 from lightning_stability.state.learning_rates import impossible_lr
 from lightning_stability.tensors.devices import is_lost
@@ -37,15 +37,18 @@ from lightning_stability.util.text import first
 class GuardedFit:
     """Lightning's hooks reach it through one of our callbacks, the ``driver``.
 
+    ``earlier`` is the summary of the run that it goes on with, if there is one.
+
     Attributes:
         patches: Of other libraries' objects. They come out as it ends.
         on_close: What the callbacks do as it ends.
     """
 
-    def __init__(self, trainer: Trainer, driver: object, settings: Settings) -> None:
+    def __init__(self, trainer: Trainer, driver: object, settings: Settings, earlier: Summary | None) -> None:
         self.trainer = trainer
         self.patches = patches = ExitStack()
         services = self.services = Services(trainer, settings, patches)
+        services.reporter.take_folder(earlier, for_good=not trainer.fast_dev_run)  # type: ignore[attr-defined]
         self.stopper, self.hooks = services.stopper, services.hooks
         self.on_close: list[Callable[[], None]] = []
         engine = self._engine = (WatchingEngine if settings.watching else Engine)(services)
@@ -84,11 +87,14 @@ class GuardedFit:
         reporter, rates = self.services.reporter, self.services.stored_rates.state_dict()
         return {"rates": rates, "counts": dict(reporter.counts), "tally": reporter.tally.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_summary(self, state: Mapping[str, Any]) -> None:
         reporter = self.services.reporter
         reporter.counts.update(state["counts"])
         of_this_fit = {"directory": reporter.directory, "watch_only": reporter.watching, "ruined": False}
         reporter.tally = Tally.of(state.get("tally", {}) | of_this_fit)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.load_summary(state)
         if not self.services.settings.watching:  # or else it goes on as it would without us
             self.services.stored_rates.load_state_dict(state["rates"])
 

@@ -91,7 +91,8 @@ class Incident:
         message: The whole story, for a person.
         time: Seconds since the Unix epoch.
         details: Plain values that depend on the kind.
-        run: The run's name in W&B or MLflow, or else the end of its log directory. Older files lack it.
+        run: The run's name in W&B or MLflow, or else the end of its log directory; and then ``/run-2`` or the
+            like, if that directory held a run already. Older files lack it.
     """
 
     step: int

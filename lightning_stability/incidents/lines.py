@@ -4,12 +4,14 @@ Where a filesystem cannot append, each write replaces the file, so two processes
 """
 
 import json
+import os
 import posixpath
 import re
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -21,6 +23,12 @@ T = TypeVar("T")
 
 _LEFT_BY_A_CRASH = re.compile(rb"\A\0{4,}|\A\0+(?=[^\0]{4})")  # zeros where a file's first block was never written
 _LONGEST_LINE = 2**23  # characters; a file that is no log may have no line ends
+_LONGEST_TURN = 5.0  # seconds
+
+
+def exists(url: str) -> bool:
+    filesystem, path = fsspec.url_to_fs(url)
+    return bool(filesystem.exists(path))
 
 
 def size_of(url: str) -> int:
@@ -30,10 +38,9 @@ def size_of(url: str) -> int:
 
 def unused(url: str) -> str:
     """``url``, or the first of ``name-v1.ext``, ``name-v2.ext`` and so on that no other run has taken."""
-    filesystem, _ = fsspec.url_to_fs(url)
     stem, extension = posixpath.splitext(url)
     version = 0
-    while filesystem.exists(url):
+    while exists(url):
         version += 1
         url = f"{stem}-v{version}{extension}"
     return url
@@ -98,6 +105,26 @@ def replace(url: str, lines: bytes) -> None:
     finally:
         if filesystem.exists(draft):
             filesystem.rm(draft)
+
+
+@contextmanager
+def in_turn(folder: str) -> Iterator[None]:
+    """Lock a local folder against other runs, where that can be done. A run that is stuck in its turn is passed by."""
+    filesystem, path = fsspec.url_to_fs(folder)
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):
+            import fcntl  # Windows has none
+
+            if isinstance(filesystem, LocalFileSystem):
+                stack.callback(os.close, handle := os.open(path, os.O_RDONLY))
+                deadline = time.monotonic() + _LONGEST_TURN
+                while time.monotonic() < deadline:
+                    with suppress(BlockingIOError):
+                        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # a forked worker may keep the handle
+                        break
+                    time.sleep(_LONGEST_TURN / 500)
+        yield
 
 
 @dataclass

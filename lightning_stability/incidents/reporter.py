@@ -5,7 +5,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from lightning.pytorch import Trainer
@@ -13,12 +13,13 @@ from lightning.pytorch import Trainer
 from lightning_stability.compat.loggers import log_texts, run_directory, run_name
 from lightning_stability.compat.logs import logger_step
 from lightning_stability.distributed.ranks import Ranks
+from lightning_stability.incidents import folders
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.incidents.causes import Causes, advice_on_lr, summarise
 from lightning_stability.incidents.incident import Detail, Incident
 from lightning_stability.incidents.sample_file import SampleFile
 from lightning_stability.incidents.sinks import Console, IncidentFile, say
-from lightning_stability.incidents.summary import Tally
+from lightning_stability.incidents.summary import Summary, Tally
 from lightning_stability.util.quoting import quote
 
 _MOST_CAUSES = 100
@@ -48,6 +49,7 @@ class Reporter:
     cannot wait: its own lost device, or a failure that the first does not record in time.
 
     Attributes:
+        directory: The run's folder; the first run's, until ``take_folder`` has been called.
         watching: The fit is only watched.
         ignored: The kinds of alert that are not wanted. Whoever would give one looks here first.
     """
@@ -65,7 +67,7 @@ class Reporter:
         ranks.subscribers["incident"] = self._receive
         self._trainer = trainer
         self.identity = identity
-        self.directory = posixpath.join(identity.directory, "stability")
+        self.directory = posixpath.join(identity.directory, folders.NAME)
         self.tally = Tally(directory=self.directory, watch_only=watching)
         self._texts: deque[tuple[int, str]] = deque(maxlen=_MOST_TEXTS)
         self.watching, self.ignored = watching, set[str]()
@@ -81,6 +83,19 @@ class Reporter:
         self.unlogged: dict[str, float] = {}
         self._unlogged_step = 0
         self.pinned_step: int | None = None  # the incidents of a batch are dated by the step that it began with
+
+    def take_folder(self, earlier: Summary | None, *, for_good: bool) -> None:
+        """On all ranks together. A run that goes on from ``earlier`` keeps its folder, and a new one gets its own."""
+        first = folder = self.directory
+        if self._ranks.rank == 0:
+            with suppress(Exception):  # each write will then fail too, and say why
+                kept = earlier and folders.going_on(first, earlier.directory or first)
+                free = folders.free(first, has_reported=bool(self.counts))
+                folder = kept or next(each for each in free if not for_good or folders.take(each))
+        self.directory = self.tally.directory = self._ranks.gather(folder)[0]
+        self._file = IncidentFile(self.directory)
+        self._console.path = self._file.path
+        self.identity = self.identity._replace(name=self.identity.name + self.directory.removeprefix(first))
 
     @property
     def step(self) -> int:
@@ -193,7 +208,9 @@ class Reporter:
             if (causes := self._causes.ranked()) or samples:
                 lr = advice_on_lr(self.tally.suggested_lrs)
                 lines = [*([f"Learning rate to configure next time: {lr}"] if lr else []), *self.totals.values()]
-                say(summarise(causes, posixpath.dirname(self.directory), [*lines, *samples]))
+                shared = folders.later_than(folders.first_of(self.directory))
+                where = self.directory if shared else posixpath.dirname(self.directory)
+                say(summarise(causes, where, [*lines, *samples]))
 
     @contextmanager
     def surviving(self, task: str) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""``bad_samples.jsonl``: one line for each bad sample of all the fits in a folder, with the fields of ``BadSample``.
+"""``bad_samples.jsonl``: one line for each bad sample in a log directory, with the fields of ``BadSample``.
 
 In a stream, ``name`` is the record's key or a broken shard, and one with no key has an uncertain ``index`` such as
 ``near-640.0``. Failures beyond the cap are counted in a last line, such as ``{"format": 1, "unlisted": 57}``.
@@ -59,7 +59,8 @@ class SampleFile:
             if waiting:
                 with self._surviving(f"write {self.path}"):
                     try:
-                        self._write(waiting)
+                        with lines.in_turn(posixpath.dirname(self.path)):
+                            self._write(waiting)
                     except BaseException:
                         self._unwritten = waiting
                         raise

@@ -68,7 +68,7 @@ class Console:
     _ALWAYS_SHOWN = ("rollback", "rescale")  # rollbacks are few, by their budget, and a change of lr follows from one
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self.path = path
         self._counts: Counter[tuple[str, str]] = Counter()
         self._last_shown: dict[tuple[str, str], float] = {}
 
@@ -82,7 +82,7 @@ class Console:
         always = count < self._TALLY_FROM or incident.action in self._ALWAYS_SHOWN
         if always or is_milestone(count) or incident.time - self._last_shown[sort] > self._SILENCE_SECONDS:
             self._last_shown[sort] = incident.time
-            tally = "" if always else f"\n  ({count} like this so far; few more are shown, all are in {self._path})"
+            tally = "" if always else f"\n  ({count} like this so far; few more are shown, all are in {self.path})"
             say(f"[stability] {incident.message}{tally}")
             return True
         return False

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
+from lightning_stability.incidents.folders import first_of
 from lightning_stability.replay.runner import Runner
 from lightning_stability.rollback.checkpoints import Checkpoint, Checkpoints, exists, folder_beside
 from lightning_stability.rollback.collapse import CollapseWatch
@@ -77,7 +78,8 @@ class Resuming:
         self._checkpoints.settle(self._trusted())
         if (note := self.note()) is not None and note["file"] is None and (coming or note["why"]):
             folder = next(filter(None, (getattr(saver, "dirpath", None) for saver in savers)), None)
-            self._leave_snapshot(note, folder_beside(posixpath.join(folder, "last.ckpt") if folder else directory))
+            first = first_of(directory)
+            self._leave_snapshot(note, folder_beside(posixpath.join(folder, "last.ckpt") if folder else first))
         elif not interrupted and not (note and note["why"]):  # it has ended well, and leaves nothing to be settled
             self.scan = None
             if not self._trainer.should_stop:  # or it may be out of time, and about to be resumed

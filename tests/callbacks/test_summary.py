@@ -145,16 +145,23 @@ def test_fabric_is_refused(kind):
         Fabric(accelerator="cpu", callbacks=[kind()]).setup(torch.nn.Linear(1, 1))
 
 
-@pytest.mark.parametrize("resumed", [True, False])
-def test_what_a_later_fit_went_back_behind_is_listed_and_is_not_the_models(capsys, resumed):
+def test_what_a_later_fit_went_back_behind_is_listed_and_is_not_the_models(capsys):
     def crash(*_):
         raise KeyError
 
     fit(Net(), data := spoiled(batches(4), [1]), NaNRollback()).save_checkpoint("early.ckpt")
     with pytest.raises(KeyError):
-        fit(Net(), data, NaNRollback(), After([6], poison_weight), After([24], crash), max_epochs=7)
+        fit(
+            Net(),
+            data,
+            NaNRollback(),
+            After([6], poison_weight),
+            After([24], crash),
+            max_epochs=7,
+            ckpt_path="early.ckpt",
+        )
     assert "Stopped:" in (text := report(capsys, ".")) and "to 1 rollback" in text
-    for epochs, start in ((3, "early.ckpt" if resumed else None), (4, "last.ckpt")):
+    for epochs, start in ((3, "early.ckpt"), (4, "last.ckpt")):
         fit(Net(), data, callback := NaNRollback(), ckpt_path=start, max_epochs=epochs).save_checkpoint("last.ckpt")
         assert read_run(".").summary == callback.summary and callback.summary.counts == {"skip": epochs}
         assert "Stopped:" not in (text := report(capsys, ".")) and "1 stop, 1 rollback" in text

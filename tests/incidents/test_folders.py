@@ -1,19 +1,24 @@
 """Each run has a folder of its own, whatever its logger."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 
 import fsspec
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_stability import NaNRollback
+from lightning_stability.incidents import folders
+from lightning_stability.incidents.bad_samples import BadSample
 from tests.distributed.launch import on_ranks
 from tests.distributed.support import fit_ddp
-from tests.helpers import Net, batches, fit, loader, make_trainer, read_incidents, spoiled
-from tests.incidents.report.support import report, write_incident
+from tests.helpers import After, Net, batches, by_sample, fit, loader, make_trainer, read_incidents, spoiled
+from tests.incidents.report.support import report, write_incident, write_samples
 
 
 class Tracker(Logger):
@@ -122,3 +127,76 @@ def test_report_of_a_shared_folder_tells_of_the_runs_below(capsys):
     troubled(logger=Tracker("run"))
     assert "Note: . also holds 1 other run. The latest: lightning-stability report ./project/run" in report(capsys, ".")
     assert "Note" not in report(capsys, "stability")
+
+
+@pytest.mark.parametrize(
+    ("options", "log_dir"),
+    [
+        (dict, "."),
+        (lambda: {"logger": CSVLogger("csv", name="", version="fixed")}, "csv/fixed"),
+        (lambda: {"default_root_dir": "memory://shared"}, "memory://shared"),
+    ],
+)
+def test_runs_in_one_log_directory(capsys, options, log_dir):
+    troubled(**options())
+    before = report(capsys, f"{log_dir}/stability")
+    fit(Net(), batches(5), callback := NaNRollback(), **options())
+    assert callback.summary.directory.endswith("stability/run-2")
+    latest = report(capsys, log_dir)
+    assert "No incidents in steps 0 to 4" in latest and f"report {log_dir}/stability\n" in latest
+    assert report(capsys, f"{log_dir}/stability").startswith(before)
+
+
+def test_each_resume_finds_its_own_folder(capsys):
+    for name in "ab":
+        troubled().save_checkpoint(f"{name}.ckpt")
+    troubled(ckpt_path="b.ckpt", max_epochs=3)
+    troubled(ckpt_path="a.ckpt", max_epochs=2)
+    assert "2 skips" in report(capsys, ".") and "3 skips" in report(capsys, "stability/run-2")
+
+
+def test_list_of_bad_samples_is_shared(capsys):
+    for bad in (0, 1):
+        fit(Net(), by_sample(spoiled(batches(2), [bad])), NaNRollback())
+    assert [path.read_text().count("\n") for path in Path().rglob("bad_samples.jsonl")] == [2]
+    assert "The list is ./stability/bad_samples.jsonl" in (text := report(capsys, ".")) and "of them all" in text
+
+
+def test_resume_from_elsewhere_is_new_here_unless_it_has_moved(capsys):
+    troubled(default_root_dir="here")
+    troubled(default_root_dir="there").save_checkpoint("there.ckpt")
+    troubled(default_root_dir="here", ckpt_path="there.ckpt", max_epochs=2)
+    assert len(read_incidents("here")) == 1 and "steps 3 to 5" in report(capsys, "here")
+    Path("there").rename("moved")
+    troubled(default_root_dir="moved", ckpt_path="there.ckpt", max_epochs=2)
+    assert len(read_incidents("moved")) == 2
+
+
+def test_run_that_begins_while_another_is_under_way(capsys):
+    fit(Net(), batches(6), NaNRollback(), After([2], lambda *_: torch.enable_grad()(troubled)()))
+    assert "No incidents in steps 0 to 5" in report(capsys, "stability")
+    assert "1 skip" in report(capsys, "stability/run-2")
+
+
+def test_runs_that_begin_and_list_samples_at_the_same_moment():
+    def run(number):
+        together.wait()
+        folder = next(filter(folders.take, folders.free("stability", has_reported=False)))
+        for index in range(10):
+            write_samples(BadSample("train", 10 * number + index, None, "bad"))
+        return folder
+
+    together = Barrier(4)
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(run, range(4)))) == 4
+    assert Path("stability/bad_samples.jsonl").read_text().count("\n") == 40
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_second_fit_of_a_trainer_goes_on_with_its_run(epochs):
+    trainer = troubled()
+    [callback], trainer.fit_loop.max_epochs = trainer.callbacks, epochs
+    trainer.fit(trainer.lightning_module, loader(spoiled(batches(3), [1])))
+    assert callback.summary.counts == {"skip": epochs} and len(read_incidents()) == epochs
+    fit(trainer.lightning_module, batches(3), callback)
+    assert not callback.summary.counts and callback.summary.directory.endswith("run-2")

@@ -122,10 +122,9 @@ def test_message_gets_a_line_of_its_own_beside_the_progress_bar(bar):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_full_disk(caplog):
-    Path("stability").mkdir()
-    Path("stability/incidents.jsonl").symlink_to("/dev/full")
+    fill = After([1], lambda *_: Path("stability/incidents.jsonl").symlink_to("/dev/full"))
     callback, incidents = guard()
-    trainer = fit(Net(), spoiled(batches(10), [2, 5]), callback)
+    trainer = fit(Net(), spoiled(batches(10), [2, 5]), callback, fill)
     assert trainer.global_step == 10 and len(incidents) == 2
     assert caplog.text.count("No space left on device") == 1
 

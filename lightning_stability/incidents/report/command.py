@@ -3,14 +3,12 @@
 import argparse
 import importlib.util
 import os
-import posixpath
 import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from lightning_stability.incidents import sample_file
 from lightning_stability.incidents.report.run import ReportError, Run, read_run
 from lightning_stability.incidents.report.verdict import verdict
 from lightning_stability.util.text import one_line, printable
@@ -54,7 +52,7 @@ def _render_text(run: Run) -> str:
     for number, cause in enumerate(run.causes, start=1):
         body = [cause.tally, *([f"at steps {cause.listed_steps}"] if len(cause.steps) > 2 else []), cause.first.message]
         parts.append(f"{number}. {cause.title}\n" + textwrap.indent(printable("\n".join(body)), "   "))
-    if samples := run.samples.summary(posixpath.join(run.source, sample_file.FILE_NAME), _MOST_SAMPLES):
+    if samples := run.samples.summary(run.samples_path, _MOST_SAMPLES):
         parts.append("\n".join(samples))
     parts += [f"Note: {note}" for note in run.notes]
     return printable("\n\n".join(parts))

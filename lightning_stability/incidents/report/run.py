@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 import numpy as np
 
-from lightning_stability.incidents import incident, lines, sample_file, summary_file, trace
+from lightning_stability.incidents import folders, incident, lines, sample_file, summary_file, trace
 from lightning_stability.incidents.bad_samples import BadSamples
 from lightning_stability.incidents.causes import Cause, Causes, all_actions, count_actions, report_command
 from lightning_stability.incidents.incident import Incident
@@ -22,7 +22,8 @@ from lightning_stability.incidents.summary import Summary, Tally
 from lightning_stability.incidents.summary_file import Starts
 from lightning_stability.util.text import counted, first
 
-_FILES = (IncidentFile.OLD_NAME, IncidentFile.NAME, trace.FILE_NAME, sample_file.FILE_NAME, summary_file.FILE_NAME)
+_OF_ITS_OWN = (IncidentFile.OLD_NAME, IncidentFile.NAME, trace.FILE_NAME, summary_file.FILE_NAME)
+_FILES = (*_OF_ITS_OWN, sample_file.FILE_NAME)
 _DEPTH = 4
 _MOST_FOLDERS = 2000  # the path may hold a data set
 _MOST_LISTED = 20
@@ -52,6 +53,10 @@ class Run:
     samples: BadSamples = field(default_factory=BadSamples)
     notes: list[str] = field(default_factory=list)
     scores: summary_file.Scores = field(default_factory=dict)
+
+    @property
+    def samples_path(self) -> str:
+        return posixpath.join(folders.first_of(self.source), sample_file.FILE_NAME)
 
     @property
     def headline(self) -> str:
@@ -91,7 +96,12 @@ def read_run(given: str) -> Run:
     if (damage or run.notes or is_a_copy) and not has_content:
         raise ReportError("\n  ".join([f"{run.source} holds nothing that can be read as a run.", *run.notes, *damage]))
     run.notes += damage
-    if run.source == posixpath.join(given, "stability") and (others := _runs_below(given)):
+    beside = [] if is_a_copy else [each for each in _runs_in(folders.first_of(run.source)) if each != run.source]
+    if beside:
+        shared = ", and the list of bad samples is that of them all" * bool(run.samples)
+        latest = f"The latest of those: {report_command(beside[0])}"
+        run.notes.append(f"Its log directory holds {counted(len(beside), 'more run')}{shared}. {latest}")
+    if folders.first_of(run.source) == posixpath.join(given, folders.NAME) and (others := _runs_below(given)):
         latest = report_command(others[0])
         run.notes.append(f"{given} also holds {counted(len(others), 'other run')}. The latest: {latest}")
     return run
@@ -103,14 +113,14 @@ def _read_folder(run: Run, unread: dict[str, lines.Unread]) -> None:
     tally, counts, run.scores, starts = stored or (Tally(), {}, {}, [])
     _read_incidents(run, [old, log], unread, tally, counts, starts)
     run.superseded, run.blocks = trace.split(trace.TraceFile(run.source).read(unread[trace.FILE_NAME]))
-    run.samples = sample_file.read(posixpath.join(run.source, sample_file.FILE_NAME), unread[sample_file.FILE_NAME])
-    if fsspec.url_to_fs(log)[0].exists(log) and not lines.size_of(log):
+    run.samples = sample_file.read(run.samples_path, unread[sample_file.FILE_NAME])
+    if lines.exists(log) and not lines.size_of(log):
         run.notes.append(f"{IncidentFile.NAME} is empty, as a full disk leaves it, so incidents may be missing.")
     # A smaller old file is still gathering lines, as it does on a filesystem that cannot append.
     if lines.size_of(old) > IncidentFile.MAX_BYTES / 2:
         run.notes.append("The incident file has reached its cap at least once, so the earliest incidents may be gone.")
     if len(run.superseded):
-        run.notes.append("A resume or another fit in this folder ran some steps again. All incidents are listed.")
+        run.notes.append("A resume ran some steps again. All incidents are listed.")
 
 
 def _read_incidents(
@@ -131,15 +141,16 @@ def _read_incidents(
 
 
 def _locate(given: str) -> str:
-    """Return the ``stability`` folder that ``given`` is, is in, or holds; or else ``given``, if it is a file."""
+    """Return the run's folder that ``given`` is or is in; its latest, if it holds any; or else a file as it is."""
     filesystem, path = fsspec.url_to_fs(given)
     if not filesystem.isdir(path):  # only `given` may have the backslashes of Windows
         return (os.path.dirname(given) or ".") if posixpath.basename(path) in _FILES else given
-    for relative in ("stability", ""):
-        if _holds_a_run(filesystem, posixpath.join(path, relative)):
-            return posixpath.join(given, relative) if relative else given
+    if own := _runs_in(posixpath.join(given, folders.NAME)):
+        return own[0]
+    if _holds_a_run(given):
+        return given.rstrip("/") or given
     if len(runs := _runs_below(given)) == 1:
-        return posixpath.join(runs[0], "stability")
+        return _locate(runs[0])
     if not runs:
         raise ReportError(
             f"found no run in {given}: there is no stability/{IncidentFile.NAME} or stability/{trace.FILE_NAME} in it "
@@ -149,8 +160,21 @@ def _locate(given: str) -> str:
     raise ReportError("\n  ".join([f"{given} holds {len(runs)} runs. Choose one; the latest is first:", *commands]))
 
 
-def _holds_a_run(filesystem: Any, folder: str) -> bool:
-    return any(filesystem.exists(posixpath.join(folder, name)) for name in _FILES)
+def _holds_a_run(folder: str) -> bool:
+    return any(lines.exists(posixpath.join(folder, name)) for name in _FILES)
+
+
+def _runs_in(first: str) -> list[str]:
+    """Return the folders of the runs that share a log directory, the latest first."""
+    return sorted(filter(_holds_a_run, [first, *folders.later_than(first)]), key=_last_written)[::-1]
+
+
+def _last_written(folder: str) -> float:
+    """Zero on a filesystem that does not tell. Later runs write to the first one's list of bad samples too."""
+    filesystem, path = fsspec.url_to_fs(folder)
+    entries = filesystem.ls(path, detail=True)
+    times = (entry.get("mtime") for entry in entries if posixpath.basename(entry["name"]) in _OF_ITS_OWN)
+    return max((time for time in times if isinstance(time, float)), default=0.0)
 
 
 def _runs_below(given: str) -> list[str]:
@@ -160,15 +184,15 @@ def _runs_below(given: str) -> list[str]:
     queue = [(root, 0)]
     for folder, depth in islice(queue, _MOST_FOLDERS):
         try:
-            if depth and _holds_a_run(filesystem, stability := posixpath.join(folder, "stability")):
-                times = (entry.get("mtime") for entry in filesystem.ls(stability, detail=True))
-                found.append((max((time for time in times if isinstance(time, float)), default=0.0), folder))
+            url = posixpath.join(given, posixpath.relpath(folder, root))
+            if depth and (runs := _runs_in(posixpath.join(url, folders.NAME))):
+                found.append((_last_written(runs[0]), url))
             elif depth < _DEPTH:
                 names = [entry["name"] for entry in filesystem.ls(folder, detail=True) if entry["type"] == "directory"]
                 queue.extend((name, depth + 1) for name in names if not posixpath.basename(name).startswith("."))
         except OSError:  # someone else's folder
             continue
-    return [posixpath.join(given, posixpath.relpath(folder, root)) for _, folder in sorted(found, reverse=True)]
+    return [url for _, url in sorted(found, reverse=True)]
 
 
 def _parse(record: dict[str, Any]) -> Incident:

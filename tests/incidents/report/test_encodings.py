@@ -60,8 +60,8 @@ def test_nul_bytes_at_the_head_cost_one_line(capsys):
 
 
 def test_fit_goes_on_with_a_log_that_is_all_nul_bytes(capsys):
-    LOG.parent.mkdir()
+    fit(Net(), batches(4), NaNRollback()).save_checkpoint("one.ckpt")
     LOG.write_bytes(bytes(700))
-    fit(Net(), spoiled(batches(4), [1, 2]), NaNRollback())
+    fit(Net(), spoiled(batches(4), [1, 2]), NaNRollback(), ckpt_path="one.ckpt", max_epochs=2)
     text = report(capsys, ".")
     assert "2 skips" in text and "Left out 1 line of incidents.jsonl" in text

@@ -87,20 +87,20 @@ def test_fast_dev_run_writes_nothing():
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_full_disk(caplog):
-    Path("stability").mkdir()
-    Path("stability/trace.jsonl").symlink_to("/dev/full")
-    assert fit(Net(), spoiled(batches(10), [2, 5]), NaNRollback()).global_step == 10
+    trace = Path("stability/trace.jsonl")
+    fill = After([1], lambda *_: trace.unlink() or trace.symlink_to("/dev/full"))
+    assert fit(Net(), spoiled(batches(10), [2, 5]), NaNRollback(), fill).global_step == 10
     assert caplog.text.count("No space left on device") == 1
 
 
-def test_resume_continues_the_trace_and_a_fresh_fit_supersedes_it():
+def test_resume_continues_the_trace_and_another_supersedes_it():
     fit(Net(), batches(10), NaNRollback()).save_checkpoint("ten.ckpt")
     fit(Net(), batches(10), NaNRollback(), ckpt_path="ten.ckpt", max_epochs=2)
     run = read_run(".")
     assert run.blocks["step"].tolist() == list(range(20)) and not len(run.superseded) and not run.notes
-    fit(Net(), batches(4), NaNRollback())
+    fit(Net(), batches(4), NaNRollback(), ckpt_path="ten.ckpt", max_epochs=2)
     run = read_run(".")
-    assert (len(run.blocks), len(run.superseded)) == (4, 20) and "another fit" in run.notes[0]
+    assert (len(run.blocks), len(run.superseded)) == (14, 10) and "some steps again" in run.notes[0]
 
 
 def test_million_steps_fit_the_cap_and_keep_a_spike():

@@ -1,0 +1,75 @@
+"""A folder for each run, where several share a log directory: ``stability``, then ``stability/run-2`` and so on.
+
+A run takes the first one that is free, by creating its trace there. Nothing is ever moved, so the paths in messages and
+checkpoints stay true. Only the list of bad samples is shared, since it is about the data.
+"""
+
+import itertools
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_stability.incidents import lines, summary_file, trace
+from lightning_stability.incidents.sinks import IncidentFile
+
+NAME = "stability"
+_OF_A_RUN = (trace.FILE_NAME, IncidentFile.NAME, summary_file.FILE_NAME)
+_LATER = re.compile(r"run-\d+")
+
+
+def first_of(folder: str) -> str:
+    """The first run's folder in the same log directory."""
+    above, name = os.path.split(folder.rstrip("/"))  # a user's path may have the backslashes of Windows
+    return (above or ".") if _LATER.fullmatch(name) else folder
+
+
+def later_than(first: str) -> list[str]:
+    """The folders of the later runs, in their order."""
+    filesystem, path = fsspec.url_to_fs(first)
+    names = map(posixpath.basename, filesystem.ls(path, detail=False) if filesystem.isdir(path) else ())
+    later = sorted(filter(_LATER.fullmatch, names), key=lambda name: (len(name), name))
+    return [posixpath.join(first, name) for name in later]
+
+
+def going_on(first: str, earlier: str) -> str | None:
+    """Where a run goes on that was last in the folder ``earlier``, unless it is new to this log directory.
+
+    If that folder is gone, the log directory is taken to have been moved.
+    """
+    folder = first if first_of(earlier) == earlier else posixpath.join(first, posixpath.basename(earlier))
+    with suppress(Exception):  # it may be out of reach from here
+        if _resolved(earlier) != _resolved(folder) and lines.exists(earlier):
+            return None
+    return folder if _holds(folder, _OF_A_RUN) else None
+
+
+def free(first: str, *, has_reported: bool) -> Iterator[str]:
+    """Those that hold no run, in their order. What this run ``has_reported`` ahead of training is in the first."""
+    if not _holds(first, [trace.FILE_NAME] if has_reported else _OF_A_RUN):
+        yield first
+    later = (posixpath.join(first, f"run-{number}") for number in itertools.count(2))
+    yield from (folder for folder in later if not _holds(folder, _OF_A_RUN))
+
+
+def take(folder: str) -> bool:
+    """Return whether no other run was quicker. Only a local filesystem can tell."""
+    filesystem, path = fsspec.url_to_fs(folder)
+    filesystem.makedirs(path, exist_ok=True)
+    mode = "xb" if isinstance(filesystem, LocalFileSystem) else "wb"
+    with suppress(FileExistsError), filesystem.open(posixpath.join(path, trace.FILE_NAME), mode):
+        return True
+    return False
+
+
+def _holds(folder: str, names: Iterable[str]) -> bool:
+    return any(lines.exists(posixpath.join(folder, name)) for name in names)
+
+
+def _resolved(url: str) -> str:
+    filesystem, path = fsspec.url_to_fs(url)
+    return os.path.realpath(path) if isinstance(filesystem, LocalFileSystem) else str(filesystem.unstrip_protocol(path))
