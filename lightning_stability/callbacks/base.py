@@ -19,6 +19,7 @@ from lightning_stability.callbacks.namespaces import EitherCallback, release_of
 from lightning_stability.compat.callbacks import callbacks_of, without_hook
 from lightning_stability.compat.launchers import register, send_to_launcher
 from lightning_stability.compat.loop import missing_api, why_unsupported
+from lightning_stability.compat.sweeps import sweep_to_hand_on
 from lightning_stability.engine.fit import GuardedFit
 from lightning_stability.engine.guard import Guard, listeners
 from lightning_stability.engine.services import Services, Settings
@@ -126,7 +127,8 @@ class Driver(EitherCallback):
     def __getstate__(self) -> dict[str, Any]:
         turned_off = (hook for hook in _UNUSED if getattr(self, hook) is None)
         dropped = {*_OF_A_FIT, *self._also_of_a_fit, *turned_off}
-        return {name: value for name, value in vars(self).items() if name not in dropped}
+        kept = {name: value for name, value in vars(self).items() if name not in dropped}
+        return kept | ({"_sweep_of_the_launcher": sweep} if (sweep := sweep_to_hand_on()) else {})
 
 
 def _drivers(trainer: Trainer) -> list[Driver]:
