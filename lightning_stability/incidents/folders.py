@@ -18,7 +18,7 @@ from lightning_stability.incidents import lines, summary_file, trace
 from lightning_stability.incidents.sinks import IncidentFile
 
 NAME = "stability"
-_OF_A_RUN = (trace.FILE_NAME, IncidentFile.NAME, summary_file.FILE_NAME)
+OF_A_RUN = (IncidentFile.OLD_NAME, IncidentFile.NAME, trace.FILE_NAME, summary_file.FILE_NAME)
 _LATER = re.compile(r"run-\d+")
 
 
@@ -45,15 +45,15 @@ def going_on(first: str, earlier: str) -> str | None:
     with suppress(Exception):  # it may be out of reach from here
         if _resolved(earlier) != _resolved(folder) and lines.exists(earlier):
             return None
-    return folder if _holds(folder, _OF_A_RUN) else None
+    return folder if holds(folder, OF_A_RUN) else None
 
 
 def free(first: str, *, has_reported: bool) -> Iterator[str]:
     """Those that hold no run, in their order. What this run ``has_reported`` ahead of training is in the first."""
-    if not _holds(first, [trace.FILE_NAME] if has_reported else _OF_A_RUN):
+    if not holds(first, [trace.FILE_NAME] if has_reported else OF_A_RUN):
         yield first
     later = (posixpath.join(first, f"run-{number}") for number in itertools.count(2))
-    yield from (folder for folder in later if not _holds(folder, _OF_A_RUN))
+    yield from (folder for folder in later if not holds(folder, OF_A_RUN))
 
 
 def take(folder: str) -> bool:
@@ -66,7 +66,7 @@ def take(folder: str) -> bool:
     return False
 
 
-def _holds(folder: str, names: Iterable[str]) -> bool:
+def holds(folder: str, names: Iterable[str]) -> bool:
     return any(lines.exists(posixpath.join(folder, name)) for name in names)
 
 

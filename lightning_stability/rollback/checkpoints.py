@@ -19,6 +19,7 @@ import fsspec
 from lightning.pytorch import Trainer
 
 from lightning_stability.compat.checkpoints import route_checkpoints, stop_linking_last
+from lightning_stability.incidents import lines
 from lightning_stability.state.disk import local_folder
 
 _REMEMBERED = 16  # checkpoints, across a resume
@@ -137,8 +138,6 @@ def _absolute(path: str | os.PathLike[str]) -> str:
 
 
 def exists(url: str) -> bool:
-    try:
-        filesystem, path = fsspec.url_to_fs(url)
-        return bool(filesystem.exists(path))
-    except Exception:
-        return False
+    with suppress(Exception):  # it may be out of reach
+        return lines.exists(url)
+    return False

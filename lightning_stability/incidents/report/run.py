@@ -22,8 +22,7 @@ from lightning_stability.incidents.summary import Summary, Tally
 from lightning_stability.incidents.summary_file import Starts
 from lightning_stability.util.text import counted, first
 
-_OF_ITS_OWN = (IncidentFile.OLD_NAME, IncidentFile.NAME, trace.FILE_NAME, summary_file.FILE_NAME)
-_FILES = (*_OF_ITS_OWN, sample_file.FILE_NAME)
+_FILES = (*folders.OF_A_RUN, sample_file.FILE_NAME)
 _DEPTH = 4
 _MOST_FOLDERS = 2000  # the path may hold a data set
 _MOST_LISTED = 20
@@ -161,7 +160,7 @@ def _locate(given: str) -> str:
 
 
 def _holds_a_run(folder: str) -> bool:
-    return any(lines.exists(posixpath.join(folder, name)) for name in _FILES)
+    return folders.holds(folder, _FILES)
 
 
 def _runs_in(first: str) -> list[str]:
@@ -173,7 +172,7 @@ def _last_written(folder: str) -> float:
     """Zero on a filesystem that does not tell. Later runs write to the first one's list of bad samples too."""
     filesystem, path = fsspec.url_to_fs(folder)
     entries = filesystem.ls(path, detail=True)
-    times = (entry.get("mtime") for entry in entries if posixpath.basename(entry["name"]) in _OF_ITS_OWN)
+    times = (entry.get("mtime") for entry in entries if posixpath.basename(entry["name"]) in folders.OF_A_RUN)
     return max((time for time in times if isinstance(time, float)), default=0.0)
 
 
