@@ -37,7 +37,7 @@ def size_of(url: str) -> int:
 
 
 def unused(url: str) -> str:
-    """``url``, or the first of ``name-v1.ext``, ``name-v2.ext`` and so on that no other run has taken."""
+    """``url``, or the first of ``name-v1.ext``, ``name-v2.ext`` and so on that no earlier fit has taken."""
     stem, extension = posixpath.splitext(url)
     version = 0
     while exists(url):

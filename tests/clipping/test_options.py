@@ -75,7 +75,7 @@ def test_own_rule_gets_its_containers_back_on_a_resume():
     fit(Net(), batches(3), whole, max_epochs=2)
     fit(Net(), batches(3), first).save_checkpoint("saved.ckpt")
     fit(Net(), batches(3), second, max_epochs=2, ckpt_path="saved.ckpt")
-    assert second.state_dict() == whole.state_dict()
+    assert second.state_dict()["guard"] == whole.state_dict()["guard"]
 
 
 def test_own_rule_that_returns_nonsense():

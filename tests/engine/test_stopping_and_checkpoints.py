@@ -188,9 +188,11 @@ def test_runs_that_share_a_folder_keep_their_own_files(root):
         with pytest.raises(StabilityError) as caught:
             fit(Net(seed=seed), spoiled(batches(3), [0]), callback, default_root_dir=root)
         paths.append((caught.value.checkpoint_path, incidents[0].details["saved"]))
-    assert [[Path(path).name for path in pair] for pair in paths] == [
-        [f"last_good{version}.ckpt", f"step0-batch0{version}.pt"] for version in ("", "-v1", "-v2")
+    assert [[path.rpartition("stability/")[2] for path in pair] for pair in paths] == [
+        [f"{run}last_good.ckpt", f"{run}faults/step0-batch0.pt"] for run in ("", "run-2/", "run-3/")
     ]
+    with pytest.raises(StabilityError, match=r"stability/last_good-v1\.ckpt"):
+        fit(Net(), spoiled(batches(3), range(3)), guard(max_skips=0)[0], default_root_dir=root, ckpt_path=paths[0][0])
     for seed, pair in enumerate(paths):
         for path in pair:
             with fsspec.open(path) as file:

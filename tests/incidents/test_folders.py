@@ -134,7 +134,7 @@ def test_report_of_a_shared_folder_tells_of_the_runs_below(capsys):
     [
         (dict, "."),
         (lambda: {"logger": CSVLogger("csv", name="", version="fixed")}, "csv/fixed"),
-        (lambda: {"default_root_dir": "memory://shared"}, "memory://shared"),
+        (lambda: {"default_root_dir": "memory://several"}, "memory://several"),
     ],
 )
 def test_runs_in_one_log_directory(capsys, options, log_dir):
