@@ -92,6 +92,11 @@ class CannotRerun(BaseException):
         self.out_of_memory = out_of_memory
 
 
+def on_this_rank_alone(trainer: Trainer) -> AbstractContextManager[None]:
+    """A collective raises ``CannotRerun``, since the other ranks would never come."""
+    return nullcontext() if trainer.world_size == 1 else without_collectives(CannotRerun)
+
+
 class Ended(BaseException):
     """Leaves ``training_step`` early. No ``except Exception`` on the way can swallow it."""
 
@@ -155,7 +160,7 @@ class Rerun:
             self._run_together(self.together, partial(self._passes, batches, accumulate))
             return self.outcome
         try:
-            with suppress(Ended), nullcontext() if self._trainer.world_size == 1 else without_collectives(CannotRerun):
+            with suppress(Ended), on_this_rank_alone(self._trainer):
                 self._passes(batches, accumulate)
         except Exception as error:
             self._failed(error)

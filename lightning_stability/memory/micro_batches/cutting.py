@@ -8,7 +8,6 @@ from torch import Tensor
 from lightning_stability.replay.attempt import StepFunction, training_step_of
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.runner import Runner
-from lightning_stability.replay.samples import Draw
 from lightning_stability.replay.subsets import Source, Subsets
 from lightning_stability.tensors.rows import CannotCut
 from lightning_stability.tensors.tree import Tree
@@ -19,27 +18,25 @@ class Rows:
 
     Args:
         step: Runs one micro-batch.
-        intact: The step has not written to the batch.
 
     Attributes:
         size: The batch's elements.
         subsets: The way in which its micro-batches are made.
     """
 
-    def __init__(
-        self, source: Source, step: StepFunction, data: Any, draw: Draw | None, size: float, intact: bool
-    ) -> None:
-        self._source, self.step, self._data, self._draw, self.size = source, step, data, draw, size
-        why = "it is not certain what belongs to each row" if intact else "the step has written to it"
-        if (cut := source.cut(data, draw) if intact else None) is None:
-            self.collate_anew(why)
+    def __init__(self, source: Source, step: StepFunction, batch: Batch) -> None:
+        self._source, self.step, self.size = source, step, batch.elements
+        self._data, self._draw = batch.fresh_arguments()["batch"], batch.draw
+        if not batch.intact:
+            self.collate_anew("the step has written to it")
+        elif (cut := source.cut(self._data, self._draw)) is None:
+            self.collate_anew("it is not certain what belongs to each row")
         else:
             self.subsets = cut
 
     @classmethod
     def of(cls, runner: Runner, batch: Batch) -> Self:
-        step, data = training_step_of(runner.trainer, batch), batch.fresh_arguments()["batch"]
-        return cls(runner.batches.source, step, data, batch.draw, batch.elements, batch.intact)
+        return cls(runner.batches.source, training_step_of(runner.trainer, batch), batch)
 
     @property
     def count(self) -> int:

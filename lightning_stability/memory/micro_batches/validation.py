@@ -15,7 +15,6 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_stability.compat.evaluation import ValidationLoop
-from lightning_stability.compat.graphs import sizes_and_versions
 from lightning_stability.compat.logs import LogCall, make_logs, set_step_value, step_value
 from lightning_stability.compat.loop import takes_a_batch
 from lightning_stability.compat.steps import around_validation_step
@@ -27,6 +26,7 @@ from lightning_stability.memory.micro_batches.reports import Reports
 from lightning_stability.memory.micro_batches.shortage import free_memory
 from lightning_stability.memory.micro_batches.splitter import Splitter
 from lightning_stability.replay.attempt import attempt
+from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.naming import some
 from lightning_stability.replay.parts.combining import Combined
 from lightning_stability.replay.parts.reductions import parts_of
@@ -37,7 +37,6 @@ from lightning_stability.replay.subsets import Source
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.savepoint import Savepoint
 from lightning_stability.tensors.rows import CannotCut
-from lightning_stability.tensors.tree import Tree
 from lightning_stability.util.quoting import add_note, in_words
 
 
@@ -90,9 +89,9 @@ class ValidationMicroBatches:
         self._patch.close()
 
     def _step(self, place: _Place, real: Callable[..., Any], data: Any, /, *others: Any) -> Any:
-        tree, trainer, splitter = Tree(data), self._trainer, self._splitters[place.split]
-        elements, versions = sizes_and_versions(tree.tensors)
-        size = sum(elements) or 1
+        trainer, splitter = self._trainer, self._splitters[place.split]
+        batch = Batch({"batch": data}, place.number, trainer.global_step, None, trainer.strategy.root_device)
+        size = batch.elements
 
         def step(micro_batch: Any) -> Any:
             return real(micro_batch, *others)
@@ -102,13 +101,12 @@ class ValidationMicroBatches:
                 raise CannotCut("the step may communicate with the other ranks")
             # The loader's samples are not those of a batch that has been changed since.
             as_given = id(data) == place.arrived and self._loop.takes_batches_as_given
-            draw = current_draw(self._loop.iterator()) if as_given else REDRAWN.get()
-            intact = sizes_and_versions(tree.tensors)[1] == versions and tree.can_be_built()
-            rows = Rows(Source(trainer, place.loader), step, tree.build(own_classes=True), draw, size, intact)
+            batch.draw = current_draw(self._loop.iterator()) if as_given else REDRAWN.get()
+            rows = Rows(Source(trainer, place.loader), step, batch)
             check = partial(self._check, place, whole_failed=error is not None)
             done = splitter.run(rows, check, None, whole_failed=error is not None)
             self._commit(place, done)
-            self._reports.split(place.split, place.number, tree.build(), rows, done, error)
+            self._reports.split(place.split, place.number, batch.data, rows, done, error)
             return done.output
 
         if size > splitter.sizes.bound:

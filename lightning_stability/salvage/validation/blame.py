@@ -1,13 +1,11 @@
 """Finding the samples behind an error in ``validation_step``, which is about to end the run."""
 
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from lightning_stability.compat.loop import to_device
 from lightning_stability.compat.steps import without_compiling
-from lightning_stability.distributed.lockstep import without_collectives
 from lightning_stability.replay.naming import name_samples
-from lightning_stability.replay.rerun import CannotRerun
 from lightning_stability.replay.subsets import Source
 from lightning_stability.salvage.policy import find_bad_rows
 from lightning_stability.salvage.validation.batch import ValidationBatch
@@ -19,10 +17,8 @@ _ADVICE = "and with no other sample of the batch. Fix or drop it: skip_exception
 
 
 def name_the_sample(runner: ValidationRunner, batch: ValidationBatch, arrived: Any, error: Exception) -> None:
-    """In a note on the error. On this rank alone, leaving no trace; a search that fails has found nothing."""
-    with suppress(CannotRerun, Exception), ExitStack() as stack, without_collectives(CannotRerun), without_compiling():
-        stack.callback((before := runner.save()).restore)
-        step = stack.enter_context(runner.loop.step_outside_the_loop(batch.index, batch.loader))
+    """In a note on the error, which must come through even if the state can no longer be saved."""
+    with suppress(Exception), runner.searching(batch) as (step, before), without_compiling():
         data = to_device(runner.trainer, arrived, batch.loader)
         if (subsets := Source(runner.trainer, batch.loader).proven(data, batch.draw)) is None:
             return

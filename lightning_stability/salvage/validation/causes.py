@@ -1,11 +1,11 @@
 """Finding what made a validation value non-finite, by loading its batch and running it again."""
 
-from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
 from lightning_stability.compat.loop import to_device
+from lightning_stability.compat.steps import without_compiling
 from lightning_stability.diagnosis.causes import explain
 from lightning_stability.diagnosis.provenance import Provenance
 from lightning_stability.replay.subsets import Source
@@ -18,15 +18,11 @@ from lightning_stability.tensors.tree import as_container, deep_copy
 
 
 def look_into(runner: ValidationRunner, batch: ValidationBatch, finding: Finding) -> None:
-    """On this rank alone, leaving no trace. A search that fails has found nothing, and nothing worse."""
+    """Complete the finding with its cause and its rows."""
     if batch.draw is None or (keys := batch.draw.keys()) is None:
         return
-    trainer, before = runner.trainer, runner.save()
-    with ExitStack() as stack:
-        stack.callback(before.restore)
-        stack.enter_context(suppress(Exception))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))  # or operations are hidden
-        step = stack.enter_context(runner.loop.step_outside_the_loop(batch.index, batch.loader))
+    trainer = runner.trainer
+    with runner.searching(batch) as (step, before), without_compiling(using_graphs=False):  # or operations are hidden
         data = to_device(trainer, batch.draw.loader.fetch(keys), batch.loader)
         if batch.fields:  # what is still non-finite without those values is the step's own doing
             data = mended(data)

@@ -1,7 +1,7 @@
 """Running ``validation_step`` so that what it records can still be taken back."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -10,13 +10,13 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_stability.compat.callbacks import callbacks_of
 from lightning_stability.compat.evaluation import ValidationLoop
-from lightning_stability.distributed.lockstep import without_collectives
 from lightning_stability.replay.attempt import Attempt, StepFunction, attempt
 from lightning_stability.replay.parts.measuring import rows_are_samples
 from lightning_stability.replay.parts.running import PartRunner
 from lightning_stability.replay.parts.tracking import WriteTracker
-from lightning_stability.replay.rerun import CannotRerun
+from lightning_stability.replay.rerun import CannotRerun, on_this_rank_alone
 from lightning_stability.replay.subsets import Subsets
+from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.stored import StoredValues
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs, spoiled
 from lightning_stability.state.attributes import SavedAttributes
@@ -88,9 +88,21 @@ class ValidationRunner:
 
     def rows_are_samples(self, step: StepFunction, subsets: Subsets, rows: list[int]) -> bool:
         """On this rank alone, leaving no trace."""
-        with suppress(CannotRerun), without_collectives(CannotRerun) if self.trainer.world_size > 1 else nullcontext():
+        with suppress(CannotRerun), on_this_rank_alone(self.trainer):
             return rows_are_samples(PartRunner(step, subsets, WriteTracker(self.trainer)), rows, None)
         return False
+
+    @contextmanager
+    def searching(self, batch: ValidationBatch) -> Iterator[tuple[StepFunction, Saved]]:
+        """Gives the batch's step, outside the loop, and the state to go back to ahead of each further call of it.
+
+        On this rank alone, leaving no trace. A search that fails has found nothing, and nothing worse.
+        """
+        with ExitStack() as stack:
+            stack.callback((before := self.save()).restore)
+            step = stack.enter_context(self.loop.step_outside_the_loop(batch.index, batch.loader))
+            with suppress(CannotRerun, Exception), on_this_rank_alone(self.trainer):
+                yield step, before
 
     def save_metrics(self) -> SavedState:
         records = SavedRecords(self.trainer)
