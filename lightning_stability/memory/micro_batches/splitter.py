@@ -204,6 +204,9 @@ class Splitter:
                 if len(part) > 1 or len(unfit) > (1 - _LEAST_KEPT) * rows.count or rows.has_padding():
                     break
             losses.clear()
+        if self._savepoint.logits.misread and not (unfit or self._together):  # ranks together make two rounds anyway
+            self._savepoint.restore()
+            return self._passes(rows, parts, gradients, unfit)
         return passes, weights
 
     def _combined(self, rows: Rows, passes: list[Part], weights: LossWeights, gradients: Gradients | None) -> Combined:

@@ -99,7 +99,7 @@ class LossWeights:
 def combine_parts(passes: list[Part], measured: Measured, weights: LossWeights, count: int) -> Combined:
     """Make their writes, and return what a batch of ``count`` rows would have given."""
     known = declared_reductions(passes) | measured.known | ({LOSS: weights.reduction} if weights.reduction else {})
-    reductions = Reductions(known, dict(measured.misses))
+    reductions = Reductions(known, dict(measured.misses), noisy=measured.noisy)
     values = merge(reductions, [(run, run.values) for run in passes])
     if measured.sites:  # a loss term that joins later has not been measured
         new = {site for run in passes for site in run.scalar_ops} - measured.sites

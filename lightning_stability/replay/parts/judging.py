@@ -86,6 +86,7 @@ def learn(rounds: list[list[Part]], noisy: set[Path], known: Measured, tolerance
     rounds = [passes for passes in rounds if passes[0].loss is None or passes[0].loss.isfinite().all()]  # no bad row
     if not rounds:
         return
+    known.noisy |= bool(noisy)
     known.sites.update(site for passes in rounds for run in passes for site in run.scalar_ops)
     tables, declared = list(map(_values, rounds)), declared_reductions([rounds[0][0]])
     joined = set[Path]()
@@ -97,7 +98,7 @@ def learn(rounds: list[list[Part]], noisy: set[Path], known: Measured, tolerance
         miss, tolerance = 0.0, tolerances.of(path)
         if (reduction := _joining(trials)) is not None:
             joined.add(path)
-            miss = 0.0 if path in noisy else max(map(_error_when_joined, trials))
+            miss = 0.0 if path in noisy else _miss_when_joined(trials, steady=not noisy)
             known.known[path], miss = reduction, miss * (miss > tolerance)
         elif not all(map(_has_one_shape, trials)) or any(map(_fails_in_a_part, trials)):
             miss = math.inf
@@ -167,10 +168,17 @@ def _rounding_of_a_change(trials: list[_Trial], tables: list[list[dict[Path, Any
     return _CLEARLY * rounding / min(float(_on_host(trial.whole[1]).norm()) or math.inf for trial in trials)
 
 
+def _miss_when_joined(trials: list[_Trial], *, steady: bool) -> float:
+    """Rounding may flip a predicted class now and then. Whole numbers that go by a row's position miss every time."""
+    errors = list(map(_error_when_joined, trials))
+    whole = trials[0].whole[1]
+    return max(errors) if _is_comparable(whole) and as_tensor(whole).is_floating_point() else min(errors) * steady
+
+
 def _error_when_joined(trial: _Trial) -> float:
     """The parts' order is not the whole's, so sorted values are compared. Padding of their own hides them."""
     values = [value for _, value in (trial.whole, *trial.parts)]
-    if not all(_is_comparable(value) and as_tensor(value).is_floating_point() for value in values):
+    if not all(map(_is_comparable, values)):
         return 0.0
     whole, *parts = (as_tensor(value).to_dense().cpu().flatten().float().nan_to_num(0, 0, 0) for value in values)
     if len(whole) != sum(map(len, parts)) or not whole.any():

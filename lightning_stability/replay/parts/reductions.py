@@ -48,11 +48,13 @@ class Reductions:
     Attributes:
         misses: For the values that follow no reduction, the relative error of the one that they are combined by.
         guessed: Those that had to be combined without having been measured.
+        noisy: Two runs on the same rows have differed.
     """
 
     known: dict[Path, Reduction] = field(default_factory=dict)
     misses: dict[Path, float] = field(default_factory=dict)
     guessed: set[Path] = field(default_factory=set)
+    noisy: bool = False
 
     def kinds_under(self, path: Path) -> set[str]:
         return {str(reduction.kind) for inner, reduction in self.known.items() if inner[: len(path)] == path} - {"each"}
@@ -177,9 +179,7 @@ def merge(reductions: Reductions, given: Sequence[tuple[Part, Any]], path: Path 
     if all(is_numeric(value) for _, value in given):
         if reduction is None:
             by_row = getattr(first, "ndim", 0) and all(len(value) == run.rows for run, value in given)
-            if not (by_row or all(run.is_plain_to_see(value) or not as_tensor(value).any() for run, value in given)):
-                reductions.guessed.add(path)
-            reduction = Reduction("joined") if by_row else given[0][0].guess(first)
+            reduction = Reduction("joined") if by_row else _guess(reductions, given, path)
         elif reduction.kind == "joined" and reduction.per_row and not _go_by_rows(given, reduction.dimension):
             reductions.guessed.add(path)  # the measured parts were too small to tell, as for `x[:4]`
         return like(first, combine(reduction, given))
@@ -201,6 +201,19 @@ def merge(reductions: Reductions, given: Sequence[tuple[Part, Any]], path: Path 
     keys = dict.fromkeys(key for _, table in tables for key in table)
     merged = {key: merge(reductions, [(run, table.get(key)) for run, table in tables], (*path, key)) for key in keys}
     return rebuilt(first, merged)
+
+
+def _guess(reductions: Reductions, given: Sequence[tuple[Part, Any]], path: Path) -> Reduction:
+    """For a value that has not been measured. A bad row's NaN does not show how it was made, and stays NaN anyway.
+
+    But single rows may all give NaN where their batch would not, as for a variance.
+    """
+    telling = [(run, value) for run, value in given if not as_tensor(value).isnan().all()]
+    are_plain = all(run.is_plain_to_see(value) or not as_tensor(value).any() for run, value in telling)
+    if not (are_plain and (telling or given[0][0].rows > 1)):
+        reductions.guessed.add(path)
+    run, value = (telling or given)[0]
+    return run.guess(value)
 
 
 def _go_by_rows(given: Sequence[tuple[Part, Any]], dimension: int) -> bool:

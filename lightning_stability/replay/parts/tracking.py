@@ -7,9 +7,10 @@ from typing import Any, Self, TypeVar
 
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from lightning_stability.compat.logs import metric_states
+from lightning_stability.compat.metrics import Logits, without_new_compute_groups
 from lightning_stability.compat.pytorch import BATCH_NORMS, BUFFERS
 from lightning_stability.state.frozen import FrozenWeights
 from lightning_stability.state.inventory import Slot, find_metrics
@@ -31,7 +32,7 @@ class WriteTracker(Savepoint):
         running: By place, whether an attribute goes on from one part to the next, if that has been tried.
     """
 
-    _metrics: list[Metric]
+    _metrics: list[Metric | MetricCollection]
     _unsaved: Callable[[], list[str]]
 
     def __init__(self, trainer: Trainer, frozen: FrozenWeights | None = None) -> None:
@@ -40,13 +41,14 @@ class WriteTracker(Savepoint):
         self._large: dict[object, Tensor] = {}  # by place, the last value that was written there
         self._latest: dict[object, object] = {}  # the same for the attributes that go on
         self.running: dict[object, bool] = {}
+        self.logits = Logits()
 
     @contextmanager
     def saved(self) -> Iterator[Self]:
         """It is restored if the block raises."""
         self._unsaved = list if self._frozen is None else self._frozen.watch_for_writes()
         self.save(frozen=() if self._frozen is None else self._frozen.to_undo_steps())
-        self._metrics = [metric for metric in find_metrics(self.trainer) if isinstance(metric, Metric)]
+        self._metrics = find_metrics(self.trainer)
         try:
             yield self
         except BaseException:
@@ -54,10 +56,11 @@ class WriteTracker(Savepoint):
             raise
         finally:
             self.release()
-            self._large, self._latest = {}, {}
+            self._large, self._latest, self.logits = {}, {}, Logits()
 
     def restore(self, *, random_streams: bool = True) -> None:
         self._latest = {}
+        self.logits.start_again()
         super().restore(random_streams=random_streams)
 
     def twice(self, run: Callable[[], T]) -> tuple[T, T]:
@@ -78,10 +81,13 @@ class WriteTracker(Savepoint):
         states = [
             (number, metric, name, len(state) if isinstance(state, list) else copy_of(state))
             for number, metric in enumerate(self._metrics)
+            if isinstance(metric, Metric)
             for name in metric_states(vars(metric))
             if isinstance(state := getattr(metric, name), list | Tensor)
         ]
-        yield writes
+        collections = (each for each in self._metrics if isinstance(each, MetricCollection))
+        with self.logits.read_alike(), without_new_compute_groups(collections):
+            yield writes
         unsaved, self._unsaved = self._unsaved(), list  # one pass shows them
         _refuse(unsaved)
         writes += [*self.attributes.writes(), *self._buffer_writes()]

@@ -68,9 +68,7 @@ def commit_writes(passes: Sequence[Part], reductions: Reductions) -> list[Write]
         made, views = list(filter(None, writes)), [(run, run.values["writes"][place]) for run in passes]
         first, path = made[0], ("writes", place)
         if first.kind == "metric" and _counts_samples(first.holder):
-            # A sample's score may still depend on its batch, as SSIM's does on the batch's range of values.
-            if sums_scores(first.holder, first.place[-1]) and reductions.fail_under((*path, "change")):
-                unproven.append(first)
+            unproven += [first] * _depends_on_its_batch(first, reductions)
             continue
         if first.kind == "metric" and _hides_what_it_is_given(first.holder):
             unproven += [first] * (len(passes) > 1)
@@ -96,6 +94,19 @@ def commit_writes(passes: Sequence[Part], reductions: Reductions) -> list[Write]
 def _counts_samples(metric: object) -> bool:
     """torchmetrics' own keep their account by sample, unless they aggregate their input or count calls."""
     return type(metric).__module__.startswith("torchmetrics.") and not isinstance(metric, BaseAggregator | Running)
+
+
+def _depends_on_its_batch(state: Write, reductions: Reductions) -> bool:
+    """As SSIM's scores do on the batch's range of values, or a list does that gains one entry for each batch.
+
+    Running statistics, as of a correlation, follow no reduction. Nor do the counts of a step that draws random numbers.
+    """
+    value, change = (("writes", state.place, view) for view in ("value", "change"))
+    if state.before is None:
+        return reductions.fail_under(value) or not reductions.kinds_under(value) <= {"joined"}
+    if not (state.after.is_floating_point() or reductions.noisy):
+        return reductions.fail_under(change) or not reductions.kinds_under(change) <= {"sum"}
+    return sums_scores(state.holder, state.place[-1]) and reductions.fail_under(change)
 
 
 def _hides_what_it_is_given(metric: Any) -> bool:

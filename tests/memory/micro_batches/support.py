@@ -197,3 +197,42 @@ class Hooks(Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.ends.append((outputs, len(batch[0]), dict(trainer.callback_metrics)))
+
+
+class Plain(LightningModule):
+    """`room` is in rows. Subclasses `keep` things of their own."""
+
+    def __init__(self, room):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.room = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)), room
+        self.prepare()
+
+    def prepare(self):
+        pass
+
+    def keep(self, logits, labels, loss):
+        pass
+
+    def kept(self):
+        return []
+
+    def training_step(self, batch, batch_idx):
+        if len(batch[0]) > self.room:
+            exhaust()
+        logits = self.net(batch[0])
+        loss = (functional.cross_entropy(logits, batch[1]) + logits.square().mean()) / 2
+        self.keep(logits.detach(), batch[1], loss.detach())
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.training_step(batch, batch_idx))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.2)
+
+
+def data(count):
+    generator = torch.Generator().manual_seed(0)
+    inputs, labels = torch.randn(count, 4, generator=generator), torch.randint(3, (count,), generator=generator)
+    return DataLoader(list(zip(inputs, labels, strict=True)), 7)

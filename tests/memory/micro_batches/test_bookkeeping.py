@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule
 from torch import nn
-from torch.nn import functional
 from torch.nn.utils import prune
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.data import DataLoader, default_collate
@@ -18,39 +16,8 @@ from torchmetrics.image import StructuralSimilarityIndexMeasure
 from lightning_stability import Stabilizer
 from lightning_stability.callbacks.nan_rollback import NaNRollback
 from tests.helpers import actions, fit
-from tests.memory.micro_batches.support import assert_near, exhaust
+from tests.memory.micro_batches.support import Plain, assert_near, data
 from tests.memory.support import monitor
-
-
-class Plain(LightningModule):
-    def __init__(self, room):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net, self.room = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)), room
-        self.prepare()
-
-    def prepare(self):
-        pass
-
-    def keep(self, logits, labels, loss):
-        pass
-
-    def kept(self):
-        return []
-
-    def training_step(self, batch, batch_idx):
-        if len(batch[0]) > self.room:
-            exhaust()
-        logits = self.net(batch[0])
-        loss = (functional.cross_entropy(logits, batch[1]) + logits.square().mean()) / 2
-        self.keep(logits.detach(), batch[1], loss.detach())
-        return loss
-
-    def validation_step(self, batch, batch_idx):
-        self.log("val_loss", self.training_step(batch, batch_idx))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.2)
 
 
 class Metrics(Plain):
@@ -201,12 +168,6 @@ class KeepingItsGradients(LookingAhead):
 
     def on_train_batch_end(self, *_):
         self.zero_grad()
-
-
-def data(count):
-    generator = torch.Generator().manual_seed(0)
-    inputs, labels = torch.randn(count, 4, generator=generator), torch.randint(3, (count,), generator=generator)
-    return DataLoader(list(zip(inputs, labels, strict=True)), 7)
 
 
 @pytest.mark.filterwarnings("ignore:No positive samples", "ignore:No negative samples", "ignore:Detected call of")

@@ -144,12 +144,30 @@ class Checking(Cramped):
 
 
 @pytest.mark.parametrize(("make", "rows"), [(Cramped, 12), (Cramped, 6), (Checking, 12)])
-def test_a_bad_sample_in_a_batch_that_does_not_fit(make, rows):
-    val = sequences(3, rows, long=[1])
-    val[1][0][[0, 5], 2, 1] = NAN
-    cramped = fit(make(72), sequences(2), Stabilizer(clipping=False), val=by_sample(val))
-    val[1] = tuple(torch.cat([part[1:5], part[6:]]) for part in val[1])
-    assert_near(result(cramped), result(fit(Cramped(), sequences(2), val=val)))
+@pytest.mark.parametrize("room", [24, 72])
+def test_a_bad_sample_in_a_batch_that_does_not_fit(make, rows, room):
+    val = sequences(3, rows, long=[0])
+    val[0][0][[0, 5], 2, 1] = NAN
+    cramped = fit(make(room), sequences(2, rows=4), Stabilizer(clipping=False), val=by_sample(val))
+    val[0] = tuple(torch.cat([part[1:5], part[6:]]) for part in val[0])
+    assert_near(result(cramped), result(fit(Cramped(), sequences(2, rows=4), val=val)))
+
+
+def test_a_batch_that_does_not_fit_and_has_no_good_sample():
+    val = sequences(3, long=[0])
+    val[0][0][:, 2, 1] = NAN
+    cramped = fit(Cramped(48), sequences(2), Stabilizer(clipping=False), val=by_sample(val))
+    assert_near(result(cramped), result(fit(Cramped(), sequences(2), val=val[1:])))
+
+
+def test_the_variance_of_single_rows_is_not_taken_for_the_batch_s():
+    class Spreading(Cramped):
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            self.log("spread_loss", self(batch[0]).var(0).mean())
+
+    with pytest.raises(RuntimeError, match=r"(?s)allocate.*spread_loss could not be shown to add up"):
+        fit(Spreading(24), sequences(1, rows=4), monitor()[0], val=by_sample(sequences(1, long=[0])))
 
 
 def test_the_module_is_left_as_it_was_and_validate_is_not_split():
