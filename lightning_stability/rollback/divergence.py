@@ -154,6 +154,11 @@ class LossTrend:
         return latest is not None and self.first is not None and latest < self.first
 
     @property
+    def has_steady_norms(self) -> bool:
+        """Whether no gradient norm of the present block has leapt or sunk from the usual one."""
+        return all(self.usual_norm / _BUMP_NORM <= norm <= _BUMP_NORM * self.usual_norm for norm in self.norms)
+
+    @property
     def is_flat(self) -> bool:
         return self.previous_median is not None and self.median > self.previous_median - _FLAT * self.scale
 

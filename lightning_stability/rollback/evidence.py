@@ -210,6 +210,7 @@ class Examiner:
             age=history.age,
             halved=all(trend.has_halved for trend in trends),
             jumped=watch.jumped,
+            steady=all(trend.has_steady_norms for trend in trends),
             new_data=history.good_until(before_the_climb=True) < watch.new_data_at,
             rivals_are_well=rivals and watch.well,
             faded_by=min(watch.fading, watch.faded_before),

@@ -55,6 +55,7 @@ class Evidence:
     age: int = 0  # the updates that the weights have had
     halved: bool = False  # every loss has, since the first step
     jumped: bool = False  # a loss has risen within a few steps, and not by a steady climb
+    steady: bool = False  # the gradient norms are as usual, as on a straight way to large targets
     new_data: bool = False  # the data has changed since the run was last calm
     rivals_are_well: bool = False  # there are several losses, which need never fall, and no signs of a collapse
     faded_by: float = 0.0  # in both of the last two blocks, as ``Vitals`` counts it
@@ -106,7 +107,7 @@ class Evidence:
     @property
     def thrown_up(self) -> bool:
         """Whether updates raised the loss. It also climbs as a new term is ramped in, or as the data gets harder."""
-        runs_away = self.growth >= _HUGE_GROWTH and self.age <= _SOON
+        runs_away = self.growth >= _HUGE_GROWTH and self.age <= _SOON and not self.steady
         return self.brisk and (self.jumped or runs_away) and not self.lr_proven
 
     @property

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_stability.rollback.lr_search import parts_by_rate
@@ -154,3 +155,24 @@ def test_loss_that_climbs_after_a_moving_target_is_no_divergence(seed, replay):
     guarded, plain = fit(Values(seed), data, callback), fit(Values(seed), data)
     assert_identical(outcome(guarded), outcome(plain))
     assert not incidents and plain.lightning_module.training_step(data[0], 0) > 300
+
+
+def test_noisy_start_on_the_way_to_large_targets_is_not_cut_blindly():
+    class Linear(LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(4)
+            self.net = nn.Linear(8, 1)
+
+        def training_step(self, batch):
+            return (self.net(batch[0])[:, 0] - batch[1]).abs().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 1.0)
+
+    torch.manual_seed(13)
+    weights = 50 * torch.randn(8)
+    data = [(x := torch.randn(16, 8), x @ weights + 150) for _ in range(70)]
+    callback, incidents = guard(replay=False)
+    assert_identical(outcome(fit(Linear(), data, callback)), outcome(fit(Linear(), data)))
+    assert not incidents
