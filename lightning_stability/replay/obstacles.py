@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_stability.compat.pytorch import version_of
-from lightning_stability.replay.streams import stream_used_by
+from lightning_stability.replay.streams import TRANSFER_HOOKS, stream_used_by
 from lightning_stability.state.attributes import uncopied_tensors
 from lightning_stability.state.inventory import Training
 from lightning_stability.state.writes import SMALL, copy_of
@@ -16,9 +16,7 @@ from lightning_stability.tensors.values import differ
 
 # The methods that a replay of a training batch may call.
 _REPLAYED = (
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
+    *TRANSFER_HOOKS,
     "training_step",
     "on_before_backward",
     "backward",

@@ -21,12 +21,17 @@ from torch import Tensor, nn
 from lightning_stability.tensors.tree import ATOMS, own_attributes
 from lightning_stability.util.origin import is_users
 
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _OF_A_STREAM = ("__next__", "get_nowait", "writerow")  # an iterator or a file, a queue, and a CSV writer
 _APPENDING = re.compile(r"a[bt+]*")  # a mode of `open`
 _MOST_ITEMS = 64  # in a container; more are data
 _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning")
 # What a call leads to, though no code names it.
 _IMPLIED = ("__call__", "forward", "_forward_hooks", "_forward_pre_hooks")
+
+
+def stream_of_validation(module: Any) -> str | None:
+    return stream_used_by(module, [*TRANSFER_HOOKS, "validation_step"])
 
 
 def stream_used_by(module: Any, methods: Iterable[str]) -> str | None:

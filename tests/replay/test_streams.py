@@ -4,6 +4,7 @@ import csv
 import functools
 import itertools
 import logging
+import math
 import queue
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ from tqdm import tqdm
 
 from lightning_stability import MemoryGrowthMonitor
 from lightning_stability.replay.streams import stream_used_by
-from tests.helpers import Net, actions, adamw, batches, fit, guard, make_trainer, sgd
+from tests.helpers import Net, actions, adamw, batches, by_sample, fit, guard, make_trainer, sgd, spoiled
 from tests.salvage.support import Rows, Touchy, in_batches, salvaging
 
 SHARED = itertools.cycle(range(9))
@@ -139,3 +140,26 @@ def test_open_file():
 )
 def test_no_obstacle(step, make):
     assert found(step, make()) is None
+
+
+class Writing(Net):
+    most = 16
+
+    def validation_step(self, batch, batch_idx):
+        with open("predictions.txt", "a") as file:
+            file.write(".")
+        if len(batch[0]) > self.most:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        super().validation_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("value", [math.nan, 3e38])
+def test_bad_validation_sample(value):
+    fit(Writing(), batches(2), guard()[0], val=by_sample(spoiled(batches(3), [1], value)))
+    assert Path("predictions.txt").read_text() == "..."
+
+
+def test_validation_batch_that_does_not_fit():
+    with pytest.raises(torch.OutOfMemoryError, match=r"the file that Writing\.validation_step appends to"):
+        fit(Writing(), batches(2), MemoryGrowthMonitor(), val=by_sample(batches(1, size=32)))
+    assert Path("predictions.txt").read_text() == "."

@@ -22,6 +22,7 @@ from lightning_stability.engine.forward import naming_collectives
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.attempt import StepFunction
 from lightning_stability.replay.samples import current_draw
+from lightning_stability.replay.streams import stream_of_validation
 from lightning_stability.salvage.loading import Incomplete, Loaders
 from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.blame import name_the_sample
@@ -124,6 +125,7 @@ class ValidationGuard:
                     self._conclude({})
             except Exception as error:
                 self._fetching(False)
+                self._repeats.may_repeat &= self._ranks.several or self._can_be_undone()
                 left_out, asked = self._ledger.tally.left_out, isinstance(error, _Again)
                 if not (asked or (not self._concluded and self._repeats.again_after(error, lost=bool(left_out)))):
                     if left_out:
@@ -183,6 +185,8 @@ class ValidationGuard:
         troubled, unseen, rows = self._ranks.sum(
             [ledger.troubled or stored.on_trial, unseen, ledger.tally.rows.total()]
         )
+        if troubled and repeats.may_repeat:
+            repeats.may_repeat = self._ranks.all(self._can_be_undone())
         if troubled and repeats.again(ledger.failed(), lost=bool(ledger.tally.lost)):
             raise _Again
         tally = ledger.close(inputs_cleared=repeats.may_repeat)
@@ -199,7 +203,14 @@ class ValidationGuard:
 
     @property
     def _may_replay(self) -> bool:
-        return self._replay and self._as_given and not (self._runner.communicates or self._exchanges.seen)
+        return self._as_given and not (self._runner.communicates or self._exchanges.seen) and self._can_be_undone()
+
+    def _can_be_undone(self) -> bool:
+        """Whether the step may run twice on this rank. It is asked only once there is trouble."""
+        stream = stream_of_validation(self._trainer.lightning_module) if self._replay else None
+        if stream and self.reporter is not None:
+            self.reporter.mention(stream, f"No validation batch is replayed, since {stream} could not be rewound.")
+        return self._replay and not stream
 
     def _look_into(self, batch: ValidationBatch, finding: Finding) -> None:
         if self._may_replay:
@@ -293,7 +304,7 @@ class ValidationGuard:
             return runner.call(step, given)
         rows = SuspectRows(self._trainer, batch, arrived, given, keep_size=self._repeats.keep_size)
         watched = runner.metrics.save()
-        if self._replay and not runner.communicates:
+        if not runner.communicates and self._can_be_undone():
             run = self._search.with_replays(step, given, rows, before)
             batch.cleared = not runner.communicates
             batch.spoiled_anyway = run.spoiled if batch.cleared else set()
