@@ -1,7 +1,7 @@
 """The step of a fit that is only watched. It is measured as a guarded one is, and then runs as if it were not.
 
 The first fault of each kind is replayed for its cause, which takes two copies of the weights in host memory. There is
-no replay if the module holds an iterator, or with ``replay=False``.
+no replay if the step uses an iterator or a file, or with ``replay=False``.
 
 Under fp16, gradients that overflow for their loss scale nearly always leave an infinite norm in some layer. If they
 are all NaN or finite at a scale that has worked, a replay at the lowest scale tells whether the batch is to blame.
@@ -28,7 +28,7 @@ from lightning_stability.engine.step import Step
 from lightning_stability.engine.stopping import stop_for_lr
 from lightning_stability.incidents.incident import compose
 from lightning_stability.replay.batch import Batch
-from lightning_stability.state.attributes import SavedAttributes, held_iterator
+from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.inventory import buffer_slots, filled, weight_slots
 from lightning_stability.state.saved import OnRestore, SavedState
 from lightning_stability.state.writes import copy_of
@@ -157,7 +157,7 @@ class WatchingEngine(Engine):
     def _replaying(self, kind: str) -> Iterator[None]:
         """For the first fault of that kind alone: with replays, and with the weights from before its update."""
         wanted = self._may_replay and kind not in self._explained
-        allowed = wanted and self._ranks.all(not held_iterator(self._trainer.lightning_module))
+        allowed = wanted and self._ranks.all(not self._runner.obstacles.prevent_replays())
         now = SavedState([self._save_weights(), _save_global_generators()] if allowed else [])
         try:
             self._runner.allowed = allowed

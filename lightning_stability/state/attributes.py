@@ -161,12 +161,6 @@ def _is_helper(kind: type) -> bool:
     return is_a_record or issubclass(kind, LRScheduler) or callable(getattr(kind, "reset", None))
 
 
-def held_iterator(module: nn.Module) -> str | None:
-    """The name of an attribute that holds one, such as a second loader's. A deeper one is some dataset's open file."""
-    near = (held for held in _reachable(module.modules()) if len(held.place) < _DEEPEST)
-    return next((held.name for held in near if isinstance(held.value, Iterator)), None)
-
-
 def uncopied_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     """Those that are too large to be saved, each after the name of its attribute."""
     tensors = (held for held in _reachable(module.modules()) if isinstance(held.value, Tensor))
