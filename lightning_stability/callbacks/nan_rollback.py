@@ -78,7 +78,7 @@ class NaNRollback(GuardCallback):
             that keeps returning.
         budget_window: The number of recent steps that the two budgets apply to.
         lower_lr: Whether a learning rate that diverges may be replaced by one that is measured in short trials. By
-            default it may, except in a sweep of Optuna, Ray Tune or W&B.
+            default it may, except in a hyperparameter sweep, such as Optuna's or W&B's.
         snapshot_every: Steps between snapshots.
         max_snapshots: How many snapshots are kept: at least 2, or 3 if they are under 50 steps apart. With 0, broken
             state stops the run, and a divergence that stays finite goes unnoticed.

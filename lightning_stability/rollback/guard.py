@@ -75,7 +75,7 @@ class RollbackGuard(Guard):
         watch = self._watch = CollapseWatch(trainer, runner.ranks, health, history, figures)
         trials = self._trials = Trials(runner, health, history, watch)
         examiner = self._examiner = Examiner(runner.ranks, bad_batches, history, watch, trials)
-        sweep = None if options.lower_lr else runner.ranks.first_text(sweep_of(trainer))
+        sweep = None if options.lower_lr else next(filter(None, runner.ranks.gather(sweep_of(trainer))), None)
         messages = self._messages = Messages(reporter, lrs, sweep)
         checkpoints = self._checkpoints = Checkpoints(trainer, lambda: history.clock)
         budget = Budget(options.max_rollbacks, options.budget_window)
