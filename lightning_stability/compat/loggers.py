@@ -11,7 +11,32 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_stability.compat.logs import logger_step
+
 _KEY = "stability/incidents"
+
+
+class Progress:
+    """All that the reporter knows of a Trainer: how far it is, and where it logs."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    @property
+    def step(self) -> int:
+        return self._trainer.global_step
+
+    @property
+    def epoch(self) -> int:
+        return self._trainer.current_epoch
+
+    @property
+    def logger_step(self) -> int:
+        return logger_step(self._trainer)
+
+    @property
+    def loggers(self) -> Sequence[Any]:
+        return self._trainer.loggers
 
 
 def is_a(logger: object, name: str) -> bool:

@@ -1,10 +1,12 @@
 """The ways in which a fit talks: to the other ranks, and to the user."""
 
+import secrets
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 
+from lightning_stability.compat.loggers import Progress, run_directory, run_name
 from lightning_stability.distributed.hotline import Hotline
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.incidents.incident import Incident
@@ -20,5 +22,8 @@ class Channels(NamedTuple):
     def of(cls, trainer: Trainer, handlers: Iterable[Callable[[Incident], object]], *, watching: bool) -> "Channels":
         """Call it on all ranks together. The hotline is yet to be connected."""
         ranks = Ranks.of(trainer)
-        reporter = Reporter(trainer, ranks, Identity.of(trainer, ranks), handlers, watching=watching)
+        directory = run_directory(trainer)
+        name = run_name(trainer.logger, directory) if ranks.rank == 0 else ""
+        identity = Identity(*ranks.gather((directory, name, secrets.token_hex(5)))[0])
+        reporter = Reporter(Progress(trainer), ranks, identity, handlers, watching=watching)
         return cls(ranks, reporter, Hotline(ranks))

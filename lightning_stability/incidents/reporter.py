@@ -1,17 +1,13 @@
 """Sends each incident to the file, the console, the loggers and the user's handlers."""
 
 import posixpath
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from lightning.pytorch import Trainer
-
-from lightning_stability.compat.loggers import log_texts, run_directory, run_name
-from lightning_stability.compat.logs import logger_step
+from lightning_stability.compat.loggers import Progress, log_texts
 from lightning_stability.distributed.ranks import Ranks
 from lightning_stability.incidents import folders
 from lightning_stability.incidents.bad_samples import BadSample
@@ -34,13 +30,6 @@ class Identity(NamedTuple):
     name: str
     token: str
 
-    @classmethod
-    def of(cls, trainer: Trainer, ranks: Ranks) -> "Identity":
-        """On all ranks together."""
-        directory = run_directory(trainer)
-        name = run_name(trainer.logger, directory) if ranks.rank == 0 else ""
-        return cls(*ranks.gather((directory, name, secrets.token_hex(5)))[0])
-
 
 class Reporter:
     """Reports for all guards of one Trainer. No failure in here ends a run.
@@ -56,7 +45,7 @@ class Reporter:
 
     def __init__(
         self,
-        trainer: Trainer,
+        progress: Progress,
         ranks: Ranks,
         identity: Identity,
         handlers: Iterable[Callable[[Incident], object]],
@@ -65,7 +54,7 @@ class Reporter:
     ) -> None:
         self._ranks = ranks
         ranks.subscribers["incident"] = self._receive
-        self._trainer = trainer
+        self._progress = progress
         self.identity = identity
         self.directory = posixpath.join(identity.directory, folders.NAME)
         self.tally = Tally(directory=self.directory, watch_only=watching)
@@ -99,7 +88,7 @@ class Reporter:
 
     @property
     def step(self) -> int:
-        return self._trainer.global_step if self.pinned_step is None else self.pinned_step
+        return self._progress.step if self.pinned_step is None else self.pinned_step
 
     def report(
         self,
@@ -115,7 +104,7 @@ class Reporter:
         step = self.step if step is None else step
         incident = Incident(
             step=step,
-            epoch=self._trainer.current_epoch,
+            epoch=self._progress.epoch,
             kind=kind,
             action=action,
             message=f"step {step}: {message}",
@@ -175,8 +164,8 @@ class Reporter:
             self._file.write(incident)
         self.log_metrics({f"{incident.action}s": self.counts[incident.action]})
         if shown:  # a logger's text may cost an upload
-            self._texts.append((logger_step(self._trainer), incident.message))
-            for logger in self._trainer.loggers:
+            self._texts.append((self._progress.logger_step, incident.message))
+            for logger in self._progress.loggers:
                 with self.surviving(f"give an incident to {type(logger).__name__}"):
                     log_texts(logger, self._texts)
         for handler in self.handlers:
@@ -185,16 +174,16 @@ class Reporter:
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
         """Log under ``stability/``, straight to the loggers, so that the module's logged values stay as they are."""
-        if self._ranks.rank == 0 and self._trainer.loggers:
+        if self._ranks.rank == 0 and self._progress.loggers:
             self.flush_metrics()
             self.unlogged.update({f"stability/{name}": float(value) for name, value in metrics.items()})
 
     def flush_metrics(self, *, final: bool = False) -> None:
         """A step's metrics go out in one call to each logger, once that step is over."""
-        step = logger_step(self._trainer)
+        step = self._progress.logger_step
         if self.unlogged and (final or step != self._unlogged_step):
             metrics, self.unlogged = self.unlogged, {}
-            for logger in self._trainer.loggers:
+            for logger in self._progress.loggers:
                 with self.surviving(f"log to {type(logger).__name__}"):
                     logger.log_metrics(dict(metrics), step=self._unlogged_step)
         self._unlogged_step = step
