@@ -92,6 +92,22 @@ class TrainingData:
         patches.enter_context(replaced(self._trainer.fit_loop, "max_batches", most))
         patches.enter_context(replaced(self._trainer, "val_check_batch", validate_every))
 
+    def step_counts(self) -> tuple[int, int]:
+        """``global_step``, and the step that loggers are given."""
+        loop = self._trainer.fit_loop.epoch_loop
+        return loop.global_step, loop._batches_that_stepped
+
+    def count_back(self, global_step: int, logged_step: int) -> None:
+        """To earlier ``step_counts``, as if the batches since then had not come."""
+        loop: Any = self._trainer.fit_loop.epoch_loop
+        steps, surplus = loop.manual_optimization.optim_step_progress, loop.global_step - global_step
+        if self._trainer.lightning_module.automatic_optimization:
+            steps = loop.automatic_optimization.optim_progress.optimizer.step
+        for count in (steps.total, steps.current):
+            count.ready, count.completed = count.ready - surplus, count.completed - surplus
+        yet_to_count = self._progress.current.completed < self.given
+        loop._batches_that_stepped = logged_step - yet_to_count
+
     def end_epoch(self, trained_on: int, patches: ExitStack) -> None:
         """With the batch in hand. Schedulers follow as after any last batch, and so does a validation due then.
 

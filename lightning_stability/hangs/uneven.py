@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_stability.compat.callbacks import note_no_update
 from lightning_stability.compat.collectives import collectives_with_all
 from lightning_stability.compat.fetching import Take, TrainingData, route_validation
 from lightning_stability.compat.steps import around
@@ -64,7 +65,8 @@ class EvenEpochs(Guard):
 
     That comes too late if the data ends in the middle of a step, or without notice. The rank then asks the others. If
     they have more, it keeps in step with *fillers*: its last batch again. All ranks then undo that whole step, since a
-    filler also reaches the others, through gradients, synced logs, a gathered loss or SyncBatchNorm.
+    filler also reaches the others, through gradients, synced logs, a gathered loss or SyncBatchNorm. Unlike a
+    skipped step, it does not count towards ``global_step``.
 
     A module that optimizes by hand steps its epoch's schedulers when it sees ``trainer.is_last_batch``. If the end has
     come too late for that, all ranks run a filler as the last batch, which is *closing* the epoch.
@@ -131,7 +133,7 @@ class EvenEpochs(Guard):
         return not self._hotline.wait_for(self._hotline.others, agrees, _PATIENCE_SECONDS)
 
     def before_step(self, step: Step) -> None:
-        self._step = step
+        self._step, self._counts = step, self._data.step_counts()
         if self._closing:
             self._data.end_epoch(self._trained_on, self._patches)
 
@@ -151,6 +153,9 @@ class EvenEpochs(Guard):
         ranks = self._ranks
         # A step that had failed ahead of this batch has made no all-reduce in it.
         totals = ranks.totals or dict(zip(ranks.counts, ranks.sum([*ranks.counts.values()]), strict=True))
+        if totals["filler"]:
+            self._data.count_back(*self._counts)
+            note_no_update(self._trainer)
         if not self._closing and (totals["filler"] or 0 < totals["last"] < ranks.size):
             self._cut, self._undone = True, bool(totals["filler"])
             self._trained_on = self._step.first_batch if self._undone else self._data.given
@@ -159,8 +164,7 @@ class EvenEpochs(Guard):
                 self._data.end_epoch(self._trained_on, self._patches)
 
     def _end_epoch(self) -> None:
-        at_max_steps = self._trainer.global_step == self._trainer.max_steps and not self._undone
-        if self._cut and not at_max_steps:
+        if self._cut and self._trainer.global_step != self._trainer.max_steps:
             trained_on = min(self._trained_on, self._data.given)
             counts, exact = zip(*self._ranks.gather(self._count_batches()), strict=True)
             left = [count - trained_on for count in counts]

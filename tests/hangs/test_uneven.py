@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch import callbacks as lightning_callbacks
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 
 from lightning_stability import HangWatchdog, NaNRollback, StabilityError, Stabilizer
@@ -43,7 +44,7 @@ def left_by(trainer):
     found = outcome(trainer)
     metrics = {name: value for name, value in found["metrics"].items() if not name.endswith("_step")}
     buffers = dict(trainer.lightning_module.named_buffers())
-    return shards(trainer), buffers, metrics, found["rates"], found["schedules"]
+    return shards(trainer), buffers, metrics, found["rates"], found["schedules"], trainer.global_step
 
 
 def left(incidents):
@@ -83,7 +84,8 @@ def trains(rank):
     callback, unused = Stabilizer(clipping=False, on_incident=incidents.append), {"find_unused_parameters": True}
     short = stream(data if rank else spoiled(data[:5], [4], part=0))
     guarded = fit_ddp(TwoPlayers(), short, callback, ddp=unused, limit_train_batches=50)
-    assert_identical(left_by(guarded), left_by(fit_ddp(TwoPlayers(), data[:4], ddp=unused)))
+    assert_identical(left_by(guarded)[:-1], left_by(fit_ddp(TwoPlayers(), data[:4], ddp=unused))[:-1])
+    assert guarded.global_step == 2 * 5  # the skipped one counts
     assert rank or actions(incidents) == ["skip", "cutoff"], incidents
 
     saver = ModelCheckpoint(".", save_last=True)
@@ -143,6 +145,16 @@ def keeps_schedules(rank):
 
     guarded = fit_on("ddp", stream(data[: 5 + 3 * rank]), HangWatchdog(), module=ByHand(), **options)
     assert_identical(left_by(guarded), left_by(fit_on("ddp", stream(data[:5]), module=ByHand(), **options)))
+
+    # A filler uses up none of `max_steps`, and moves neither the loggers' axis nor an average of the weights.
+    def averaged(module, batches, *callbacks, **limit):
+        averaging = [lightning_callbacks.WeightAveraging()] if hasattr(lightning_callbacks, "WeightAveraging") else []
+        trainer = fit_on("ddp", stream(batches), *callbacks, *averaging, module=module(), max_epochs=4, **limit)
+        return left_by(trainer), trainer.fit_loop.epoch_loop._batches_that_stepped
+
+    for module in (Scheduled, ByHand):
+        guarded = averaged(module, data[: 3 + 3 * rank], HangWatchdog(), max_steps=8, limit_train_batches=50)
+        assert_identical(guarded, averaged(module, data[:3], max_steps=8))
 
     # The weights that were validated ahead of a filler are not validated again, which would use up patience.
     for module in (Scheduled(), ByHand()):
