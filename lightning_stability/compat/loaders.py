@@ -54,9 +54,12 @@ class LoaderInternals:
     def batches_given(self) -> int:
         return self._iterator._num_yielded  # type: ignore[no-any-return]
 
-    def count_as_given(self) -> None:
+    def count_as_given(self, loader: Any) -> None:
         """A batch that is passed by, since a saved state counts those that were fetched."""
         self._iterator._num_yielded += 1
+        if hasattr(loader, "_num_samples_yielded_streaming"):  # litdata's counts for itself, and takes workers in turn
+            loader._num_samples_yielded_streaming += loader.batch_size
+            loader._latest_worker_idx = next(loader._worker_idx_iter)
 
     def is_read_by(self, trainer: Any) -> bool:
         """Whether the running loop takes these batches itself, so that no other code changes them or holds any back."""

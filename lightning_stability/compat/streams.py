@@ -14,7 +14,7 @@ import tarfile
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, Protocol
 
 Switch = tuple[Any, str, Any]
@@ -95,6 +95,22 @@ def _of_a_library(dataset: Any, reader: Reader, shards: "_Shards") -> list[Switc
 def is_cut_set(key: object) -> bool:
     """lhotse's samplers give a whole batch as one key."""
     return type(key).__name__ == "CutSet"
+
+
+def slips_in_litdata(frames: list[FrameType]) -> bool:
+    """Whether an error has come from one of the streams that litdata pairs, before it has drawn on the others."""
+    return bool(_draws_of("litdata.streaming.parallel", frames))
+
+
+def count_as_read(frames: list[FrameType]) -> None:
+    """The record whose error has these frames. litdata's mix resumes by how many each of its streams has given."""
+    for found in _draws_of("litdata.streaming.combined", frames):
+        found["self"]._num_samples_yielded[found["dataset_index"]] += 1
+
+
+def _draws_of(module: str, frames: list[FrameType]) -> list[dict[str, Any]]:
+    draws = (frame for frame in frames if frame.f_code.co_name == "_get_sample")
+    return [frame.f_locals for frame in draws if frame.f_globals.get("__name__") == module]
 
 
 def _library(kind: type) -> str:

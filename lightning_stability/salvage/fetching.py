@@ -317,18 +317,25 @@ class TolerantFetcher:
             return self._collate([own_copy(sample) for [sample] in samples])
         return self._fetch(keys)  # the dataset's `__getitems__` makes whole batches
 
+    def _is_numbered(self, keys: list[Any]) -> bool:
+        return hasattr(self._dataset, "__len__") and isinstance(keys[-1], Integral)
+
     def _others(self, keys: list[Any]) -> list[Any]:
         """Keys from all over the dataset; or, if there is no telling which it has, the latest."""
-        if not hasattr(self._dataset, "__len__") or not isinstance(keys[-1], Integral):
+        if not self._is_numbered(keys):
             return [*self._recent, *keys[1:]][:_PROBES]
         size = len(self._dataset)
         return random.Random(0).sample(range(size), min(size, _PROBES))
 
     def _probe(self, keys: list[Any]) -> bool:
-        if not self._mostly_readable:
-            others = self._others(keys)
-            self._mostly_readable = 2 * sum(not self._load(key)[1] for key in others) >= len(others)
-        return self._mostly_readable
+        """Whether to go on. As an epoch begins, the latest keys may be too few to show that most are unreadable."""
+        if self._mostly_readable:
+            return True
+        others = self._others(keys)
+        readable = sum(not self._load(key)[1] for key in others)
+        self._mostly_readable = 2 * readable >= len(others)
+        too_few = len(others) < _PROBES and not self._is_numbered(keys)
+        return self._mostly_readable or (too_few and readable > 0)
 
 
 def fill(collate: Callable[[list[Any]], Any], rows: list[Any], size: int) -> Any:

@@ -136,7 +136,7 @@ class Feed:
             if type(data) is Unended:
                 self._note_unended(data.shards)
                 if data.over:
-                    internals.count_as_given()
+                    internals.count_as_given(self._loader())
                     continue
                 data = data.data
             self._losses.given += 1
@@ -144,7 +144,7 @@ class Feed:
                 return data if self.receive is None else self.receive(data)
             if (data := self._take(data)) is not None:
                 return data
-            internals.count_as_given()
+            internals.count_as_given(self._loader())
 
     def _note_unended(self, shards: list[BadSample]) -> None:
         self._losses.unended = True

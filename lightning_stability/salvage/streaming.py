@@ -10,11 +10,12 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from numbers import Integral
 from types import FrameType
 from typing import Any, NamedTuple
 
-from lightning_stability.compat.streams import LOST, Switches
+from lightning_stability.compat.streams import LOST, Switches, count_as_read, slips_in_litdata
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.naming import file_name, identify, name_samples
 from lightning_stability.salvage.fetching import (
@@ -38,6 +39,7 @@ from lightning_stability.util.quoting import in_words
 
 # By how many records the bad may outnumber the good: from the start, and in a stretch after a healthy one.
 _FIRST_CREDIT, _MOST_CREDIT = 256, 2048
+_MOST_ITERATORS = 16
 _PRESUMED_ROWS = 64  # of a ready-made batch whose rows cannot be counted
 
 
@@ -107,6 +109,7 @@ class StreamFetcher:
             except Exception as error:
                 if _what_ended(records, error) or not self.forgives(error, _record_in(error, self._torch.dataset)):
                     raise
+                count_as_read(_frames(error))
                 record = LOST
             if record is LOST:
                 gaps += 1
@@ -212,14 +215,14 @@ class StreamFetcher:
         return " ".join(filter(None, [named, advice])) or None
 
 
-def _frames(error: Exception) -> list[tuple[FrameType, int]]:
-    return [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is not globals()]
+def _frames(error: Exception) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals is not globals()]
 
 
 def _what_ended(records: object, error: Exception) -> str | None:
     """The generator that the error has passed through, if any: it would now pass for the end of the stream."""
     generators: list[tuple[bool, int, str, int]] = []  # the user's innermost sorts last
-    for frame, line in _frames(error):
+    for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_name == "__getitem__":  # what is made for one sample is made anew for the next
             break
         if frame.f_code.co_flags & inspect.CO_GENERATOR:
@@ -227,7 +230,9 @@ def _what_ended(records: object, error: Exception) -> str | None:
     if generators:
         *_, path, line = max(generators)
         return f"the generator at {os.path.basename(path)}:{line}"
-    return _out_of_step(records, [frame for frame, _ in _frames(error)])
+    if slips_in_litdata(frames := _frames(error)):
+        return "its ParallelStreamingDataset, which reads several streams side by side"
+    return _out_of_step(records, frames)
 
 
 def _out_of_step(records: Any, frames: list[FrameType]) -> str | None:
@@ -243,7 +248,7 @@ def _out_of_step(records: Any, frames: list[FrameType]) -> str | None:
     elif kind.__module__ == "itertools" or kind in (zip, enumerate):
         return f"its `{kind.__name__}`"
     elif first is not None and first.co_name == "__next__" and is_users(first.co_filename):
-        inputs = [each for each in (own_attributes(records) or {}).values() if isinstance(each, Iterator)]
+        inputs = [each for held in (own_attributes(records) or {}).values() for each in _iterators_in(held)]
         frames = frames[1:]
     else:
         return None
@@ -252,9 +257,15 @@ def _out_of_step(records: Any, frames: list[FrameType]) -> str | None:
     return _out_of_step(inputs[0], frames) if inputs else None
 
 
+def _iterators_in(held: object) -> list[object]:
+    """Itself, or some of its items. A long list is one of records."""
+    items = held.values() if isinstance(held, dict) else held if isinstance(held, list | tuple) else [held]
+    return [each for each in islice(items, _MOST_ITERATORS) if isinstance(each, Iterator)]
+
+
 def _record_in(error: Exception, dataset: object) -> BadSample | None:
     """By what the failing code had in hand: an index, or else a key or a path. Only the dataset's own is certain."""
-    frames = [frame for frame, _ in _frames(error)]
+    frames = _frames(error)
     for code, found in ((frame.f_code, frame.f_locals) for frame in frames if frame.f_code.co_name == "__getitem__"):
         owner, key, *_ = [*map(found.get, code.co_varnames[: code.co_argcount]), None, None]
         index = key if isinstance(key, Integral) else getattr(key, "index", None)  # litdata's has its chunk too

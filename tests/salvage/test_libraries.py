@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from examples.speech.data import SpeechData
 from examples.speech.model import SpeechEnhancer
-from lightning_stability import NaNRollback, Stabilizer
+from lightning_stability import NaNRollback, StabilityError, Stabilizer
 from tests.distributed.launch import on_ranks
 from tests.distributed.support import fit_ddp
 from tests.helpers import fit, guard, make_trainer
@@ -238,17 +238,52 @@ def test_litdata_and_its_saved_state(workers):
     assert listed("index") == list(BAD) and all(listed("certain"))
 
 
+def lit_streams(bad):
+    def checked(item):
+        return {"number": decode(png(item["number"], bad))}
+
+    litdata = pytest.importorskip("litdata")
+    for first in (0, 24):
+        if not (folder := Path(f"from-{first}").resolve()).exists():
+            cache = litdata.streaming.Cache(str(folder), chunk_size=6)
+            for number in range(24):
+                cache[number] = {"number": first + number}
+            cache.done()
+            cache.merge()
+        yield litdata.StreamingDataset(str(folder), transform=checked)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_litdata_resumes_at_the_right_record_after_whole_batches_are_lost(mixed):
+    def run(*callbacks, **options):
+        litdata, streams = pytest.importorskip("litdata"), list(lit_streams((0, 1, 3, 26)))
+        dataset = litdata.CombinedStreamingDataset(streams, seed=1) if mixed else streams[0]
+        loader = litdata.StreamingDataLoader(dataset, batch_size=2)
+        return fit(Noting(), loader, NaNRollback(), *callbacks, **options).lightning_module.batches
+
+    whole = run(ModelCheckpoint(".", "{step}", every_n_train_steps=7, save_top_k=-1), enable_checkpointing=True)
+    assert run(ckpt_path="step=7.ckpt") == whole[7:]
+
+
+def test_litdata_that_pairs_its_streams_raises_before_a_row_has_slipped():
+    litdata, module = pytest.importorskip("litdata"), Noting(lambda pair: pair[1]["number"] - pair[0]["number"])
+    loader = litdata.StreamingDataLoader(litdata.ParallelStreamingDataset(list(lit_streams((9,)))), batch_size=4)
+    with pytest.raises(OSError, match=r"(?i)truncated") as caught:
+        fit(module, loader, NaNRollback())
+    assert module.seen == [24] * 8 and "side by side" in notes(caught)
+
+
 # lhotse
 
 
-def lhotse_parts(prefix=""):
+def lhotse_parts(prefix="", bad=BAD):
     lhotse = pytest.importorskip("lhotse")
     cuts = []
     for number in range(COUNT):
         soundfile.write(path := f"{prefix}{key_of(number)}.wav", np.full(800, 0.1), 8000)
         cuts.append(cut := lhotse.Recording.from_file(path).to_cut())
         cut.supervisions = [lhotse.SupervisionSegment(cut.id, cut.recording_id, 0, cut.duration, text=str(number))]
-        if number in BAD:
+        if number in bad:
             Path(path).write_bytes(b"RIFF")
     dataset = lhotse.dataset.K2SpeechRecognitionDataset(input_strategy=lhotse.dataset.AudioSamples())
     return lhotse, dataset, lhotse.dataset.SimpleCutSampler(lhotse.CutSet.from_cuts(cuts), max_cuts=4)
@@ -262,6 +297,15 @@ def texts(batch):
 def test_lhotse(workers):
     _, dataset, sampler = lhotse_parts()
     assert_only_the_bad_are_lost(Noting(texts), DataLoader(dataset, None, sampler=sampler, num_workers=workers))
+
+
+def test_lhotse_goes_on_after_a_first_batch_that_is_mostly_bad_but_not_if_all_are():
+    _, dataset, sampler = lhotse_parts(bad=(0, 1, 2))
+    fit(module := Noting(texts), DataLoader(dataset, None, sampler=sampler), NaNRollback())
+    assert module.seen == list(range(3, COUNT))
+    lhotse, dataset, sampler = lhotse_parts(bad=all_but(COUNT, range(3, COUNT, 4)))
+    with pytest.raises((lhotse.audio.AudioLoadingError, StabilityError)):
+        fit(Noting(texts), DataLoader(dataset, None, sampler=sampler), NaNRollback(), max_epochs=2)
 
 
 def test_lhotse_as_a_stream_and_in_validation():
