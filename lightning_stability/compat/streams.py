@@ -12,8 +12,11 @@ import inspect
 import sys
 import tarfile
 import traceback
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count
 from types import FrameType, SimpleNamespace
 from typing import Any, Protocol
 
@@ -25,14 +28,17 @@ LOST = object()
 
 NO_END_MARKER = "the archive has no end marker, so it may be cut short or garbled"
 
+_END = object()
 _ONE_FOR_ONE = ("_map", "_map_dict", "_map_tuple", "_to_tuple", "_decode", "_rename", "_select")  # webdataset's stages
 _STAGES = ("MappedExamplesIterable", "FormattedExamplesIterable")  # Hugging Face's that run user code, or decode
 _EXPANDER = "tar_file_expander"  # webdataset's, which knows a shard's address
 _TAKEN_FOR_THE_END = ("EmptyHeaderError", "TruncatedHeaderError", "InvalidHeaderError")
 _FEW_SHARDS, _MANY_SHARDS = 3, 16  # unreadable ones that can be most of a stream: at its end, and at any time
+_missing_from_caches = weakref.WeakKeyDictionary[Any, dict[int, list[Any]]]()  # by the place of the next record
 
 
 class Reader(Protocol):
+    lost: deque[Any]  # the records that it has yet to report
     unended: list[object]  # the addresses of shards that have stopped without an end marker
 
     def count_record(self) -> None:
@@ -151,6 +157,8 @@ class _Shards:
             function = getattr(stage, "f", None) if hasattr(stage, "kw") else None
             if getattr(stage, "__name__", "") == "check_empty":
                 stage = partial(self._unless_broken, stage)
+            elif type(stage).__name__ == "Cached" and _library(type(stage)) == "webdataset":
+                stage = partial(self._cached, stage)
             elif _only_raises(getattr(stage, "handler", None)):
                 stage = copy.copy(stage)
                 stage.handler = self._handle
@@ -194,6 +202,22 @@ class _Shards:
             self._reader.count_record()
             yield record
         self._raise_if_most_are_broken(_FEW_SHARDS)
+
+    def _cached(self, cache: Any, source: Iterator[Any]) -> Iterator[Any]:
+        """What was lost as a cache filled is lost to each later epoch too, in the same place."""
+        lost, records = self._reader.lost, cache.run(source)
+        if filling := cache.cached is None:
+            _missing_from_caches[cache] = {}
+        missing = _missing_from_caches.get(cache, {})
+        for place in count():
+            before, record = len(lost), next(records, _END)
+            if not filling:
+                lost.extend(missing.get(place, ()))
+            elif len(lost) > before:
+                missing[place] = list(lost)[before:]
+            if record is _END:
+                return
+            yield record
 
     def _raise_if_most_are_broken(self, least: int) -> None:
         unread = [error for url, error in self._broken.items() if url not in self._read]

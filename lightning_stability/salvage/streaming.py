@@ -56,7 +56,7 @@ class StreamFetcher:
 
     def __init__(self, rules: Tolerance, fetcher: Any) -> None:
         self._rules, self._torch, self._collate = rules, fetcher, fetcher.collate_fn
-        self._lost: deque[tuple[BadSample, str]] = deque()  # not yet reported, with their causes
+        self.lost: deque[tuple[BadSample, str]] = deque()  # not yet reported, with their causes
         self._error: Exception | CarriedError | None = None
         self._refused: Any = None  # the record whose error is on its way out
         self._places = self._counted = 0  # read so far, as counted here and by a library's switch
@@ -80,11 +80,11 @@ class StreamFetcher:
     def _batch(self, size: int) -> Any:
         samples, gaps = self._read(size)
         if len(samples) < size and (not samples or (len(samples) + gaps < size and self._torch.drop_last)):
-            return self._shortened(None, None, 0, 0, len(self._lost))
+            return self._shortened(None, None, 0, 0, len(self.lost))
         if not self._batches:
             return self._ready_made(samples[0])
         try:
-            return self._with_gaps(samples, gaps) if self._lost else self._collate(samples)
+            return self._with_gaps(samples, gaps) if self.lost else self._collate(samples)
         except Exception as error:
             return self._sorted_out(samples, gaps, error)
 
@@ -94,7 +94,7 @@ class StreamFetcher:
 
     def _read(self, size: int) -> tuple[list[Any], int]:
         """The records of so many places, and how many places were lost. Those lost in a burst are spread out."""
-        records, lost, gaps = self._torch.dataset_iter, self._lost, 0
+        records, lost, gaps = self._torch.dataset_iter, self.lost, 0
         samples: list[Any] = []
         self._places += size
         for _ in range(0 if self._torch.ended else size):
@@ -119,7 +119,7 @@ class StreamFetcher:
 
     def _due(self, size: int, gaps: int) -> int:
         """How many losses a batch reports: those whose places it has, or all if no later batch will have any."""
-        return len(self._lost) if self._torch.ended or size == 1 else gaps
+        return len(self.lost) if self._torch.ended or size == 1 else gaps
 
     def _with_gaps(self, samples: list[Any], gaps: int) -> Any:
         def collated(some: list[Any]) -> Any:
@@ -139,21 +139,21 @@ class StreamFetcher:
             raise error
         self._error, (found, _) = self._error or portable(error), collator.sort_out(rows, size)
         due = self._due(size, gaps) + len(found.unreadable)
-        self._lost.extendleft((self._identify(samples[row]), cause) for row, cause in reversed(found.unreadable))
+        self.lost.extendleft((self._identify(samples[row]), cause) for row, cause in reversed(found.unreadable))
         self._credit -= 2 * len(found.unreadable)
         return replace(self._shortened(found.data, found.filled, len(found.keys), size, due), cause=in_words(error))
 
     def _ready_made(self, item: Any) -> Any:
         data = self._collate(item)
-        if not self._lost:
+        if not self.lost:
             return data
         rows = row_count(as_container(data), None) or _PRESUMED_ROWS
-        return self._shortened(data, data, rows, rows + len(self._lost), len(self._lost))
+        return self._shortened(data, data, rows, rows + len(self.lost), len(self.lost))
 
     def _shortened(self, data: Any, filled: Any, kept: int, size: int, reported: int) -> Shortened:
         if not (kept or reported):
             raise StopIteration
-        lost = [self._lost.popleft() for _ in range(min(reported, len(self._lost)))]
+        lost = [self.lost.popleft() for _ in range(min(reported, len(self.lost)))]
         return Shortened(data, filled, size or reported, [None] * kept, lost, self._error, "")
 
     def _has_credit(self) -> bool:
@@ -175,7 +175,7 @@ class StreamFetcher:
             self._refused = record
             return False
         self._credit, self._error = self._credit - 2, self._error or portable(error)
-        self._lost.append((self._identify(record), in_words(error)))
+        self.lost.append((self._identify(record), in_words(error)))
         return True
 
     def tolerant(self, dataset: Any) -> Any:
@@ -185,7 +185,7 @@ class StreamFetcher:
             def __getitem__(self, key: Any) -> Any:
                 if type(batch := fetch(key)) is not Shortened:
                     return batch
-                stream._lost.extend(batch.unreadable)
+                stream.lost.extend(batch.unreadable)
                 stream._error = stream._error or batch.error
                 return batch.data if batch.keys else LOST
 
@@ -197,7 +197,7 @@ class StreamFetcher:
             return BadSample("", None, file_name(record), "", certain=False)
         sample = record if isinstance(record, BadSample) else identify(record)
         nameless = sample.index is None and sample.name is None
-        return BadSample("", f"near-{self._places}.{len(self._lost)}", None, "", certain=False) if nameless else sample
+        return BadSample("", f"near-{self._places}.{len(self.lost)}", None, "", certain=False) if nameless else sample
 
     def _explain(self, error: Exception) -> str | None:
         ended, record = _what_ended(self._torch.dataset_iter, error), self._refused

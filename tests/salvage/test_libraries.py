@@ -96,6 +96,15 @@ def test_summary_counts_what_a_validation_loses_ahead_of_new_batches():
     assert callback.summary.val_left_out == len(BAD) / COUNT
 
 
+def test_what_is_lost_ahead_of_a_cache_counts_in_each_epoch():
+    def run(*stages):
+        train, val = (DataLoader(pairs().compose(*(stage() for stage in stages)), 4) for _ in range(2))
+        fit(module := Noting(labels), train, callback := NaNRollback(), val=val, max_epochs=3)
+        return module.batches, callback.summary.val_left_out, callback.summary.train_left_out
+
+    assert run(pytest.importorskip("webdataset").Cached) == run()
+
+
 @pytest.mark.parametrize(
     "cut",
     [11 * 1024 + 530, 10 * 1024 + 700, 11 * 1024 + 100, 11 * 1024],

@@ -103,6 +103,14 @@ class Pairing:
         return self
 
 
+class PairingMany(Pairing):
+    def __init__(self, records):
+        self.inputs = [records, iter(range(32))]
+
+    def __next__(self):
+        return [next(each) for each in self.inputs]
+
+
 WRAPS = {
     "map of a generator": lambda records: map(dict, (each for each in records)),
     "islice": lambda records: itertools.islice(records, 30),
@@ -110,6 +118,7 @@ WRAPS = {
     "map of a zip": lambda records: map(tuple, zip(records, range(32), strict=True)),
     "chain of shards": lambda records: itertools.chain.from_iterable(map(lambda each: [each], records)),  # noqa: C417
     "own pairing": lambda records: Pairing(records),
+    "own pairing of a list": lambda records: PairingMany(records),
 }
 
 
