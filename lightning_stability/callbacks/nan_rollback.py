@@ -93,13 +93,13 @@ class NaNRollback(GuardCallback):
         salvage: Whether to leave out only a step's bad samples, and make its update from the rest: ``"always"``
             or ``True``, ``"never"`` or ``False``, or ``"auto"`` for once a tenth of the steps have had one.
             ``"never"`` also lets errors in loading raise, and leaves nothing out of validation.
-        bad_samples: The ``bad_samples.jsonl`` of an earlier run on the same data. Its certain training samples are
-            passed over.
+        bad_samples: The ``bad_samples.jsonl`` of an earlier run. If it has certain training samples, salvage is on from
+            the first step, and each is passed over once it has failed again.
         on_incident: Called with each ``Incident``.
 
     Raises:
         TypeError: If an argument has the wrong type.
-        ValueError: If an argument is out of range; or, as the fit begins, if ``bad_samples`` is of other data.
+        ValueError: If an argument is out of range; or, as the fit begins, if ``bad_samples`` is no such list.
     """
 
     _validation: ValidationGuard | None = None
@@ -179,7 +179,7 @@ class NaNRollback(GuardCallback):
             return
         self._intended, patches, loaders = IntendedNonFinite(), self._patches[trainer], None
         if acts and self._salvage is not False:
-            earlier = None if self._earlier is None else EarlierList(self._earlier, trainer.strategy.root_device)
+            earlier = None if self._earlier is None else EarlierList(self._earlier)
             loaders = patches.enter_context(closing(Loaders(trainer, self._bad_batches.skip_exceptions, earlier)))
             if not has_part(trainer, HangWatchdog):
                 patches.enter_context(even_lengths(trainer, loaders.may_cut_epochs))

@@ -20,7 +20,8 @@ from lightning_stability.compat.patching import overridden, replaced
 _LOOP = "fit_loop.epoch_loop"
 _RELIED_ON = {  # by their owner's path from the Trainer
     "_loggers": "copy",
-    "fit_loop": "_combined_loader _data_fetcher _should_accumulate advance min_epochs on_advance_end on_advance_start",
+    "fit_loop": "_combined_loader _data_fetcher _should_accumulate advance min_epochs on_advance_end on_advance_start "
+    "on_load_checkpoint _restarting",
     "fit_loop.epoch_progress": "increment_processed",
     "_data_connector": "_prepare_dataloader",
     _LOOP: "_batches_that_stepped _results advance batch_idx min_steps on_run_start update_lr_schedulers "
@@ -209,7 +210,7 @@ def make_progress_resumable(trainer: Trainer) -> None:
     for count in (epochs.total, epochs.current):
         count.ready = count.started
     stateful = keeps_its_place(trainer)
-    if stateful and loop._data_fetcher.fetched == trainer.num_training_batches == batches.current.ready + 1:
+    if batches.is_last_batch and loop._data_fetcher.fetched == batches.current.ready + 1:
         batches.increment_ready()  # the last batch has raised on its way to the device
     begun, made = batches.current.completed < batches.current.ready, batches.current.processed == batches.current.ready
     due = begun and (made or stateful) and loop.epoch_loop._should_check_val_fx(loop._data_fetcher)

@@ -7,9 +7,10 @@ pickles. Use ``overridden`` for any patch of a method that outlasts a batch. The
 what is patched; these are the ones that last:
 
 - From ``setup`` on: the strategy's ``process_dataloader`` and its loaders' iterators, to leave out unreadable samples;
-  the training loop's ``run``, to end a stream's short epoch; the strategy's ``load_checkpoint``, to name a broken file;
-  and the validation loop's ``run``, to tell a fit's validation from ``trainer.validate``. Persistent workers keep their
-  patch, and raise as usual after the fit.
+  the training loop's ``run``, to end a stream's short epoch; the fit loop's ``on_load_checkpoint`` and
+  ``on_advance_end``, to finish a resumed one; the strategy's ``load_checkpoint``, to name a broken file; and the
+  validation loop's ``run``, to tell a fit's validation from ``trainer.validate``. Persistent workers keep their patch,
+  and raise as usual after the fit.
 - Until weights are loaded: the strategy's ``load_checkpoint`` and ``setup``, to see which buffers are non-finite by
   design.
 - From ``on_train_start`` on: the places in ``compat.loop.install``, and step hooks on each optimizer, for the guarded

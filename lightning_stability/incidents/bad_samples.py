@@ -20,7 +20,7 @@ class BadSample:
         name: A path or an identifier that the sample holds.
         certain: Nothing can have moved the batch's rows, so ``index`` is sure to be this sample's; or, in a stream,
             ``name`` is its key.
-        data: Tells its dataset from others, if that is known.
+        data: Words for its dataset, which only older lists have.
     """
 
     split: str

@@ -25,9 +25,7 @@ _READING_SECONDS = 60.0
 class EarlierList:
     """Its certain training samples. It is false if there are none."""
 
-    fits = True
-
-    def __init__(self, path: str, device: object = None) -> None:
+    def __init__(self, path: str) -> None:
         filesystem, local = fsspec.url_to_fs(path)
         if not filesystem.isfile(local):
             raise FileNotFoundError(f"`bad_samples` must be an earlier run's list, but {one_line(path)} is no file.")
@@ -36,9 +34,6 @@ class EarlierList:
             what = f"line {unread.first_damaged} is not a sample" if unread.damaged else "it is in a newer format"
             raise ValueError(f"`bad_samples` must be a bad_samples.jsonl, but in {one_line(path)} {what}.")
         self._listed = [each for each in listed if each.sample.certain and each.sample.split.startswith("train")]
-
-    def refusal(self) -> ValueError:
-        raise NotImplementedError
 
     def __bool__(self) -> bool:
         return bool(self._listed)

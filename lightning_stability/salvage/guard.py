@@ -83,7 +83,6 @@ class SalvageGuard(Guard):
         self._runner, self._ranks, self._batches, self._reporter = runner, runner.ranks, runner.batches, reporter
         self._undo, self._bad_batches, self._spends_budget = undo, bad_batches, spends_budget
         self._costs, self._backoff = Costs(forced), Backoff()
-        self._earlier = None if loaders is None else loaders.earlier
         self._search = Search(runner, bad_batches.inputs_may_be_nonfinite)
         self._reruns = Reruns(runner)
         self._arrivals = Arrivals(runner.trainer, self._costs, runner.batches.source, may_shorten, loaders)
@@ -100,8 +99,6 @@ class SalvageGuard(Guard):
         self._ranks.subscribers["did well"] = lambda _, indices: self._arrivals.failures.forgive(indices)
 
     def start(self, state: dict[str, Any] | None) -> None:
-        if self._earlier is not None and not self._ranks.any(self._earlier.fits):
-            raise self._earlier.refusal()
         if state is not None:
             self._costs.resume(state["ages"], costly=state["costly"])
             self._arrivals.load_state_dict(state)
@@ -169,8 +166,7 @@ class SalvageGuard(Guard):
         if rank != self._ranks.leader_of(rank):  # a sample has failed once, however many ranks share it
             return
         self._arrivals.failures.pass_over(map(as_index, arrival.excluded))
-        self._listing.add(arrival.unreadable, unreadable=True)
-        self._listing.add(arrival.nonfinite + arrival.unended)
+        self._listing.add(arrival.unreadable + arrival.nonfinite + arrival.unended)
 
     def classify_error(self, step: Step, error: Exception) -> Fault | None:
         arrival, batch = self._arrivals.latest, self._batches.current

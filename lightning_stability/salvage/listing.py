@@ -27,7 +27,7 @@ class Listing:
         self._ranks, self._reporter, self._arrivals = ranks, reporter, arrivals
         self.in_doubt: deque[tuple[int, list[BadSample]]] = deque(maxlen=_MOST_IN_DOUBT)
 
-    def add(self, samples: list[BadSample], *, unreadable: bool = False) -> None:
+    def add(self, samples: list[BadSample]) -> None:
         samples = _each_once(samples)
         self._arrivals.remember(samples)
         self._reporter.list_samples(samples)

@@ -20,7 +20,6 @@ class Arrival:
     Attributes:
         unreadable: With ``nonfinite``, the samples that have just failed.
         excluded: The indices of those that had failed before.
-        listed: Those that an earlier run's list has.
         unended: The shards that have stopped without an end marker, which proves no loss.
         rows: The non-finite rows that were cut out, whether or not their samples are known; and in which ``fields``.
         retried: The error of a batch that failed to load, and then loaded whole.
@@ -33,7 +32,6 @@ class Arrival:
     unreadable: list[BadSample] = field(default_factory=list)
     nonfinite: list[BadSample] = field(default_factory=list)
     excluded: list[Any] = field(default_factory=list)
-    listed: list[BadSample] = field(default_factory=list)
     unended: list[BadSample] = field(default_factory=list)
     rows: tuple[int, ...] = ()
     fields: tuple[str, ...] = ()

@@ -58,8 +58,6 @@ def report_arrival(reporter: Reporter, arrival: Arrival, where: str) -> None:
     if arrival.rows:
         rows, cause = name_rows(arrival.rows), f"{arrival.fields[0]} held non-finite values"
         report("nonfinite_input", rows + in_brackets(arrival.nonfinite), "would have spoiled the step", cause)
-    if arrival.listed:
-        report("known_bad_sample", name_samples(arrival.listed), "the earlier list has")
     if arrival.death:
         message = compose(
             "replaced a DataLoader's workers, since one has died. No batch was lost.",

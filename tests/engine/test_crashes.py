@@ -274,6 +274,7 @@ def schedule(trainer):
         (Placed, "on_after_backward", 35),
         (Placed, "on_train_batch_end", 27),
         (Placed, "on_train_batch_end", 36),
+        (Unsized, "on_before_batch_transfer", 35),
         (Unsized, "on_after_backward", 34),
         (Unsized, "on_train_batch_end", 35),
         (DataLoader, "on_train_batch_end", 36),
@@ -291,7 +292,8 @@ def test_the_resumed_run_has_all_its_epochs_validations_and_schedule(kind, hook,
     with pytest.raises(NameError):
         run(type("Typo", (Scheduled,), {hook: strike})())
     trainer = run(Scheduled(), ckpt_path=SAVED)
-    assert trainer.global_step == 36 - (hook in ("on_after_backward", "on_before_batch_transfer")) - (kind is Unsized)
+    fetched_ahead = kind is Unsized and hook != "on_before_batch_transfer"
+    assert trainer.global_step == 36 - (hook in ("on_after_backward", "on_before_batch_transfer")) - fetched_ahead
     assert "val_loss" in trainer.callback_metrics and trainer.optimizers[0].param_groups[0]["lr"] == 0.01 / 8
     assert schedule(trainer) == [3, 3]
 
