@@ -1,16 +1,13 @@
 """The rows of a batch that is to be run in micro-batches."""
 
 from functools import cached_property
-from typing import Any, Self
-
-from torch import Tensor
+from typing import Self
 
 from lightning_stability.replay.attempt import StepFunction, training_step_of
 from lightning_stability.replay.batch import Batch
 from lightning_stability.replay.runner import Runner
 from lightning_stability.replay.subsets import Source, Subsets
 from lightning_stability.tensors.rows import CannotCut
-from lightning_stability.tensors.tree import Tree
 
 
 class Rows:
@@ -51,17 +48,11 @@ class Rows:
             raise CannotCut(f"{why}, and its samples cannot be collated anew")
         self.subsets = self.anew
 
-    def has_padding(self) -> bool:
-        """Whether collating anew makes rows smaller: each is padded to the longest, which may be too long."""
-        if self.subsets.collated or (anew := self.anew) is None or anew.count != self.count:
-            return False
-        return any(_elements(anew.of([row])) < _elements(self.subsets.of([row])) for row in range(self.count))
+    def may_shrink(self) -> bool:
+        """Whether they have yet to be collated anew, and can be. A cut's are padded to the longest of the batch."""
+        return not self.subsets.collated and self.anew is not None
 
     @cached_property
     def anew(self) -> Subsets | None:
         """The way to collate its samples again, if there is one."""
         return self._source.collated(self._data, self._draw)
-
-
-def _elements(data: Any) -> int:
-    return sum(map(Tensor.numel, Tree(data).tensors))

@@ -155,13 +155,12 @@ class Splitter:
             elif (failed := len(unfit[-1])) > 1:
                 sizes.micro_batch_failed(rows.size_of(failed), failed)
                 micro_batches = max(micro_batches + 1, sizes.micro_batches(rows.size_of(len(kept)), len(kept)))
-            elif rows.has_padding():
-                rows.collate_anew("a row does not fit even alone")
             elif any(part not in failed_alone for part in unfit):  # once may be chance, as on a fragmented heap
                 gc.collect()
                 failed_alone += unfit
-            elif not rows.subsets.may_drop or rows.subsets.with_shuffled_columns is not None:
+            elif rows.may_shrink() or not rows.subsets.may_drop or rows.subsets.with_shuffled_columns is not None:
                 rows.collate_anew("a row does not fit even alone")
+                kept, failed_alone = list(range(rows.count)), []  # its samples need not be its rows
             else:
                 kept = [row for row in kept if [row] not in unfit]
                 if len(kept) < _LEAST_KEPT * rows.count:
@@ -201,7 +200,7 @@ class Splitter:
                 if unfit is None or not self._is_shortage(error, losses):
                     raise
                 unfit.append(part)
-                if len(part) > 1 or len(unfit) > (1 - _LEAST_KEPT) * rows.count or rows.has_padding():
+                if len(part) > 1 or len(unfit) > (1 - _LEAST_KEPT) * rows.count or rows.may_shrink():
                     break
             losses.clear()
         if self._savepoint.logits.misread and not (unfit or self._together):  # ranks together make two rounds anyway

@@ -269,6 +269,29 @@ def test_rounding_that_one_measurement_allowed_is_not_held_against_a_total_in_th
     assert_near(split.r2.compute(), whole.r2.compute())
 
 
+def test_a_large_total_does_not_hide_that_what_is_added_to_it_goes_by_batches():
+    class Totalling(Plain):
+        def prepare(self):
+            self.total = 1e6
+
+        def keep(self, logits, labels, loss):
+            self.total += logits.std().item()
+
+    callback, incidents = monitor()
+    fit(Totalling(4), data(7), callback)
+    assert actions(incidents) == ["split", "alert"] and "Totalling.total" in incidents[1].message
+
+
+def test_a_logged_value_that_is_all_rounding_is_not_made_nan():
+    class Centring(Plain):
+        def keep(self, logits, labels, loss):
+            self.log("centre", (logits - logits.mean()).mean())
+
+    callback, incidents = monitor()
+    centre = fit(Centring(4), data(4), callback, val=data(14)).callback_metrics["centre"]
+    assert abs(centre) < 1e-6 and actions(incidents) == ["split"]
+
+
 def test_a_logged_total_is_said_to_be_approximate():
     class Counting(Plain):
         seen = 0

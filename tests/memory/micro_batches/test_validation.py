@@ -130,6 +130,19 @@ def test_a_row_that_cannot_fit_is_left_out_and_listed():
     assert actions(incidents) == ["split", "salvage"] and list(read_list()) == [11]
 
 
+def test_rows_that_the_module_cuts_are_not_lost_for_their_padding():
+    class Declaring(Cramped):
+        def stability_rows(self, batch):
+            return len(batch[0])
+
+        def stability_select(self, batch, rows):
+            return batch[0][rows], batch[1][rows]
+
+    callback, incidents = monitor()
+    make_trainer(callback).fit(Declaring(100), loader(sequences(2)), clips(16, long=[11]))
+    assert actions(incidents) == ["split", "salvage"] and list(read_list()) == [11]
+
+
 def test_a_batch_of_which_no_row_fits_raises_and_says_why():
     with pytest.raises(RuntimeError, match="allocate") as raised:
         fit(Cramped(60), sequences(2), monitor()[0], val=by_sample(sequences(2, long=[1], times=20)))
@@ -182,13 +195,12 @@ def test_a_row_that_fails_by_chance_is_not_left_out():
     class Fragmented(Cramped):
         def fits(self, x):
             unlucky = [row for row in (3, 7) if len(x) == 1 and x.equal(val[0][0][[row]]) and row not in failed]
-            if unlucky and self.trainer.validating and (unlucky == [3] or len(tries) > 12):
+            if unlucky and self.trainer.validating:
                 failed.extend(unlucky)
                 return False
-            tries.extend([1] * (len(x) == 1 and self.trainer.validating))
             return self.training or super().fits(x)
 
-    val, failed, tries, (callback, incidents) = sequences(1), [], [], monitor()
+    val, failed, (callback, incidents) = sequences(1), [], monitor()
     cramped = fit(Fragmented(4), sequences(1), callback, val=by_sample(val))
     assert_near(result(cramped), result(fit(Cramped(), sequences(1), val=val)))
     assert failed == [3, 7] and actions(incidents) == ["split"]
