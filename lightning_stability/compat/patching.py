@@ -24,10 +24,11 @@ what is patched; these are the ones that last:
 - On several ranks: the strategy's ``all_gather``, FSDP's outermost units, the results' ``log`` and the context of a
   precision plugin that is not Lightning's, to survive one rank's exception.
 
-Two patches reach the whole process, and only while a fault is dealt with: the kernel ahead of each collective in
-``compat.collectives``, and ``torch.compile`` in ``compat.steps``. Three more do for loaders: torch's maker of fetchers,
-while an iterator is made; ``tarfile.open`` and Hugging Face's stages in ``compat.streams``, while a stream's batch is
-fetched; and the handler of ``SIGCHLD`` in ``compat.workers``, until Lightning puts its own back.
+Three patches reach the whole process, and only while a fault is dealt with: the kernel ahead of each collective in
+``compat.collectives``, ``torch.compile`` in ``compat.steps``, and torchmetrics' test for logits in ``compat.metrics``.
+Three more do for loaders: torch's maker of fetchers, while an iterator is made; ``tarfile.open`` and Hugging Face's
+stages in ``compat.streams``, while a stream's batch is fetched; and the handler of ``SIGCHLD`` in ``compat.workers``,
+until Lightning puts its own back.
 """
 
 import inspect

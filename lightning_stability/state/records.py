@@ -88,6 +88,8 @@ class _SavedMetric:
     def restore(self) -> None:
         live = vars(self._metric)
         live.update(self._attributes)
+        if isinstance(self._metric, MetricCollection):  # or a merge would reach what is saved
+            unshare_compute_groups(live)
         for name, saved in self._states.items():
             if isinstance(saved, list):
                 live[name][:] = saved

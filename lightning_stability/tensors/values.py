@@ -98,7 +98,8 @@ def as_floating(value: object) -> Tensor | None:
             return None
         single = np.float32 if array.dtype.itemsize <= 4 else np.float64
         return torch.from_numpy(np.array(array, dtype=np.complex128 if array.dtype.kind == "c" else single))
-    tensor = regular_tensor(value.values() if is_jagged(value) else value)
+    is_nested = is_jagged(value) or (type(value) is Tensor and value.is_nested)
+    tensor = regular_tensor(value.values() if is_nested else value)  # type: ignore[attr-defined]
     return stored_values(tensor) if tensor is not None and is_floating(tensor) and tensor.dtype.itemsize > 1 else None
 
 

@@ -1,5 +1,6 @@
 """A NaN is found in a jagged validation batch too."""
 
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
@@ -11,12 +12,15 @@ class Pooling(Net):
         self.log("val_loss", self.net(torch.stack([row.mean(0) for row in batch.unbind()])).mean(), batch_size=1)
 
 
-def score(samples, *callbacks):
-    val = DataLoader(samples, 8, collate_fn=lambda rows: torch.nested.nested_tensor(rows, layout=torch.jagged))
+def score(samples, layout, *callbacks):
+    val = DataLoader(samples, 8, collate_fn=lambda rows: torch.nested.nested_tensor(rows, layout=layout))
     return fit(Pooling(), batches(1), *callbacks, val=val).callback_metrics["val_loss"]
 
 
-def test_its_sample_is_left_out():
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_its_sample_is_left_out(layout):
     samples, (callback, incidents) = [x[: 2 + index] for index, (x, _) in enumerate(batches(5))], guard()
-    assert_identical(score([*samples[:2], samples[2] * torch.nan, *samples[2:]], callback), score(samples))
+    bad = [*samples[:2], samples[2] * torch.nan, *samples[2:]]
+    assert_identical(score(bad, layout, callback), score(samples, layout))
     assert actions(incidents) == ["salvage"]

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.data import DataLoader
 from torchmetrics import MetricCollection, classification
 from torchmetrics.functional.classification import binary_accuracy
 from torchmetrics.image import StructuralSimilarityIndexMeasure
@@ -12,7 +13,7 @@ from torchmetrics.regression import CriticalSuccessIndex
 from torchmetrics.retrieval import RetrievalMRR
 from torchmetrics.utilities import compute
 
-from tests.helpers import fit
+from tests.helpers import NAN, fit, guard
 from tests.memory.micro_batches.support import Plain, assert_near, data
 from tests.memory.support import monitor
 
@@ -119,3 +120,20 @@ def test_metrics_that_agree_on_the_first_micro_batch_do_not_share_a_state():
     odd_one = fit(Plain(7), data(1)).model.net(data(42).dataset[6][0])[0].detach()
 
     assert_near(score(make, arguments, 2), score(make, arguments, 7))
+
+
+def test_a_collection_counts_a_first_batch_that_is_salvaged_once():
+    class Ranking(Plain):
+        def prepare(self):
+            self.all = MetricCollection(
+                [classification.MulticlassAUROC(3), classification.MulticlassAveragePrecision(3)]
+            )
+
+        def keep(self, logits, labels, loss):
+            if not self.training:
+                self.all.update(logits.softmax(1), labels)
+
+    (inputs, label), *good = data(14).dataset
+    fit(guarded := Ranking(7), data(1), guard()[0], val=DataLoader([(inputs * NAN, label), *good], 7))
+    fit(plain := Ranking(7), data(1), val=DataLoader(good, 7))
+    assert_near(guarded.all.compute(), plain.all.compute())
