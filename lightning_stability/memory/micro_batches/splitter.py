@@ -24,6 +24,7 @@ from lightning_stability.tensors.rows import CannotCut
 from lightning_stability.util.quoting import in_words
 
 _FIRST_MEASURED = 3  # split batches; then ever more rarely, since an untrained model may hide what a mean goes by
+_MOST_UNMEASURED = 200  # split batches in a row, since a term's weight may rise from zero at any time
 _LEAST_KEPT = 0.5  # of the rows. If more do not fit, the fault is not in a few samples
 
 
@@ -87,7 +88,8 @@ class Splitter:
             if (collated and (due or not self._measured[True].known)) or self._is_a_new_way(rows):
                 remeasure()
             if due:
-                self._measure_at = self._batches + 1 if self._batches < _FIRST_MEASURED else 2 * self._batches
+                wait = 1 if self._batches < _FIRST_MEASURED else min(self._batches, _MOST_UNMEASURED)
+                self._measure_at = self._batches + wait
             check(combined := self._fitting(rows, micro_batches, gradients))
         return combined
 

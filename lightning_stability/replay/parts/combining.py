@@ -102,7 +102,7 @@ def combine_parts(passes: list[Part], measured: Measured, weights: LossWeights, 
     reductions = Reductions(known, dict(measured.misses), noisy=measured.noisy)
     values = merge(reductions, [(run, run.values) for run in passes])
     if measured.sites:  # a loss term that joins later has not been measured
-        new = {site for run in passes for site in run.scalar_ops} - measured.sites
+        new = {site for run in passes for site in run.terms()} - measured.sites
         reductions.guessed |= {("scalar_ops", site) for site in new}
     unproven, writes = commit_writes(passes, reductions), [write for run in passes for write in run.writes]
     ran = sum(run.rows for run in passes)

@@ -61,7 +61,7 @@ class _Evidence:
 
 @dataclass
 class Measured(Reductions):
-    """The reductions of one step's values, with the evidence for them, and the ``sites`` of its scalar operations."""
+    """The reductions of one step's values, with the evidence for them, and the ``sites`` of its terms."""
 
     evidence: dict[Path, _Evidence] = field(default_factory=dict)
     sites: set[Site] = field(default_factory=set)
@@ -87,7 +87,7 @@ def learn(rounds: list[list[Part]], noisy: set[Path], known: Measured, tolerance
     if not rounds:
         return
     known.noisy |= bool(noisy)
-    known.sites.update(site for passes in rounds for run in passes for site in run.scalar_ops)
+    known.sites.update(site for passes in rounds for run in passes for site in run.terms())
     tables, declared = list(map(_values, rounds)), declared_reductions([rounds[0][0]])
     joined = set[Path]()
     for path in dict.fromkeys(path for whole, *_ in tables for path in whole):

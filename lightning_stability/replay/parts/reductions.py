@@ -86,6 +86,10 @@ class Part:
         loss = output.get("loss") if isinstance(output := self.values["output"], dict) else None
         return loss if isinstance(loss, Tensor) else None
 
+    def terms(self) -> list[Site]:
+        """Its scalar operations that gave something. A zero, as for an absent class, obeys any reduction."""
+        return [site for site, found in self.scalar_ops.items() if found.result != 0]
+
     def drop_graphs(self) -> None:
         """A backward pass frees neither their nodes, nor what a value outside the loss has saved."""
         self.values = _detached(self.values)

@@ -306,3 +306,18 @@ def test_batch_norm_on_pieces_of_one_row():
     trainer = fit(Uncounted(1, norm=True), by_sample(sequences(4, rows=4, length=1)), callback)
     assert actions(incidents) == ["split", "alert"]
     assert trainer.callback_metrics["rows"] == 16 and trainer.lightning_module.norm.training
+
+
+@pytest.mark.parametrize("rare", [None, 8])
+def test_a_term_that_was_zero_when_it_was_measured(rare):
+    """A mean over rare labels goes by another count than the rest of the loss, in the one batch that has some."""
+
+    def with_rare_labels(module, output, target):
+        mask = target == 7
+        return output.square().mean() + (output[..., 0].exp() * mask).sum() / mask.sum().clamp(min=1)
+
+    (callback, incidents), data = monitor(), sequences(10)
+    if rare:
+        data[rare][1][:2] = 7
+    fit(Cramped(20, loss=with_rare_labels), data, callback)
+    assert [each.step for each in incidents if each.kind == "inexact_pieces"] == ([rare] if rare else [])
