@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lightning_stability.compat.patching import overridden, replaced
 
 _CHECK = "_run_early_stopping_check"
+_HOOK_CALLERS = ("lightning.pytorch.trainer.call", "pytorch_lightning.trainer.call")
 
 
 def early_stoppers(trainer: Trainer) -> list[Any]:
@@ -49,9 +50,17 @@ def set_last_lrs(scheduler: ReduceLROnPlateau, lrs: list[float]) -> None:
     scheduler._last_lr = list(lrs)
 
 
-def callbacks_of(trainer: object) -> list[Any]:
-    """The ``callbacks`` of a ``Trainer``, which does not declare them, or of what stands in for one."""
-    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+class Muted(list[Any]):
+    """Callbacks in which Lightning finds none to call. A step may still look one up, say for a term of its loss."""
+
+    def __iter__(self) -> Iterator[Any]:
+        calls_hooks = sys._getframe(1).f_globals.get("__name__") in _HOOK_CALLERS
+        return iter(()) if calls_hooks else super().__iter__()
+
+
+def callbacks_of(trainer: Any) -> list[Any]:
+    """Those that are called, which in a replay are none."""
+    return [] if type(callbacks := trainer.callbacks) is Muted else callbacks
 
 
 def note_no_update(trainer: Trainer) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lightning_stability.compat.callbacks import Muted
 from lightning_stability.compat.fetching import gives_batches, keeps_its_place
 from lightning_stability.compat.fsdp import is_fsdp1
 from lightning_stability.compat.logs import SyncedLogs, logged_batch
@@ -77,7 +78,8 @@ def install(trainer: Trainer, driver: object, routes: Mapping[str, Callable[...,
     attributes = vars(trainer)
 
     def route(original: Callable[..., Any], guarded: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return guarded(original, *args, **kwargs) if driver in attributes["callbacks"] else original(*args, **kwargs)
+        is_called = type(callbacks := attributes["callbacks"]) is not Muted and driver in callbacks
+        return guarded(original, *args, **kwargs) if is_called else original(*args, **kwargs)
 
     for route_name, owner, name in places:
         if route_name in routes:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from lightning_stability.compat.callbacks import Muted
 from lightning_stability.compat.patching import overridden, replaced
 from lightning_stability.compat.pytorch import BATCH_NORMS, DROPOUTS
 
@@ -85,7 +86,7 @@ def around_checkpoints(trainer: Trainer, save: Around) -> AbstractContextManager
 def diverting_updates(trainer: Trainer, backward: Callable[..., Any], step: Callable[..., Any]) -> Iterator[None]:
     """Call no callbacks, and send the module's backward passes and optimizer steps to these functions."""
     with (
-        replaced(trainer, "callbacks", []),
+        replaced(trainer, "callbacks", Muted(vars(trainer)["callbacks"])),
         replaced(trainer.strategy, "backward", backward),
         replaced(trainer.strategy, "optimizer_step", step),
     ):

@@ -6,25 +6,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_stability.compat.pytorch import version_of
-from lightning_stability.replay.streams import TRANSFER_HOOKS, stream_used_by
 from lightning_stability.state.attributes import uncopied_tensors
 from lightning_stability.state.inventory import Training
+from lightning_stability.state.reach import IN_TRAINING, stream_used_by
 from lightning_stability.state.writes import SMALL, copy_of
 from lightning_stability.tensors.subclasses import plain_parts
 from lightning_stability.tensors.tree import survey
 from lightning_stability.tensors.values import differ
-
-# The methods that a replay of a training batch may call.
-_REPLAYED = (
-    *TRANSFER_HOOKS,
-    "training_step",
-    "on_before_backward",
-    "backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "configure_gradient_clipping",
-    "optimizer_step",
-)
 
 
 class Obstacles:
@@ -39,7 +27,7 @@ class Obstacles:
 
     def prevent_replays(self) -> bool:
         """Whether training uses an iterator or a file, or writes to a tensor that is too large to copy."""
-        if stream := stream_used_by(self._training.lightning_module, _REPLAYED):
+        if stream := stream_used_by(self._training.lightning_module, IN_TRAINING):
             remedy = "Use it in on_train_batch_start or on_train_batch_end, which run only once."
             self._mention(stream, f"No batch is replayed or split, since {stream} could not be rewound. {remedy}")
             return True

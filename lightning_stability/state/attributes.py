@@ -5,12 +5,12 @@ import random
 import sys
 from argparse import Namespace
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import is_dataclass
 from functools import lru_cache, partial
 from numbers import Real
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -50,16 +50,19 @@ class SavedAttributes:
 
     Args:
         large: Whether to copy even the large tensors and arrays that show no sign of ever being written to.
+        others: More owners. These may hold whole datasets, so only attributes with one of the ``names`` are followed.
     """
 
-    def __init__(self, owners: Iterable[object], *, large: bool = True) -> None:
+    def __init__(
+        self, owners: Iterable[object], *, large: bool = True, others: Iterable[object] = (), names: Container[str] = ()
+    ) -> None:
         self._saved: list[tuple[_Held, Any]] = []
         self._generators: list[Callable[[], object]] = []
         owners = list(owners)
         parameters = [each for owner in owners for each in own_parameters(owner) if _keeps_attributes(each)]
         aliased = {each.data_ptr() for each in map(without_subclass, parameters) if is_dense(each)}
         self._tables = [(table, table.copy()) for owner in owners for table in _torchs_tables(vars(owner))]
-        for held in _reachable([*owners, *parameters]):
+        for held in _reachable([*owners, *parameters], others, names):
             if isinstance(value := held.value, _CONTAINERS):
                 self._saved.append((held, dict(value) if isinstance(value, dict) else list(value)))
             elif type(value) is Tensor and _is_dense(value) and value.data_ptr() in aliased:
@@ -115,9 +118,10 @@ def _writes_to(held: _Held, copy: Any) -> Iterator[Write]:
         yield Write(place, name, "list", value, None, list(value)[start:], partial(put_tail, value, start), undo)
 
 
-def _reachable(owners: Iterable[object]) -> Iterator[_Held]:
+def _reachable(owners: Iterable[object], others: Iterable[object] = (), names: Container[str] = ()) -> Iterator[_Held]:
     """Each owner's table of attributes, and what that leads to through small containers and helper objects."""
-    waiting = deque(_Held((number,), type(owner).__name__, vars(owner)) for number, owner in enumerate(owners))
+    everyone = enumerate([*(owners := list(owners)), *others])
+    waiting = deque(_Held((number,), type(owner).__name__, vars(owner)) for number, owner in everyone)
     seen = set[int]()
     while waiting:
         place, name, value = waiting.popleft()
@@ -128,7 +132,10 @@ def _reachable(owners: Iterable[object]) -> Iterator[_Held]:
         seen.add(id(value))
         yield _Held(place, name, value)
         is_small = isinstance(value, dict | list | tuple) and len(value) <= _MOST_NESTED
-        if len(place) == 1:
+        if cast(int, place[0]) >= len(owners) and (len(place) == 1 or table is not None):
+            named = (key for key in list(value) if key in names and len(place) <= _DEEPEST)
+            waiting += (_Held((*place, key), f"{name}.{key}", value[key]) for key in named)
+        elif len(place) == 1:
             own = (key for key in list(value) if key not in _OF_EVERY_MODULE and type(value[key]) not in ATOMS)
             waiting += (_Held((*place, key), f"{name}.{key}", value[key]) for key in own)
         elif (table is not None or is_small) and len(place) <= _DEEPEST:

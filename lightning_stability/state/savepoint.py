@@ -13,6 +13,7 @@ from lightning_stability.compat.pytorch import scheduler_parts
 from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.buffers import SavedBuffers
 from lightning_stability.state.inventory import Slot, find_metrics
+from lightning_stability.state.reach import beyond
 from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import SavedState, save_random_streams
 from lightning_stability.state.writes import Write
@@ -55,7 +56,7 @@ Attributes = SavedAttributes | SavedShallow
 
 
 def save_attributes(module: LightningModule, depth: Depth) -> Attributes:
-    """Those of all layers, and the learning rates and schedulers, which a step may move too.
+    """Those of all layers; and the learning rates, schedulers, data and callbacks, which a step may move too.
 
     Metrics are saved as records, and a lazy layer cannot be made lazy again.
     """
@@ -64,7 +65,8 @@ def save_attributes(module: LightningModule, depth: Depth) -> Attributes:
     parts = (part for part in module.modules() if not (isinstance(part, Metric | MetricCollection) or _is_lazy(part)))
     groups = [group for optimizer in module.trainer.optimizers for group in optimizer.param_groups]
     schedulers = (part for config in module.trainer.lr_scheduler_configs for part in scheduler_parts(config.scheduler))
-    return SavedAttributes([*parts, SimpleNamespace(param_groups=groups), *schedulers], large=depth is Depth.FULL)
+    owners, (others, names) = [*parts, SimpleNamespace(param_groups=groups), *schedulers], beyond(module)
+    return SavedAttributes(owners, large=depth is Depth.FULL, others=others, names=names)
 
 
 def _is_lazy(part: Any) -> bool:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from lightning_stability import MemoryGrowthMonitor
-from lightning_stability.replay.streams import stream_used_by
+from lightning_stability.state.reach import stream_used_by
 from tests.helpers import Net, actions, adamw, batches, by_sample, fit, guard, make_trainer, sgd, spoiled
 from tests.salvage.support import Rows, Touchy, in_batches, salvaging
 

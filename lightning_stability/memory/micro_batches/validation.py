@@ -33,9 +33,9 @@ from lightning_stability.replay.parts.reductions import parts_of
 from lightning_stability.replay.parts.running import is_the_users
 from lightning_stability.replay.parts.tracking import WriteTracker
 from lightning_stability.replay.samples import REDRAWN, current_draw
-from lightning_stability.replay.streams import stream_of_validation
 from lightning_stability.replay.subsets import Source
 from lightning_stability.state.inventory import find_metrics
+from lightning_stability.state.reach import IN_VALIDATION, stream_used_by
 from lightning_stability.state.savepoint import Savepoint
 from lightning_stability.tensors.rows import CannotCut
 from lightning_stability.util.quoting import add_note, in_words
@@ -100,7 +100,7 @@ class ValidationMicroBatches:
         def in_micro_batches(error: Exception | None) -> Any:
             if self._communicates or self._may_communicate:
                 raise CannotCut("the step may communicate with the other ranks")
-            if stream := stream_of_validation(trainer.lightning_module):
+            if stream := stream_used_by(trainer.lightning_module, IN_VALIDATION):
                 raise CannotCut(f"{stream} could not be rewound")
             # The loader's samples are not those of a batch that has been changed since.
             as_given = id(data) == place.arrived and self._loop.takes_batches_as_given

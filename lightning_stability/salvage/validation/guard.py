@@ -22,7 +22,6 @@ from lightning_stability.engine.forward import naming_collectives
 from lightning_stability.incidents.reporter import Reporter
 from lightning_stability.replay.attempt import StepFunction
 from lightning_stability.replay.samples import current_draw
-from lightning_stability.replay.streams import stream_of_validation
 from lightning_stability.salvage.loading import Incomplete, Loaders
 from lightning_stability.salvage.validation.batch import ValidationBatch
 from lightning_stability.salvage.validation.blame import name_the_sample
@@ -35,6 +34,7 @@ from lightning_stability.salvage.validation.rows import SuspectRows
 from lightning_stability.salvage.validation.running import ValidationAttempt, ValidationRunner
 from lightning_stability.salvage.validation.search import RowSearch
 from lightning_stability.salvage.validation.watch import MetricWatch, probe_logs
+from lightning_stability.state.reach import IN_VALIDATION, stream_used_by
 from lightning_stability.state.saved import SavedState, save_random_streams
 from lightning_stability.util.quoting import add_note
 
@@ -207,7 +207,7 @@ class ValidationGuard:
 
     def _can_be_undone(self) -> bool:
         """Whether the step may run twice on this rank. It is asked only once there is trouble."""
-        stream = stream_of_validation(self._trainer.lightning_module) if self._replay else None
+        stream = stream_used_by(self._trainer.lightning_module, IN_VALIDATION) if self._replay else None
         if stream and self.reporter is not None:
             self.reporter.mention(stream, f"No validation batch is replayed, since {stream} could not be rewound.")
         return self._replay and not stream

@@ -1,9 +1,9 @@
-"""Finding an iterator, a queue or a file that a step uses. No draw from one, and no write to one, can be undone.
+"""What a step can reach: attributes outside its module, and streams such as iterators and files, which have no undo.
 
 No step is watched, as that would cost healthy ones, and a replay would show a draw only by making it. The search reads
-the step's code, and follows each name in it to an attribute, a method, a closure's variable or a global. So a stream
-that only other hooks use is no obstacle, and one that the step uses only now and then is. It misses one that a library
-keeps for itself, and an attribute whose name is computed.
+the step's code, and follows each name in it to an attribute, a method, a closure's variable or a global. So what only
+other hooks use is not found, and what the step uses only now and then is. It misses what a library keeps for itself,
+and an attribute whose name is computed.
 """
 
 import dis
@@ -13,7 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,7 +21,14 @@ from torch import Tensor, nn
 from lightning_stability.tensors.tree import ATOMS, own_attributes
 from lightning_stability.util.origin import is_users
 
-TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+# The methods that a replay may call.
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+IN_VALIDATION = (*_TRANSFER_HOOKS, "validation_step")
+IN_TRAINING = (
+    *_TRANSFER_HOOKS,
+    *("training_step", "on_before_backward", "backward", "on_after_backward"),
+    *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
+)
 _OF_A_STREAM = ("__next__", "get_nowait", "writerow")  # an iterator or a file, a queue, and a CSV writer
 _APPENDING = re.compile(r"a[bt+]*")  # a mode of `open`
 _MOST_ITEMS = 64  # in a container; more are data
@@ -30,28 +37,43 @@ _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning")
 _IMPLIED = ("__call__", "forward", "_forward_hooks", "_forward_pre_hooks")
 
 
-def stream_of_validation(module: Any) -> str | None:
-    return stream_used_by(module, [*TRANSFER_HOOKS, "validation_step"])
-
-
 def stream_used_by(module: Any, methods: Iterable[str]) -> str | None:
     """Words for a stream that these methods of a LightningModule, or of its DataModule, may use."""
-    search = _Search([*module.modules(), module.trainer.datamodule], [*methods, *_IMPLIED])
-    search.offer("", {"trainer": module.trainer})
-    return next(search.streams(), None)
+    return next(_Search(module, methods).streams(), None)
+
+
+def beyond(module: Any) -> tuple[list[object], set[str]]:
+    """The user's objects that its steps may get at through the Trainer, and all the names that their code uses.
+
+    One more holds the variables of the module's classes, so that a list which is declared there is found too.
+    """
+    search, trainer = _Search(module, IN_TRAINING + IN_VALIDATION), module.trainer
+    deque(search.streams(), maxlen=0)
+    own = (kind for kind in reversed(type(module).__mro__) if _is_a_users_class(kind))
+    shared = SimpleNamespace(**{name: value for kind in own for name, value in vars(kind).items()})
+    loader = trainer.train_dataloader
+    by_name = {
+        "datamodule": [trainer.datamodule],
+        "callbacks": trainer.callbacks,
+        "train_dataloader": [getattr(loader, part, None) for part in ("dataset", "sampler", "batch_sampler")],
+    }
+    named = (each for name in by_name if name in search.names for each in by_name[name])
+    return [shared, *(each for each in named if _is_a_users_class(type(each)))], search.names
 
 
 class _Search:
     """It visits each value once, and an attribute only when some code that it has read names it."""
 
-    def __init__(self, owners: list[Any], names: Iterable[str]) -> None:
+    def __init__(self, module: Any, methods: Iterable[str]) -> None:
+        owners = [*module.modules(), module.trainer.datamodule]
         self._waiting = deque[tuple[str, Any]]()
-        self._names = set(names)
+        self.names = {*methods, *_IMPLIED}
         self._seen = set(map(id, (*owners, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)))  # it may print
         self._of_models = set[str]()  # a library's files are read only if they define a layer: a logger's do no harm
         self._unnamed = defaultdict[str, list[tuple[str, Any]]](list)
         for owner in owners:
             self._open(type(owner).__name__, owner)
+        self._offer("", {"trainer": module.trainer, "train_dataloader": module.trainer.train_dataloader})
 
     def streams(self) -> Iterator[str]:
         while self._waiting:
@@ -66,11 +88,11 @@ class _Search:
             else:
                 self._open(label, value)
 
-    def offer(self, label: str, attributes: Mapping[Any, Any]) -> None:
+    def _offer(self, label: str, attributes: Mapping[Any, Any]) -> None:
         for name, value in list(attributes.items()):
             if type(value) not in ATOMS:
                 found = (f"{label}.{name}" if label else name, value)
-                (self._waiting if name in self._names else self._unnamed[name]).append(found)
+                (self._waiting if name in self.names else self._unnamed[name]).append(found)
 
     def _open(self, label: str, value: Any) -> None:
         kind = type(value)
@@ -79,12 +101,12 @@ class _Search:
             source = str(vars(value).get("__module__"))
             if issubclass(value, nn.Module) and source.partition(".")[0] not in _FRAMEWORKS:
                 self._of_models.add(source)
-            if source in self._of_models or _is_the_users(own_attributes(sys.modules.get(source)) or {}):
-                self.offer(value.__name__, vars(value))
+            if source in self._of_models or _is_a_users_class(value):
+                self._offer(value.__name__, vars(value))
         elif not issubclass(kind, ModuleType) or _is_the_users(own_attributes(value) or {}):
             self._waiting += ((label, part) for part in _parts(value))
             self._waiting.append((kind.__name__, kind))
-            self.offer(label, own_attributes(value) or {})
+            self._offer(label, own_attributes(value) or {})
 
     def _read(self, function: FunctionType) -> Iterator[str]:
         self._waiting.append(("", vars(function).get("__wrapped__")))
@@ -95,7 +117,7 @@ class _Search:
             if "open" in code.co_names and any(map(_APPENDING.fullmatch, texts)):
                 yield f"the file that {function.__qualname__} appends to"
             for name in (*code.co_names, *texts):
-                self._names.add(name)
+                self.names.add(name)
                 self._waiting += self._unnamed.pop(name, ())
             self._waiting += ((name, function.__globals__.get(name)) for name in _globals_in(code))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -123,6 +145,10 @@ def _is_the_users(variables: Mapping[str, Any]) -> bool:
     """Whether those are the globals of a script, a notebook, or another file of the user's."""
     path = variables.get("__file__")
     return variables.get("__name__") == "__main__" or (isinstance(path, str) and is_users(path))
+
+
+def _is_a_users_class(kind: type) -> bool:
+    return _is_the_users(own_attributes(sys.modules.get(str(vars(kind).get("__module__")))) or {})
 
 
 @lru_cache(maxsize=4096)

@@ -1,0 +1,108 @@
+"""A step may read and write its DataModule, its dataset, a callback or its class, and run again all the same."""
+
+import pytest
+import torch
+from lightning.pytorch import Callback, LightningDataModule
+from torch.utils.data import DataLoader
+
+from lightning_stability import MemoryGrowthMonitor, NaNRollback
+from tests.helpers import Net, adamw, make_trainer, sgd
+from tests.salvage.support import Rows, assert_close
+
+
+class Tracker:
+    """The difficulty of the samples so far, which weighs the next loss."""
+
+    def __init__(self):
+        self.seen, self.total = 0, torch.zeros(())
+
+    def note(self, errors):
+        self.seen += len(errors)
+        self.total += errors.detach().sum()
+
+
+class Tracking(Callback):
+    def __init__(self):
+        self.tracker, self.backward_passes = Tracker(), 0
+
+    def on_before_backward(self, *_):
+        self.backward_passes += 1
+
+
+class Tracked(Rows):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.tracker = Tracker()
+
+
+class Data(LightningDataModule):
+    def __init__(self, rows, batches):
+        super().__init__()
+        self.tracker, self.rows, self.batches = Tracker(), rows, batches
+
+    def train_dataloader(self):
+        return DataLoader(self.rows, batch_sampler=self.batches)
+
+
+class Weighing(Net):
+    room = 8
+
+    def training_step(self, batch, batch_idx):
+        weight = 1 / (1 + self.find().total.clone() / 100)
+        errors = (self.net(batch[0]).squeeze(1) - batch[1]).square()
+        self.find().note(errors)
+        if len(errors) > self.room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return weight * errors.mean()
+
+
+class InTheDataModule(Weighing):
+    def find(self):
+        return self.trainer.datamodule.tracker
+
+
+class InTheDataset(Weighing):
+    def find(self):
+        return self.trainer.train_dataloader.dataset.tracker
+
+
+class InACallback(Weighing):
+    def find(self):
+        return next((each.tracker for each in self.trainer.callbacks if isinstance(each, Tracking)), Tracker())
+
+
+class InTheClass(Weighing):
+    def setup(self, stage):
+        InTheClass.tracker = Tracker()
+
+    def find(self):
+        return self.tracker
+
+
+def run(module, rows, *callbacks, without=()):
+    batches = [[i for i in range(start, start + 8) if i not in without] for start in range(0, len(rows), 8)]
+    make_trainer(*callbacks, tracking := Tracking()).fit(module, Data(rows, batches))
+    return (module.state_dict(), vars(module.find())), tracking.backward_passes
+
+
+KINDS = pytest.mark.parametrize("kind", [InTheDataModule, InTheDataset, InACallback, InTheClass])
+
+
+@KINDS
+def test_salvage(kind):
+    bad = {11: "nan", 19: "nan"}
+    guarded, passes = run(kind(sgd(), norm=False), Tracked(40, bad), NaNRollback(salvage=True))
+    assert_close(guarded, run(kind(sgd(), norm=False), Tracked(40, bad), without=bad)[0])
+    assert passes <= 5 + 2  # the search for the bad rows calls no callback
+
+
+@KINDS
+def test_micro_batches(kind):
+    (module := kind(sgd(), norm=False)).room = 3
+    assert_close(run(module, Tracked(40), MemoryGrowthMonitor()), run(kind(sgd(), norm=False), Tracked(40)))
+
+
+@KINDS
+def test_trials_leave_no_count(kind):
+    (_, tracker), _ = run(kind(adamw(5.0)), Tracked(480), callback := NaNRollback())
+    assert callback.summary.lr_scale < 1 and tracker["seen"] == 480
