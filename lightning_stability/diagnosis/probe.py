@@ -64,7 +64,7 @@ class _Call:
     gave: list[Tensor]
     reads_data: bool
     in_the_graph: bool
-    directions: list[Tensor]  # of vectors: their angle; and from the backward pass, how much their lengths matter
+    directions: list[Tensor]  # of vectors: their angle, and how much their lengths matter
 
 
 class Probe(ExitStack):
@@ -77,6 +77,7 @@ class Probe(ExitStack):
         self._names = {id(module): name for name, module in trainer.lightning_module.named_modules() if name}
         self._counts: Counter[int] = Counter()
         self._backward_began = False
+        self._last_layer: nn.Module | None = None  # of those with weights
         self.enter_context(following_calls(trainer.lightning_module, self._note))
 
     def scalars(self) -> list[Tensor]:
@@ -106,10 +107,10 @@ class Probe(ExitStack):
         """What the last layer with weights gave in the step's first batch, given the values of ``scalars``."""
         trained = [each for each in self._with(values) if each[0].in_the_graph and _has_weights(each[0].module)]
         last = trained[-1][0].name if trained else ""
-        views = [(gave, directions) for call, _, gave, directions in trained if call.name == last and directions[1:]]
+        views = [(gave, directions) for call, _, gave, directions in trained if call.name == last and directions]
         if not views:
             return None
-        spread, (angle, lengths_matter, *_) = views[0]
+        spread, (angle, lengths_matter) = views[0]
         # Of a layer that is called more often, as a decoder's is, the 1st, 2nd and 4th calls are noted.
         return Embedding(last, spread, angle, directional=lengths_matter < _ORTHOGONAL, paired=len(views) == 2)
 
@@ -130,26 +131,32 @@ class Probe(ExitStack):
             given, gave = tensors_in(inputs), tensors_in(output)
             with unobserved(), torch.no_grad():
                 spreads = _measured(given), _measured(gave)
-                directions = self._directions(gave[0]) if spreads[1] and _has_weights(module) else []
+                directions = self._directions(module, gave[0]) if spreads[1] and _has_weights(module) else []
             reads_data = not any(tensor.requires_grad for tensor in given)
             in_the_graph = any(tensor.requires_grad for tensor in gave)
             self._calls.append(_Call(name, module, *spreads, reads_data, in_the_graph, directions))
         except Exception:  # with a gap, what was seen proves nothing
             self._names, self._calls = {}, []
 
-    def _directions(self, output: Tensor) -> list[Tensor]:
-        """A loss that takes no notice of the rows' lengths gives each row a gradient at a right angle to it."""
+    def _directions(self, module: nn.Module, output: Tensor) -> list[Tensor]:
+        """A loss that takes no notice of the rows' lengths gives each row a gradient at a right angle to it.
+
+        They are filled in by the backward pass, and only for the last layer.
+        """
+        if output.requires_grad and not self._backward_began:
+            self._last_layer = module
         if self._backward_began or not output.requires_grad or output.ndim != 2 or output.shape[1] < 2:
             return []
-        units = nn.functional.normalize(output[:_MOST_ROWS].float(), dim=1)
-        found = [(units - units.mean(0)).square().sum(1).mean().sqrt()]
+        rows, found = output[:_MOST_ROWS].to(torch.float32, copy=True), list[Tensor]()
 
         def compare(gradient: Tensor) -> None:
             self._backward_began = True
-            with suppress(Exception), unobserved(), torch.no_grad():  # without it, the layer gives no embeddings
-                terms = gradient[:_MOST_ROWS].float() * units
-                (ratio := terms.sum(1).norm() / terms.norm()).untyped_storage()
-                found.append(ratio)
+            if module is self._last_layer and not found:
+                with suppress(Exception), unobserved(), torch.no_grad():  # without it, the layer gives no embeddings
+                    units = nn.functional.normalize(rows, dim=1)
+                    terms = gradient[:_MOST_ROWS].float() * units
+                    (ratio := terms.sum(1).norm() / terms.norm()).untyped_storage()
+                    found.extend([(units - units.mean(0)).square().sum(1).mean().sqrt(), ratio])
 
         self.enter_context(output.register_hook(compare))
         return found
@@ -181,7 +188,7 @@ def _measured(tensors: list[Tensor]) -> list[Tensor]:
     if not rows.ndim or len(rows) < 2 or not rows.numel() or rows.is_complex():
         return []
     rows = _sample(rows).float()
-    scalars = [(rows - rows.mean(0)).square().mean().sqrt(), rows.square().mean().sqrt()]
+    scalars = [torch.linalg.vector_norm(each) / math.sqrt(rows.numel()) for each in (rows - rows.mean(0), rows)]
     scalars[0].untyped_storage()  # raises for a tensor that is not real, as under `vmap`
     return scalars
 
