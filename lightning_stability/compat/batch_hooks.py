@@ -12,7 +12,7 @@ from lightning_stability.compat.loaders import has_own_iter
 from lightning_stability.compat.patching import replaced
 from lightning_stability.util.origin import is_of_the_loop
 
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 def with_own_hook(owners: Iterable[object], name: str) -> list[Any]:
@@ -26,7 +26,7 @@ def with_own_hook(owners: Iterable[object], name: str) -> list[Any]:
 
 def has_transfer_hooks(trainer: Trainer) -> bool:
     owners = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
-    return any(with_own_hook(owners, name) for name in _TRANSFER_HOOKS)
+    return any(with_own_hook(owners, name) for name in TRANSFER_HOOKS)
 
 
 def has_start_hooks(trainer: Trainer, stage: str) -> bool:

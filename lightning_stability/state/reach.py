@@ -17,15 +17,16 @@ from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodW
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
+from lightning_stability.compat.batch_hooks import TRANSFER_HOOKS
 from lightning_stability.tensors.tree import ATOMS, own_attributes
-from lightning_stability.util.origin import is_users
+from lightning_stability.util.origin import is_of_the_loop, is_users
 
 # The methods that a replay may call.
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-IN_VALIDATION = (*_TRANSFER_HOOKS, "validation_step")
+IN_VALIDATION = (*TRANSFER_HOOKS, "validation_step")
 IN_TRAINING = (
-    *_TRANSFER_HOOKS,
+    *TRANSFER_HOOKS,
     *("training_step", "on_before_backward", "backward", "on_after_backward"),
     *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
 )
@@ -35,6 +36,7 @@ _MOST_ITEMS = 64  # in a container; more are data
 _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning")
 # What a call leads to, though no code names it.
 _IMPLIED = ("__call__", "forward", "_forward_hooks", "_forward_pre_hooks")
+_OF_TORCH = vars(nn.Module()).keys() - _IMPLIED  # every layer has these, so passing them by saves most of the time
 
 
 def stream_used_by(module: Any, methods: Iterable[str]) -> str | None:
@@ -51,46 +53,49 @@ def beyond(module: Any) -> tuple[list[object], set[str]]:
     deque(search.streams(), maxlen=0)
     own = (kind for kind in reversed(type(module).__mro__) if _is_a_users_class(kind))
     shared = SimpleNamespace(**{name: value for kind in own for name, value in vars(kind).items()})
-    loader = trainer.train_dataloader
-    by_name = {
-        "datamodule": [trainer.datamodule],
-        "callbacks": trainer.callbacks,
-        "train_dataloader": [getattr(loader, part, None) for part in ("dataset", "sampler", "batch_sampler")],
-    }
-    named = (each for name in by_name if name in search.names for each in by_name[name])
-    return [shared, *(each for each in named if _is_a_users_class(type(each)))], search.names
+    data = (getattr(trainer.train_dataloader, part, None) for part in ("dataset", "sampler", "batch_sampler"))
+    reached = (each for each in (trainer.datamodule, *trainer.callbacks, *data) if id(each) in search.seen)
+    return [shared, *(each for each in reached if _is_a_users_class(type(each)))], search.names
 
 
 class _Search:
     """It visits each value once, and an attribute only when some code that it has read names it."""
 
     def __init__(self, module: Any, methods: Iterable[str]) -> None:
-        owners = [*module.modules(), module.trainer.datamodule]
+        layers, trainer = list(module.modules()), module.trainer
         self._waiting = deque[tuple[str, Any]]()
         self.names = {*methods, *_IMPLIED}
-        self._seen = set(map(id, (*owners, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)))  # it may print
+        self.seen = set(map(id, (*layers, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)))  # it may print
         self._of_models = set[str]()  # a library's files are read only if they define a layer: a logger's do no harm
         self._unnamed = defaultdict[str, list[tuple[str, Any]]](list)
-        for owner in owners:
-            self._open(type(owner).__name__, owner)
-        self._offer("", {"trainer": module.trainer, "train_dataloader": module.trainer.train_dataloader})
+        self._loader, self._beside_next = trainer.train_dataloader, set[str]()  # the names in code that calls `next`
+        for layer in layers:
+            self._open(type(layer).__name__, layer)
+        self._offer("", {"trainer": trainer, "train_dataloader": self._loader})
+        hooks = (getattr(trainer.datamodule, name, None) for name in TRANSFER_HOOKS)
+        self._waiting += (("datamodule", hook) for hook in hooks if hook and not is_of_the_loop(hook))
 
     def streams(self) -> Iterator[str]:
+        data = []  # some datasets and loaders are their own iterators, and a step may only ask for their length
         while self._waiting:
             label, value = self._waiting.popleft()
-            if (kind := type(value)) in ATOMS or issubclass(kind, Tensor) or id(value) in self._seen:
+            if (kind := type(value)) in ATOMS or issubclass(kind, Tensor) or id(value) in self.seen:
                 continue
-            self._seen.add(id(value))
+            self.seen.add(id(value))
             if kind is FunctionType:
                 yield from self._read(value)
-            elif any(hasattr(kind, method) for method in _OF_A_STREAM):
-                yield f"the {'file' if hasattr(kind, 'write') or hasattr(kind, 'writerow') else 'iterator'} {label}"
-            else:
+            elif not any(hasattr(kind, method) for method in _OF_A_STREAM):
                 self._open(label, value)
+            elif issubclass(kind, Dataset) or value is self._loader:
+                data.append(label)
+                self._open(label, value)
+            else:
+                yield f"the {'file' if hasattr(kind, 'write') or hasattr(kind, 'writerow') else 'iterator'} {label}"
+        yield from (f"the iterator {label}" for label in data if label.rpartition(".")[2] in self._beside_next)
 
     def _offer(self, label: str, attributes: Mapping[Any, Any]) -> None:
         for name, value in list(attributes.items()):
-            if type(value) not in ATOMS:
+            if name not in _OF_TORCH and type(value) not in ATOMS:
                 found = (f"{label}.{name}" if label else name, value)
                 (self._waiting if name in self.names else self._unnamed[name]).append(found)
 
@@ -113,10 +118,12 @@ class _Search:
         if not (_is_the_users(function.__globals__) or function.__globals__.get("__name__") in self._of_models):
             return
         for code in _with_nested(function.__code__):
-            texts = [each for each in code.co_consts if isinstance(each, str)]  # as `getattr` takes them
+            texts = [each for each in code.co_consts if isinstance(each, str)]
             if "open" in code.co_names and any(map(_APPENDING.fullmatch, texts)):
                 yield f"the file that {function.__qualname__} appends to"
-            for name in (*code.co_names, *texts):
+            if "next" in code.co_names:
+                self._beside_next.update(code.co_names)
+            for name in (*code.co_names, *(texts if "getattr" in code.co_names else ())):
                 self.names.add(name)
                 self._waiting += self._unnamed.pop(name, ())
             self._waiting += ((name, function.__globals__.get(name)) for name in _globals_in(code))
@@ -143,8 +150,10 @@ def _parts(value: Any) -> Iterable[Any]:
 
 def _is_the_users(variables: Mapping[str, Any]) -> bool:
     """Whether those are the globals of a script, a notebook, or another file of the user's."""
-    path = variables.get("__file__")
-    return variables.get("__name__") == "__main__" or (isinstance(path, str) and is_users(path))
+    name, path = str(variables.get("__name__")), variables.get("__file__")
+    if name.partition(".")[0] in _FRAMEWORKS:  # even if it runs from its source
+        return False
+    return name == "__main__" or (isinstance(path, str) and is_users(path))
 
 
 def _is_a_users_class(kind: type) -> bool:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import math
+import os
 import queue
 import sys
 from pathlib import Path
@@ -13,11 +14,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
 from lightning_stability import MemoryGrowthMonitor
-from lightning_stability.state.reach import stream_used_by
+from lightning_stability.state.reach import IN_TRAINING, stream_used_by
+from lightning_stability.util import origin
 from tests.helpers import Net, actions, adamw, batches, by_sample, fit, guard, make_trainer, sgd, spoiled
 from tests.salvage.support import Rows, Touchy, in_batches, salvaging
 
@@ -94,6 +96,16 @@ class Feeder:
         return next(self.source)
 
 
+class Streaming(IterableDataset):
+    """As litdata's."""
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return 0
+
+
 def found(step, held=None):
     module = type("Mine", (Net,), {"training_step": step})()
     module.held, module.trainer = held, make_trainer()
@@ -117,7 +129,9 @@ def enclosing(more):
         (lambda self: self.held.writerow([]), csv.writer(SimpleNamespace(write=len)), "file Mine.held"),
         (lambda self: [next(SHARED) for _ in "ab"], None, "iterator SHARED"),
         (enclosing(iter([])), None, "iterator more"),
-        (lambda self: next(self.trainer.datamodule.unlabelled), None, "iterator LightningDataModule.unlabelled"),
+        (lambda self: next(self.trainer.datamodule.unlabelled), None, "iterator trainer.datamodule.unlabelled"),
+        (lambda self: next(getattr(self, "held", None)), iter([]), "iterator Mine.held"),
+        (lambda self: next(self.held), Streaming(), "iterator Mine.held"),
     ],
 )
 def test_way_to_a_stream(step, held, words):
@@ -133,6 +147,9 @@ def test_open_file():
     ("step", "make"),
     [
         (lambda self: next(self.parameters()).SHARED, lambda: iter([])),
+        (lambda self: self.log("held", 1), lambda: iter([])),
+        (lambda self: self.batch.unlabelled, dict),
+        (lambda self: self.held.classes, Streaming),
         (lambda self: print(1, file=self.held), lambda: sys.stderr),
         (lambda self: self.held.info("loss"), logging.getLogger),
         (lambda self: self.held.update(), lambda: tqdm(disable=True)),
@@ -140,6 +157,22 @@ def test_open_file():
 )
 def test_no_obstacle(step, make):
     assert found(step, make()) is None
+
+
+def test_torch_that_runs_from_its_source_is_not_searched(monkeypatch):
+    monkeypatch.setattr(origin, "_LIBRARIES", (os.__file__,))
+    assert found(lambda self: self.log("loss", self.net(torch.ones(1)))) is None
+
+
+def test_transfer_hook_of_a_data_module():
+    class Mixing(LightningDataModule):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch, next(self.more)
+
+    (module := Net()).trainer = make_trainer()
+    module.trainer.datamodule = data = Mixing()
+    data.more = iter([])
+    assert stream_used_by(module, IN_TRAINING) == "the iterator datamodule.more"
 
 
 class Writing(Net):
