@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_stability.callbacks.base import GuardCallback, has_part, only_watching, replays_allowed
 from lightning_stability.callbacks.hang_watchdog import HangWatchdog
+from lightning_stability.compat.checkpoints import ResumedEpoch
 from lightning_stability.compat.startup import call_before_weights_load
 from lightning_stability.compat.steps import around
 from lightning_stability.distributed.ranks import Ranks
@@ -178,9 +178,11 @@ class NaNRollback(GuardCallback):
         if stage != "fit":
             return
         self._intended, patches, loaders = IntendedNonFinite(), self._patches[trainer], None
-        if acts and self._salvage is not False:
+        resumed = ResumedEpoch(trainer, patches) if acts else None
+        if resumed and self._salvage is not False:
             earlier = None if self._earlier is None else EarlierList(self._earlier)
-            loaders = patches.enter_context(closing(Loaders(trainer, self._bad_batches.skip_exceptions, earlier)))
+            loaders = Loaders(trainer, self._bad_batches.skip_exceptions, earlier, resumed)
+            patches.callback(loaders.close)
             if not has_part(trainer, HangWatchdog):
                 patches.enter_context(even_lengths(trainer, loaders.may_cut_epochs))
         self._loaders = loaders

@@ -234,9 +234,11 @@ class Loaders:
         may_shorten: Whether a batch may have only so many rows, in training or else in validation.
     """
 
-    def __init__(self, trainer: Trainer, listed: Iterable[type[Exception]], earlier: EarlierList | None) -> None:
+    def __init__(
+        self, trainer: Trainer, listed: Iterable[type[Exception]], earlier: EarlierList | None, resumed: ResumedEpoch
+    ) -> None:
         self.trainer, self._listed, self.earlier = trainer, frozenset(map(type_name, listed)), earlier
-        self._patches = ExitStack()
+        self._patches, self._resumed = ExitStack(), resumed
         self._seen: weakref.WeakKeyDictionary[Any, Losses] = weakref.WeakKeyDictionary()
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self.waiting: deque[tuple[Arrival, Feed | None, int]] = deque(maxlen=_MOST_WAITING)  # with the feed's call
@@ -249,7 +251,6 @@ class Loaders:
         self._ranks = Ranks.of(trainer)
         self.sharers = Sharers(self._ranks)
         self._patches.enter_context(self.sharers.connected())
-        self._resumed = ResumedEpoch(trainer, self._patches)
         self._patches.enter_context(around_new_loaders(trainer, self._process))
         self._patches.enter_context(around([(trainer.fit_loop.epoch_loop, "run")], self._run_epoch))
 

@@ -305,3 +305,15 @@ def test_any_other_checkpoint_resumes_as_it_would_unguarded():
     run(NaNRollback(), saver := ModelCheckpoint(".", every_n_train_steps=23), enable_checkpointing=True)
     guarded, plain = (run(*each, ckpt_path=saver.best_model_path) for each in ([NaNRollback()], []))
     assert schedule(guarded) == schedule(plain)
+
+
+def test_resumed_epoch_steps_its_plateau_scheduler_without_salvage_too():
+    def strike(*_):
+        raise NameError
+
+    def run(*callbacks, **options):
+        return fit(Scheduled(), batches(30), NaNRollback(salvage=False), *callbacks, val=batches(1), **options)
+
+    with pytest.raises(NameError):
+        run(After([27], strike))
+    assert schedule(run(ckpt_path=SAVED)) == [1, 1]
