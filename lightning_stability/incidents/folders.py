@@ -48,12 +48,12 @@ def going_on(first: str, earlier: str) -> str | None:
     return folder if holds(folder, OF_A_RUN) else None
 
 
-def free(first: str, *, has_reported: bool) -> Iterator[str]:
-    """Those that hold no run, in their order. What this run ``has_reported`` ahead of training is in the first."""
-    if not holds(first, [trace.FILE_NAME] if has_reported else OF_A_RUN):
-        yield first
+def free(first: str, used: str | None = None) -> Iterator[str]:
+    """Those that hold no run, in their order. One that this run has ``used`` ahead of training may have incidents."""
+    if used is not None and not holds(used, [trace.FILE_NAME]):
+        yield used
     later = (posixpath.join(first, f"run-{number}") for number in itertools.count(2))
-    yield from (folder for folder in later if not holds(folder, OF_A_RUN))
+    yield from (folder for folder in itertools.chain([first], later) if not holds(folder, OF_A_RUN))
 
 
 def take(folder: str) -> bool:

@@ -55,7 +55,8 @@ class Reporter:
         self._ranks = ranks
         ranks.subscribers["incident"] = self._receive
         self._progress = progress
-        self.identity = identity
+        self.identity, self._log_name = identity, identity.name
+        self._used: str | None = None
         self.directory = posixpath.join(identity.directory, folders.NAME)
         self.tally = Tally(directory=self.directory, watch_only=watching)
         self._texts: deque[tuple[int, str]] = deque(maxlen=_MOST_TEXTS)
@@ -74,17 +75,20 @@ class Reporter:
         self.pinned_step: int | None = None  # the incidents of a batch are dated by the step that it began with
 
     def take_folder(self, earlier: Summary | None, *, for_good: bool) -> None:
-        """On all ranks together. A run that goes on from ``earlier`` keeps its folder, and a new one gets its own."""
-        first = folder = self.directory
+        """On all ranks together. A run that goes on from ``earlier`` keeps its folder, and a new one gets its own.
+
+        Unless that is ``for_good``, nothing is written there until there is an incident.
+        """
+        first = folder = posixpath.join(self.identity.directory, folders.NAME)
         if self._ranks.rank == 0:
             with suppress(Exception):  # each write will then fail too, and say why
                 kept = earlier and folders.going_on(first, earlier.directory or first)
-                free = folders.free(first, has_reported=bool(self.counts))
+                free = folders.free(first, self._used)
                 folder = kept or next(each for each in free if not for_good or folders.take(each))
-        self.directory = self.tally.directory = self._ranks.gather(folder)[0]
+        self.directory = self.tally.directory = self._used = self._ranks.gather(folder)[0]
         self._file = IncidentFile(self.directory)
         self._console.path = self._file.path
-        self.identity = self.identity._replace(name=self.identity.name + self.directory.removeprefix(first))
+        self.identity = self.identity._replace(name=self._log_name + self.directory.removeprefix(first))
 
     @property
     def step(self) -> int:

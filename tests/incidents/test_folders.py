@@ -12,11 +12,12 @@ from lightning.pytorch.loggers import CSVLogger, Logger
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_stability import NaNRollback
+from lightning_stability import HangWatchdog, NaNRollback
 from lightning_stability.incidents import folders
 from lightning_stability.incidents.bad_samples import BadSample
 from tests.distributed.launch import on_ranks
 from tests.distributed.support import fit_ddp
+from tests.hangs.support import stall, watchdog
 from tests.helpers import After, Net, batches, by_sample, fit, loader, make_trainer, read_incidents, spoiled
 from tests.incidents.report.support import report, write_incident, write_samples
 
@@ -181,7 +182,7 @@ def test_run_that_begins_while_another_is_under_way(capsys):
 def test_runs_that_begin_and_list_samples_at_the_same_moment():
     def run(number):
         together.wait()
-        folder = next(filter(folders.take, folders.free("stability", has_reported=False)))
+        folder = next(filter(folders.take, folders.free("stability")))
         for index in range(10):
             write_samples(BadSample("train", 10 * number + index, None, "bad"))
         return folder
@@ -200,3 +201,22 @@ def test_second_fit_of_a_trainer_goes_on_with_its_run(epochs):
     assert callback.summary.counts == {"skip": epochs} and len(read_incidents()) == epochs
     fit(trainer.lightning_module, batches(3), callback)
     assert not callback.summary.counts and callback.summary.directory.endswith("run-2")
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_stall_ahead_of_training_is_not_held_against_an_earlier_run(resumed):
+    class Stuck(Net):
+        def on_validation_start(self):
+            if self.trainer.sanity_checking:
+                stall()
+
+    troubled()
+    if resumed:
+        fit(Net(), batches(3), HangWatchdog()).save_checkpoint("second.ckpt")
+    callback, _ = watchdog(stall_after=0.05)
+    options = {"val": batches(1), "num_sanity_val_steps": 1, "max_epochs": 2}
+    fit(Stuck(), batches(3), callback, ckpt_path="second.ckpt" if resumed else None, **options)
+    assert [each["action"] for each in read_incidents()] == ["skip"]
+    assert (
+        callback.summary.directory.endswith("run-2") and "stall" in Path("stability/run-2/incidents.jsonl").read_text()
+    )
