@@ -127,8 +127,7 @@ class Driver(EitherCallback):
     def __getstate__(self) -> dict[str, Any]:
         turned_off = (hook for hook in _UNUSED if getattr(self, hook) is None)
         dropped = {*_OF_A_FIT, *self._also_of_a_fit, *turned_off}
-        kept = {name: value for name, value in vars(self).items() if name not in dropped}
-        return kept | ({"_sweep_of_the_launcher": sweep} if (sweep := sweep_to_hand_on()) else {})
+        return {name: value for name, value in vars(self).items() if name not in dropped} | sweep_to_hand_on()
 
 
 def _drivers(trainer: Trainer) -> list[Driver]:

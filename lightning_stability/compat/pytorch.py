@@ -17,6 +17,7 @@ PARAMETERS, BUFFERS = "_parameters", "_buffers"
 MODULE_TABLES = ("_modules", PARAMETERS, BUFFERS)
 """Where a module keeps the attributes that are not in its ``__dict__``."""
 
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 MODULE_MODES = frozenset({"training", "_is_full_backward_hook", "_compiled_call_impl", "_current_fx_name"})
 """The plain attributes that torch and Lightning keep on any module, and that say nothing of its weights."""
 

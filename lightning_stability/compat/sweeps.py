@@ -26,18 +26,20 @@ _SERVICES = {
     "KATIB_TRIAL_NAME": "Katib",
     "CLOUD_ML_TRIAL_ID": "Vertex AI",
 }
+_HANDED_ON = "_sweep_of_the_launcher"
 
 
 def sweep_of(trainer: Trainer) -> str | None:
     """The name of the library whose trial this fit is."""
     callbacks = callbacks_of(trainer)
-    handed_on = (getattr(callback, "_sweep_of_the_launcher", None) for callback in callbacks)
+    handed_on = (getattr(callback, _HANDED_ON, None) for callback in callbacks)
     return next(filter(None, handed_on), None) or _sweep(callbacks)
 
 
-def sweep_to_hand_on() -> str | None:
-    """For a callback that is being pickled. A spawned rank cannot see who has called its launcher."""
-    return None if get_spawning_popen() is None else _sweep([])
+def sweep_to_hand_on() -> dict[str, str]:
+    """Attributes for a callback that is being pickled. A spawned rank cannot see who has called its launcher."""
+    sweep = None if get_spawning_popen() is None else _sweep([])
+    return {_HANDED_ON: sweep} if sweep else {}
 
 
 def _sweep(callbacks: list[Any]) -> str | None:

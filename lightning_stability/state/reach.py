@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from lightning_stability.compat.batch_hooks import TRANSFER_HOOKS
+from lightning_stability.compat.pytorch import FORWARD_HOOKS
 from lightning_stability.tensors.tree import ATOMS, own_attributes
 from lightning_stability.util.origin import is_of_the_loop, is_users
 
@@ -35,7 +36,7 @@ _APPENDING = re.compile(r"a[bt+]*")  # a mode of `open`
 _MOST_ITEMS = 64  # in a container; more are data
 _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning")
 # What a call leads to, though no code names it.
-_IMPLIED = ("__call__", "forward", "_forward_hooks", "_forward_pre_hooks")
+_IMPLIED = ("__call__", "forward", *FORWARD_HOOKS)
 _OF_TORCH = vars(nn.Module()).keys() - _IMPLIED  # every layer has these, so passing them by saves most of the time
 
 
