@@ -17,7 +17,7 @@ from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodW
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Sampler
 
 from lightning_stability.compat.batch_hooks import TRANSFER_HOOKS
 from lightning_stability.compat.pytorch import FORWARD_HOOKS
@@ -55,8 +55,10 @@ def beyond(module: Any) -> tuple[list[object], set[str]]:
     own = (kind for kind in reversed(type(module).__mro__) if _is_a_users_class(kind))
     shared = SimpleNamespace(**{name: value for kind in own for name, value in vars(kind).items()})
     data = (getattr(trainer.train_dataloader, part, None) for part in ("dataset", "sampler", "batch_sampler"))
-    reached = (each for each in (trainer.datamodule, *trainer.callbacks, *data) if id(each) in search.seen)
-    return [shared, *(each for each in reached if _is_a_users_class(type(each)))], search.names
+    held = set(map(id, (trainer.datamodule, *trainer.callbacks, *data)))
+    reached = (each for each in search.visited if id(each) in held or issubclass(type(each), Dataset | Sampler))
+    users = (each for each in reached if _is_a_users_class(type(each)) and own_attributes(each) is not None)
+    return [shared, *users], search.names
 
 
 class _Search:
@@ -66,7 +68,8 @@ class _Search:
         layers, trainer = list(module.modules()), module.trainer
         self._waiting = deque[tuple[str, Any]]()
         self.names = {*methods, *_IMPLIED}
-        self.seen = set(map(id, (*layers, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)))  # it may print
+        self.visited = list[Any]()
+        self._seen = set(map(id, (*layers, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)))  # it may print
         self._of_models = set[str]()  # a library's files are read only if they define a layer: a logger's do no harm
         self._unnamed = defaultdict[str, list[tuple[str, Any]]](list)
         self._loader, self._beside_next = trainer.train_dataloader, set[str]()  # the names in code that calls `next`
@@ -80,9 +83,10 @@ class _Search:
         data = []  # some datasets and loaders are their own iterators, and a step may only ask for their length
         while self._waiting:
             label, value = self._waiting.popleft()
-            if (kind := type(value)) in ATOMS or issubclass(kind, Tensor) or id(value) in self.seen:
+            if (kind := type(value)) in ATOMS or issubclass(kind, Tensor) or id(value) in self._seen:
                 continue
-            self.seen.add(id(value))
+            self._seen.add(id(value))
+            self.visited.append(value)
             if kind is FunctionType:
                 yield from self._read(value)
             elif not any(hasattr(kind, method) for method in _OF_A_STREAM):

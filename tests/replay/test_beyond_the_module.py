@@ -1,9 +1,11 @@
 """A step may read and write its DataModule, its dataset, a callback or its class, and run again all the same."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningDataModule
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from lightning_stability import MemoryGrowthMonitor, NaNRollback
 from tests.helpers import Net, adamw, make_trainer, sgd
@@ -106,3 +108,32 @@ def test_micro_batches(kind):
 def test_trials_leave_no_count(kind):
     (_, tracker), _ = run(kind(adamw(5.0)), Tracked(480), callback := NaNRollback())
     assert callback.summary.lr_scale < 1 and tracker["seen"] == 480
+
+
+def test_dataset_behind_a_random_split():
+    class InASubset(Weighing):
+        room = 3
+
+        def find(self):
+            return self.trainer.train_dataloader.dataset.dataset.tracker
+
+    loader = DataLoader(Subset(rows := Tracked(40), range(32)), 8)
+    make_trainer(MemoryGrowthMonitor(), limit_val_batches=0).fit(InASubset(sgd(), norm=False), loader)
+    assert rows.tracker.seen == 32
+
+
+def test_healthy_step_that_asks_a_sampler_with_slots():
+    @dataclass(slots=True)
+    class Order:
+        count: int
+
+        def __iter__(self):
+            return iter(range(self.count))
+
+    class Asking(Net):
+        def loss(self, prediction, target):
+            return super().loss(prediction, target) / self.trainer.train_dataloader.sampler.count
+
+    trainer = make_trainer(MemoryGrowthMonitor(), limit_val_batches=0)
+    trainer.fit(Asking(), DataLoader(Rows(16), 8, sampler=Order(16)))
+    assert trainer.global_step == 2
