@@ -6,12 +6,14 @@ from types import FrameType
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# Libraries may also be the system's, or be installed with `pip --user`.
+_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _LIGHTNING = ("lightning", "pytorch_lightning")
 _LOOP = (*_LIGHTNING, "lightning_stability")
 
 
 def is_users(path: str) -> bool:
-    return not path.startswith((OURS, *_LIBRARIES))
+    return not (path.startswith((OURS, *_LIBRARIES)) or any(folder in path for folder in _INSTALLED))
 
 
 def is_of_the_loop(definition: object) -> bool:
