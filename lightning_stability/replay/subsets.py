@@ -10,7 +10,7 @@ which is not per row, or whose rows could be time steps.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.naming import samples_at, samples_of
 from lightning_stability.replay.samples import Draw
 from lightning_stability.state.saved import save_random_streams
+from lightning_stability.state.savepoint import Depth, save_attributes
 from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.rows import (
@@ -149,7 +150,9 @@ class Source:
         trainer, loader = self._trainer, draw.loader
 
         def of(rows: Sequence[int]) -> Any:
-            with _users_code(trainer):
+            with _users_code(trainer), ExitStack() as stack:
+                if self._transformed:  # the hooks have had this batch once, and may count or learn from it
+                    stack.callback(save_attributes(trainer.lightning_module, Depth.LIKELY).restore)
                 return to_device(trainer, loader.collate_fn([_copy(samples[row]) for row in rows]), self._loader or 0)
 
         def named(rows: Sequence[int], split: str, cause: str) -> list[BadSample]:

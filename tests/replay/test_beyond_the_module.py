@@ -137,3 +137,16 @@ def test_healthy_step_that_asks_a_sampler_with_slots():
     trainer = make_trainer(MemoryGrowthMonitor(), limit_val_batches=0)
     trainer.fit(Asking(), DataLoader(Rows(16), 8, sampler=Order(16)))
     assert trainer.global_step == 2
+
+
+def test_transfer_hook_of_the_data_module_counts_each_batch_once():
+    class Counting(Data):
+        transfers = 0
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            self.transfers += 1
+            return batch
+
+    data = Counting(Rows(32, {11: "nan"}), [list(range(start, start + 8)) for start in range(0, 32, 8)])
+    make_trainer(callback := NaNRollback(salvage=True), limit_val_batches=0).fit(Net(), data)
+    assert data.transfers == 4 and callback.summary.counts == {"salvage": 1}
