@@ -83,8 +83,8 @@ class HangWatchdog(GuardCallback):
         """Start watching now, since the first loading and the sanity check come ahead of the guarded fit."""
         super().on_fit_start(trainer, pl_module)
         patches, watching = self._patches[trainer], only_watching(trainer)
-        ranks, reporter, hotline = channels = Channels.of(trainer, handlers_of(trainer), watching=watching)
-        reporter.take_folder(self.summary, for_good=False)
+        channels = Channels.of(trainer, handlers_of(trainer), watching=watching, earlier=self.summary)
+        ranks, reporter, hotline = channels
         patches.enter_context(hotline.connected(reporter.identity.token))
         ending = Ending(trainer, channels, None if watching else self._stop_after)
         self._watch = Watch(trainer, Pace(self._stall_after), self._workers, ending)

@@ -16,6 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_stability.incidents import lines, summary_file, trace
 from lightning_stability.incidents.sinks import IncidentFile
+from lightning_stability.incidents.summary import Summary
 
 NAME = "stability"
 OF_A_RUN = (IncidentFile.OLD_NAME, IncidentFile.NAME, trace.FILE_NAME, summary_file.FILE_NAME)
@@ -34,6 +35,18 @@ def later_than(first: str) -> list[str]:
     names = map(posixpath.basename, filesystem.ls(path, detail=False) if filesystem.isdir(path) else ())
     later = sorted(filter(_LATER.fullmatch, names), key=lambda name: (len(name), name))
     return [posixpath.join(first, name) for name in later]
+
+
+def choose(log_directory: str, earlier: Summary | None, used: str | None = None, *, for_good: bool = False) -> str:
+    """A run that goes on from ``earlier`` keeps its folder, and a new one gets its own.
+
+    Unless that is ``for_good``, nothing is written there until there is an incident.
+    """
+    first = posixpath.join(log_directory, NAME)
+    with suppress(Exception):  # each write will then fail too, and say why
+        kept = earlier and going_on(first, earlier.directory or first)
+        return kept or next(each for each in free(first, used) if not for_good or take(each))
+    return first
 
 
 def going_on(first: str, earlier: str) -> str | None:

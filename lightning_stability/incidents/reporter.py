@@ -4,7 +4,8 @@ import posixpath
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from lightning_stability.compat.loggers import Progress, log_texts
@@ -24,11 +25,12 @@ _MOST_TEXTS = 200  # the latest incidents, for a logger that shows them in one t
 
 
 class Identity(NamedTuple):
-    """A fit's log directory, its run's name, and a ``token`` that no other fit has; all as the first rank has them."""
+    """A fit's log directory, its run's name, a ``token`` of its own and any ``sweep``, as the first rank has them."""
 
     directory: str
     name: str
     token: str
+    sweep: str | None
 
 
 class Reporter:
@@ -38,7 +40,7 @@ class Reporter:
     cannot wait: its own lost device, or a failure that the first does not record in time.
 
     Attributes:
-        directory: The run's folder; the first run's, until ``take_folder`` has been called.
+        directory: The run's folder. Until ``take_folder`` has been called, another run may take it.
         watching: The fit is only watched.
         ignored: The kinds of alert that are not wanted. Whoever would give one looks here first.
     """
@@ -48,6 +50,7 @@ class Reporter:
         progress: Progress,
         ranks: Ranks,
         identity: Identity,
+        folder: str,
         handlers: Iterable[Callable[[Incident], object]],
         *,
         watching: bool = False,
@@ -56,8 +59,7 @@ class Reporter:
         ranks.subscribers["incident"] = self._receive
         self._progress = progress
         self.identity, self._log_name = identity, identity.name
-        self._used: str | None = None
-        self.directory = posixpath.join(identity.directory, folders.NAME)
+        self.directory = folder
         self.tally = Tally(directory=self.directory, watch_only=watching)
         self._texts: deque[tuple[int, str]] = deque(maxlen=_MOST_TEXTS)
         self.watching, self.ignored = watching, set[str]()
@@ -68,27 +70,23 @@ class Reporter:
         self._causes = Causes(_MOST_CAUSES)
         self._file = IncidentFile(self.directory)
         self._console = Console(self._file.path)
-        self._sample_file = SampleFile(self.directory, self.surviving)
+        self._sample_file = SampleFile(folders.first_of(folder), self.surviving)
         self._mentioned: set[str] = set()
         self.unlogged: dict[str, float] = {}
         self._unlogged_step = 0
         self.pinned_step: int | None = None  # the incidents of a batch are dated by the step that it began with
+        self._move_to(folder)
 
     def take_folder(self, earlier: Summary | None, *, for_good: bool) -> None:
-        """On all ranks together. A run that goes on from ``earlier`` keeps its folder, and a new one gets its own.
+        """On all ranks together, as training begins. The arguments are those of ``folders.choose``."""
+        choose = partial(folders.choose, self.identity.directory, earlier, self.directory, for_good=for_good)
+        self._move_to(self._ranks.gather(choose() if self._ranks.rank == 0 else "")[0])
 
-        Unless that is ``for_good``, nothing is written there until there is an incident.
-        """
-        first = folder = posixpath.join(self.identity.directory, folders.NAME)
-        if self._ranks.rank == 0:
-            with suppress(Exception):  # each write will then fail too, and say why
-                kept = earlier and folders.going_on(first, earlier.directory or first)
-                free = folders.free(first, self._used)
-                folder = kept or next(each for each in free if not for_good or folders.take(each))
-        self.directory = self.tally.directory = self._used = self._ranks.gather(folder)[0]
-        self._file = IncidentFile(self.directory)
+    def _move_to(self, folder: str) -> None:
+        self.directory = self.tally.directory = folder
+        self._file = IncidentFile(folder)
         self._console.path = self._file.path
-        self.identity = self.identity._replace(name=self._log_name + self.directory.removeprefix(first))
+        self.identity = self.identity._replace(name=self._log_name + folder.removeprefix(folders.first_of(folder)))
 
     @property
     def step(self) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_stability.compat.sweeps import sweep_of
 from lightning_stability.diagnosis.faults import Fault, NonFiniteBuffer
 from lightning_stability.engine.bad_batches import BadBatches
 from lightning_stability.engine.guard import Guard, Stop, Verdict
@@ -75,7 +74,7 @@ class RollbackGuard(Guard):
         watch = self._watch = CollapseWatch(trainer, runner.ranks, health, history, figures)
         trials = self._trials = Trials(runner, health, history, watch)
         examiner = self._examiner = Examiner(runner.ranks, bad_batches, history, watch, trials)
-        sweep = None if options.lower_lr else next(filter(None, runner.ranks.gather(sweep_of(trainer))), None)
+        sweep = None if options.lower_lr else reporter.identity.sweep
         messages = self._messages = Messages(reporter, lrs, sweep)
         checkpoints = self._checkpoints = Checkpoints(trainer, lambda: history.clock)
         budget = Budget(options.max_rollbacks, options.budget_window)

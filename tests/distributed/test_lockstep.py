@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from lightning_stability import NaNRollback
+from lightning_stability.compat.callbacks import Muted
 from lightning_stability.distributed.lockstep import Lockstep
 from lightning_stability.distributed.ranks import Ranks
 from tests.amp.support import in_large_units
@@ -61,11 +62,8 @@ class Fickle(Rooted):
             parameter.data.mul_(0.9)
         return super().training_step(batch)
 
-    def on_train_start(self):
-        self.callbacks = len(self.trainer.callbacks)
-
     def fail(self, layer, inputs, output):
-        if self.global_rank == 1 and len(self.trainer.callbacks) < self.callbacks:  # a replay hides them
+        if self.global_rank == 1 and type(self.trainer.callbacks) is Muted:  # in a replay
             ways = [lambda: 1 / 0, lambda: output.register_hook(exhaust), lambda: self.all_gather(output)]
             ways[self.global_step % 3]()
 

@@ -14,6 +14,7 @@ from torch.nn.utils import parametrizations, prune
 from torchmetrics import MeanSquaredError
 from torchmetrics.wrappers import MetricTracker
 
+from lightning_stability.compat.callbacks import callbacks_of
 from tests.helpers import (
     After,
     Net,
@@ -111,7 +112,7 @@ def test_index_made_from_a_nan():
 def test_survived_exception_frees_its_activations_at_once():
     class Raising(Net):
         def loss(self, prediction, target):
-            if self.trainer.callbacks:  # a replay is a part of dealing with the exception
+            if callbacks_of(self.trainer):  # a replay is a part of dealing with the exception
                 alive.append(sum(reference() is not None for reference in references))
             if prediction.isnan().any():
                 references.append(weakref.ref(hidden := prediction * 2))

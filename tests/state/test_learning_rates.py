@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.optim import lr_scheduler as schedules
 
 from lightning_stability import NaNRollback, StabilityError
+from lightning_stability.compat.callbacks import Muted
 from tests.helpers import (
     After,
     TwoPlayers,
@@ -227,7 +228,7 @@ def test_decay_written_by_hand_is_kept_through_a_pause_and_trials(hook, floor):
             return torch.optim.SGD(self.parameters(), 3.0)
 
     def decay(self, *args):
-        if hook == "training_step" and not self.trainer.callbacks:  # in a replay, which must leave no trace
+        if hook == "training_step" and type(self.trainer.callbacks) is Muted:  # in a replay, which must leave no trace
             self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
         else:
             group = self.trainer.optimizers[0].param_groups[0]
