@@ -352,3 +352,18 @@ def test_a_mean_metric_loses_only_the_bad_samples_whatever_their_class(convert):
     found, [incident] = guarded(Averaging(), DataLoader(data, 8, collate_fn=collate))
     assert_close(found, scores(Averaging(), only_the_good(data)))
     assert incident.details["left_out"] == 2
+
+
+class ByGroup(Net):
+    def validation_step(self, batch, batch_idx):
+        errors = (self.net(batch[0]).squeeze(1) - batch[1]).square()
+        for group, own in enumerate(errors.new_tensor([[-1], [1]]) * batch[1] > 0):
+            if own.any():
+                self.log(f"val_{group}", errors[own].mean(), batch_size=int(own.sum()))
+
+
+def test_rows_of_one_batch_that_spoil_different_values_are_all_left_out():
+    data = rows(8, {1: "nan", 2: "nan"})
+    data.y[:4] = torch.tensor([-1.0, -1.0, 1.0, 1.0])
+    found, _ = guarded(ByGroup(), DataLoader(data, 8))
+    assert_close(found, scores(ByGroup(), only_the_good(data)))

@@ -115,7 +115,7 @@ def _without_the_bad(
         kept, suspects = [], suspects if best is None else []
         best = attempt([])
     # Made-up values also mend a mean over nothing, so they are evidence only about the scores.
-    cured = first.scores - best.spoiled or (first.spoiled - best.spoiled if kept else set())
+    cured = (first.spoiled if kept else first.scores) - best.spoiled
     if best.error is not None or not (cured or first.error):
         return None
 
