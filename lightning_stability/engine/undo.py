@@ -178,9 +178,10 @@ class Undo:
             yield
         finally:
             if stays or not ran_nothing():
-                again = {write.place for write in saved.writes()}
+                # By attribute, since a table that the step fills has entries for the rows that were left out.
+                again = {write.place[:2] for write in saved.writes()}
                 for write in earlier:
-                    if write.place not in again:
+                    if write.place[:2] not in again:
                         write.put(write.after)
             as_now.restore()
 

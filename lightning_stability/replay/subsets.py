@@ -10,7 +10,7 @@ which is not per row, or whose rows could be time steps.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,8 +24,8 @@ from lightning_stability.compat.loop import to_device
 from lightning_stability.incidents.bad_samples import BadSample
 from lightning_stability.replay.naming import samples_at, samples_of
 from lightning_stability.replay.samples import Draw
+from lightning_stability.replay.transfer import transferring_again
 from lightning_stability.state.saved import save_random_streams
-from lightning_stability.state.savepoint import Depth, save_attributes
 from lightning_stability.tensors.batches import row_count, row_names
 from lightning_stability.tensors.devices import is_out_of_memory
 from lightning_stability.tensors.rows import (
@@ -150,10 +150,12 @@ class Source:
         trainer, loader = self._trainer, draw.loader
 
         def of(rows: Sequence[int]) -> Any:
-            with _users_code(trainer), ExitStack() as stack:
-                if self._transformed:  # the hooks have had this batch once, and may count or learn from it
-                    stack.callback(save_attributes(trainer.lightning_module, Depth.LIKELY).restore)
-                return to_device(trainer, loader.collate_fn([_copy(samples[row]) for row in rows]), self._loader or 0)
+            def make() -> Any:
+                with _users_code(trainer):
+                    batch = loader.collate_fn([_copy(samples[row]) for row in rows])
+                    return to_device(trainer, batch, self._loader or 0)
+
+            return transferring_again(trainer, make) if self._transformed else make()
 
         def named(rows: Sequence[int], split: str, cause: str) -> list[BadSample]:
             found = zip(samples_at(loader, split, [(keys[row], cause) for row in rows]), rows, strict=False)

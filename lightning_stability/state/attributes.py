@@ -32,6 +32,7 @@ from lightning_stability.util.origin import is_users
 
 _MOST_BYTES = 2**28  # of one tensor or array; a larger one is a data set, and a copy might not fit
 _DEEPEST, _MOST_NESTED = 4, 64  # levels of containers and helpers, and items in a container; more are data
+_LONGEST_TABLE = 4096  # entries, as one for each class or weight; only those that look like state are followed
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _CONTAINERS = (list, dict, set, deque)
 _MISSING = object()
@@ -43,6 +44,7 @@ class _Held(NamedTuple):
     place: tuple[object, ...]
     name: str
     value: Any
+    in_a_table: bool = False
 
 
 class SavedAttributes:
@@ -94,7 +96,7 @@ class SavedAttributes:
 
 
 def _writes_to(held: _Held, copy: Any) -> Iterator[Write]:
-    place, name, value = held
+    place, name, value, _ = held
     if not isinstance(value, _CONTAINERS):
         if _has_changed(value, copy):
             put, after = partial(_put_array, value), copy_of(value) if isinstance(value, Tensor) else value.copy()
@@ -124,23 +126,33 @@ def _reachable(owners: Iterable[object], others: Iterable[object] = (), names: C
     waiting = deque(_Held((number,), type(owner).__name__, vars(owner)) for number, owner in everyone)
     seen = set[int]()
     while waiting:
-        place, name, value = waiting.popleft()
+        place, name, value, in_a_table = waiting.popleft()
         kind: type = type(value)
         table = own_attributes(value) if _is_helper(kind) else None
         if id(value := value if table is None else table) in seen:
             continue
         seen.add(id(value))
         yield _Held(place, name, value)
-        is_small = isinstance(value, dict | list | tuple) and len(value) <= _MOST_NESTED
         if cast(int, place[0]) >= len(owners) and (len(place) == 1 or table is not None):
             named = (key for key in list(value) if key in names and len(place) <= _DEEPEST)
             waiting += (_Held((*place, key), f"{name}.{key}", value[key]) for key in named)
         elif len(place) == 1:
             own = (key for key in list(value) if key not in _OF_EVERY_MODULE and type(value[key]) not in ATOMS)
             waiting += (_Held((*place, key), f"{name}.{key}", value[key]) for key in own)
-        elif (table is not None or is_small) and len(place) <= _DEEPEST:
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            waiting += (_Held((*place, key), name, item) for key, item in items if type(item) not in ATOMS)
+        elif isinstance(value, dict | list | tuple) and len(value) <= _LONGEST_TABLE and len(place) <= _DEEPEST:
+            in_a_table |= table is None and len(value) > _MOST_NESTED
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if type(item) not in ATOMS and (not in_a_table or _is_a_tally(item, value)):
+                    waiting.append(_Held((*place, key), name, item, in_a_table))
+
+
+def _is_a_tally(item: Any, table: object) -> bool:
+    """As opposed to data or a stored output, which is a tensor that is never written to, or a record in a list."""
+    if isinstance(item, Tensor):
+        return version_of(item) > 0
+    if isinstance(item, dict):
+        return isinstance(table, dict)
+    return isinstance(item, _CONTAINERS) or _is_helper(cast(type, type(item)))
 
 
 def _torchs_tables(attributes: dict[str, Any]) -> list[Any]:

@@ -83,7 +83,8 @@ class SavedBuffers:
                 if not unproven and slot.name not in self._moving:
                     continue
             self.slots.append(slot)
-        self._checked = [slot for slot in self.slots if norms.get(slot, math.nan) < math.inf]
+        on_the_device = (slot for slot in self.slots if slot.role is not Role.AVERAGE)  # a copy may be anywhere
+        self._checked = [slot for slot in on_the_device if norms.get(slot, math.nan) < math.inf]
         self._as_checked = None
         self._flags.survey(self._module, self.slots)
 

@@ -1,4 +1,4 @@
-"""Finding the parameters that a step itself writes to: a teacher's weights, a codebook.
+"""Finding the parameters that a step itself writes to: a teacher's weights, registered or not, or a codebook.
 
 Writes through ``.data`` leave no mark on a tensor, and a frozen model is too large to copy. So it is fingerprinted.
 """
@@ -10,7 +10,14 @@ from torch import Tensor
 
 from lightning_stability.compat.optimization import Optimization
 from lightning_stability.compat.pytorch import version_of
-from lightning_stability.state.inventory import Slot, Training, filled, parameter_slots, private_optimizers
+from lightning_stability.state.inventory import (
+    Slot,
+    Training,
+    average_slots,
+    filled,
+    parameter_slots,
+    private_optimizers,
+)
 from lightning_stability.state.writes import WritesUndone
 from lightning_stability.tensors.fingerprints import bit_sum
 from lightning_stability.tensors.norms import host_norms, parameters_of, read
@@ -107,9 +114,9 @@ class FrozenWeights:
         return self._with_moved(frozen)
 
     def to_undo_a_replay(self) -> list[Slot]:
-        """The slots that have ever changed. A replay repeats a step that has been made, so it writes to no others."""
+        """Those, and any that have ever changed. A replay repeats a step that was made, so it writes to no others."""
         self._look()
-        return self._with_moved([slot for slot, _ in self._frozen if slot.name in self._restless])
+        return self._with_moved([*self.to_undo_steps(), *(s for s, _ in self._frozen if s.name in self._restless)])
 
     def _with_moved(self, slots: list[Slot]) -> list[Slot]:
         return list(({slot.name: slot for slot in slots} | self._moved).values())
@@ -132,6 +139,7 @@ class FrozenWeights:
         self.note_trained(p for p in trainable if self._mode.manual or p.grad is not None)
         # By hand, the module may also leave a player frozen between its turns.
         trained = self._trained if self._mode.manual else self._trained.intersection(map(id, trainable))
-        found = [(slot, t) for slot, t in filled(parameter_slots(training)) if id(t) not in trained and is_ordinary(t)]
+        slots = [*parameter_slots(training), *(slot for slot, _ in average_slots(training, callbacks=False))]
+        found = [(slot, t) for slot, t in filled(slots) if id(t) not in trained and is_ordinary(t)]
         private = set(map(id, parameters_of(*private_optimizers(training)))) if found else set()
         return [(slot, tensor) for slot, tensor in found if id(tensor) not in private]

@@ -139,12 +139,13 @@ class ParameterNames:
         return self._names.setdefault(parameter, f"parameter #{len(self._names)}")
 
 
-def average_slots(training: Training) -> list[tuple[Slot, Tensor | None]]:
+def average_slots(training: Training, *, callbacks: bool = True) -> list[tuple[Slot, Tensor | None]]:
     """The tensors of model copies that callbacks or the module keep, with the tensor that each follows if known.
 
     A copy is recognised by its shapes, in a module, a list or a dict, so that home-made EMA callbacks are found too.
     """
-    candidates = [pair for path, value in _attributes(training) if (pair := _candidate_slots(path, value))[0]]
+    held = _attributes(training, callbacks=callbacks)
+    candidates = [pair for path, value in held if (pair := _candidate_slots(path, value))[0]]
     if not candidates:
         return []
     module = training.lightning_module
@@ -242,9 +243,9 @@ def _candidate_slots(path: str, value: object) -> tuple[list[Slot], list[Slot]]:
     return [], []
 
 
-def _attributes(training: Training) -> Iterator[tuple[str, object]]:
+def _attributes(training: Training, *, callbacks: bool = True) -> Iterator[tuple[str, object]]:
     """The attributes of the module and the callbacks, and one level into containers and helper objects."""
-    for index, owner in enumerate([training.lightning_module, *callbacks_of(training)]):
+    for index, owner in enumerate([training.lightning_module, *(callbacks_of(training) if callbacks else ())]):
         if type(owner).__module__.startswith("lightning_stability."):
             continue
         for name, value in vars(owner).items():
