@@ -86,6 +86,10 @@ class SavedAttributes:
             elif _has_changed(held.value, copy):  # only if need be: an expanded tensor cannot be written to
                 _put_array(held.value, copy)
 
+    def let_go(self) -> None:
+        """From now on it restores only random generators, and torch's tables of layers, buffers and hooks."""
+        self._saved = []
+
     def holds(self, value: object) -> bool:
         return any(held.value is value for held, _ in self._saved)
 

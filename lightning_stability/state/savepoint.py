@@ -63,10 +63,15 @@ def save_attributes(module: LightningModule, depth: Depth) -> Attributes:
     if depth is Depth.SHALLOW:
         return SavedShallow(module)
     parts = (part for part in module.modules() if not (isinstance(part, Metric | MetricCollection) or _is_lazy(part)))
-    groups = [group for optimizer in module.trainer.optimizers for group in optimizer.param_groups]
-    schedulers = (part for config in module.trainer.lr_scheduler_configs for part in scheduler_parts(config.scheduler))
-    owners, (others, names) = [*parts, SimpleNamespace(param_groups=groups), *schedulers], beyond(module)
+    owners, (others, names) = [*parts, *schedule_of(module.trainer)], beyond(module)
     return SavedAttributes(owners, large=depth is Depth.FULL, others=others, names=names)
+
+
+def schedule_of(trainer: Trainer) -> list[object]:
+    """The owners of the learning rates and of the schedulers' positions."""
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    schedulers = (part for config in trainer.lr_scheduler_configs for part in scheduler_parts(config.scheduler))
+    return [SimpleNamespace(param_groups=groups), *schedulers]
 
 
 def _is_lazy(part: Any) -> bool:

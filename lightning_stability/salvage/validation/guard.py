@@ -132,6 +132,9 @@ class ValidationGuard:
                         add_note(error, note_on(left_out[::-1]))
                     raise
                 self._repeats.undo(begun=not returned)
+                if not (asked or self._repeats.weights_are_back()):
+                    add_note(error, "The validation is not run again, since its hooks have left the weights changed.")
+                    raise
                 raise _Again from None
             finally:
                 self._fetching(False)
@@ -144,9 +147,9 @@ class ValidationGuard:
 
     def _start(self, original: Original) -> None:
         self._fetching(False)
-        original()
-        self._runner.metrics, self._as_given = MetricWatch(self._trainer), self._loop.takes_batches_as_given
-        self._repeats.begin()
+        with self._repeats.beginning():
+            original()
+            self._runner.metrics, self._as_given = MetricWatch(self._trainer), self._loop.takes_batches_as_given
         self._fetching(True)
 
     def _epoch_end_hooks(self, original: Original) -> None:

@@ -6,10 +6,14 @@ one rank, and only with replays.
 """
 
 from collections import Counter
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
+from torch import Tensor
 
 from lightning_stability.diagnosis.exceptions import could_be_numerical
 from lightning_stability.distributed.ranks import Ranks
@@ -17,8 +21,12 @@ from lightning_stability.salvage.policy import is_about_a_size
 from lightning_stability.salvage.validation.exchanges import Exchanges, Method
 from lightning_stability.salvage.validation.running import ValidationRunner
 from lightning_stability.salvage.validation.stored import RAISED
-from lightning_stability.state.saved import SavedState
+from lightning_stability.state.attributes import SavedAttributes
+from lightning_stability.state.inventory import filled, weight_slots
+from lightning_stability.state.saved import OnRestore, SavedState
 from lightning_stability.tensors.devices import is_out_of_memory
+from lightning_stability.tensors.fingerprints import fingerprints
+from lightning_stability.tensors.norms import read
 
 
 class ValidationRepeats:
@@ -41,6 +49,7 @@ class ValidationRepeats:
         self._fixed_size = False  # the module has raised on short batches
         self._at_the_start, self._inference = SavedState(), False
         self.left_in: Counter[str] = Counter()
+        self._weights: list[Tensor] = []
         self.repeated = False
 
     @property
@@ -53,11 +62,22 @@ class ValidationRepeats:
     def keep_size(self) -> bool:
         return self._wary or self._fixed_size or self.exchange_rows
 
-    def begin(self) -> None:
-        """After the hooks that start a validation, which may let go of the last one's outputs."""
-        self._inference = torch.is_inference_mode_enabled()
-        if self.may_repeat:
-            self._at_the_start = SavedState([self._runner.save_metrics(), self._runner.save_outputs()])
+    @contextmanager
+    def beginning(self) -> Iterator[None]:
+        """Around the hooks that start a validation. The state is kept after them, as they may let go of old outputs.
+
+        What they write is left to the hooks, since those at the end may take it back, as when weights are swapped.
+        """
+        self._inference, runner = torch.is_inference_mode_enabled(), self._runner
+        before = runner.save_outputs() if self.may_repeat else None
+        self._weights = self._fingerprints() if self.may_repeat and not self._ranks.several else []
+        yield
+        if before is not None:
+            theirs = {write.place[:2] for write in before.writes()}
+            before.let_go()
+            after = OnRestore(partial(_restore_all_but, runner.save_outputs(), theirs))
+            stop = OnRestore(partial(setattr, runner.trainer, "should_stop", runner.trainer.should_stop))
+            self._at_the_start = SavedState([runner.save_metrics(), stop, before, after])
 
     def again(self, failed: set[str], *, lost: bool) -> bool:
         """On all ranks together, unless none has anything to tell. ``failed`` are the scores that are non-finite."""
@@ -85,10 +105,24 @@ class ValidationRepeats:
                 self._runner.loop.abandon_run(self._at_the_start.restore)
         self._at_the_start, self.left_in, self.repeated = SavedState(), Counter(), True
 
+    def weights_are_back(self) -> bool:
+        """An exception may have cut short the hook that swaps them back, after a validation of their average."""
+        return read(self._weights) == read(self._fingerprints())
+
+    def _fingerprints(self) -> list[Tensor]:
+        return list(fingerprints(dict(filled(weight_slots(self._runner.trainer)))).values())
+
     def end(self) -> None:
         # Many hooks do nothing in the sanity check. It is gone by only where no validation can be run again.
         self._wary &= self.may_repeat and self._runner.trainer.sanity_checking
         self._at_the_start, self.left_in, self.repeated = SavedState(), Counter(), False
+
+
+def _restore_all_but(saved: SavedAttributes, attributes: Container[object]) -> None:
+    staying = [write for write in saved.writes() if write.place[:2] in attributes]
+    saved.restore()
+    for write in staying:
+        write.put(write.after)
 
 
 def last_hooks(module: object, callbacks: list[Callback]) -> list[Method]:

@@ -23,7 +23,7 @@ from lightning_stability.state.attributes import SavedAttributes
 from lightning_stability.state.inventory import find_metrics
 from lightning_stability.state.records import SavedRecords
 from lightning_stability.state.saved import Saved, SavedState
-from lightning_stability.state.savepoint import Depth, Savepoint, save_attributes
+from lightning_stability.state.savepoint import Depth, Savepoint, save_attributes, schedule_of
 from lightning_stability.state.writes import Write
 from lightning_stability.tensors.batches import leaves, row_count
 from lightning_stability.tensors.devices import is_out_of_memory
@@ -110,12 +110,12 @@ class ValidationRunner:
         records.save()
         return SavedState([records, self.metrics.save()])
 
-    def save_outputs(self) -> Saved:
-        """The attributes of the module, and of the user's callbacks."""
+    def save_outputs(self) -> SavedAttributes:
+        """What hooks write to: the attributes of the module and of the user's callbacks, and the schedule."""
         module: object = self.trainer.lightning_module
         if self.sharded:  # its other attributes follow the shards as they come and go
             module = SimpleNamespace(**{name: value for name, value in vars(module).items() if type(value) is list})
-        return SavedAttributes([module, *self.users_callbacks()])
+        return SavedAttributes([module, *self.users_callbacks(), *schedule_of(self.trainer)])
 
     def users_callbacks(self) -> list[Callback]:
         return [c for c in callbacks_of(self.trainer) if not is_of_the_loop(type(c))]
