@@ -3,7 +3,8 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from operator import is_, itemgetter
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,13 @@ class Batch:
         blank: It has nothing to train on, and counts for nothing. What it holds is only a stand-in.
         sizes: The elements of each of its tensors; and ``elements``, of them all.
         shielded: If ``training_step`` raises, the step must still get as far as its update, to be run again there.
+        settings: What hooks have assigned to the ``attributes`` of the module since the last batch, as mixup's weight.
     """
 
     host_bytes = 0
     blank = shielded = False
+    attributes: Mapping[str, Any] = MappingProxyType({})
+    settings = attributes
     _devices: dict[int, torch.device] | None = None  # of a parked batch: where each tensor came from
     _copied_intact = True
 
@@ -71,7 +75,9 @@ class Batch:
 
     def of_rows(self, subsets: Subsets, rows: Sequence[int]) -> "Batch":
         """The same call of ``training_step``, on some of its rows."""
+        before = dict(self.attributes)
         other = self.with_data(subsets.of(rows))
+        other.settings = {**self.settings, **_assigned(self.attributes, before)}  # by transfer hooks, for these rows
         other.draw = self.draw and self.draw.of_rows(rows)
         return other
 
@@ -107,6 +113,11 @@ class Batch:
         return dict(tree.build(own_classes=True))
 
 
+def _assigned(now: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
+    """Other than methods, which are patched for a batch at a time."""
+    return {name: value for name, value in now.items() if before.get(name) is not value and not callable(value)}
+
+
 def in_common(ranks: Ranks, batches: Sequence[Batch]) -> list[Batch]:
     """On all ranks together: those of which every rank has its part."""
     indices = set.intersection(*ranks.gather({batch.index for batch in batches}))
@@ -134,6 +145,7 @@ class StepBatches:
         self._device, self.source = device, source
         self.samples: SampleLog | None = None
         self._earlier: list[Batch] = []
+        self._last_attributes = source.attributes.copy()
         self._kept_bytes = 0.0
         self._steps = self._keep_until = 0
         self._missed_at: int | None = None
@@ -154,6 +166,10 @@ class StepBatches:
         draw = None if self.samples is None else self.samples.current(hooked=self.source.hooked)
         batch = self.current = Batch(arguments, index, global_step, draw, self._device)
         self.replayable = batch.replayable
+        if self.source.attributes:
+            batch.attributes, before, self._last_attributes = self.source.attributes, self._last_attributes, {}
+            if not all(map(is_, batch.attributes.values(), map(before.get, batch.attributes))):
+                batch.settings = _assigned(batch.attributes, before)
         if self.originals is not None:
             self.originals.append(batch.parked())
         return batch
@@ -161,6 +177,8 @@ class StepBatches:
     def end(self, *, step_goes_on: bool) -> bool:
         """Put the batch in hand down. Return whether it is kept."""
         batch, self.current = self.current, None
+        if self.source.attributes:
+            self._last_attributes = self.source.attributes.copy()
         if not step_goes_on or batch is None:
             self._earlier, self.forgotten, self._kept_bytes = [], [], 0.0
             self.originals = self.originals and []

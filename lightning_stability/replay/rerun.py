@@ -285,6 +285,7 @@ class Rerun:
         """As things were for this batch, but for the change."""
         arguments, watch, dtype = batch.fresh_arguments(), self._change.watch, self._change.dtype
         batch.random_state.restore()
+        vars(self._trainer.lightning_module).update(batch.settings)
         self._unfinished = True
         with (
             self._mode.at_global_step(batch.global_step),

@@ -18,7 +18,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stability.compat.batch_hooks import has_start_hooks, has_transfer_hooks, stacks_by_default
+from lightning_stability.compat.batch_hooks import (
+    has_batch_hooks,
+    has_start_hooks,
+    has_transfer_hooks,
+    stacks_by_default,
+)
 from lightning_stability.compat.graphs import sizes_and_versions
 from lightning_stability.compat.loop import to_device
 from lightning_stability.incidents.bad_samples import BadSample
@@ -86,6 +91,7 @@ class Source:
     Attributes:
         watches: The user has a hook at the start of a training batch, which is not yet known to change any.
         hooked: The user's code may change a batch between the loader and the step.
+        attributes: The module's own, if the user has hooks between two training batches that may assign to them.
     """
 
     def __init__(self, trainer: Trainer, loader: int | None = None) -> None:
@@ -94,6 +100,7 @@ class Source:
         # In validation they are taken to, since tensors keep no count of their writes there.
         self._edited = loader is not None and has_start_hooks(trainer, "validation")
         self.hooked = self._edited or self._transformed
+        self.attributes = vars(trainer.lightning_module) if self._transformed or has_batch_hooks(trainer) else {}
         self._arrived: tuple[Tree, list[int]] | None = None
 
     def before_hooks(self, data: Any) -> None:

@@ -114,3 +114,20 @@ def test_skip_leaves_no_nan_in_a_table_by_weight():
 def test_trials_leave_no_count_in_a_table_by_class():
     _, kept = left(ByClass(adamw(5.0)), DataLoader(Rows(480), 8), callback := NaNRollback())
     assert callback.summary.lr_scale < 1 and sum(each["seen"] for each in kept.values()) == 480
+
+
+class WeighsAtTheStart(Keeping):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.weight = 0.5 + batch_idx % 3
+
+    def errors(self, x, y):
+        return self.weight * super().errors(x, y)
+
+
+@pytest.mark.parametrize("kind", [WeighsAtTheStart, CountsTransfers])
+@pytest.mark.parametrize("bad", [{3: "nan"}, BAD, {35: "nan"}])
+def test_accumulated_batches_run_again_with_what_hooks_set_for_each(kind, bad):
+    rows, module, reference = Rows(48, bad), kind(), kind()
+    fit(module, DataLoader(rows, 8), NaNRollback(salvage=True), accumulate_grad_batches=3)
+    fit(reference, without_the_bad(rows), accumulate_grad_batches=3)
+    assert_close(module.state_dict(), reference.state_dict())
