@@ -55,7 +55,9 @@ def beyond(module: Any) -> tuple[list[object], set[str]]:
     own = (kind for kind in reversed(type(module).__mro__) if _is_a_users_class(kind))
     shared = SimpleNamespace(**{name: value for kind in own for name, value in vars(kind).items()})
     data = (getattr(trainer.train_dataloader, part, None) for part in ("dataset", "sampler", "batch_sampler"))
-    held = set(map(id, (trainer.datamodule, *trainer.callbacks, *data)))
+    # A callback that the step does not look up only watches it through a hook, and sees replays as a profiler would.
+    callbacks = trainer.callbacks if "callbacks" in search.names else ()
+    held = set(map(id, (trainer.datamodule, *callbacks, *data)))
     reached = (each for each in search.visited if id(each) in held or issubclass(type(each), Dataset | Sampler))
     users = (each for each in reached if _is_a_users_class(type(each)) and own_attributes(each) is not None)
     return [shared, *users], search.names

@@ -150,3 +150,21 @@ def test_transfer_hook_of_the_data_module_counts_each_batch_once():
     data = Counting(Rows(32, {11: "nan"}), [list(range(start, start + 8)) for start in range(0, 32, 8)])
     make_trainer(callback := NaNRollback(salvage=True), limit_val_batches=0).fit(Net(), data)
     assert data.transfers == 4 and callback.summary.counts == {"salvage": 1}
+
+
+def test_callback_that_only_watches_costs_no_batch():
+    class Watching(Callback):
+        calls = 0
+
+        def on_fit_start(self, trainer, module):
+            module.net.register_forward_hook(self.note)
+
+        def note(self, layer, inputs, output):
+            self.calls += 1
+            if self.calls == 3:  # at a size that has fitted, as when another process takes memory
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+    make_trainer(Watching(), callback := MemoryGrowthMonitor(), limit_val_batches=0).fit(
+        Net(norm=False), DataLoader(Rows(40), 8)
+    )
+    assert callback.summary.counts == {"split": 1}
