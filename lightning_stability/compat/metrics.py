@@ -11,6 +11,7 @@ from torch import Tensor
 from torchmetrics import MetricCollection
 
 from lightning_stability.compat.patching import replaced
+from lightning_stability.util.origin import package_of
 
 _NORMALIZE = "normalize_logits_if_needed"
 _OURS = __name__.partition(".")[0]
@@ -73,7 +74,7 @@ def _normalizing_modules() -> list[ModuleType]:
 def _place_of(frame: FrameType | None) -> tuple[object, ...]:
     """The metric that is being updated, if any, and the instructions of the step that have led there."""
     metric, path = None, []
-    while frame is not None and (package := str(frame.f_globals.get("__name__")).partition(".")[0]) != _OURS:
+    while frame is not None and (package := package_of(frame)) != _OURS:
         if package != "torchmetrics":
             path.append((frame.f_code, frame.f_lasti))
         elif metric is None and frame.f_code.co_name == "update":

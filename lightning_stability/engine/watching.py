@@ -34,7 +34,7 @@ from lightning_stability.state.saved import OnRestore, SavedState
 from lightning_stability.state.writes import copy_of
 from lightning_stability.tensors.gradient_stats import GradientStats
 from lightning_stability.tensors.values import overwrite
-from lightning_stability.util.origin import is_users
+from lightning_stability.util.origin import is_users_module
 
 _MAY_BE_A_BUG = "if a replay without the non-finite values had raised it too, it would have been raised as a bug."
 _THE_END = "Nothing more is reported."
@@ -177,7 +177,6 @@ class WatchingEngine(Engine):
 def _save_global_generators() -> SavedAttributes:
     """Those that the user's files keep in variables, as in ``rng = np.random.default_rng()``."""
     files = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-    own = (file for file in files if file.get("__name__") == "__main__" or is_users(file.get("__file__") or __file__))
-    values = (value for file in own for value in list(file.values()))
+    values = (value for file in filter(is_users_module, files) for value in list(file.values()))
     found = {str(id(each)): each for each in values if type(each).__name__ in ("Generator", "RandomState", "Random")}
     return SavedAttributes([SimpleNamespace(**found)])

@@ -28,7 +28,7 @@ from lightning_stability.state.writes import SMALL, Write, copy_of, put_tail, pu
 from lightning_stability.tensors.subclasses import inner_tensors
 from lightning_stability.tensors.tree import ATOMS, own_attributes
 from lightning_stability.tensors.values import differ, without_subclass
-from lightning_stability.util.origin import is_users
+from lightning_stability.util.origin import is_users_module
 
 _MOST_BYTES = 2**28  # of one tensor or array; a larger one is a data set, and a copy might not fit
 _DEEPEST, _MOST_NESTED = 4, 64  # levels of containers and helpers, and items in a container; more are data
@@ -171,14 +171,17 @@ def _keeps_attributes(parameter: Tensor) -> bool:
     return not type(parameter).__module__.startswith("torch.") and inner_tensors(parameter) is None
 
 
+def is_users_class(kind: type) -> bool:
+    return is_users_module(own_attributes(sys.modules.get(str(vars(kind).get("__module__")))) or {})
+
+
 @lru_cache(maxsize=1024)
 def _is_helper(kind: type) -> bool:
     """The user's own classes, plain records, schedulers, and what can be ``reset``, as many libraries' meters can."""
     is_a_trainer = hasattr(kind, "fit")
     if is_a_trainer or issubclass(kind, (nn.Module, Tensor, type, ModuleType, *_CONTAINERS)):
         return False
-    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if kind.__module__ == "__main__" or (path is not None and is_users(path)):
+    if is_users_class(kind):
         return True
     is_a_record = kind in (SimpleNamespace, Namespace) or is_dataclass(kind)
     return is_a_record or issubclass(kind, LRScheduler) or callable(getattr(kind, "reset", None))

@@ -21,8 +21,9 @@ from torch.utils.data import Dataset, Sampler
 
 from lightning_stability.compat.batch_hooks import TRANSFER_HOOKS
 from lightning_stability.compat.pytorch import FORWARD_HOOKS
+from lightning_stability.state.attributes import is_users_class
 from lightning_stability.tensors.tree import ATOMS, own_attributes
-from lightning_stability.util.origin import is_of_the_loop, is_users
+from lightning_stability.util.origin import FRAMEWORKS, is_of_the_loop, is_users_module
 
 # The methods that a replay may call.
 IN_VALIDATION = (*TRANSFER_HOOKS, "validation_step")
@@ -34,7 +35,6 @@ IN_TRAINING = (
 _OF_A_STREAM = ("__next__", "get_nowait", "writerow")  # an iterator or a file, a queue, and a CSV writer
 _APPENDING = re.compile(r"a[bt+]*")  # a mode of `open`
 _MOST_ITEMS = 64  # in a container; more are data
-_FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning")
 # What a call leads to, though no code names it.
 _IMPLIED = ("__call__", "forward", *FORWARD_HOOKS)
 _OF_TORCH = vars(nn.Module()).keys() - _IMPLIED  # every layer has these, so passing them by saves most of the time
@@ -52,14 +52,14 @@ def beyond(module: Any) -> tuple[list[object], set[str]]:
     """
     search, trainer = _Search(module, IN_TRAINING + IN_VALIDATION), module.trainer
     deque(search.streams(), maxlen=0)
-    own = (kind for kind in reversed(type(module).__mro__) if _is_a_users_class(kind))
+    own = (kind for kind in reversed(type(module).__mro__) if is_users_class(kind))
     shared = SimpleNamespace(**{name: value for kind in own for name, value in vars(kind).items()})
     data = (getattr(trainer.train_dataloader, part, None) for part in ("dataset", "sampler", "batch_sampler"))
     # A callback that the step does not look up only watches it through a hook, and sees replays as a profiler would.
     callbacks = trainer.callbacks if "callbacks" in search.names else ()
     held = set(map(id, (trainer.datamodule, *callbacks, *data)))
     reached = (each for each in search.visited if id(each) in held or issubclass(type(each), Dataset | Sampler))
-    users = (each for each in reached if _is_a_users_class(type(each)) and own_attributes(each) is not None)
+    users = (each for each in reached if is_users_class(type(each)) and own_attributes(each) is not None)
     return [shared, *users], search.names
 
 
@@ -111,18 +111,18 @@ class _Search:
         if issubclass(kind, type):
             self._waiting += ((base.__name__, base) for base in value.__bases__)
             source = str(vars(value).get("__module__"))
-            if issubclass(value, nn.Module) and source.partition(".")[0] not in _FRAMEWORKS:
+            if issubclass(value, nn.Module) and source.partition(".")[0] not in FRAMEWORKS:
                 self._of_models.add(source)
-            if source in self._of_models or _is_a_users_class(value):
+            if source in self._of_models or is_users_class(value):
                 self._offer(value.__name__, vars(value))
-        elif not issubclass(kind, ModuleType) or _is_the_users(own_attributes(value) or {}):
+        elif not issubclass(kind, ModuleType) or is_users_module(own_attributes(value) or {}):
             self._waiting += ((label, part) for part in _parts(value))
             self._waiting.append((kind.__name__, kind))
             self._offer(label, own_attributes(value) or {})
 
     def _read(self, function: FunctionType) -> Iterator[str]:
         self._waiting.append(("", vars(function).get("__wrapped__")))
-        if not (_is_the_users(function.__globals__) or function.__globals__.get("__name__") in self._of_models):
+        if not (is_users_module(function.__globals__) or function.__globals__.get("__name__") in self._of_models):
             return
         for code in _with_nested(function.__code__):
             texts = [each for each in code.co_consts if isinstance(each, str)]
@@ -153,18 +153,6 @@ def _parts(value: Any) -> Iterable[Any]:
     if kind in (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod):
         return getattr(value, "__self__", None), getattr(value, "__func__", None)
     return (value.fget,) if kind is property else ()
-
-
-def _is_the_users(variables: Mapping[str, Any]) -> bool:
-    """Whether those are the globals of a script, a notebook, or another file of the user's."""
-    name, path = str(variables.get("__name__")), variables.get("__file__")
-    if name.partition(".")[0] in _FRAMEWORKS:  # even if it runs from its source
-        return False
-    return name == "__main__" or (isinstance(path, str) and is_users(path))
-
-
-def _is_a_users_class(kind: type) -> bool:
-    return _is_the_users(own_attributes(sys.modules.get(str(vars(kind).get("__module__")))) or {})
 
 
 @lru_cache(maxsize=4096)
